@@ -1,0 +1,83 @@
+"""The peers' names for `auto_cast`, its lists and its gates."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from amp.casting import auto_cast, decorate
+from amp.policy import Profile, active, devices
+from amp.policy.active import Region
+from amp.support.dtypes import BFLOAT16, FLOAT16
+from amp.support.files import PathLike
+
+amp_guard = auto_cast
+amp_decorate = decorate
+
+
+class autocast(auto_cast):
+    """PyTorch's spelling of `auto_cast`.
+
+    `dtype=None` inherits the enclosing region's, else is bf16 on `"cpu"` and fp16 elsewhere.
+    No cast is ever cached, so `cache_enabled` changes nothing.
+    """
+
+    def __init__(
+        self, device_type: str, dtype: object = None, enabled: bool = True, cache_enabled: bool | None = None
+    ) -> None:
+        on_cpu = devices.get_profile(device_type).name == "cpu"
+        default = BFLOAT16 if on_cpu else FLOAT16
+        super().__init__(enabled, dtype=default if dtype is None else dtype, device=device_type)
+        self._inherits_dtype = dtype is None
+        if not enabled:
+            self.device = None  # off is off on any device, and what is nested inside keeps the outer one
+
+    def _open(self, outer: Region | None) -> Region:
+        region = super()._open(outer)
+        if self._inherits_dtype and region.policy and outer is not None and outer.policy is not None:
+            region.policy = replace(region.policy, dtype=outer.policy.dtype)
+        return region
+
+
+def _profile(device: PathLike | None) -> Profile:
+    if device is not None:
+        return devices.get_profile(device)
+    region = active.current.get()
+    return (region and region.profile) or devices.get_profile(devices.get_device())
+
+
+def is_float16_supported(device: PathLike | None = None) -> bool:
+    """Whether the device's profile has fp16. It says nothing about the hardware at hand."""
+    return FLOAT16 in _profile(device).dtypes
+
+
+def is_bfloat16_supported(device: PathLike | None = None) -> bool:
+    """Whether the device's profile has bf16. It says nothing about the hardware at hand."""
+    return BFLOAT16 in _profile(device).dtypes
+
+
+def is_autocast_enabled(device_type: str | None = None) -> bool:
+    region = active.current.get()
+    return region is not None and region.policy is not None
+
+
+def get_autocast_dtype(device_type: str | None = None) -> str:
+    """The name of the active low dtype, and `"float16"` while casting is off, as in Paddle."""
+    region = active.current.get()
+    return region.policy.dtype.name if region is not None and region.policy is not None else "float16"
+
+
+def white_list(device: PathLike | None = None) -> dict[str, dict[str, set[str]]]:
+    """The device's white list as `{dtype: {level: ops}}`."""
+    profile = _profile(device)
+    return {
+        dtype.name: {level: set(profile.white) for level in ("OD", "O1", "O2")} for dtype in profile.dtypes
+    }
+
+
+def black_list(device: PathLike | None = None) -> dict[str, dict[str, set[str]]]:
+    """The device's black list as `{dtype: {level: ops}}`. OD needs none: all but the white ops are fp32."""
+    profile = _profile(device)
+    return {
+        dtype.name: {"OD": set(), "O1": set(profile.black), "O2": set(profile.black_at_o2)}
+        for dtype in profile.dtypes
+    }

@@ -1,0 +1,7 @@
+"""What runs in which precision: the op vocabulary, device profiles and `Policy`. No arrays, no kernels."""
+
+from amp.policy.decision import Decision
+from amp.policy.devices import Profile, builtin_profiles, get_device, get_profile, set_device
+from amp.policy.policy import Policy
+
+__all__ = ["Decision", "Policy", "Profile", "builtin_profiles", "get_device", "get_profile", "set_device"]

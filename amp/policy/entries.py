@@ -1,0 +1,54 @@
+"""Custom list entries: `op` or `op@module.glob`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
+
+from amp.policy import vocabulary
+
+ANY_OP = "*"
+
+
+def normalise(entries: Iterable[str] | None, argument: str) -> frozenset[str]:
+    """The entries with every op under its own name."""
+    if entries is None:
+        return frozenset()
+    if isinstance(entries, str | bytes) or not isinstance(entries, Iterable):
+        raise TypeError(
+            f"{argument} takes a set of op names, not the bare value {entries!r}; write {{{entries!r}}}"
+        )
+    return frozenset(canonical for entry in entries for canonical in _canonical(entry))
+
+
+def _canonical(entry: str) -> list[str]:
+    if not isinstance(entry, str) or "@" not in entry:
+        if entry == ANY_OP:
+            raise ValueError("the entry '*' needs a module path, as in '*@lm_head'; '*@*' names every module")
+        return list(vocabulary.resolve(entry))
+    op, glob = (part.strip() for part in split(entry))
+    if not op or not glob:
+        raise ValueError(f"the entry {entry!r} needs an op and a module path, as in 'linear@encoder.*'")
+    return [f"{name}@{glob}" for name in ((ANY_OP,) if op == ANY_OP else vocabulary.resolve(op))]
+
+
+def split(entry: str) -> tuple[str, str]:
+    """The op and the glob, which is empty for a bare entry."""
+    op, _, glob = entry.partition("@")
+    return op, glob
+
+
+def covers(glob: str, module: str) -> bool:
+    """Whether the glob matches the module's path, or the path of a module that holds it."""
+    return fnmatchcase(module, glob) or fnmatchcase(module, glob + ".*")
+
+
+def matches(entry: str, op: str, module: str | None) -> bool:
+    named, glob = split(entry)
+    return named in (op, ANY_OP) and (not glob or (module is not None and covers(glob, module)))
+
+
+def precedence(entry: str) -> tuple[int, bool]:
+    """The longest glob wins, so any scoped entry beats a bare one; then a named op."""
+    op, glob = split(entry)
+    return len(glob), op != ANY_OP

@@ -1,0 +1,71 @@
+"""The status flag of a device that saturates, where no value shows that an overflow happened."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterable
+from contextvars import ContextVar
+
+from amp.support.messages import printable, warn_once
+
+
+class Latch:
+    """A scaler's record of overflow in backward. It stays set until the scaler's `update()`."""
+
+    def __init__(self) -> None:
+        self.overflowed = False
+
+
+class StatusFlag:
+    """The flag of one run: an outermost `auto_cast` block and the backward passes through it."""
+
+    def __init__(self) -> None:
+        self._raised = False
+        self._was_read = False
+
+    def read(self) -> bool:
+        """Whether an op overflowed. The answer stands until the run's next op, which starts afresh."""
+        self._was_read = True
+        return self._raised
+
+    def _note(self, overflowed: bool) -> None:
+        self._raised = overflowed or (self._raised and not self._was_read)
+        self._was_read = False
+
+    def after_forward(self, overflowed: bool, op: str, module: str | None, device: str) -> None:
+        self._note(overflowed)
+        if not overflowed:
+            return
+        if latches := _listeners():
+            for latch in latches:
+                latch.overflowed = True
+            return
+        place = f"{op} in {printable(module)}" if module else op
+        warn_once(
+            f"{place} overflowed in the forward pass, and {device} saturated the result. No loss scale "
+            "cures that: put the op on custom_black_list, or run amp.diagnose",
+            RuntimeWarning,
+            key=f"overflow in {op}",
+        )
+
+    def after_backward(self, overflowed: bool, latches: Iterable[Latch]) -> None:
+        """`latches` belong to the scaled losses that this backward pass started from."""
+        self._note(overflowed)
+        if overflowed:
+            for latch in latches:
+                latch.overflowed = True
+
+
+# Outlives its `with` block, so that `check_finite` can read it afterwards.
+latest: ContextVar[StatusFlag | None] = ContextVar("amp_status", default=None)
+# Held weakly: a scaler that is dropped, or has moved on to its next step, stops listening.
+_listening: ContextVar[tuple[weakref.ref[Latch], ...]] = ContextVar("amp_latches", default=())
+
+
+def _listeners() -> list[Latch]:
+    return [latch for reference in _listening.get() if (latch := reference()) is not None]
+
+
+def listen(latch: Latch) -> None:
+    """Count every later overflow in this context as backward: hand-written gradients have no tape to tell."""
+    _listening.set(tuple(weakref.ref(each) for each in {*_listeners(), latch}))

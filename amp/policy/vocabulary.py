@@ -1,0 +1,57 @@
+"""The one set of op names, and the aliases that lead to them."""
+
+from __future__ import annotations
+
+import re
+import tomllib
+from dataclasses import dataclass
+from pathlib import Path
+
+from amp.support.messages import unknown
+
+
+@dataclass(frozen=True)
+class OpInfo:
+    name: str
+    kind: str | None = None  # see ops.toml
+    aliases: tuple[str, ...] = ()
+    default_list: str | None = None  # "white" or "black" for a user's op, which no profile knows
+
+
+OPS: dict[str, OpInfo] = {}
+_SPELLINGS: dict[str, tuple[str, ...]] = {}
+
+
+def _add(info: OpInfo) -> None:
+    OPS[info.name] = info
+    for spelling in (info.name, *info.aliases):
+        _SPELLINGS[spelling] = (*_SPELLINGS.get(spelling, ()), info.name)
+
+
+def lookup(spelling: str) -> tuple[str, ...]:
+    """The ops that a lower-case spelling names: none, one, or several for Paddle's `pool2d`."""
+    return _SPELLINGS.get(spelling, ())
+
+
+def resolve(spelling: object) -> tuple[str, ...]:
+    """Like `lookup`, for a name that a user typed."""
+    if not isinstance(spelling, str):
+        raise TypeError(f"an op is named by a string such as 'gelu', not by {spelling!r}")
+    names = lookup(spelling.strip().lower())
+    if not names:
+        raise unknown("op", spelling, _SPELLINGS, "`amp ops` lists them all.")
+    return names
+
+
+def add_user_op(name: str, list_class: str | None) -> None:
+    if not isinstance(name, str) or not re.fullmatch(r"[a-z][a-z0-9_]*", name):
+        raise ValueError(f"op name {name!r} must be a lower-case identifier such as 'my_op'")
+    if name in _SPELLINGS:
+        raise ValueError(f"the op name {name!r} is taken; choose another")
+    if list_class not in (None, "white", "black", "promote"):
+        raise unknown("list class", list_class, ["white", "black", "promote"])
+    _add(OpInfo(name, default_list=None if list_class == "promote" else list_class))
+
+
+for _name, _fields in tomllib.loads(Path(__file__).with_name("ops.toml").read_text("utf-8")).items():
+    _add(OpInfo(_name, _fields.get("kind"), tuple(_fields.get("aliases", ()))))

@@ -1,0 +1,47 @@
+"""`check_finite` and `check_finite_and_unscale`, as each device would answer."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from amp.frontends.protocol import by_frontend
+from amp.policy import active, devices, status
+from amp.scaling.rule import as_scale
+from amp.support.files import PathLike
+from amp.support.nests import leaves
+
+
+def status_is_clean(device: PathLike | None) -> bool:
+    """False if the device saturates and the latest `auto_cast` run of this thread or task overflowed."""
+    region = active.current.get()
+    if device is not None:
+        profile = devices.get_profile(device)
+    else:
+        profile = (region and region.profile) or devices.get_profile(devices.get_device())
+    flag = status.latest.get()
+    return not (profile.saturates and flag is not None and flag.read())
+
+
+def unscale_all(tensors: Iterable[Any], scale: float) -> bool:
+    verdicts = [frontend.unscale(group, 1.0 / scale) for frontend, group in by_frontend(tensors).items()]
+    return all(verdicts)
+
+
+def check_finite(arrays: Any, *, device: PathLike | None = None) -> bool:
+    """Whether every value in an array, a tensor or a nest of them is finite.
+
+    On a device that saturates, the status flag of the latest `auto_cast` run must be clear too.
+    """
+    clean = status_is_clean(device)
+    values = (np.asarray(leaf) if isinstance(leaf, int | float) else leaf for leaf in leaves(arrays))
+    return all(frontend.all_finite(group) for frontend, group in by_frontend(values).items()) and clean
+
+
+def check_finite_and_unscale(arrays: Any, scale: float, *, device: PathLike | None = None) -> bool:
+    """Divide by `scale` in place, in fp32, and return `check_finite` of the stored result."""
+    factor = as_scale(scale, "scale")
+    clean = status_is_clean(device)
+    return unscale_all(leaves(arrays), factor) and clean

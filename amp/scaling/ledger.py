@@ -1,0 +1,86 @@
+"""The scaler's record of one iteration: which gradients are unscaled, and which optimizers have stepped."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass, field
+from typing import Any
+
+from amp.frontends.protocol import Undo, by_frontend, frontend_of
+from amp.policy.status import Latch
+from amp.scaling.finite import unscale_all
+
+_MIXED = (
+    "a scaled backward pass ran after unscale_(), so these gradients are partly scaled. "
+    "Call unscale_() after the last backward pass; to start over, call update() and zero_grad()"
+)
+
+
+def parameters_of(optimizer: Any) -> list[Any]:
+    return [parameter for group in getattr(optimizer, "param_groups", ()) for parameter in group["params"]]
+
+
+@dataclass
+class Verdict:
+    """Of one optimizer, or of one nest of plain arrays."""
+
+    owner: Any  # held so that its id stays unique
+    finite: bool
+    has_gradients: bool
+    stepped: bool = False
+    touched: bool = False  # by a backward pass, since it was unscaled
+
+
+@dataclass
+class Ledger:
+    factor: float | None = None  # fixed by the first `scale()`, whatever is set or loaded afterwards
+    latch: Latch = field(default_factory=Latch)
+    listens: bool = False  # whether the latch takes the overflows of hand-written gradients
+    verdicts: dict[int, Verdict] = field(default_factory=dict)
+    _unscaled: dict[int, Any] = field(default_factory=dict)
+    _mixed: set[int] = field(default_factory=set)
+    _unwatched: list[Verdict] = field(default_factory=list)
+    _watches: list[Undo] = field(default_factory=list)
+
+    def unscale_parameters(self, parameters: list[Any], scale: float) -> bool:
+        if any(id(parameter.grad) in self._mixed for parameter in parameters):
+            raise RuntimeError(_MIXED)
+        groups = by_frontend(parameters).items()
+        return self.unscale(
+            [each for end, group in groups for each in end.gradients_to_unscale(group)], scale
+        )
+
+    def unscale(self, gradients: list[Any], scale: float) -> bool:
+        """Unscale each gradient once, even if two optimizers share it."""
+        fresh = {id(each): each for each in gradients if id(each) not in self._unscaled}
+        shared = by_frontend(each for each in gradients if id(each) not in fresh)
+        finite = unscale_all(fresh.values(), scale)
+        self._unscaled.update(fresh)
+        return finite and all(frontend.all_finite(group) for frontend, group in shared.items())
+
+    def record(self, verdict: Verdict) -> None:
+        self.verdicts[id(verdict.owner)] = verdict
+        self._unwatched.append(verdict)
+
+    def before_backward(self) -> Latch:
+        """Watch the gradients that are already unscaled: a scaled backward must not add to them unnoticed."""
+        while self._unwatched:
+            verdict = self._unwatched.pop()
+            for parameter in parameters_of(verdict.owner):
+                if parameter.requires_grad:
+                    touch = functools.partial(self._touch, verdict)
+                    self._watches.append(frontend_of(parameter).on_gradient(parameter, touch))
+        return self.latch
+
+    def _touch(self, verdict: Verdict, parameter: Any) -> None:
+        verdict.touched = True
+        if id(parameter.grad) in self._unscaled:
+            self._mixed.add(id(parameter.grad))
+
+    def refuse_backward_since(self, verdict: Verdict) -> None:
+        if verdict.touched:
+            raise RuntimeError(_MIXED)
+
+    def close(self) -> None:
+        for undo in self._watches:
+            undo()

@@ -1,0 +1,103 @@
+"""How the loss scale moves: a pure function of its state and one step's verdict."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from amp.support.dtypes import FLOAT32, LARGEST
+
+# The scale and its inverse are both applied in fp32.
+SMALLEST_SCALE = 2.0**-126
+LARGEST_SCALE = LARGEST[FLOAT32]
+
+
+def as_number(value: Any, name: str) -> float:
+    """A float from a number, or from a list, array or tensor that holds exactly one."""
+    single = value[0] if isinstance(value, list | tuple) and len(value) == 1 else value
+    if hasattr(single, "item") and math.prod(single.shape) == 1:
+        single = single.item()
+    if isinstance(single, bool) or not isinstance(single, numbers.Real):
+        raise ValueError(f"{name} must be a number, not {value!r}")
+    return float(single)
+
+
+def as_scale(value: Any, name: str) -> float:
+    scale = as_number(value, name)
+    if not SMALLEST_SCALE <= scale <= LARGEST_SCALE:
+        raise ValueError(f"{name} must be positive and finite in float32, not {scale!r}")
+    return float(np.float32(scale))
+
+
+def _as_count(value: Any, name: str, least: int) -> int:
+    count = as_number(value, name)
+    if not count.is_integer() or count < least:
+        raise ValueError(f"{name} must be a whole number from {least}, not {value!r}")
+    return int(count)
+
+
+@dataclass(frozen=True)
+class ScaleRule:
+    growth_factor: float = 2.0
+    backoff_factor: float = 0.5
+    growth_interval: int = 2000  # clean steps in a row before the scale grows
+    backoff_interval: int = 1  # overflows in a row before it shrinks
+    dynamic: bool = True
+    min_scale: float = 1.0
+    max_scale: float = LARGEST_SCALE
+
+    def __post_init__(self) -> None:
+        if self.dynamic not in (True, False):
+            raise ValueError(f"dynamic scaling must be True or False, not {self.dynamic!r}")
+        vars(self).update(
+            growth_factor=as_number(self.growth_factor, "the growth factor"),
+            backoff_factor=as_number(self.backoff_factor, "the back-off factor"),
+            growth_interval=_as_count(self.growth_interval, "the growth interval", 1),
+            backoff_interval=_as_count(self.backoff_interval, "the back-off interval", 1),
+            dynamic=bool(self.dynamic),
+            min_scale=as_scale(self.min_scale, "min_scale"),
+            max_scale=as_scale(self.max_scale, "max_scale"),
+        )
+        if not 1 < self.growth_factor < math.inf:
+            raise ValueError(f"the growth factor must be finite and above 1, not {self.growth_factor!r}")
+        if not 0 < self.backoff_factor < 1:
+            raise ValueError(f"the back-off factor must lie between 0 and 1, not {self.backoff_factor!r}")
+        if self.min_scale > self.max_scale:
+            raise ValueError(f"min_scale {self.min_scale:g} is above max_scale {self.max_scale:g}; swap them")
+
+
+@dataclass(frozen=True)
+class ScaleState:
+    scale: float = 65536.0
+    clean_streak: int = 0
+    overflow_streak: int = 0
+    skipped_steps: int = 0
+
+    def __post_init__(self) -> None:
+        vars(self).update(
+            scale=as_scale(self.scale, "the loss scale"),
+            clean_streak=_as_count(self.clean_streak, "the count of clean steps", 0),
+            overflow_streak=_as_count(self.overflow_streak, "the count of overflows", 0),
+            skipped_steps=_as_count(self.skipped_steps, "the count of skipped steps", 0),
+        )
+
+
+def advance(state: ScaleState, rule: ScaleRule, finite: bool) -> ScaleState:
+    """The state after one step. A scale that was set outside the bounds only ever moves towards them."""
+    scale, skipped = state.scale, state.skipped_steps + (not finite)
+    if not rule.dynamic:
+        return ScaleState(scale, 0, 0, skipped)
+    if finite:
+        if state.clean_streak + 1 < rule.growth_interval:
+            return ScaleState(scale, state.clean_streak + 1, 0, skipped)
+        grown = scale * rule.growth_factor
+        if grown <= LARGEST_SCALE or rule.max_scale < LARGEST_SCALE:
+            scale = max(scale, min(grown, rule.max_scale))
+        return ScaleState(scale, 0, 0, skipped)
+    if state.overflow_streak + 1 < rule.backoff_interval:
+        return ScaleState(scale, 0, state.overflow_streak + 1, skipped)
+    return ScaleState(min(scale, max(scale * rule.backoff_factor, rule.min_scale)), 0, 0, skipped)

@@ -1,0 +1,179 @@
+"""The one loss scaler. `amp.GradScaler` adds Paddle's and PyTorch's spellings to it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from amp.frontends.protocol import frontend_of
+from amp.policy import devices, status
+from amp.policy.status import Latch
+from amp.scaling.finite import status_is_clean
+from amp.scaling.ledger import Ledger, Verdict, parameters_of
+from amp.scaling.rule import ScaleRule, ScaleState, advance
+from amp.support.files import PathLike
+from amp.support.messages import warn
+from amp.support.nests import leaves, map_leaves
+
+# Skips in a row, at a scale that cannot drop, before the user is told.
+_PATIENCE = 10
+_reduce_flags: Callable[[list[bool]], list[bool]] = list
+
+
+def set_flag_reducer(reducer: Callable[[list[bool]], list[bool]] | None) -> None:
+    """Install the function that ORs overflow flags over all ranks, so that they skip together."""
+    global _reduce_flags
+    _reduce_flags = reducer or list
+
+
+class LossScaler:
+    def __init__(
+        self, state: ScaleState, rule: ScaleRule, *, enabled: bool = True, device: PathLike | None = None
+    ) -> None:
+        self._state = state
+        self._rule = rule
+        self._enabled = enabled
+        self._device = None if device is None else devices.get_profile(device).source
+        self._ledger = Ledger()
+        self._last_factor: float | None = None
+        self._skipped = False
+        self._stuck_steps = 0
+
+    @property
+    def skipped(self) -> bool:
+        """Whether this step overflowed. It keeps its answer through `update()`, until the next check."""
+        return self._skipped
+
+    @property
+    def skipped_steps(self) -> int:
+        """How many steps have overflowed so far, this one included."""
+        return self._state.skipped_steps + (self._skipped and bool(self._ledger.verdicts))
+
+    def get_scale(self) -> float:
+        return self._state.scale if self._enabled else 1.0
+
+    def scale(self, outputs: Any) -> Any:
+        """The loss, or each value of a nest, times the scale, in at least fp32."""
+        if not self._enabled:
+            return outputs
+        verdicts = self._ledger.verdicts.values()
+        if not self._rule.dynamic and verdicts and all(verdict.stepped for verdict in verdicts):
+            self.update()  # a fixed scale needs no call from the user
+        factor = self._ledger.factor or self._state.scale
+        scaled = map_leaves(lambda loss: self._scale_one(loss, factor), outputs)
+        self._ledger.factor = self._last_factor = factor
+        return scaled
+
+    def _scale_one(self, loss: Any, factor: float) -> Any:
+        if isinstance(loss, int | float | np.ndarray | np.generic):
+            status.listen(self._ledger.latch)
+            self._ledger.listens = True
+        if type(loss) in (int, float):
+            return loss * factor
+        return frontend_of(loss).scale(loss, factor, self._before_backward)
+
+    def _before_backward(self) -> Latch:
+        return self._ledger.before_backward()
+
+    def unscale_(self, optimizer: Any) -> bool:
+        """Divide the gradients by the scale, in place, and return whether the step may be taken.
+
+        Takes an optimizer, or any nest of hand-written gradients.
+        """
+        if not self._enabled:
+            return True
+        ledger = self._ledger
+        if id(optimizer) in ledger.verdicts:
+            raise RuntimeError(
+                "unscale_() or step() has already unscaled these gradients; call update() first"
+            )
+        flagged = ledger.latch.overflowed
+        has_optimizer = hasattr(optimizer, "param_groups")
+        if has_optimizer:
+            gradients = [each for each in parameters_of(optimizer) if each.grad is not None]
+            finite = not gradients or ledger.unscale_parameters(gradients, self._factor_in_gradients())
+        else:
+            gradients = list(leaves(optimizer))
+            finite = ledger.unscale(gradients, ledger.factor or self._state.scale)
+            flagged = flagged or (not ledger.listens and not status_is_clean(self._device))
+        flagged, overflowed, has_gradients = _reduce_flags([flagged, not finite, bool(gradients)])
+        ledger.latch.overflowed = flagged  # a status flag does not say whose gradient overflowed
+        finite = not (has_gradients and (flagged or overflowed))
+        ledger.record(Verdict(optimizer, finite, has_gradients, stepped=not has_optimizer))
+        self._skipped = not all(each.finite for each in ledger.verdicts.values())
+        return finite
+
+    def _factor_in_gradients(self) -> float:
+        if self._ledger.factor is not None:
+            return self._ledger.factor
+        problem = "scale() was not called since the last update()"
+        if self._last_factor not in (None, self._state.scale):
+            raise RuntimeError(
+                f"{problem}, and the scale has changed, so the scale of these gradients is unknown. "
+                "Call zero_grad(), then scaler.scale(loss).backward()"
+            )
+        warn(f"{problem}, yet the gradients are divided by the scale; call scaler.scale(loss).backward()")
+        return self._state.scale
+
+    def step(self, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+        """Unscale if that is still to do, then call `optimizer.step` unless a gradient overflowed."""
+        if not hasattr(optimizer, "param_groups"):
+            raise TypeError(
+                f"step() takes an optimizer, not {type(optimizer).__name__}; "
+                "for hand-written gradients, apply the update yourself if unscale_(gradients) returns True"
+            )
+        if not self._enabled:
+            return optimizer.step(*args, **kwargs)
+        if kwargs.get("closure") is not None or any(map(callable, args)):
+            raise RuntimeError(
+                "a closure would compute gradients that stay scaled; call backward() before step()"
+            )
+        if id(optimizer) in self._ledger.verdicts and not self._ledger.verdicts[id(optimizer)].stepped:
+            self._ledger.refuse_backward_since(self._ledger.verdicts[id(optimizer)])
+        else:
+            self.unscale_(optimizer)
+        verdict = self._ledger.verdicts[id(optimizer)]
+        result = optimizer.step(*args, **kwargs) if verdict.finite and verdict.has_gradients else None
+        verdict.stepped = True
+        return result
+
+    def update(self, new_scale: Any = None) -> None:
+        """End the iteration and move the scale. Without a checked gradient since the last call, it stays."""
+        if not self._enabled:
+            return
+        state = self._state
+        forced = None if new_scale is None else ScaleState(new_scale).scale
+        checked = [verdict.finite for verdict in self._ledger.verdicts.values() if verdict.has_gradients]
+        if checked:
+            self._state = advance(state, self._rule, all(checked))
+            self._ledger.close()
+            self._ledger = Ledger()
+        else:
+            self._ledger.verdicts.clear()  # between micro-batches the factor and the latch still stand
+        if forced is not None:
+            self._state = replace(self._state, scale=forced)
+        if checked:
+            self._count_stuck_steps(stuck=not all(checked) and self._state.scale >= state.scale)
+
+    def _count_stuck_steps(self, stuck: bool) -> None:
+        at_floor = not self._rule.dynamic or self._state.scale <= self._rule.min_scale
+        self._stuck_steps = self._stuck_steps + 1 if stuck and at_floor else 0
+        if self._stuck_steps == _PATIENCE:
+            cause = (
+                "Lower the fixed scale, or look for inf or NaN in the forward pass"
+                if self._state.scale > self._rule.min_scale
+                else "No loss scale cures that: the forward pass is most likely producing inf or NaN"
+            )
+            warn(
+                f"{_PATIENCE} steps in a row were skipped at loss scale {self._state.scale:g}, which cannot "
+                f"drop. {cause}. amp.diagnose names the op",
+                RuntimeWarning,
+            )
+
+    def __getstate__(self) -> dict[str, Any]:
+        if self._ledger.verdicts:
+            raise RuntimeError("a scaler cannot be copied between unscale_() or step() and update()")
+        return {**vars(self), "_ledger": Ledger(self._ledger.factor, self._ledger.latch)}

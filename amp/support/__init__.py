@@ -1,0 +1,1 @@
+"""Helpers that know nothing about precision: files, messages, nests and optional imports."""

@@ -1,0 +1,61 @@
+"""Reading text as people save it, and writing files so that a crash loses nothing."""
+
+from __future__ import annotations
+
+import codecs
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+PathLike = str | os.PathLike[str]
+MEGABYTE = 1 << 20
+
+
+def read_text(path: PathLike, kind: str, limit: int = MEGABYTE) -> str:
+    """The text of a UTF-8 or UTF-16 file, without its BOM and with `\\n` line ends."""
+    try:
+        with open(path, "rb") as file:
+            raw = file.read(limit + 1)
+    except FileNotFoundError:
+        raise FileNotFoundError(f"{kind} {os.fspath(path)} does not exist; check the path") from None
+    except IsADirectoryError:
+        raise IsADirectoryError(f"{kind} {os.fspath(path)} is a folder; name a file") from None
+    if len(raw) > limit:
+        raise ValueError(f"{kind} {os.fspath(path)} is over the limit of {limit / MEGABYTE:g} MB")
+    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        encoding = "utf-16"
+    else:
+        encoding = "utf-8-sig"
+    try:
+        text = raw.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = raw.count(b"\n", 0, error.start) + 1
+        raise ValueError(f"{kind} {os.fspath(path)}, line {line}: not UTF-8 text; save it as UTF-8") from None
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+@contextmanager
+def replacing(path: PathLike) -> Iterator[Path]:
+    """Yield a scratch path, and move it over `path` once the block has written it whole."""
+    target = Path(path).resolve()
+    if not target.parent.is_dir():
+        raise FileNotFoundError(f"cannot write {os.fspath(path)}: its folder does not exist; create it first")
+    if target.is_dir():
+        raise IsADirectoryError(f"cannot write {os.fspath(path)}: it is a folder; name a file")
+    scratch = target.with_name(f".{target.name}.{os.urandom(4).hex()}.tmp")
+    try:
+        yield scratch
+        with open(scratch, "rb+") as file:
+            os.fsync(file.fileno())
+        if target.exists():
+            shutil.copymode(target, scratch)
+        os.replace(scratch, target)
+    finally:
+        scratch.unlink(missing_ok=True)
+
+
+def write_text(path: PathLike, text: str) -> None:
+    with replacing(path) as scratch:
+        scratch.write_text(text, encoding="utf-8")

@@ -1,0 +1,29 @@
+"""Nests: lists, tuples and mappings of values, to any depth."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, ValuesView
+from typing import Any
+
+
+def leaves(nest: Any) -> Iterator[Any]:
+    """Every value of the nest but None. Iterators such as `model.parameters()` count as lists."""
+    if isinstance(nest, Mapping):
+        nest = nest.values()
+    if isinstance(nest, list | tuple | ValuesView | Iterator):
+        for item in nest:
+            yield from leaves(item)
+    elif nest is not None:
+        yield nest
+
+
+def map_leaves(function: Callable[[Any], Any], nest: Any) -> Any:
+    """A nest of the same form, with `function` applied to every value but None."""
+    if isinstance(nest, Mapping):
+        return {key: map_leaves(function, item) for key, item in nest.items()}
+    if isinstance(nest, tuple):
+        items = [map_leaves(function, item) for item in nest]
+        return type(nest)(*items) if hasattr(nest, "_fields") else tuple(items)
+    if isinstance(nest, list | ValuesView | Iterator):
+        return [map_leaves(function, item) for item in nest]
+    return None if nest is None else function(nest)
