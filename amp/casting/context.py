@@ -8,7 +8,7 @@ from contextvars import ContextVar
 from typing import Any, NamedTuple, TypeVar
 
 from amp.casting.resumable import wrap
-from amp.frontends.protocol import Undo, attach_all
+from amp.frontends.protocol import Undo, attach_all, available
 from amp.policy import Policy, active, devices, status
 from amp.policy.active import Region
 from amp.support.dtypes import FLOAT16, as_float_dtype
@@ -23,6 +23,7 @@ class _Entry(NamedTuple):
     region: Region
     outer: Region | None
     detach: Undo
+    frontends: int  # how many were attached
 
 
 # Kept here and not on the object, which can then be shared, nested, re-entered and pickled.
@@ -52,8 +53,8 @@ class auto_cast:
     ) -> None:
         if isinstance(enable, str) or callable(enable):
             raise TypeError(
-                f"enable must be True or False, not {enable!r}; write auto_cast(device=...) to name a device, "
-                "and @auto_cast() with parentheses to decorate"
+                f"enable must be True or False, not {enable!r}; write auto_cast(device=...) to name a "
+                "device, and @auto_cast() with parentheses to decorate"
             )
         if model is not None and not hasattr(model, "named_modules"):
             raise TypeError(f"model must be a module of amp.nn or PyTorch, not {type(model).__name__}")
@@ -88,7 +89,9 @@ class auto_cast:
     def __enter__(self) -> auto_cast:
         outer = active.current.get()
         region = self._open(outer)
-        _entries.set((*_entries.get(), _Entry(self, region, outer, attach_all())))
+        with active.resumed(region):  # a front end attaches for the region that is current
+            entry = _Entry(self, region, outer, attach_all(), len(available()))
+        _entries.set((*_entries.get(), entry))
         active.current.set(region)
         if region.policy is not None:
             status.latest.set(region.status)
@@ -108,6 +111,8 @@ class auto_cast:
         entry.detach()
         if error_type is None and entry.region.policy is not None and len(mine) == 1:
             self._warn_of_unmatched_entries()
+            if len(available()) > entry.frontends:
+                warn("torch was first imported inside auto_cast, so its ops were not cast; import it earlier")
 
     def _warn_of_unmatched_entries(self) -> None:
         for entry in sorted(self.policy.scoped_entries - self._matched):

@@ -11,6 +11,7 @@ from amp.compat.context import (
     is_float16_supported,
     white_list,
 )
+from amp.compat.functions import custom_bwd, custom_fwd
 from amp.compat.scaler import AmpScaler, GradScaler
 
 __all__ = [
@@ -20,6 +21,8 @@ __all__ = [
     "amp_guard",
     "autocast",
     "black_list",
+    "custom_bwd",
+    "custom_fwd",
     "get_autocast_dtype",
     "is_autocast_enabled",
     "is_bfloat16_supported",

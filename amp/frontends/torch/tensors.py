@@ -1,0 +1,64 @@
+"""Between PyTorch's tensors and dtypes and NumPy's."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from amp.support.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, Array, DType, as_dtype
+
+NUMPY_FLOATS: dict[torch.dtype, DType] = {
+    torch.float16: FLOAT16,
+    torch.bfloat16: BFLOAT16,
+    torch.float32: FLOAT32,
+    torch.float64: FLOAT64,
+}
+TORCH_FLOATS = {theirs: ours for ours, theirs in NUMPY_FLOATS.items()}
+LOW = frozenset({torch.float16, torch.bfloat16})
+
+
+def numpy_dtype(tensor: Tensor) -> DType:
+    return NUMPY_FLOATS[tensor.dtype] if tensor.dtype in NUMPY_FLOATS else as_dtype(tensor.dtype)
+
+
+def to_numpy(tensor: Tensor) -> Array:
+    tensor = tensor.detach()
+    if tensor.layout is not torch.strided:
+        tensor = tensor.to_dense()
+    if tensor.dtype is torch.bfloat16:  # NumPy has no bf16 of its own, so the bits travel as integers
+        return tensor.view(torch.int16).numpy(force=True).view(BFLOAT16)
+    return tensor.numpy(force=True)
+
+
+def from_numpy(array: Array) -> Tensor:
+    array = np.asarray(array)
+    if not array.flags.writeable or any(stride < 0 for stride in array.strides):
+        array = array.copy()
+    if array.dtype == BFLOAT16:
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
+
+
+def tensors_in(result: Any) -> tuple[Tensor, ...]:
+    """The tensors that an op returned."""
+    if isinstance(result, Tensor):
+        return (result,)
+    if isinstance(result, tuple | list):
+        return tuple(item for item in result if isinstance(item, Tensor))
+    return ()
+
+
+def widened(tensor: Tensor) -> Tensor:
+    return tensor.float() if tensor.dtype in LOW else tensor
+
+
+def rounded(result: Any, dtype: torch.dtype) -> Any:
+    """An op's result with its fp32 tensors stored in `dtype`."""
+    if isinstance(result, Tensor):
+        return result.to(dtype=dtype) if result.dtype is torch.float32 else result
+    if isinstance(result, tuple | list):
+        return type(result)([rounded(item, dtype) for item in result])
+    return result

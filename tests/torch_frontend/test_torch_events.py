@@ -1,0 +1,132 @@
+import gc
+import weakref
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
+
+import amp
+from amp.frontends import frontend_of, observe
+
+
+def record(run):
+    events = []
+    with observe(events.append):
+        run()
+    return [[each for each in events if each.phase == phase] for phase in ("forward", "backward")]
+
+
+class Mixed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.up, self.norm, self.down = nn.Linear(4, 6), nn.LayerNorm(6), nn.Linear(6, 3)
+
+    def forward(self, x):
+        x = self.norm(F.relu(self.up(x), inplace=True))
+        if x.dtype != torch.float32:  # as T5 does
+            x = x.float()
+        return self.down(x * x).transpose(0, 1).exp().mean()
+
+
+@pytest.mark.parametrize("device", ["cpu", "gpu", "xpu2", "npu-910"])
+@pytest.mark.parametrize("level", ["O0", "OD", "O1", "O2"])
+def test_any_policy_gives_the_events_of_a_plain_run(level, device):
+    model, x = Mixed(), torch.randn(5, 4)
+    expected = [("linear", "up"), ("relu", ""), ("layer_norm", "norm"), ("mul", ""), ("linear", "down")]
+    expected += [("transpose", ""), ("exp", ""), ("mean", "")]
+    for function in (model, amp.auto_cast(level=level, device=device)(lambda x: model(x))):
+        forward, backward = record(lambda: function(x).backward())  # noqa: B023
+        assert [(each.op, each.module) for each in forward] == expected
+        assert [(each.op, each.module, each.call) for each in reversed(backward)] == [
+            (each.op, each.module, each.call) for each in forward
+        ]
+
+
+def test_an_event_holds_the_operands_before_casting_and_their_gradients():
+    layer, x = nn.Linear(4, 6), torch.randn(5, 4)
+    run = amp.auto_cast()(lambda: layer(x).backward(torch.ones(5, 6).half()))
+    ([forward], [backward]) = record(run)
+    assert [id(each) for each in forward.inputs] == [id(x), id(layer.weight), id(layer.bias)]
+    assert (forward.outputs[0].dtype, forward.decision.rule, forward.policy) == (
+        torch.half,
+        "white",
+        amp.Policy(),
+    )
+    assert (forward.flops, backward.flops) == (2 * 5 * 4 * 6, 2 * 5 * 4 * 6)
+    assert torch.equal(backward.inputs[0], torch.ones(5, 6).half()) and backward.outputs[0] is None
+    assert torch.equal(backward.outputs[1], layer.weight.grad) and backward.outputs[2].tolist() == [5] * 6
+
+
+@pytest.mark.parametrize(
+    ("function", "shapes"),
+    [
+        (torch.matmul, [(2, 1, 3, 8), (4, 8, 5)]),
+        (torch.addmm, [(5,), (3, 8), (8, 5)]),
+        (lambda a, b: torch.einsum("...ik,...jk->...ij", a, b), [(2, 3, 8), (2, 5, 8)]),
+        (lambda a, b: torch.tensordot(a, b, 2), [(2, 3, 8), (3, 8, 5)]),
+        (lambda x, w: F.conv2d(x, w, groups=2), [(2, 4, 7, 7), (6, 2, 3, 3)]),
+        (F.conv_transpose2d, [(2, 4, 5, 5), (4, 3, 3, 3)]),
+        (F.scaled_dot_product_attention, [(2, 6, 8), (2, 7, 8), (2, 7, 4)]),
+    ],
+)
+def test_flops_agree_with_pytorchs_counter(function, shapes):
+    inputs = [torch.randn(shape) for shape in shapes]
+    with FlopCounterMode(display=False) as counter:
+        function(*inputs)
+    ([event], _) = record(lambda: function(*inputs))
+    assert event.flops == counter.get_total_flops() > 0
+
+
+def test_saturation_is_marked_in_the_op_and_phase_where_it_happens():
+    x, w = torch.full((1, 1), 300.0), torch.full((1, 1), 2.0, requires_grad=True)
+    forward, backward = record(amp.auto_cast(device="npu-910")(lambda: ((x @ w).float() * 1000).backward()))
+    assert [(each.op, each.saturated) for each in forward + backward] == [
+        *[("matmul", False), ("mul", False)],
+        *[("mul", False), ("matmul", True)],
+    ]
+
+
+def test_backward_reaches_only_observers_that_saw_the_forward_and_remain():
+    x, early, late = torch.ones(2, requires_grad=True), [], []
+    with observe(early.append):
+        y = x.sum()
+    with observe(late.append):
+        y.backward()
+    assert ([each.phase for each in early], late) == (["forward"], [])
+
+
+def test_a_backward_pass_to_some_operands_is_reported():
+    a, b = torch.ones(2, 2, requires_grad=True), torch.ones(2, 2, requires_grad=True)
+    _, [event] = record(amp.auto_cast()(lambda: torch.autograd.grad(a @ b, a, torch.ones(2, 2).half())))
+    assert event.outputs[0].tolist() == [[2, 2], [2, 2]] and event.outputs[1] is None
+
+
+def test_the_tape_is_freed_without_the_collector():
+    model = Mixed()
+    gc.disable()
+    try:
+        seen = []
+        with observe(lambda e: seen.append(weakref.ref(e.outputs[0]))), amp.auto_cast(device="npu-910"):
+            loss = model(torch.randn(5, 4))
+        del loss
+        assert seen and all(each() is None for each in seen)
+    finally:
+        gc.enable()
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.int64])
+def test_numpy_shares_the_values(dtype):
+    tensor = torch.arange(6).to(dtype).reshape(2, 3).T
+    frontend = frontend_of(tensor)
+    array = frontend.to_numpy(tensor)
+    assert array.dtype == frontend.dtype(tensor) and array.astype(float).tolist() == tensor.tolist()
+    assert frontend.from_numpy(array).data_ptr() == tensor.data_ptr()
+
+
+def test_random_state_round_trips():
+    frontend = frontend_of(torch.ones(1))
+    state, first = frontend.random_state(), torch.rand(3)
+    frontend.set_random_state(state)
+    assert torch.equal(torch.rand(3), first)

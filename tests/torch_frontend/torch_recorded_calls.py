@@ -1,0 +1,130 @@
+"""The calls of the CUDA autocast recording. `a` and `b` make float inputs, and `i` integer zeros."""
+
+import torch
+import torch.nn.functional as F
+
+CALLS = {
+    "torch.matmul(a(4,4), b(4,4))": lambda a, b, i: torch.matmul(a(4, 4), b(4, 4)),
+    "a(4,4) @ b(4,4)": lambda a, b, i: a(4, 4) @ b(4, 4),
+    "torch.mm(a(4,4), b(4,4))": lambda a, b, i: torch.mm(a(4, 4), b(4, 4)),
+    "torch.bmm(a(2,4,4), b(2,4,4))": lambda a, b, i: torch.bmm(a(2, 4, 4), b(2, 4, 4)),
+    "torch.mv(a(4,4), b(4))": lambda a, b, i: torch.mv(a(4, 4), b(4)),
+    "torch.addmm(a(4,4), b(4,4), b(4,4))": lambda a, b, i: torch.addmm(a(4, 4), b(4, 4), b(4, 4)),
+    "torch.baddbmm(a(2,4,4), b(2,4,4), b(2,4,4))": lambda a, b, i: torch.baddbmm(
+        a(2, 4, 4), b(2, 4, 4), b(2, 4, 4)
+    ),
+    "torch.einsum('ij,jk->ik', a(4,4), b(4,4))": lambda a, b, i: torch.einsum("ij,jk->ik", a(4, 4), b(4, 4)),
+    "torch.linalg.multi_dot([a(4,4), b(4,4), b(4,4)])": lambda a, b, i: torch.linalg.multi_dot(
+        [a(4, 4), b(4, 4), b(4, 4)]
+    ),
+    "F.linear(a(4,4), b(4,4), b(4))": lambda a, b, i: F.linear(a(4, 4), b(4, 4), b(4)),
+    "F.conv1d(a(1,2,8), b(2,2,3), b(2))": lambda a, b, i: F.conv1d(a(1, 2, 8), b(2, 2, 3), b(2)),
+    "F.conv2d(a(1,2,8,8), b(2,2,3,3), b(2))": lambda a, b, i: F.conv2d(a(1, 2, 8, 8), b(2, 2, 3, 3), b(2)),
+    "F.conv3d(a(1,2,4,4,4), b(2,2,3,3,3))": lambda a, b, i: F.conv3d(a(1, 2, 4, 4, 4), b(2, 2, 3, 3, 3)),
+    "F.conv_transpose2d(a(1,2,8,8), b(2,2,3,3))": lambda a, b, i: F.conv_transpose2d(
+        a(1, 2, 8, 8), b(2, 2, 3, 3)
+    ),
+    "F.prelu(a(4,4), b(1))": lambda a, b, i: F.prelu(a(4, 4), b(1)),
+    "F.scaled_dot_product_attention(a(1,2,4,8), b(1,2,4,8), b(1,2,4,8))": lambda a, b, i: (
+        F.scaled_dot_product_attention(a(1, 2, 4, 8), b(1, 2, 4, 8), b(1, 2, 4, 8))
+    ),
+    "torch.exp(a(4))": lambda a, b, i: torch.exp(a(4)),
+    "torch.expm1(a(4))": lambda a, b, i: torch.expm1(a(4)),
+    "torch.log(a(4))": lambda a, b, i: torch.log(a(4)),
+    "torch.log1p(a(4))": lambda a, b, i: torch.log1p(a(4)),
+    "torch.log2(a(4))": lambda a, b, i: torch.log2(a(4)),
+    "torch.pow(a(4), b(4))": lambda a, b, i: torch.pow(a(4), b(4)),
+    "a(4) ** 2": lambda a, b, i: a(4) ** 2,
+    "torch.square(a(4))": lambda a, b, i: torch.square(a(4)),
+    "torch.reciprocal(a(4))": lambda a, b, i: torch.reciprocal(a(4)),
+    "1.0 / a(4)": lambda a, b, i: 1.0 / a(4),
+    "torch.rsqrt(a(4))": lambda a, b, i: torch.rsqrt(a(4)),
+    "torch.sqrt(a(4))": lambda a, b, i: torch.sqrt(a(4)),
+    "torch.tan(a(4))": lambda a, b, i: torch.tan(a(4)),
+    "torch.sinh(a(4))": lambda a, b, i: torch.sinh(a(4)),
+    "torch.acos(a(4))": lambda a, b, i: torch.acos(a(4)),
+    "torch.erfinv(a(4))": lambda a, b, i: torch.erfinv(a(4)),
+    "torch.erf(a(4))": lambda a, b, i: torch.erf(a(4)),
+    "torch.sin(a(4))": lambda a, b, i: torch.sin(a(4)),
+    "torch.abs(a(4))": lambda a, b, i: torch.abs(a(4)),
+    "torch.tanh(a(4))": lambda a, b, i: torch.tanh(a(4)),
+    "torch.sigmoid(a(4))": lambda a, b, i: torch.sigmoid(a(4)),
+    "F.relu(a(4))": lambda a, b, i: F.relu(a(4)),
+    "F.gelu(a(4))": lambda a, b, i: F.gelu(a(4)),
+    "F.silu(a(4))": lambda a, b, i: F.silu(a(4)),
+    "F.leaky_relu(a(4))": lambda a, b, i: F.leaky_relu(a(4)),
+    "F.softplus(a(4))": lambda a, b, i: F.softplus(a(4)),
+    "F.logsigmoid(a(4))": lambda a, b, i: F.logsigmoid(a(4)),
+    "F.softmax(a(4,4), dim=-1)": lambda a, b, i: F.softmax(a(4, 4), dim=-1),
+    "F.log_softmax(a(4,4), dim=-1)": lambda a, b, i: F.log_softmax(a(4, 4), dim=-1),
+    "torch.logsumexp(a(4,4), dim=-1)": lambda a, b, i: torch.logsumexp(a(4, 4), dim=-1),
+    "torch.sum(a(4,4))": lambda a, b, i: torch.sum(a(4, 4)),
+    "torch.sum(a(4,4), dim=0)": lambda a, b, i: torch.sum(a(4, 4), dim=0),
+    "torch.mean(a(4,4))": lambda a, b, i: torch.mean(a(4, 4)),
+    "torch.prod(a(4))": lambda a, b, i: torch.prod(a(4)),
+    "torch.cumsum(a(4), dim=0)": lambda a, b, i: torch.cumsum(a(4), dim=0),
+    "torch.cumprod(a(4), dim=0)": lambda a, b, i: torch.cumprod(a(4), dim=0),
+    "torch.var(a(4,4))": lambda a, b, i: torch.var(a(4, 4)),
+    "torch.std(a(4,4))": lambda a, b, i: torch.std(a(4, 4)),
+    "torch.amax(a(4,4), dim=0)": lambda a, b, i: torch.amax(a(4, 4), dim=0),
+    "torch.norm(a(4,4))": lambda a, b, i: torch.norm(a(4, 4)),
+    "torch.linalg.vector_norm(a(4))": lambda a, b, i: torch.linalg.vector_norm(a(4)),
+    "torch.cdist(a(4,4), b(4,4))": lambda a, b, i: torch.cdist(a(4, 4), b(4, 4)),
+    "F.normalize(a(4,4))": lambda a, b, i: F.normalize(a(4, 4)),
+    "F.cosine_similarity(a(4,4), b(4,4))": lambda a, b, i: F.cosine_similarity(a(4, 4), b(4, 4)),
+    "F.layer_norm(a(4,4), (4,), b(4), b(4))": lambda a, b, i: F.layer_norm(a(4, 4), (4,), b(4), b(4)),
+    "F.rms_norm(a(4,4), (4,), b(4))": lambda a, b, i: F.rms_norm(a(4, 4), (4,), b(4)),
+    "F.group_norm(a(2,4,4), 2, b(4), b(4))": lambda a, b, i: F.group_norm(a(2, 4, 4), 2, b(4), b(4)),
+    "F.batch_norm(a(2,4,4), None, None, b(4), b(4), training=True)": lambda a, b, i: F.batch_norm(
+        a(2, 4, 4), None, None, b(4), b(4), training=True
+    ),
+    "F.instance_norm(a(2,4,4))": lambda a, b, i: F.instance_norm(a(2, 4, 4)),
+    "F.cross_entropy(a(4,4), i(4))": lambda a, b, i: F.cross_entropy(a(4, 4), i(4)),
+    "F.nll_loss(a(4,4), i(4))": lambda a, b, i: F.nll_loss(a(4, 4), i(4)),
+    "F.mse_loss(a(4), b(4))": lambda a, b, i: F.mse_loss(a(4), b(4)),
+    "F.l1_loss(a(4), b(4))": lambda a, b, i: F.l1_loss(a(4), b(4)),
+    "F.smooth_l1_loss(a(4), b(4))": lambda a, b, i: F.smooth_l1_loss(a(4), b(4)),
+    "F.huber_loss(a(4), b(4))": lambda a, b, i: F.huber_loss(a(4), b(4)),
+    "F.kl_div(a(4,4), b(4,4), reduction='batchmean')": lambda a, b, i: F.kl_div(
+        a(4, 4), b(4, 4), reduction="batchmean"
+    ),
+    "F.binary_cross_entropy_with_logits(a(4), b(4))": lambda a, b, i: F.binary_cross_entropy_with_logits(
+        a(4), b(4)
+    ),
+    "F.binary_cross_entropy(a(4), b(4))": lambda a, b, i: F.binary_cross_entropy(a(4), b(4)),
+    "a(4) + b(4)": lambda a, b, i: a(4) + b(4),
+    "a(4) * b(4)": lambda a, b, i: a(4) * b(4),
+    "a(4) / b(4)": lambda a, b, i: a(4) / b(4),
+    "a(4) * 2.5": lambda a, b, i: a(4) * 2.5,
+    "a(4) * b()": lambda a, b, i: a(4) * b(),
+    "torch.maximum(a(4), b(4))": lambda a, b, i: torch.maximum(a(4), b(4)),
+    "torch.where(i(4) == 0, a(4), b(4))": lambda a, b, i: torch.where(i(4) == 0, a(4), b(4)),
+    "torch.cat([a(4), b(4)])": lambda a, b, i: torch.cat([a(4), b(4)]),
+    "torch.stack([a(4), b(4)])": lambda a, b, i: torch.stack([a(4), b(4)]),
+    "torch.addcmul(a(4), b(4), b(4))": lambda a, b, i: torch.addcmul(a(4), b(4), b(4)),
+    "torch.atan2(a(4), b(4))": lambda a, b, i: torch.atan2(a(4), b(4)),
+    "torch.dot(a(4), b(4))": lambda a, b, i: torch.dot(a(4), b(4)),
+    "torch.tensordot(a(4,4), b(4,4), dims=1)": lambda a, b, i: torch.tensordot(a(4, 4), b(4, 4), dims=1),
+    "torch.outer(a(4), b(4))": lambda a, b, i: torch.outer(a(4), b(4)),
+    "F.bilinear(a(2,4), b(2,4), b(3,4,4))": lambda a, b, i: F.bilinear(a(2, 4), b(2, 4), b(3, 4, 4)),
+    "torch.scatter_add(a(4), 0, i(4), b(4))": lambda a, b, i: torch.scatter_add(a(4), 0, i(4), b(4)),
+    "F.embedding(i(4), a(4,4))": lambda a, b, i: F.embedding(i(4), a(4, 4)),
+    "F.dropout(a(4), 0.5)": lambda a, b, i: F.dropout(a(4), 0.5),
+    "F.max_pool2d(a(1,2,4,4), 2)": lambda a, b, i: F.max_pool2d(a(1, 2, 4, 4), 2),
+    "F.avg_pool2d(a(1,2,4,4), 2)": lambda a, b, i: F.avg_pool2d(a(1, 2, 4, 4), 2),
+    "F.adaptive_avg_pool2d(a(1,2,4,4), 2)": lambda a, b, i: F.adaptive_avg_pool2d(a(1, 2, 4, 4), 2),
+    "F.interpolate(a(1,2,4,4), scale_factor=2)": lambda a, b, i: F.interpolate(a(1, 2, 4, 4), scale_factor=2),
+    "F.interpolate(a(1,2,4,4), scale_factor=2, mode='bilinear')": lambda a, b, i: F.interpolate(
+        a(1, 2, 4, 4), scale_factor=2, mode="bilinear"
+    ),
+    "F.pad(a(4,4), (1,1))": lambda a, b, i: F.pad(a(4, 4), (1, 1)),
+    "torch.clamp(a(4), 0, 1)": lambda a, b, i: torch.clamp(a(4), 0, 1),
+    "a(4,4).transpose(0, 1)": lambda a, b, i: a(4, 4).transpose(0, 1),
+    "a(4).add_(b(4))": lambda a, b, i: a(4).add_(b(4)),
+    "a(4).exp_()": lambda a, b, i: a(4).exp_(),
+    "torch.mm(a(4,4), b(4,4), out=a(4,4))": lambda a, b, i: torch.mm(a(4, 4), b(4, 4), out=a(4, 4)),
+    "torch.sum(a(4), dtype=torch.float16)": lambda a, b, i: torch.sum(a(4), dtype=torch.float16),
+    "F.softmax(a(4), dim=0, dtype=torch.float16)": lambda a, b, i: F.softmax(
+        a(4), dim=0, dtype=torch.float16
+    ),
+}
