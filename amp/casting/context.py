@@ -7,13 +7,13 @@ from collections.abc import Callable, Iterable
 from contextvars import ContextVar
 from typing import Any, NamedTuple, TypeVar
 
-from amp.casting.resumable import wrap
 from amp.frontends.protocol import Undo, attach_all, available
 from amp.policy import Policy, active, devices, status
 from amp.policy.active import Region
 from amp.support.dtypes import FLOAT16, as_float_dtype
 from amp.support.files import PathLike
 from amp.support.messages import warn
+from amp.support.resumable import wrap
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 

@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import amp
+from amp.frontends import observe
 from amp.frontends.torch import emulation
 
 PRODUCTS = {
@@ -71,7 +73,7 @@ def test_the_tape_holds_only_16_bit_values(name):
 def test_a_cpu_with_matrix_instructions_runs_pytorchs_kernel(monkeypatch):
     monkeypatch.setattr(emulation, "cpu_multiplies", lambda dtype: True)
     x = torch.randn(4, 4, requires_grad=True)
-    with amp.auto_cast(dtype="bfloat16"):
+    with observe(lambda event: None), amp.auto_cast(dtype="bfloat16"):
         assert (x @ x).grad_fn.name() == "MmBackward0"
 
 
@@ -174,3 +176,22 @@ def test_dropout_draws_the_masks_of_fp32_in_both_passes(function, dtype):
         runs.append((y, torch.autograd.grad(y.sum(), x)[0], torch.rand(1)))
     for exact, low in zip(*runs, strict=True):
         assert (exact - low).norm() <= 2 * torch.finfo(getattr(torch, dtype)).eps * exact.norm()
+
+
+@pytest.mark.parametrize("device", ["cpu", "xpu2", "xpu3"])
+@pytest.mark.parametrize("level", ["OD", "O1", "O2"])
+def test_a_remembered_route_gives_the_bits_of_the_full_dispatcher(level, device):
+    """An observer makes every call take the full route."""
+    others = [(torch.exp, [(4,)]), (torch.add, [(4,), (4,)]), (torch.cdist, [(3, 4), (3, 4)])]
+    others += [
+        (lambda x, w, stride=stride: F.conv1d(x, w, None, stride), [(1, 2, 9), (2, 2, 3)])
+        for stride in (1, 2)
+    ]
+    for function, shapes in [*PRODUCTS.values(), *others]:
+        for dtype in (torch.float32, torch.float16):
+            inputs, runs = [torch.randn(shape).to(dtype).requires_grad_() for shape in shapes], []
+            for watch in (nullcontext(), nullcontext(), observe(lambda event: None)):
+                with watch, amp.auto_cast(level=level, device=device):
+                    result = function(*inputs)
+                runs.append([result, *torch.autograd.grad(result.sum(), inputs)])
+            torch.testing.assert_close(runs[:2], [runs[2]] * 2, rtol=0, atol=0)

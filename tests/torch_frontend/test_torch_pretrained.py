@@ -84,7 +84,6 @@ def assert_tracks_fp32(model, batch, learning_rate):
     assert exact[-1] < 0.9 * exact[0]
     for device in DEVICES:
         low = losses(model, batch, learning_rate, device=device)
-        print(device, low, exact)
         assert low == pytest.approx(exact, rel=0.02), device
 
 
@@ -101,7 +100,7 @@ def test_distilgpt2_tracks_fp32():
 def test_resnet_tracks_fp32():
     model = transformers.AutoModelForImageClassification.from_pretrained("microsoft/resnet-50")
     images = torch.nn.functional.interpolate(torch.randn(4, 3, 12, 12), size=128, mode="bicubic")
-    assert_tracks_fp32(model, {"pixel_values": images, "labels": torch.arange(4)}, 1e-3)
+    assert_tracks_fp32(model, {"pixel_values": images, "labels": torch.arange(4)}, 2e-3)
 
 
 @pytest.mark.download
@@ -134,9 +133,11 @@ def test_gradient_checkpointing_recomputes_the_same_bits(reentrant):
     assert all(map(torch.equal, *runs))
 
 
-def test_the_guard_around_rotary_embeddings_is_honoured():
-    (model, tokens), events = tiny_llama(), []
-    with observe(events.append), amp.auto_cast(level="O2", use_promote=False):
-        model(tokens)
-    guarded = {each.decision.dtype.name for each in events if each.op in ("cos", "sin")}
-    assert guarded == {"float32"}
+def test_a_guard_that_transformers_enters_only_under_autocast_is_honoured():
+    sizes = {"vocab_size": 32, "n_embd": 16, "n_layer": 1, "n_head": 2}
+    config = transformers.GPT2Config(reorder_and_upcast_attn=True, attn_implementation="eager", **sizes)
+    model, events = transformers.GPT2Model(config), []
+    with observe(events.append), amp.auto_cast():
+        model(torch.randint(32, (2, 6)))
+    scores, weighted = (e for e in events if (e.op, e.module) == ("matmul", "h.0.attn"))
+    assert (scores.outputs[0].dtype, weighted.outputs[0].dtype) == (torch.float32, torch.float16)

@@ -220,3 +220,10 @@ def test_ddp_trains_as_the_bare_model_does(process_group, set_to_none, bucket_vi
     with pytest.warns(UserWarning, match="master_grad") if master_grad else nullcontext():
         assert train(model, optimizer, 5) == train(wrapped, inner_optimizer, 5, set_to_none)
     assert same_weights(model, inner)
+
+
+def test_collectives_are_not_taken_for_the_ops_of_the_same_name(process_group):
+    received = torch.zeros(2).half()
+    with amp.auto_cast(level="O2"):
+        torch.distributed.scatter(received, [torch.ones(2).half()])
+    assert received.tolist() == [1, 1]

@@ -44,6 +44,11 @@ class Call:
     def argument(self, position: int, keyword: str, default: Any = None) -> Any:
         return self.args[position] if position < len(self.args) else self.kwargs.get(keyword, default)
 
+    @property
+    def leads_with_operands(self) -> bool:
+        """Whether the operands are the first arguments, one each."""
+        return self.slots == [(position, None) for position in range(len(self.slots))]
+
     def _with(self, operands: Sequence[Tensor | None]) -> tuple[list[Any], dict[str, Any]]:
         args, kwargs = list(self.args), dict(self.kwargs)
         for (key, index), operand in zip(self.slots, operands, strict=True):

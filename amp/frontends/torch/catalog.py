@@ -53,10 +53,19 @@ _OPERATORS = {
 # These read only a tensor's shape and dtype, or its place in memory or on the tape.
 _NOT_OPS = frozenset({"detach", "data", "requires_grad", "resize", "resize_as", "set", "pin_memory", "zero"})
 _NOT_OPS |= {"fill", "uniform", "normal", "random", "bernoulli", "exponential", "cpu", "cuda", "grad"}
+_NOT_OPS |= {"tensor", "full", "arange", "linspace", "logspace", "scalar_tensor", "sparse_coo_tensor"}
+# Factories, and backend kernels, which expect mixed dtypes or update statistics in place.
+_NOT_OP_PREFIXES = ("_", "new_", "native_", "batch_norm_", "cudnn_", "miopen_", "mkldnn_", "fused_moving_")
+# Elsewhere a name means something else: `torch.distributed.scatter` fills the tensor that it is given.
+_OP_MODULES = frozenset(
+    {"torch", "torch._tensor", "torch.functional", "torch.nn.functional", "torch._ops.aten"}
+)
 # These copy values unchanged, though their schemas do not show it.
 _MOVES = frozenset({"repeat", "tile", "repeat_interleave", "flip", "roll", "tril", "triu", "masked_select"})
 _MOVES |= {"isnan", "isinf", "isfinite", "isneginf", "isposinf", "isclose", "argmax", "argmin", "argsort"}
 _MOVES |= {"any", "all", "nonzero", "broadcast_tensors", "meshgrid", "to_dense", "to_sparse", "unique"}
+_MOVES |= {"logical_and", "logical_or", "logical_not", "logical_xor", "isin", "signbit", "count_nonzero"}
+_MOVES |= {"searchsorted", "bucketize", "argwhere"}
 _MOVES |= {"atleast_1d", "atleast_2d", "atleast_3d", "sort", "topk"}
 
 
@@ -65,7 +74,7 @@ def describe(function: Callable[..., object]) -> Op | None:
     """None for what is no op: attributes, factories, private functions and other libraries' kernels."""
     name = getattr(function, "__name__", "").partition(".")[0]
     module = getattr(function, "__module__", None) or "torch"
-    if module.partition(".")[0] != "torch" or (module.startswith("torch._ops.") and module[11:] != "aten"):
+    if module not in _OP_MODULES and not module.startswith("torch._C"):
         return None
     if name in _COMPOSITES:
         return Op(name, name, Role.COMPOSITE)
@@ -73,7 +82,7 @@ def describe(function: Callable[..., object]) -> Op | None:
         return Op("cast", name, Role.CAST)
     name = _OPERATORS.get(name, name)
     spelling = name.removesuffix("_").removeprefix("special_")
-    if spelling in _NOT_OPS or name.startswith(("_", "new_")) or name.endswith("_like"):
+    if spelling in _NOT_OPS or name.startswith(_NOT_OP_PREFIXES) or name.endswith("_like"):
         return None
     if known := vocabulary.lookup(spelling.removesuffix("_with_indices")):
         op, kind = known[0], vocabulary.OPS[known[0]].kind

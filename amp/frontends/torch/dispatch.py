@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from dataclasses import replace
 from typing import Any
 
@@ -14,9 +15,10 @@ from amp.frontends.paths import current_path
 from amp.frontends.torch.backward import Boundary, Follower
 from amp.frontends.torch.calls import Call
 from amp.frontends.torch.catalog import Role
-from amp.frontends.torch.execution import FILLS, execute, with_scalars_in_range
+from amp.frontends.torch.execution import FILLS, execute, shortcut_for, with_scalars_in_range
 from amp.frontends.torch.numerics import Saturation
 from amp.frontends.torch.products import count_flops
+from amp.frontends.torch.shortcuts import Shortcut, as_it_is, remember
 from amp.frontends.torch.tensors import LOW, NUMPY_FLOATS, TORCH_FLOATS, tensors_in
 from amp.policy import Decision
 from amp.policy.active import Region
@@ -24,7 +26,9 @@ from amp.policy.decision import uncast
 from amp.support.dtypes import DType
 
 
-def dispatch(call: Call, region: Region | None, casts: bool, audience: tuple[Observer, ...]) -> Any:
+def dispatch(
+    call: Call, region: Region | None, casts: bool, audience: tuple[Observer, ...], form: Hashable = None
+) -> Any:
     """`casts` is False where no policy is in force, and the op is only observed."""
     op, operands = call.op, call.operands
     counted = operands if op.kind == "norm" else [each for each in operands if each.ndim] or operands
@@ -38,7 +42,19 @@ def dispatch(call: Call, region: Region | None, casts: bool, audience: tuple[Obs
     saturates = caster.profile.saturates and location == "cpu" and op.role is not Role.VIEW
     if audience or saturates:
         return _run_watched(call, region, decision, audience, saturation=Saturation() if saturates else None)
-    return _run(call, decision, None)
+    result = _run(call, decision, None)
+    if form is not None and not caster.scoped and (shortcut := _shortcut(call, decision)) is not None:
+        remember(region.caster(), form, shortcut)
+    return result
+
+
+def _shortcut(call: Call, decision: Decision) -> Shortcut | None:
+    if decision.rule == "float64" or decision.dtype is None or call.op.name in FILLS:
+        return None
+    if decision.rule == "uncast":
+        return as_it_is(call.function)
+    arithmetic = decision.arithmetic if call.operands[0].is_cpu else None
+    return shortcut_for(call, TORCH_FLOATS[decision.dtype], arithmetic)
 
 
 def _decide(

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import unset_fake_temporarily
 
 from amp.frontends.torch.calls import Call
 from amp.frontends.torch.numerics import Saturation, round_operand
@@ -31,79 +30,87 @@ def run_widened(call: Call, operands: Sequence[Tensor], dtype: torch.dtype) -> A
     return rounded(call.run([widened(operand) for operand in operands]), dtype)
 
 
-def emulate(
-    call: Call,
-    operands: Sequence[Tensor],
-    dtype: torch.dtype,
-    arithmetic: str | None = None,
-    saturation: Saturation | None = None,
-) -> Any:
-    recorded = torch.is_grad_enabled() and any(operand.requires_grad for operand in operands)
-    # torch.func cannot transform a Function of this form, and the form that it can costs far more per call.
-    if not recorded or torch._C._are_functorch_transforms_active():
-        return rounded(call.run(_as_multiplied(call, operands, arithmetic, saturation)), dtype)
-    return Emulated.apply((call, dtype, arithmetic, saturation), *operands)  # type: ignore[no-untyped-call]
+class Recipe:
+    """How to emulate calls of one form. It holds none of their operands."""
 
+    __slots__ = ("arithmetic", "call", "dtype", "is_random", "ranks", "rest", "rule", "saturation")
 
-def _as_multiplied(
-    call: Call, operands: Sequence[Tensor], arithmetic: str | None, saturation: Saturation | None
-) -> list[Tensor]:
-    wide = [widened(operand) for operand in operands]
-    if arithmetic is None:
-        return wide
-    return [
-        round_operand(operand, arithmetic, saturation) if is_factor(call, key, operand) else operand
-        for (key, _), operand in zip(call.slots, wide, strict=True)
-    ]
+    def __init__(
+        self,
+        call: Call,
+        dtype: torch.dtype,
+        arithmetic: str | None = None,
+        saturation: Saturation | None = None,
+    ) -> None:
+        self.call = call.without_operands()
+        self.dtype, self.arithmetic, self.saturation = dtype, arithmetic, saturation
+        self.rule = gradient_rule(call)
+        self.ranks = [operand.ndim for operand in call.operands]
+        self.is_random = _may_drop_out(call)
+        self.rest = call.args[len(call.slots) :] if call.leads_with_operands else None
+
+    def run(self, operands: Sequence[Tensor]) -> Any:
+        # torch.func cannot transform a Function of this form, and the form that it can costs far more.
+        if torch.is_grad_enabled() and not torch._C._are_functorch_transforms_active():
+            return _record(self, *operands)
+        return self.compute(operands)
+
+    def as_multiplied(self, operands: Sequence[Tensor], saturation: Saturation | None) -> list[Tensor]:
+        wide = list(map(Tensor.float, operands))
+        if self.arithmetic is None:
+            return wide
+        return [
+            round_operand(each, self.arithmetic, saturation) if is_factor(self.call, key, each) else each
+            for (key, _), each in zip(self.call.slots, wide, strict=True)
+        ]
+
+    def compute(self, operands: Sequence[Tensor]) -> Any:
+        call, wide = self.call, self.as_multiplied(operands, self.saturation)
+        result = call.run(wide) if self.rest is None else call.function(*wide, *self.rest, **call.kwargs)
+        return rounded(result, self.dtype)
 
 
 class Emulated(torch.autograd.Function):
     """Gradients come from a written rule, else from running the op again on PyTorch's own tape."""
 
     @staticmethod
-    def forward(
-        ctx: Any, settings: tuple[Call, torch.dtype, str | None, Saturation | None], *operands: Tensor
-    ) -> Any:
-        call, dtype, arithmetic, saturation = settings
-        rule = gradient_rule(call)
-        random_state = torch.get_rng_state() if rule is None and _may_drop_out(call) else None
-        ctx.settings = call.without_operands(), arithmetic, saturation, rule, random_state
-        saved = list(operands)
-        for index in unread_operands(rule, ctx.needs_input_grad[1:]):
-            saved[index] = _placeholder(saved[index].ndim)
+    def forward(ctx: Any, recipe: Recipe, *operands: Tensor) -> Any:
+        saved: list[Tensor | None] = list(operands)
+        for index in unread_operands(recipe.rule, ctx.needs_input_grad[1:]):
+            saved[index] = None
         ctx.save_for_backward(*saved)
-        ctx.forms = [(operand.shape, operand.dtype) for operand in operands]
-        result = rounded(call.run(_as_multiplied(call, operands, arithmetic, saturation)), dtype)
-        if isinstance(result, Tensor) and result._is_view():
-            return result.detach()  # a view made in here could not be changed in place afterwards
+        leaves = [(each.shape, each.dtype) if each.is_leaf else None for each in operands]
+        ctx.settings = recipe, leaves, torch.get_rng_state() if recipe.is_random else None
+        result = recipe.compute(operands)
+        if recipe.dtype is torch.float32 and isinstance(result, Tensor):
+            return result.detach()  # it may be a view, and one made in here could not be changed in place
         return result
 
     @staticmethod
     def backward(ctx: Any, *incoming: Tensor) -> tuple[Tensor | None, ...]:
-        call, arithmetic, saturation, rule, random_state = ctx.settings
+        recipe, leaves, random_state = ctx.settings
         needed = ctx.needs_input_grad[1:]
+        # A rule asks no more of an operand that was not saved than its number of dimensions.
+        pairs = zip(ctx.saved_tensors, recipe.ranks, strict=True)
+        saved = [torch.empty((0,) * rank, device="cpu") if each is None else each for each, rank in pairs]
         # The forward pass has already reported any overflow in rounding these.
-        operands = _as_multiplied(call, ctx.saved_tensors, arithmetic, saturation and Saturation())
+        operands = recipe.as_multiplied(saved, recipe.saturation and Saturation())
         exact = [widened(grad) for grad in incoming]
-        grads = [round_operand(grad, arithmetic, saturation) for grad in exact]
-        if rule is not None:
-            found = rule(call, operands, grads[0], exact[0], needed)
+        grads = [round_operand(grad, recipe.arithmetic, recipe.saturation) for grad in exact]
+        if recipe.rule is not None:
+            found = recipe.rule(recipe.call, operands, grads[0], exact[0], needed)
         else:
             with _replaying(random_state):
-                found = _differentiate(call, operands, grads, needed)
-        # Rounded here: autograd would hand a master gradient the fp32 values, which no device has.
+                found = _differentiate(recipe.call, operands, grads, needed)
+        # Autograd sums over broadcast dimensions and rounds, but would give a master gradient fp32 values.
         return None, *(
-            None
-            if grad is None
-            else (grad if grad.shape == shape else grad.sum_to_size(shape)).to(dtype=dtype)
-            for grad, (shape, dtype) in zip(found, ctx.forms, strict=True)
+            grad if grad is None or leaf is None else grad.sum_to_size(leaf[0]).to(dtype=leaf[1])
+            for grad, leaf in zip(found, leaves, strict=True)
         )
 
 
-@functools.cache
-def _placeholder(ndim: int) -> Tensor:
-    with unset_fake_temporarily():
-        return torch.zeros((0,) * ndim, dtype=torch.float32, device="cpu")
+# `Function.apply` less its Python wrapper, which only serves torch.func.
+_record: Callable[..., Any] = super(torch.autograd.Function, Emulated).apply
 
 
 def _may_drop_out(call: Call) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,10 +13,17 @@ from amp.frontends.torch import emulation
 from amp.frontends.torch.calls import Call
 from amp.frontends.torch.norms import run_norm
 from amp.frontends.torch.numerics import Saturation
+from amp.frontends.torch.shortcuts import Shortcut, as_it_is
 from amp.frontends.torch.tensors import LOW
 
 _ARITHMETIC = frozenset({"add", "sub", "mul", "div"})
 FILLS = frozenset({"where", "masked_fill", "clip", "index_put"})
+_SPECIAL = FILLS | {"attention", "rnn", "embedding"}
+_CONVERSIONS: dict[torch.dtype, Callable[[Tensor], Tensor]] = {
+    torch.float16: Tensor.half,
+    torch.bfloat16: Tensor.bfloat16,
+    torch.float32: Tensor.float,
+}
 _EXACT_INTEGERS = 256  # in both 16-bit formats
 
 
@@ -42,15 +50,50 @@ def execute(call: Call, dtype: torch.dtype, arithmetic: str | None, saturation: 
             break
     if arithmetic is None and (dtype not in LOW or not operands[0].is_cpu):
         return call.run(operands)
-    # Attention and RNNs always widen: they then draw the same dropout masks as in fp32.
-    if op.kind and (arithmetic or op.name in ("attention", "rnn") or not emulation.cpu_multiplies(dtype)):
-        return emulation.emulate(call, operands, dtype, arithmetic, saturation)
+    if _is_emulated(call, dtype, arithmetic):
+        return emulation.Recipe(call, dtype, arithmetic, saturation).run(operands)
     try:
         return call.run(operands)
     except RuntimeError as error:
-        if "Half" not in str(error) and "BFloat16" not in str(error):
+        if not lacks_kernel(error):
             raise
-    return emulation.run_widened(call, operands, dtype)  # PyTorch has no 16-bit CPU kernel for it
+    return emulation.run_widened(call, operands, dtype)
+
+
+def lacks_kernel(error: RuntimeError) -> bool:
+    """Whether PyTorch refused a 16-bit dtype. On the CPU some ops do, and some only for certain sizes."""
+    return "Half" in str(error) or "BFloat16" in str(error)
+
+
+def _is_emulated(call: Call, dtype: torch.dtype, arithmetic: str | None) -> bool:
+    if call.op.kind is None or arithmetic is not None:
+        return arithmetic is not None
+    # Attention and RNNs always widen: they then draw the same dropout masks as in fp32.
+    widens = dtype in LOW and call.operands[0].is_cpu
+    return widens and (call.op.name in ("attention", "rnn") or not emulation.cpu_multiplies(dtype))
+
+
+def shortcut_for(call: Call, dtype: torch.dtype, arithmetic: str | None) -> Shortcut | None:
+    """What `execute` does with any call of this form, where that is no more than to cast and to run."""
+    op, function, count = call.op, call.function, len(call.operands)
+    as_given = all(operand.dtype is dtype for operand in call.operands)
+    if op.kind == "norm" or op.name in _SPECIAL:
+        return None
+    if op.name in _ARITHMETIC:
+        return as_it_is(function) if as_given and (dtype not in LOW or count == 2) else None
+    if not call.leads_with_operands or any(operand.dtype is torch.float64 for operand in call.operands):
+        return None
+    convert = _CONVERSIONS[dtype]
+    if _is_emulated(call, dtype, arithmetic):
+        if any(isinstance(each, Tensor) for each in (*call.args[count:], *call.kwargs.values())):
+            return None  # a recipe would keep it
+        run = emulation.Recipe(call, dtype, arithmetic).run
+        return lambda args, _: run([*map(convert, args[:count])])
+    if as_given:
+        return as_it_is(function)
+    if len(call.args) == 1 and not call.kwargs:
+        return lambda args, _: function(convert(args[0]))
+    return lambda args, kwargs: function(*map(convert, args[:count]), *args[count:], **kwargs)
 
 
 def _cast(tensor: Tensor, dtype: torch.dtype, saturation: Saturation | None) -> Tensor:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from contextvars import ContextVar
 from typing import Any, TypeVar, cast
 
@@ -17,6 +17,8 @@ from amp.frontends.torch import sentinel
 from amp.frontends.torch.calls import Call
 from amp.frontends.torch.catalog import Op, Role, describe
 from amp.frontends.torch.dispatch import dispatch
+from amp.frontends.torch.execution import lacks_kernel
+from amp.frontends.torch.shortcuts import form_of, shortcuts_of
 from amp.policy import active
 from amp.policy.active import Region
 from amp.support.messages import warn_once
@@ -27,6 +29,7 @@ _NOT_COMPILED = (
     "amp chooses each op's dtype at run time, so ops inside amp.auto_cast or amp's observers run eagerly; "
     "drop fullgraph=True, or call the compiled function outside the block"
 )
+_COMPOSITE = Role.COMPOSITE
 _compiler_callback = torch._C._dynamo.eval_frame.get_eval_frame_callback
 _without_native_autocast = torch._C._DisableAutocast
 _OPEN_RANGE = torch.ops.profiler._record_function_enter_new
@@ -53,14 +56,29 @@ class Interceptor(TorchFunctionMode):
             return _outside_compiler(self, func, types, args, kwargs)
         kwargs = kwargs or {}
         op, region, audience = describe(func), active.current.get(), observers.get()
-        if op is not None and op.role is Role.COMPOSITE:
+        if op is not None and op.role is _COMPOSITE:
             with self:
                 return redispatch_function(func, types, args, kwargs)  # type: ignore[no-untyped-call]
         if region is None and not sentinel.is_only_ours():
             return _route(op, func, args, kwargs, None, False, audience)
         casts = region is not None and region.policy is not None and not sentinel.is_lowered()
+        form = None
         with _without_native_autocast():
-            return _route(op, func, args, kwargs, region, casts, audience)
+            if (
+                region is not None
+                and op is not None
+                and casts
+                and not audience
+                and _optimizer_step.get() is None
+            ):
+                form = form_of(op, func, args, kwargs)
+                if (shortcut := shortcuts_of(region.caster()).get(form)) is not None:
+                    try:
+                        return shortcut(args, kwargs)
+                    except RuntimeError as error:
+                        if not lacks_kernel(error):
+                            raise
+            return _route(op, func, args, kwargs, region, casts, audience, form)
 
 
 @never_compiled
@@ -77,6 +95,7 @@ def _route(
     region: Region | None,
     casts: bool,
     audience: tuple[Observer, ...],
+    form: Hashable = None,
 ) -> Any:
     if op is None:
         result = func(*args, **kwargs)
@@ -89,7 +108,7 @@ def _route(
     if not (casts or audience) or (_optimizer_step.get() is not None and not torch.is_grad_enabled()):
         return func(*args, **kwargs)
     call = Call(op, func, args, kwargs)
-    return dispatch(call, region, casts, audience) if call.operands else func(*args, **kwargs)
+    return dispatch(call, region, casts, audience, form) if call.operands else func(*args, **kwargs)
 
 
 def _modes() -> list[Any]:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from amp.frontends.torch.calls import Call
-from amp.frontends.torch.emulation import emulate
+from amp.frontends.torch.emulation import Recipe
 from amp.frontends.torch.tensors import widened
 
 
@@ -21,7 +21,7 @@ def run_norm(call: Call, x: Tensor) -> Any:
     if not x.is_cpu and all(weight.dtype is x.dtype for weight in weights):
         return call.run([x, *weights])
     # Accelerators refuse mixed dtypes here, and the CPU's kernel sums the weights' gradients in 16 bits.
-    return emulate(call, [x, *weights], x.dtype)
+    return Recipe(call, x.dtype).run([x, *weights])
 
 
 def _run_with_statistics(call: Call, operands: list[Tensor]) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -37,18 +38,19 @@ def gradient_rule(call: Call) -> Rule | None:
     spelling, operands = call.op.spelling, call.operands
     if call.slots[:2] != [(0, None), (1, None)] or any(each.layout is not torch.strided for each in operands):
         return None
-    if spelling == "linear" and operands[1].ndim == 2 and operands[1].numel():
+    if spelling == "linear" and operands[1].ndim == 2:
         return _linear
     if spelling in ("matmul", "mm", "bmm") and call.function is not Tensor.__rmatmul__:
-        return _matmul if operands[0].ndim > 1 and operands[1].ndim > 1 and operands[1].numel() else None
+        return _matmul if operands[0].ndim > 1 and operands[1].ndim > 1 else None
     if spelling in ("addmm", "baddbmm") and len(call.args) == 3 and not call.kwargs:
-        return _addmm if operands[2].numel() else None
+        return _addmm
     if spelling in _CONVOLUTIONS and operands[0].ndim == operands[1].ndim:
         return None if isinstance(call.argument(4, "padding"), str) else _convolution
     return None
 
 
-def unread_operands(rule: Rule | None, needed: Sequence[bool]) -> list[int]:
+@functools.cache
+def unread_operands(rule: Rule | None, needed: tuple[bool, ...]) -> list[int]:
     """Those whose values the rule will not read. A factor serves only the other factor's gradient."""
     if rule is None:
         return []
@@ -60,10 +62,10 @@ def unread_operands(rule: Rule | None, needed: Sequence[bool]) -> list[int]:
 
 
 def _rows(tensor: Tensor) -> Tensor:
-    return tensor.reshape(-1, tensor.shape[-1])
+    return tensor.flatten(0, -2) if tensor.ndim > 1 else tensor[None]
 
 
-# The caller sums each returned gradient over the dimensions that its operand was broadcast along.
+# Autograd sums each returned gradient over the dimensions that its operand was broadcast along.
 
 
 def _linear(

@@ -85,7 +85,10 @@ def restored(flags: Flags) -> Iterator[None]:
 
 def is_lowered() -> bool:
     """Whether the model has switched autocast off."""
-    return not all(map(torch.is_autocast_enabled, _DEVICES))
+    for device in _DEVICES:  # noqa: SIM110  (asked for every op, and a generator costs more than the reads)
+        if not torch.is_autocast_enabled(device):
+            return True
+    return False
 
 
 def is_only_ours() -> bool:
