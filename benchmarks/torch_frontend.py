@@ -103,13 +103,16 @@ def measure_overheads() -> dict[str, float]:
     }
 
     def microseconds(function: Callable[[], object]) -> float:
-        return min(timeit.repeat(function, number=300, repeat=30)) / 300 * 1e6
+        return timeit.timeit(function, number=200) / 200 * 1e6
 
     added = {}
     for label, (ours, plain) in cases.items():
-        with amp.auto_cast():
-            inside = microseconds(ours)
-        added[label] = inside - microseconds(plain)
+        inside, outside = [], []
+        for _ in range(60):  # interleaved, and the best of each, as noise only ever adds
+            with amp.auto_cast():
+                inside.append(microseconds(ours))
+            outside.append(microseconds(plain))
+        added[label] = min(inside) - min(outside)
     return added
 
 

@@ -183,6 +183,7 @@ def test_dropout_draws_the_masks_of_fp32_in_both_passes(function, dtype):
 def test_a_remembered_route_gives_the_bits_of_the_full_dispatcher(level, device):
     """An observer makes every call take the full route."""
     others = [(torch.exp, [(4,)]), (torch.add, [(4,), (4,)]), (torch.cdist, [(3, 4), (3, 4)])]
+    others += [(lambda x: x * 0.1 + 0.1, [(4,)]), (lambda x, y: x.half() / y, [(4,), ()])]
     others += [
         (lambda x, w, stride=stride: F.conv1d(x, w, None, stride), [(1, 2, 9), (2, 2, 3)])
         for stride in (1, 2)

@@ -130,3 +130,16 @@ def test_random_state_round_trips():
     state, first = frontend.random_state(), torch.rand(3)
     frontend.set_random_state(state)
     assert torch.equal(torch.rand(3), first)
+
+
+def test_a_write_into_a_view_is_reported_in_its_place():
+    x = torch.ones(3, requires_grad=True)
+
+    def run():
+        y = x.exp() + 1
+        y[1:].mul_(2)
+        y.sum().backward()
+
+    _, backward = record(run)
+    assert [each.op for each in backward] == ["sum", "mul", "add", "exp"]
+    assert backward[1].outputs[0].tolist() == [1, 2, 2]

@@ -73,6 +73,16 @@ def test_scoped_entries_follow_named_modules():
         model[1](x)
 
 
+def test_calls_of_one_form_in_two_modules_keep_their_own_dtypes():
+    model, seen = network(), []
+    for layer in (model[0], model[1][2], model[2]):
+        layer.register_forward_hook(lambda module, args, result: seen.append(result.dtype))
+    for _ in range(2):  # the second block would warn, had its entry not been counted as matched
+        with amp.auto_cast(custom_black_list={"linear@2"}):
+            model(torch.ones(2, 8).half())
+    assert seen == [torch.half, torch.half, torch.float] * 2
+
+
 @pytest.mark.parametrize("error", [ValueError, KeyboardInterrupt])
 def test_an_error_in_a_module_leaves_no_trace(error):
     class Failing(nn.Module):
@@ -312,3 +322,9 @@ def test_blocks_may_end_out_of_order():
     with torch.device("meta"):
         paused.close()
         assert torch.ones(1).is_meta
+
+
+def test_a_scripted_module_warns_that_the_lists_do_not_reach_it():
+    scripted = torch.jit.script(nn.Linear(2, 2))
+    with pytest.warns(UserWarning, match="TorchScript"), amp.auto_cast():
+        scripted(torch.ones(2))

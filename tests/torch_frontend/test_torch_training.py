@@ -227,3 +227,12 @@ def test_collectives_are_not_taken_for_the_ops_of_the_same_name(process_group):
     with amp.auto_cast(level="O2"):
         torch.distributed.scatter(received, [torch.ones(2).half()])
     assert received.tolist() == [1, 1]
+
+
+def test_a_run_resumed_from_an_amp_checkpoint_is_bit_identical(tmp_path):
+    (model, optimizer), (resumed, resumed_optimizer) = setup(), setup()
+    train(model, optimizer, 5)
+    amp.save({"model": model, "optimizer": optimizer}, tmp_path / "run.safetensors")
+    amp.load(tmp_path / "run.safetensors", {"model": resumed, "optimizer": resumed_optimizer})
+    assert train(model, optimizer, 20) == train(resumed, resumed_optimizer, 20)
+    assert same_weights(model, resumed)

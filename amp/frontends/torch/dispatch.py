@@ -38,13 +38,14 @@ def dispatch(
 
     location = "cpu" if counted[0].is_cpu else counted[0].device.type
     caster = region.caster(location)
-    decision = _decide(call, region, dtypes, current_path(region) if caster.scoped else None, location)
+    ruling = region.decide(op.name, dtypes, current_path(region) if caster.scoped else None, location)
+    decision = _unless_exempt(call, ruling, dtypes)
     saturates = caster.profile.saturates and location == "cpu" and op.role is not Role.VIEW
     if audience or saturates:
         return _run_watched(call, region, decision, audience, saturation=Saturation() if saturates else None)
     result = _run(call, decision, None)
-    if form is not None and not caster.scoped and (shortcut := _shortcut(call, decision)) is not None:
-        remember(region.caster(), form, shortcut)
+    if form is not None and (shortcut := _shortcut(call, decision)) is not None:
+        remember(region.caster(), form, shortcut, ruling.scoped)
     return result
 
 
@@ -57,12 +58,9 @@ def _shortcut(call: Call, decision: Decision) -> Shortcut | None:
     return shortcut_for(call, TORCH_FLOATS[decision.dtype], arithmetic)
 
 
-def _decide(
-    call: Call, region: Region, dtypes: tuple[DType, ...], module: str | None, location: str
-) -> Decision:
+def _unless_exempt(call: Call, decision: Decision, dtypes: tuple[DType, ...]) -> Decision:
+    """The policy knows ops by name only; the form of a call can rule out any cast."""
     op, kwargs = call.op, call.kwargs
-    # Asked even when the answer is overruled, so that a scoped entry counts as matched.
-    decision = region.decide(op.name, dtypes, module, location)
     if op.role is not Role.COMPUTE and op.role is not Role.IN_PLACE:
         return decision if decision.rule == "uncast" else uncast(dtypes, f"{op.name} computes nothing")
     if _writes_in_place(call) or (kwargs and kwargs.get("max_norm") is not None):
@@ -105,7 +103,10 @@ def _run_watched(
     if op.role is Role.CAST:
         audience = ()  # models cast only where dtypes differ, and runs under any two policies must pair up
     recorded = torch.is_grad_enabled() and not torch._C._are_functorch_transforms_active()
-    boundary = Boundary(operands) if recorded and any(each.requires_grad for each in operands) else None
+    # The tape records a write into a view as a write into the whole of its base.
+    base = operands[0]._base if _writes_in_place(call) and "out" not in call.kwargs else None
+    taped = operands if base is None else [base, *operands[1:]]
+    boundary = Boundary(taped) if recorded and any(each.requires_grad for each in operands) else None
     result = _run(call, decision, saturation) if casts else call.run(operands)
     outputs = tensors_in(call.args[0] if result is None and call.args else result)
     module = current_path(region)
@@ -127,7 +128,7 @@ def _run_watched(
     )
     if boundary is not None and (audience or status is not None):
         follower = Follower(replace(event, flops=flops[1]), audience, saturation, status)
-        follower.follow(boundary, outputs)
+        follower.follow(boundary, outputs if base is None else [base])
     if audience:
         with torch.no_grad():
             events.emit(event, audience)

@@ -13,7 +13,7 @@ from torch import Tensor
 from amp.frontends.torch.calls import Call
 from amp.frontends.torch.numerics import Saturation, round_operand
 from amp.frontends.torch.products import gradient_rule, is_factor, unread_operands
-from amp.frontends.torch.tensors import rounded, tensors_in, widened
+from amp.frontends.torch.tensors import CONVERSIONS, rounded, tensors_in, widened
 
 _INSTRUCTIONS = {torch.float16: ("amx_fp16",), torch.bfloat16: ("amx_bf16", "avx512_bf16")}
 
@@ -33,7 +33,7 @@ def run_widened(call: Call, operands: Sequence[Tensor], dtype: torch.dtype) -> A
 class Recipe:
     """How to emulate calls of one form. It holds none of their operands."""
 
-    __slots__ = ("arithmetic", "call", "dtype", "is_random", "ranks", "rest", "rule", "saturation")
+    __slots__ = ("arithmetic", "call", "convert", "dtype", "is_random", "ranks", "rest", "rule", "saturation")
 
     def __init__(
         self,
@@ -44,6 +44,7 @@ class Recipe:
     ) -> None:
         self.call = call.without_operands()
         self.dtype, self.arithmetic, self.saturation = dtype, arithmetic, saturation
+        self.convert = CONVERSIONS[dtype]
         self.rule = gradient_rule(call)
         self.ranks = [operand.ndim for operand in call.operands]
         self.is_random = _may_drop_out(call)
@@ -65,9 +66,12 @@ class Recipe:
         ]
 
     def compute(self, operands: Sequence[Tensor]) -> Any:
-        call, wide = self.call, self.as_multiplied(operands, self.saturation)
-        result = call.run(wide) if self.rest is None else call.function(*wide, *self.rest, **call.kwargs)
-        return rounded(result, self.dtype)
+        call = self.call
+        if self.rest is None or self.arithmetic is not None:
+            result = call.run(self.as_multiplied(operands, self.saturation))
+        else:
+            result = call.function(*map(Tensor.float, operands), *self.rest, **call.kwargs)
+        return self.convert(result) if type(result) is Tensor else rounded(result, self.dtype)
 
 
 class Emulated(torch.autograd.Function):
@@ -79,7 +83,10 @@ class Emulated(torch.autograd.Function):
         for index in unread_operands(recipe.rule, ctx.needs_input_grad[1:]):
             saved[index] = None
         ctx.save_for_backward(*saved)
-        leaves = [(each.shape, each.dtype) if each.is_leaf else None for each in operands]
+        leaves = {}
+        for index, operand in enumerate(operands):
+            if operand.is_leaf:
+                leaves[index] = operand.shape, operand.dtype
         ctx.settings = recipe, leaves, torch.get_rng_state() if recipe.is_random else None
         result = recipe.compute(operands)
         if recipe.dtype is torch.float32 and isinstance(result, Tensor):
@@ -103,10 +110,11 @@ class Emulated(torch.autograd.Function):
             with _replaying(random_state):
                 found = _differentiate(recipe.call, operands, grads, needed)
         # Autograd sums over broadcast dimensions and rounds, but would give a master gradient fp32 values.
-        return None, *(
-            grad if grad is None or leaf is None else grad.sum_to_size(leaf[0]).to(dtype=leaf[1])
-            for grad, leaf in zip(found, leaves, strict=True)
-        )
+        stored = list(found)
+        for index, (shape, dtype) in leaves.items():
+            if (grad := stored[index]) is not None:
+                stored[index] = grad.sum_to_size(shape).to(dtype=dtype)
+        return None, *stored
 
 
 # `Function.apply` less its Python wrapper, which only serves torch.func.

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,16 +13,11 @@ from amp.frontends.torch.calls import Call
 from amp.frontends.torch.norms import run_norm
 from amp.frontends.torch.numerics import Saturation
 from amp.frontends.torch.shortcuts import Shortcut, as_it_is
-from amp.frontends.torch.tensors import LOW
+from amp.frontends.torch.tensors import CONVERSIONS, LOW
 
 _ARITHMETIC = frozenset({"add", "sub", "mul", "div"})
 FILLS = frozenset({"where", "masked_fill", "clip", "index_put"})
 _SPECIAL = FILLS | {"attention", "rnn", "embedding"}
-_CONVERSIONS: dict[torch.dtype, Callable[[Tensor], Tensor]] = {
-    torch.float16: Tensor.half,
-    torch.bfloat16: Tensor.bfloat16,
-    torch.float32: Tensor.float,
-}
 _EXACT_INTEGERS = 256  # in both 16-bit formats
 
 
@@ -77,13 +71,17 @@ def shortcut_for(call: Call, dtype: torch.dtype, arithmetic: str | None) -> Shor
     """What `execute` does with any call of this form, where that is no more than to cast and to run."""
     op, function, count = call.op, call.function, len(call.operands)
     as_given = all(operand.dtype is dtype for operand in call.operands)
-    if op.kind == "norm" or op.name in _SPECIAL:
+    if op.name in _SPECIAL or op.name in ("batch_norm", "instance_norm"):
         return None
+    if op.kind == "norm":
+        return as_it_is(function) if as_given and dtype is torch.float32 else None
     if op.name in _ARITHMETIC:
-        return as_it_is(function) if as_given and (dtype not in LOW or count == 2) else None
+        promotes = dtype is torch.float32 and any(each.dtype is dtype and each.ndim for each in call.operands)
+        is_exact = dtype not in LOW or count == 2 or _keeps_factor_in_fp32(call)
+        return as_it_is(function) if promotes or (as_given and is_exact) else None
     if not call.leads_with_operands or any(operand.dtype is torch.float64 for operand in call.operands):
         return None
-    convert = _CONVERSIONS[dtype]
+    convert = CONVERSIONS[dtype]
     if _is_emulated(call, dtype, arithmetic):
         if any(isinstance(each, Tensor) for each in (*call.args[count:], *call.kwargs.values())):
             return None  # a recipe would keep it
@@ -120,12 +118,17 @@ def _run_arithmetic(call: Call, dtype: torch.dtype, saturation: Saturation | Non
     return call.run(operands)
 
 
+def _keeps_factor_in_fp32(call: Call) -> bool:
+    """PyTorch does for a Python number that multiplies or divides a tensor from the right."""
+    return call.op.name in ("mul", "div") and call.slots[0] == (0, None)
+
+
 def _rounds_a_scalar(call: Call, arrays: int) -> bool:
     """PyTorch's kernels may round a scalar to 16 bits first, which makes `h + 7e4` inf whatever `h` is."""
     if arrays < len(call.operands):
         return True
-    if call.op.name in ("mul", "div") and isinstance(call.args[0] if call.args else None, Tensor):
-        return False  # a Python factor after the tensor is kept in fp32
+    if _keeps_factor_in_fp32(call):
+        return False
     scalars = (each for each in (*call.args, *call.kwargs.values()) if isinstance(each, int | float))
     return call.operands[0].is_cpu and any(abs(each) > _EXACT_INTEGERS or each % 1 for each in scalars)
 

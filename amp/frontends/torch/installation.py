@@ -24,6 +24,7 @@ from amp.frontends.torch.masters import fit_gradients_to_buckets
 from amp.frontends.torch.tensors import TORCH_FLOATS
 from amp.policy import active
 from amp.policy.active import Region
+from amp.support.messages import warn_once
 
 _checkpoint: Any = torch.utils.checkpoint
 _fitted: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()
@@ -86,6 +87,10 @@ def _enter_module(module: torch.nn.Module, _: object) -> None:
         raise RuntimeError(
             "torch.nn.DataParallel runs its replicas on threads that auto_cast does not reach; "
             "use DistributedDataParallel"
+        )
+    if isinstance(module, torch.jit.ScriptModule) and region and region.policy:
+        warn_once(
+            "auto_cast cannot see inside a TorchScript module, which follows PyTorch's own autocast lists"
         )
     if isinstance(module, torch.nn.parallel.DistributedDataParallel) and module not in _fitted:
         _fitted.add(module)

@@ -12,6 +12,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode, redispatch_function
 
 from amp.frontends.events import Observer, observers
+from amp.frontends.paths import current_path
 from amp.frontends.protocol import Undo
 from amp.frontends.torch import sentinel
 from amp.frontends.torch.calls import Call
@@ -71,8 +72,12 @@ class Interceptor(TorchFunctionMode):
                 and not audience
                 and _optimizer_step.get() is None
             ):
-                form = form_of(op, func, args, kwargs)
-                if (shortcut := shortcuts_of(region.caster()).get(form)) is not None:
+                caster = region.caster()
+                form = form_of(op, func, args, kwargs, current_path(region) if caster.scoped else None)
+                if (known := shortcuts_of(caster).get(form)) is not None:
+                    shortcut, matched = known
+                    if matched:
+                        region.matched |= matched
                     try:
                         return shortcut(args, kwargs)
                     except RuntimeError as error:

@@ -1,6 +1,6 @@
 """Remembering how a call ran, so that the next one of the same form skips the dispatcher's bookkeeping.
 
-Only the route is kept, never a tensor. It serves calls that nobody watches and no module path affects.
+Only the route is kept, never a tensor. It serves calls that no observer and no saturation watches.
 """
 
 from __future__ import annotations
@@ -24,7 +24,8 @@ _MOST_FORMS = 4096
 
 
 @functools.lru_cache(maxsize=64)
-def shortcuts_of(caster: Caster) -> dict[Hashable, Shortcut]:
+def shortcuts_of(caster: Caster) -> dict[Hashable, tuple[Shortcut, frozenset[str]]]:
+    """By form: the shortcut, and the scoped entries that such a call matches."""
     return {}
 
 
@@ -32,16 +33,18 @@ def as_it_is(function: Callable[..., Any]) -> Shortcut:
     return lambda args, kwargs: function(*args, **kwargs)
 
 
-def remember(caster: Caster, form: Hashable, shortcut: Shortcut) -> None:
+def remember(caster: Caster, form: Hashable, shortcut: Shortcut, matched: frozenset[str]) -> None:
     known = shortcuts_of(caster)
     if len(known) >= _MOST_FORMS:
         known.clear()
-    known[form] = shortcut
+    known[form] = shortcut, matched
 
 
-def form_of(op: Op, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Hashable | None:
+def form_of(
+    op: Op, function: Callable[..., Any], args: Any, kwargs: dict[str, Any], module: str | None
+) -> Hashable | None:
     """All that the route depends on, or None for arguments such as lists, which are not worth describing."""
-    form: list[Any] = [function, *kwargs]
+    form: list[Any] = [function, module, *kwargs]
     for value in (*args, *kwargs.values()) if kwargs else args:
         kind = type(value)
         if kind is Tensor or kind is Parameter or isinstance(value, Tensor):

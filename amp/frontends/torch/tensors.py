@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,12 @@ NUMPY_FLOATS: dict[torch.dtype, DType] = {
 }
 TORCH_FLOATS = {theirs: ours for ours, theirs in NUMPY_FLOATS.items()}
 LOW = frozenset({torch.float16, torch.bfloat16})
+# Cheaper to call than `.to`, which has many overloads to choose from.
+CONVERSIONS: dict[torch.dtype, Callable[[Tensor], Tensor]] = {
+    torch.float16: Tensor.half,
+    torch.bfloat16: Tensor.bfloat16,
+    torch.float32: Tensor.float,
+}
 
 
 def numpy_dtype(tensor: Tensor) -> DType:
