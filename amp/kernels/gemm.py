@@ -1,0 +1,155 @@
+"""The batched matrix product: any mix of fp32, fp16 and bf16, any strides, summed in fp32."""
+
+from __future__ import annotations
+
+import functools
+from typing import NamedTuple
+
+import numpy as np
+
+from amp.kernels import memory, settings
+from amp.kernels.layout import ceil_div, round_up
+from amp.kernels.native.host import LANES, TILE_COLUMNS, TILE_ROWS
+from amp.kernels.native.kernel import kernel
+from amp.kernels.native.language import NOTHING, Buffer, Floats, Ints, at, shape, stride
+from amp.kernels.pointwise import broadcast_shape, contiguous, copy_into, reshape
+from amp.kernels.tiles import (
+    SPARE,
+    grid_of,
+    multiply,
+    offsets,
+    pack_panels,
+    pack_rows,
+    panel_size,
+    rounding,
+    store_rows,
+)
+from amp.support.dtypes import FLOAT64, Array, DType
+
+# A panel of this depth takes half of a 32 KB first-level cache, and a strip of rows a fifth of the second.
+_DEPTH, _STRIP_ROWS = 256, 96
+_MOST_ROWS, _MOST_COLUMNS = 576, 512
+# Multiply-adds below which a second thread costs more than it saves.
+_LEAST_SHARED = 1 << 18
+
+
+@kernel
+def _gemm(
+    task: int, scratch: Floats, a: Buffer, b: Buffer, bias: Buffer, out: Buffer, rows: Ints, steps: Ints,
+    block_rows: int, block_columns: int, depth: int, panel: int, by_panels: int, b_start: int, c_start: int,
+    a_grid: int, a_peak: float, b_grid: int, b_peak: float, bias_grid: int, out_grid: int,
+) -> None:  # fmt: skip
+    m, n, k = shape(out, 2), shape(out, 3), shape(a, 3)
+    task, column = divmod(task, -(-n // block_columns))
+    task, row = divmod(task, -(-m // block_rows))
+    outer, inner = divmod(task, shape(out, 1))
+    top, left = row * block_rows, column * block_columns
+    height, width = min(block_rows, m - top), min(block_columns, n - left)
+    a_row, a_depth, b_depth, b_column = stride(a, 2), stride(a, 3), stride(b, 2), stride(b, 3)
+    a = at(a, outer * stride(a, 0) + inner * stride(a, 1) + top * a_row)
+    b = at(b, outer * stride(b, 0) + inner * stride(b, 1) + left * b_column)
+    out = at(out, ((outer * shape(out, 1) + inner) * m + top) * n + left)
+    packed_a, packed_b, pitch = at(scratch, SPARE), at(scratch, b_start), block_columns + LANES
+    for start in range(0, k, depth):
+        length = min(depth, k - start)
+        pack_panels(
+            at(b, start * b_depth), b_depth, b_column, length, width, packed_b, panel, scratch, b_grid, b_peak
+        )
+        for i in range(0, height, _STRIP_ROWS):
+            count, strip = min(_STRIP_ROWS, height - i), at(a, i * a_row + start * a_depth)
+            if by_panels:
+                pack_panels(strip, a_depth, a_row, length, count, packed_a, panel, scratch, a_grid, a_peak)
+            else:
+                pack_rows(
+                    strip, a_row, a_depth, count, length, packed_a, depth + LANES, LANES, a_grid, a_peak
+                )
+            sums = at(scratch, c_start + (i * pitch if k > depth else 0))
+            multiply(packed_a, rows, count, steps, length, packed_b, panel, width, sums, pitch, start)
+            if start + length == k:
+                store_rows(sums, pitch, count, width, at(bias, left), bias_grid, at(out, i * n), n, out_grid)
+
+
+class _Plan(NamedTuple):
+    tasks: int
+    scratch: int
+    rows: Array
+    steps: Array
+    blocking: tuple[int, ...]
+
+
+def _blocks(batch: int, m: int, n: int, k: int, threads: int) -> tuple[int, int]:
+    """The block of the result for one task that ends soonest, counting the packing that each repeats."""
+    if batch * m * n * k < _LEAST_SHARED:
+        threads = 1
+    least_down, least_across = ceil_div(m, _MOST_ROWS), ceil_div(n, _MOST_COLUMNS)
+
+    def duration(block: tuple[int, int]) -> float:
+        tasks = batch * ceil_div(m, block[0]) * ceil_div(n, block[1])
+        return ceil_div(tasks, threads) * (block[0] * block[1] + 8 * (block[0] + block[1]))
+
+    candidates = (
+        (round_up(ceil_div(m, down), TILE_ROWS), round_up(ceil_div(n, across), TILE_COLUMNS))
+        for down in range(least_down, least_down + min(threads, 32))
+        for across in range(least_across, least_across + min(threads, 32))
+    )
+    return min(candidates, key=duration)
+
+
+@functools.lru_cache(maxsize=512)
+def _plan(batch: int, m: int, n: int, k: int, by_panels: bool, threads: int) -> _Plan:
+    # The depth follows from k alone: it fixes the order of each sum, which the blocks do not touch.
+    depth = round_up(ceil_div(k, max(1, round(k / _DEPTH))), LANES)
+    block_rows, block_columns = _blocks(batch, m, n, k, threads)
+    panel, strip = panel_size(depth), np.arange(_STRIP_ROWS)
+    if by_panels:
+        rows, steps = strip // TILE_COLUMNS * panel + strip % TILE_COLUMNS, np.arange(depth) * TILE_COLUMNS
+    else:
+        rows, steps = strip * (depth + LANES), np.arange(depth)
+    b_start = SPARE + round_up(_STRIP_ROWS, TILE_COLUMNS) * (depth + LANES)
+    c_start = b_start + block_columns // TILE_COLUMNS * panel
+    scratch = c_start + (block_rows if k > depth else _STRIP_ROWS) * (block_columns + LANES)
+    tasks = batch * ceil_div(m, block_rows) * ceil_div(n, block_columns)
+    blocking = block_rows, block_columns, depth, panel, by_panels, b_start, c_start
+    return _Plan(tasks, scratch, offsets(rows), offsets(steps), blocking)
+
+
+def _two_batch_axes(x: Array, batch: tuple[int, ...]) -> Array:
+    if not batch:
+        return x[None, None]
+    x = np.broadcast_to(x, (*batch, *x.shape[-2:]))
+    return x[None] if len(batch) == 1 else reshape(x, (-1, *x.shape[-3:]))
+
+
+def matmul(
+    a: Array,
+    b: Array,
+    dtype: DType,
+    *,
+    bias: Array | None = None,
+    arithmetic: str | None = None,
+    stored: DType | None = None,
+    round_result: bool = True,
+) -> Array:
+    """`a @ b + bias` for stacks of matrices, as if each operand had first been cast to `dtype`.
+
+    The result is rounded once to `dtype`, unless it is to be summed further, and held in `stored`."""
+    (m, k), (b_rows, n) = a.shape[-2:], b.shape[-2:]
+    if k != b_rows or (bias is not None and bias.shape != (n,)):
+        raise ValueError(f"cannot multiply shapes {a.shape} and {b.shape}: {k} columns against {b_rows} rows")
+    batch = broadcast_shape(a.shape[:-2], b.shape[:-2]) if a.ndim + b.ndim > 4 else ()
+    if dtype == FLOAT64:
+        product: Array = a @ b
+        return product if bias is None else product + bias
+    out = memory.empty((*batch, m, n), stored or dtype)
+    if not out.size or not k:
+        return copy_into(out, np.zeros((), dtype) if bias is None else bias)
+    left, right = _two_batch_axes(a, batch), _two_batch_axes(b, batch)
+    by_panels = left.strides[2] == left.itemsize != left.strides[3] and m > 1
+    plan = _plan(out.size // (m * n), m, n, k, by_panels, settings.threads)
+    _gemm(
+        *(plan.tasks, plan.scratch, left, right, NOTHING if bias is None else contiguous(bias)),
+        *(out.reshape(*left.shape[:2], m, n), plan.rows, plan.steps, *plan.blocking),
+        *(*rounding(a, dtype, arithmetic), *rounding(b, dtype, arithmetic)),
+        *(0 if bias is None else grid_of(bias.dtype, dtype), grid_of(out.dtype, dtype) * round_result),
+    )
+    return out

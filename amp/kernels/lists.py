@@ -1,0 +1,191 @@
+"""Kernels over many arrays in one launch: the finite check, unscaling, and the optimizer updates."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import numpy as np
+
+from amp.kernels.formulas import Formula
+from amp.kernels.layout import is_dense
+from amp.kernels.native.host import LANES
+from amp.kernels.native.kernel import Kernel, kernel
+from amp.kernels.native.language import (
+    NOTHING,
+    Floats,
+    Ints,
+    at,
+    buffer_at,
+    full,
+    get,
+    has_nan,
+    holds_float32,
+    lanewise,
+    load,
+    present,
+    put,
+    set_first,
+)
+from amp.kernels.pointwise import copy, copy_into
+from amp.kernels.updates import adam_step, sgd_step
+from amp.support.dtypes import CASTABLE, FLOAT32, FLOAT64, Array
+
+_CHUNK = 1 << 15
+
+
+@functools.lru_cache(maxsize=64)
+def _chunks(sizes: tuple[int, ...]) -> Array:
+    """A row of (array, start, stop) for each task."""
+    chunk = _CHUNK * (1 + sum(sizes) // (64 * _CHUNK))
+    rows = [
+        (i, start, min(size, start + chunk))
+        for i, size in enumerate(sizes)
+        for start in range(0, size, chunk)
+    ]
+    return np.array(rows, np.int64).reshape(-1, 3)
+
+
+def _table(arrays: Sequence[Array]) -> Array:
+    return np.fromiter(map(id, arrays), np.int64, len(arrays))
+
+
+@contextmanager
+def _staged(arrays: Sequence[Array], usable: Sequence[bool]) -> Iterator[list[Array]]:
+    """Yield the arrays with a contiguous copy in place of each that is not usable, and write those back."""
+    staged = [array if ready else copy(array) for array, ready in zip(arrays, usable, strict=True)]
+    yield staged
+    for array, stand_in in zip(arrays, staged, strict=True):
+        if stand_in is not array and array.flags.writeable:
+            copy_into(array, stand_in)
+
+
+@kernel
+def _check_and_scale(
+    task: int, scratch: Floats, chunks: Ints, arrays: Ints, bad: Floats, write: int, factor: float
+) -> None:
+    x, stop = buffer_at(arrays, get(chunks, 3 * task)), get(chunks, 3 * task + 2)
+    even = odd = full(0.0)
+    for i in range(get(chunks, 3 * task + 1), stop, LANES):
+        value = load(x, i, stop - i)
+        if write:
+            value *= factor
+            put(x, i, value, stop - i)
+            if not holds_float32(x):
+                value = load(x, i, stop - i)  # rounding may be what overflows
+        even, odd = odd, even + value * 0.0  # zero times inf or NaN is NaN; two sums halve the latency
+    if has_nan(even + odd):
+        set_first(bad, 0, 1.0)
+
+
+def _scan(arrays: Sequence[Array], factor: float | None) -> bool:
+    chunks, bad = _chunks(tuple([array.size for array in arrays])), np.zeros(1, FLOAT32)
+    _check_and_scale(len(chunks), 0, chunks, _table(arrays), bad, factor is not None, factor or 0.0)
+    return not bad[0]
+
+
+def all_finite(arrays: Sequence[Array]) -> bool:
+    fast = [array if is_dense(array) else copy(array) for array in arrays if array.dtype in CASTABLE]
+    return _scan(fast, None) and all(
+        np.isfinite(array).all() for array in arrays if array.dtype not in CASTABLE
+    )
+
+
+def scale_in_place(arrays: Sequence[Array], factor: float) -> bool:
+    """Multiply in fp32, or in float64 where that is the dtype. Returns whether what was stored is finite."""
+    fast = [array for array in arrays if array.dtype in CASTABLE]
+    if all(map(is_dense, fast)):
+        finite = _scan(fast, factor)
+    else:
+        with _staged(fast, [is_dense(array) for array in fast]) as staged:
+            finite = _scan(staged, factor)
+    for array in arrays if len(fast) < len(arrays) else ():
+        if array.dtype not in CASTABLE:
+            with np.errstate(all="ignore"):
+                finite &= bool(np.isfinite(np.multiply(array, factor, out=array)).all())
+    return finite
+
+
+class Update(NamedTuple):
+    """One parameter's share of an optimizer step."""
+
+    weight: Array  # the master copy, where there is one
+    gradient: Array
+    lowered: Array | None  # the 16-bit weight, written in the same pass
+    state: tuple[Array, ...]
+    settings: tuple[float, ...]  # the step function's last arguments
+
+
+_ARRAYS, _SETTINGS = 5, 7
+_if_equal = lanewise(lambda a, b, value: np.where(a == b, value, b))
+
+
+def _build(step: Formula, name: str) -> Kernel:
+    # The compiler merges what the three traces have in common.
+    new_weight, new_first, new_second = (lanewise(lambda *x, i=i: step(*x)[i]) for i in range(3))
+
+    def body(task: int, scratch: Floats, chunks: Ints, arrays: Ints, settings: Floats) -> None:
+        index, stop = get(chunks, 3 * task), get(chunks, 3 * task + 2)
+        own, s = at(arrays, _ARRAYS * index), at(settings, _SETTINGS * index)
+        weight, gradient, lowered = buffer_at(own, 0), buffer_at(own, 1), buffer_at(own, 2)
+        first, second = buffer_at(own, 3), buffer_at(own, 4)
+        s0, s1, s2, s3, s4, s5, s6 = (
+            get(s, 0),
+            get(s, 1),
+            get(s, 2),
+            get(s, 3),
+            get(s, 4),
+            get(s, 5),
+            get(s, 6),
+        )
+        for i in range(get(chunks, 3 * task + 1), stop, LANES):
+            n = stop - i
+            w, g = load(weight, i, n), load(gradient, i, n)
+            if present(lowered):  # a 16-bit weight that someone has set wins over its master
+                current = load(lowered, i, n)
+                put(lowered, i, w, n)
+                w = _if_equal(load(lowered, i, n), current, w)
+            m = load(first, i, n) if present(first) else full(0.0)
+            v = load(second, i, n) if present(second) else full(0.0)
+            w, m, v = (
+                new_weight(w, g, m, v, s0, s1, s2, s3, s4, s5, s6),
+                new_first(w, g, m, v, s0, s1, s2, s3, s4, s5, s6),
+                new_second(w, g, m, v, s0, s1, s2, s3, s4, s5, s6),
+            )
+            put(weight, i, w, n)
+            if present(lowered):
+                put(lowered, i, w, n)
+            if present(first):
+                put(first, i, m, n)
+            if present(second):
+                put(second, i, v, n)
+
+    return Kernel(body, name)
+
+
+_OPTIMIZERS = {"adam": (adam_step, _build(adam_step, "adam")), "sgd": (sgd_step, _build(sgd_step, "sgd"))}
+
+
+def apply_updates(optimizer: str, updates: Sequence[Update]) -> None:
+    """One step of `"adam"` or `"sgd"` for all parameters, in place."""
+    step, launch = _OPTIMIZERS[optimizer]
+    fast = [update for update in updates if update.weight.dtype != FLOAT64]
+    arrays = [
+        array
+        for weight, gradient, lowered, state, _ in fast
+        for array in (weight, gradient, NOTHING if lowered is None else lowered, *state, NOTHING, NOTHING)[
+            :_ARRAYS
+        ]
+    ]
+    chunks = _chunks(tuple([update.weight.size for update in fast]))
+    with _staged(arrays, [array.flags.c_contiguous for array in arrays]) as staged:
+        launch(
+            len(chunks), 0, chunks, _table(staged), np.array([update.settings for update in fast], FLOAT32)
+        )
+    for weight, gradient, _, state, settings in updates:
+        if weight.dtype == FLOAT64:
+            results = step(weight, gradient, *(*state, 0.0, 0.0)[:2], *settings)
+            for target, result in zip((weight, *state), results, strict=False):
+                target[...] = result

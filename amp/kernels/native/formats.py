@@ -1,0 +1,96 @@
+"""Conversions between fp32 lanes and each stored format, and the roundings that devices apply."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from llvmlite import ir
+
+from amp.kernels.native import host
+from amp.kernels.native.host import LANES
+from amp.kernels.native.lanes import FLOATS, INT8, INT16, INTS, Lanes
+from amp.kernels.native.vector_math import ROUNDER
+from amp.support import dtypes
+
+SHORTS, BYTES = ir.VectorType(INT16, LANES), ir.VectorType(INT8, LANES)
+_HALVES = ir.VectorType(ir.HalfType(), LANES)
+
+
+class Float32:
+    code, stored, largest = ord("f"), FLOATS, dtypes.LARGEST[dtypes.FLOAT32]
+
+    def widen(self, builder: Any, stored: Any) -> Lanes:
+        return Lanes(builder, stored)
+
+    def narrow(self, x: Lanes) -> Any:
+        return x.value
+
+
+class Float16(Float32):
+    code, stored, largest = ord("e"), SHORTS, dtypes.LARGEST[dtypes.FLOAT16]
+
+    def widen(self, builder: Any, stored: Any) -> Lanes:
+        if host.CONVERTS_HALF:
+            return Lanes(builder, builder.fpext(builder.bitcast(stored, _HALVES), FLOATS))
+        bits = Lanes(builder, builder.zext(stored, INTS))
+        magnitude = bits & 0x7FFF
+        normal = (magnitude << 13) + (magnitude >= 0x7C00).select(bits.like(224 << 23), 112 << 23)
+        unsigned = (magnitude < 0x400).select((magnitude.to_floats() * 2.0**-24).bits(), normal)
+        return (unsigned | ((bits & 0x8000) << 16)).as_floats()
+
+    def narrow(self, x: Lanes) -> Any:
+        if host.CONVERTS_HALF:
+            return x.builder.bitcast(x.builder.fptrunc(x.value, _HALVES), SHORTS)
+        size = abs(x)
+        normal = (_nearest_even(size.bits(), 13) >> 13) - (112 << 10)
+        subnormal = (size + 0.5).bits() - 0x3F000000  # floats near 0.5 are 2**-24 apart, like these
+        finite = (size < 2.0**-14).select(subnormal, (size >= 65520.0).select(0x7C00, normal))
+        return x.builder.trunc(((x != x).select(0x7E00, finite) | ((x.bits() >> 16) & 0x8000)).value, SHORTS)
+
+
+class BFloat16(Float32):
+    code, stored, largest = ord(dtypes.BFLOAT16.char), SHORTS, dtypes.LARGEST[dtypes.BFLOAT16]
+
+    def widen(self, builder: Any, stored: Any) -> Lanes:
+        return (Lanes(builder, builder.zext(stored, INTS)) << 16).as_floats()
+
+    def narrow(self, x: Lanes) -> Any:
+        return x.builder.trunc((x != x).select(0x7FC0, _nearest_even(x.bits(), 16) >> 16).value, SHORTS)
+
+
+class Byte(Float32):
+    """Booleans and small counts."""
+
+    code, stored = ord("B"), BYTES
+
+    def widen(self, builder: Any, stored: Any) -> Lanes:
+        return Lanes(builder, builder.zext(stored, INTS)).to_floats()
+
+    def narrow(self, x: Lanes) -> Any:
+        return x.builder.trunc(x.builder.fptosi(x.value, INTS), BYTES)
+
+
+FLOAT32, FLOAT16, BFLOAT16, BYTE = Float32(), Float16(), BFloat16(), Byte()
+
+
+def _nearest_even(bits: Lanes, dropped: int) -> Lanes:
+    """Bits that are rounded to nearest, ties to even, once their lowest `dropped` are cut off."""
+    return bits + (((bits >> dropped) & 1) + ((1 << dropped - 1) - 1))
+
+
+def keep_mantissa(x: Lanes, dropped: Lanes) -> Lanes:
+    """Rounded to fewer mantissa bits in fp32's range: bf16 drops 16, TF32 13 and HF32 12."""
+    one = dropped.like(1)
+    bits = x.bits() + (((x.bits() >> dropped) & 1) + ((one << (dropped - 1)) - 1))
+    return (x != x).select(x, (bits & (dropped.like(-1) << dropped)).as_floats())
+
+
+def quantise(x: Lanes, peak: Lanes) -> Lanes:
+    """Rounded to int16 steps of the tensor's largest magnitude, ties to even."""
+    return (x * (32767 / peak) + ROUNDER - ROUNDER) * (1 / 32767) * peak
+
+
+def saturate(x: Lanes, largest: Lanes, limit: Lanes) -> tuple[Lanes, Any]:
+    """The values clamped and NaN made 0, and whether any of them would have rounded to inf or was NaN."""
+    clamped = (x > largest).select(largest, (x < -largest).select(-largest, (x != x).select(0.0, x)))
+    return clamped, ((abs(x) >= limit) | (x != x)).any()

@@ -1,0 +1,237 @@
+"""What a kernel's source may use beyond plain Python: vectors, buffers and functions of them."""
+
+from __future__ import annotations
+
+import inspect
+import operator
+from collections.abc import Callable
+from typing import Any, TypeAlias, TypeVar, cast
+
+import numba
+import numpy as np
+from numba import types
+from numba.core.typing.templates import AbstractTemplate, infer_global
+from numba.extending import lower_builtin, type_callable
+
+from amp.kernels.native import formats, vector_math
+from amp.kernels.native.buffers import (
+    ANY_BUFFER,
+    INT_BUFFER,
+    VECTOR,
+    Access,
+    BufferType,
+    choose,
+    first_lanes,
+    lane_numbers,
+)
+from amp.kernels.native.lanes import FLOAT, INT8, INT32, INT64, VOID, Lanes, call, splat
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+Vector: TypeAlias = Any  # LANES floats
+Buffer: TypeAlias = Any  # an array of fp32, fp16, bf16 or bytes
+Floats: TypeAlias = Any  # an array of fp32
+Ints: TypeAlias = Any  # an array of int64
+
+# Stands in for an optional buffer; see `present`.
+NOTHING = np.zeros(0, np.int8)
+# How `rounded` treats a value: as it is, on fp16's grid, or else without that many mantissa bits.
+EXACT, HALF_GRID, BFLOAT_GRID = 0, 1, 16
+
+
+def inline(function: Function) -> Function:
+    """Compile a helper into each kernel that calls it."""
+    options = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True, "_nrt": False}
+    return cast(Function, numba.njit(function, **options))
+
+
+def _operand(context: Any, builder: Any, kind: Any, value: Any, as_lanes: bool) -> Any:
+    if isinstance(kind, BufferType):
+        return Access(context, builder, kind, value)
+    if kind == VECTOR:
+        return Lanes(builder, value)
+    if as_lanes:
+        return Lanes(builder, splat(builder, context.cast(builder, value, kind, types.float32)))
+    return context.cast(builder, value, kind, types.int64)
+
+
+def _define(name: Any, result: Any, emit: Callable[..., Any], as_lanes: Callable[[int], bool]) -> None:
+    """Make calls of `name` in a kernel run `emit`. Unlike `@overload`, this compiles no function of its own."""
+
+    def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        pairs = enumerate(zip(signature.args, values, strict=True))
+        emitted = emit(*[_operand(context, builder, kind, value, as_lanes(i)) for i, (kind, value) in pairs])
+        return context.get_dummy_value() if emitted is None else getattr(emitted, "value", emitted)
+
+    class Template(AbstractTemplate):  # type: ignore[misc]
+        key = name
+
+        def generic(self, kinds: Any, options: Any) -> Any:
+            returned = result(kinds[0]) if inspect.isfunction(result) else result
+            return returned(*map(types.unliteral, kinds))
+
+    infer_global(name, types.Function(Template))
+    lower_builtin(name, types.VarArg(types.Any))(lower)
+
+
+def primitive(result: Any) -> Callable[[Callable[..., Any]], Any]:
+    """A function that emits IR. Parameters annotated `Lanes` take numbers too; other numbers arrive as int64."""
+
+    def decorate(emit: Callable[..., Any]) -> Any:
+        annotations = [each.annotation for each in inspect.signature(emit).parameters.values()]
+        _define(emit, result, emit, lambda position: annotations[position] == "Lanes")
+        return emit
+
+    return decorate
+
+
+def lanewise(formula: Callable[..., Any]) -> Any:
+    """A function of vectors and numbers, written with NumPy's operators and functions."""
+
+    def name(*operands: Any) -> None: ...
+
+    _define(name, VECTOR, formula, lambda position: True)
+    return name
+
+
+def _define_operator(symbol: Any, in_place: Any) -> None:
+    def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        pairs = zip(signature.args, values, strict=True)
+        return symbol(*[_operand(context, builder, kind, value, True) for kind, value in pairs]).value
+
+    for each in (symbol, in_place):
+        type_callable(each)(lambda context: lambda left, right: VECTOR if VECTOR in (left, right) else None)
+        for kinds in ((VECTOR, VECTOR), (VECTOR, types.Number), (types.Number, VECTOR)):
+            lower_builtin(each, *kinds)(lower)
+
+
+for _name in ("add", "sub", "mul", "truediv"):
+    _define_operator(getattr(operator, _name), getattr(operator, f"i{_name}"))
+
+
+@primitive(types.int64)
+def shape(buffer: Access, axis: Any) -> Any:
+    return buffer.shape(axis)
+
+
+@primitive(types.int64)
+def stride(buffer: Access, axis: Any) -> Any:
+    return buffer.stride(axis)
+
+
+@primitive(types.boolean)
+def present(buffer: Access) -> Any:
+    return buffer.builder.icmp_signed("!=", buffer.fields.format, INT64(ord(NOTHING.dtype.char)))
+
+
+@primitive(types.boolean)
+def holds_float32(buffer: Access) -> Any:
+    return buffer.holds(formats.FLOAT32)
+
+
+@primitive(lambda buffer: buffer)
+def at(buffer: Access, index: Any) -> Any:
+    """The same buffer, starting at `index`."""
+    buffer.fields.address = buffer.builder.add(buffer.fields.address, buffer.to_bytes(index))
+    return buffer
+
+
+@primitive(lambda buffer: types.int64 if buffer == INT_BUFFER else types.float32)
+def get(buffer: Access, index: Any) -> Any:
+    """One element of `Ints` or `Floats`."""
+    buffer.check(index)
+    return buffer.builder.load(buffer.pointer(index, INT64 if buffer.kind == INT_BUFFER else FLOAT))
+
+
+@primitive(types.none)
+def set_first(buffer: Access, index: Any, x: Lanes) -> None:
+    """Write the first lane to one element of `Floats`."""
+    buffer.check(index)
+    buffer.builder.store(buffer.builder.extract_element(x.value, INT32(0)), buffer.pointer(index, FLOAT))
+
+
+@primitive(ANY_BUFFER)
+def buffer_at(table: Access, index: Any) -> Any:
+    """The array whose `id` stands in the table."""
+    return Access.of_array(table.context, table.builder, ANY_BUFFER, get(table, index), INT64(0))
+
+
+@primitive(VECTOR)
+def load(buffer: Access, index: Any, count: Any = None, step: Any = None) -> Lanes:
+    """Up to `count` elements, `step` apart, widened to fp32. The other lanes are zero."""
+    return buffer.load(index, count, step or INT64(1))
+
+
+@primitive(types.none)
+def put(buffer: Access, index: Any, x: Lanes, count: Any = None, step: Any = None) -> None:
+    """Round and write up to `count` lanes, with IEEE overflow on every device."""
+    buffer.store(index, x, count, step or INT64(1))
+
+
+@primitive(types.none)
+def store(buffer: Access, index: Any, x: Lanes, count: Any, step: Any = None) -> None:
+    """`put` for the result of an op, which a saturating device clamps and flags."""
+    is_half, is_bfloat = buffer.holds(formats.FLOAT16), buffer.holds(formats.BFLOAT16)
+    put(buffer, index, buffer.saturated(x, count, is_half, is_bfloat), count, step)
+
+
+@primitive(VECTOR)
+def rounded(buffer: Access, x: Lanes, grid: Any, peak: Lanes) -> Lanes:
+    """`x` on a coarser grid, still in fp32; then in int16 steps of `peak`, unless that is zero."""
+    builder = buffer.builder
+    is_half, is_bfloat = (builder.icmp_signed("==", grid, INT64(each)) for each in (HALF_GRID, BFLOAT_GRID))
+
+    def on_grid() -> Any:
+        clamped = buffer.saturated(x, INT64(1 << 30), is_half, is_bfloat)
+        return choose(
+            builder,
+            is_half,
+            lambda: formats.FLOAT16.widen(builder, formats.FLOAT16.narrow(clamped)).value,
+            lambda: formats.keep_mantissa(clamped, x.wrap(splat(builder, builder.trunc(grid, INT32)))).value,
+        )
+
+    coarse = x.wrap(choose(builder, builder.icmp_signed("==", grid, INT64(EXACT)), lambda: x.value, on_grid))
+    unquantised = builder.fcmp_ordered("==", builder.extract_element(peak.value, INT32(0)), FLOAT(0))
+    return x.wrap(
+        choose(builder, unquantised, lambda: coarse.value, lambda: formats.quantise(coarse, peak).value)
+    )
+
+
+@primitive(types.none)
+def prefetch(buffer: Access, index: Any) -> None:
+    """Ask for the cache line of an element, which may lie outside the array."""
+    builder = buffer.builder
+    address = builder.inttoptr(builder.add(buffer.fields.address, buffer.to_bytes(index)), INT8.as_pointer())
+    call(builder, "llvm.prefetch.p0", VOID, address, INT32(0), INT32(3), INT32(1))
+
+
+@primitive(VECTOR)
+def head(x: Lanes, count: Any, fill: Lanes) -> Lanes:
+    """The first `count` lanes of `x`, then `fill`."""
+    return first_lanes(x, count, fill)
+
+
+@primitive(VECTOR)
+def uniform(like: Lanes, index: Any, key: Any) -> Lanes:
+    """Numbers in [0, 1) that depend only on the 64-bit key and on each lane's position from `index`."""
+    builder = like.builder
+
+    def word(value: Any, shift: int) -> Lanes:
+        return like.wrap(splat(builder, builder.trunc(builder.lshr(value, INT64(shift)), INT32)))
+
+    bits = vector_math.scramble((lane_numbers(builder) + word(index, 0)) ^ word(key, 0))
+    return (vector_math.scramble(bits + word(key, 32) + word(index, 32)) >> 8).to_floats() * 2.0**-24
+
+
+@primitive(types.boolean)
+def has_nan(x: Lanes) -> Any:
+    return (x != x).any()
+
+
+full = lanewise(lambda x: x)
+total = lanewise(lambda x: x.fold(operator.add))
+largest = lanewise(lambda x: x.fold(np.maximum))
+sqrt = lanewise(np.sqrt)
+log = lanewise(np.log)
+decay = lanewise(vector_math.decay)
+larger = lanewise(lambda a, b: np.where(a > b, a, b))  # one instruction, where a NaN shows up some other way

@@ -1,0 +1,267 @@
+"""The elementwise kernel, for any formula, strides and broadcasting; and the casts and copies built on it."""
+
+from __future__ import annotations
+
+import functools
+import math
+import threading
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from amp.kernels import memory
+from amp.kernels.formulas import FORMULAS, parameters
+from amp.kernels.layout import ceil_div, dense_strides, memory_order
+from amp.kernels.native.host import LANES
+from amp.kernels.native.kernel import Kernel, kernel
+from amp.kernels.native.language import (
+    NOTHING,
+    Buffer,
+    Floats,
+    Ints,
+    at,
+    get,
+    inline,
+    lanewise,
+    load,
+    put,
+    shape,
+    store,
+    uniform,
+)
+from amp.support.dtypes import CASTABLE, FLOAT32, FLOAT64, LARGEST, Array, DType
+
+# Elements in a task: enough to hide the hand-off, few enough to balance the threads.
+TASK_SIZE = 1 << 14
+_OPERANDS = 4
+_BOOL = np.dtype(np.bool_)
+_LOADABLE = CASTABLE | {_BOOL, np.dtype(np.uint8)}
+_PADDING = [(NOTHING,) * (_OPERANDS - count) for count in range(_OPERANDS + 1)]
+_kernels: dict[str, Kernel] = {}
+_building = threading.Lock()
+
+
+@inline
+def _offsets(axes: Ints, row: int, column: int) -> tuple[int, int, int, int, int]:
+    """Where a position lies in the output and each operand. `axes` has rows of a length and five strides."""
+    out = a = b = c = d = 0
+    index = column
+    for axis in range(shape(axes, 0)):
+        entry = at(axes, 6 * axis)
+        if axis:
+            row, index = divmod(row, get(entry, 0))
+        out += index * get(entry, 1)
+        a += index * get(entry, 2)
+        b += index * get(entry, 3)
+        c += index * get(entry, 4)
+        d += index * get(entry, 5)
+    return out, a, b, c, d
+
+
+def _build(name: str) -> Kernel:
+    formula, computes = FORMULAS[name]
+    arity = len(parameters(formula))
+    evaluate = lanewise(lambda *operands: formula(*operands[:arity]))
+    write = store if computes else put
+
+    def body(
+        task: int,
+        scratch: Floats,
+        axes: Ints,
+        out: Buffer,
+        a: Buffer,
+        b: Buffer,
+        c: Buffer,
+        d: Buffer,
+        size: int,
+        span: int,
+    ) -> None:
+        width = get(axes, 0)
+        out_step, a_step, b_step, c_step, d_step = (
+            get(axes, 1),
+            get(axes, 2),
+            get(axes, 3),
+            get(axes, 4),
+            get(axes, 5),
+        )
+        position, end = task * span, min(size, (task + 1) * span)
+        while position < end:
+            row, column = divmod(position, width)
+            count = min(width - column, end - position)
+            position += count
+            out_at, a_at, b_at, c_at, d_at = _offsets(axes, row, column)
+            x = y = z = w = load(a, a_at, count, a_step)
+            for i in range(0, count, LANES):  # an operand that is constant along the row loads once
+                if a_step and i:
+                    x = load(a, a_at + i * a_step, count - i, a_step)
+                if arity > 1 and (b_step or not i):
+                    y = load(b, b_at + i * b_step, count - i, b_step)
+                if arity > 2 and (c_step or not i):
+                    z = load(c, c_at + i * c_step, count - i, c_step)
+                if arity > 3 and (d_step or not i):
+                    w = load(d, d_at + i * d_step, count - i, d_step)
+                write(out, out_at + i * out_step, evaluate(x, y, z, w), count - i, out_step)
+
+    with _building:
+        if name not in _kernels:
+            _kernels[name] = Kernel(body, name)
+    return _kernels[name]
+
+
+Layout = tuple[tuple[int, ...], tuple[int, ...], int]  # shape, strides and item size
+
+
+class _Plan(NamedTuple):
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    axes: Array
+    size: int
+    span: int
+    tasks: int
+
+
+def broadcast_shape(*shapes: tuple[int, ...]) -> tuple[int, ...]:
+    try:
+        return np.broadcast_shapes(*shapes)
+    except ValueError:
+        listed = " and ".join(str(each) for each in shapes if each)
+        raise ValueError(
+            f"shapes {listed} do not broadcast; from the right, sizes must match or be 1"
+        ) from None
+
+
+@functools.lru_cache(maxsize=1024)
+def _plan(itemsize: int, out_strides: tuple[int, ...] | None, *layouts: Layout) -> _Plan:
+    """Walk the axes in the output's memory order, merged where every operand allows it."""
+    full = broadcast_shape(*(layout[0] for layout in layouts))
+    steps = [
+        [0] * (len(full) - len(own))
+        + [stride // size * (length > 1) for length, stride in zip(own, strides, strict=True)]
+        for own, strides, size in layouts
+    ]
+    if out_strides is None:  # the layout of the first operand that is not broadcast, so NHWC stays NHWC
+        whole = (
+            own for own in steps if all(step or length == 1 for step, length in zip(own, full, strict=True))
+        )
+        out_strides = dense_strides(full, memory_order(next(whole, [0] * len(full))), itemsize)
+    steps = [
+        [stride // itemsize for stride in out_strides],
+        *steps,
+        *[[0] * len(full)] * (_OPERANDS - len(steps)),
+    ]
+    axes: list[list[int]] = []
+    for axis in reversed(memory_order(out_strides)):
+        strides = [own[axis] for own in steps]
+        if axes and strides == [stride * axes[-1][0] for stride in axes[-1][1:]]:
+            axes[-1][0] *= full[axis]
+        elif full[axis] != 1:
+            axes.append([full[axis], *strides])
+    size = math.prod(full)
+    span = TASK_SIZE * (1 + size // (32 * TASK_SIZE))
+    return _Plan(full, out_strides, np.array(axes or [[1] * 6], np.int64), size, span, ceil_div(size, span))
+
+
+def _loadable(operand: Any) -> Array:
+    if type(operand) is float and abs(operand) <= LARGEST[FLOAT32]:
+        return np.array(operand, FLOAT32)
+    with np.errstate(over="ignore"):
+        return np.asarray(operand, FLOAT32)
+
+
+def elementwise(name: str, dtype: DType, *operands: Any, out: Array | None = None) -> Array:
+    """The named formula of arrays and numbers, computed in fp32 and rounded once to `dtype`.
+
+    `out` must have the broadcast shape, and may be an operand but no other view of one."""
+    if dtype not in CASTABLE:
+        return _in_numpy(name, dtype, operands, out)
+    arrays = [
+        each if type(each) is np.ndarray and each.dtype in _LOADABLE else _loadable(each) for each in operands
+    ]
+    plan = _plan(
+        dtype.itemsize,
+        None if out is None else out.strides,
+        *[(each.shape, each.strides, each.itemsize) for each in arrays],
+    )
+    if out is None:
+        out = memory.empty(plan.shape, dtype, plan.strides)
+    elif out.shape != plan.shape:
+        raise ValueError(f"a result of shape {plan.shape} does not fit an array of shape {out.shape}")
+    launch = _kernels.get(name) or _build(name)
+    launch(plan.tasks, 0, plan.axes, out, *arrays, *_PADDING[len(arrays)], plan.size, plan.span)
+    return out
+
+
+def _in_numpy(name: str, dtype: DType, operands: tuple[Any, ...], out: Array | None) -> Array:
+    """float64 and the integers."""
+    arrays = [np.asarray(operand, dtype) for operand in operands]
+    full = broadcast_shape(*(array.shape for array in arrays))
+    if out is None:
+        out = np.empty(full, dtype)
+    with np.errstate(all="ignore"):
+        out[...] = FORMULAS[name][0](*arrays)
+    return out
+
+
+def _odd_float32(x: Array) -> Array:
+    """float64 rounded to odd, so that rounding it again to 16 bits gives what rounding once would."""
+    with np.errstate(over="ignore", invalid="ignore"):
+        near = x.astype(FLOAT32)
+        inexact = np.isfinite(x) & (near != x)
+        bits = near.view(np.uint32) - (inexact & (np.abs(near) > np.abs(x))).astype(np.uint32)
+    return np.asarray(bits | inexact.astype(np.uint32)).view(FLOAT32)
+
+
+def cast(x: Array, dtype: DType) -> Array:
+    """`x` in `dtype`, to nearest even; `x` itself if it has that dtype. A saturating device clamps a narrowing."""
+    if x.dtype == dtype:
+        return x
+    if dtype not in CASTABLE:
+        return (cast(x, FLOAT32) if x.dtype in CASTABLE else x).astype(dtype)
+    if dtype != FLOAT32 and x.dtype not in _LOADABLE:
+        x = _odd_float32(x.astype(FLOAT64))
+    return elementwise("copy" if dtype == FLOAT32 else "round", dtype, x)
+
+
+def copy_into(out: Array, x: Array) -> Array:
+    """Write `x`, broadcast, to `out`."""
+    if out.dtype not in CASTABLE or x.dtype not in _LOADABLE:
+        out[...] = cast(x, out.dtype)
+        return out
+    return elementwise(
+        "copy", out.dtype, x if x.shape == out.shape else np.broadcast_to(x, out.shape), out=out
+    )
+
+
+def copy(x: Array, dtype: DType | None = None) -> Array:
+    """A new C-contiguous array."""
+    return copy_into(memory.empty(x.shape, dtype or x.dtype), x)
+
+
+def contiguous(x: Array) -> Array:
+    return x if x.flags.c_contiguous else copy(x)
+
+
+def reshape(x: Array, new_shape: tuple[int, ...]) -> Array:
+    """A view where NumPy can make one, and otherwise a copy by the threaded kernel."""
+    if x.flags.c_contiguous or x.size < TASK_SIZE:
+        return x.reshape(new_shape)
+    try:
+        return x.reshape(new_shape, copy=False)
+    except ValueError:
+        return copy(x).reshape(new_shape)
+
+
+_at_least = lanewise(lambda x, threshold: np.where(x >= threshold, 1.0, 0.0))
+
+
+@kernel
+def _draw_mask(task: int, scratch: Floats, mask: Buffer, size: int, key: int, probability: float) -> None:
+    for i in range(task * TASK_SIZE, min(size, (task + 1) * TASK_SIZE), LANES):
+        put(mask, i, _at_least(uniform(0.0, i, key), probability), size - i)
+
+
+def keep_mask(mask_shape: tuple[int, ...], probability: float, key: int) -> Array:
+    """False with `probability`. The same key gives the same mask, so backward can draw it again."""
+    mask = memory.empty(mask_shape, _BOOL)
+    _draw_mask(ceil_div(mask.size, TASK_SIZE), 0, mask, mask.size, key, probability)
+    return mask

@@ -1,0 +1,113 @@
+"""Sums and extremes over any axes, accumulated in fp32."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from amp.kernels import memory
+from amp.kernels.layout import ceil_div, memory_order
+from amp.kernels.native.host import LANES
+from amp.kernels.native.kernel import Kernel
+from amp.kernels.native.language import Buffer, Floats, at, full, head, lanewise, load, put, shape
+from amp.kernels.pointwise import TASK_SIZE, contiguous, elementwise
+from amp.support.dtypes import CASTABLE, FLOAT32, FLOAT64, Array, DType
+
+# Longer axes are reduced in pieces and then again, which also keeps the rounding error near log n.
+_LONGEST_RUN, _MOST_ROWS, _MOST_COLUMNS = 1 << 12, 128, 1024
+# Each kind: what it does to a value, how it combines two, its neutral value, and the kind that finishes it.
+_KINDS = {
+    "sum": (lambda x: x, lambda a, b: a + b, 0.0, "sum"),
+    "sum_of_squares": (lambda x: x * x, lambda a, b: a + b, 0.0, "sum"),
+    "max": (lambda x: x, np.maximum, -math.inf, "max"),
+    "min": (lambda x: x, np.minimum, math.inf, "min"),
+    "peak": (abs, np.maximum, 0.0, "peak"),
+}
+
+
+def _build(kind: str) -> Kernel:
+    prepare, combine, neutral, _ = _KINDS[kind]
+    include = lanewise(lambda total, x: combine(total, prepare(x)))
+    finish = lanewise(lambda total: total.fold(combine))
+
+    def body(task: int, scratch: Floats, x: Buffer, out: Floats, piece: int, units: int) -> None:
+        """`x` is (outer, length, inner) and `out` (outer, pieces, inner). A task takes `units` pieces."""
+        length, inner, pieces = shape(x, 1), shape(x, 2), shape(out, 1)
+        blocks = -(-inner // _MOST_COLUMNS)
+        for unit in range(task * units, min((task + 1) * units, shape(x, 0) * pieces * blocks)):
+            slot, block = divmod(unit, blocks)
+            outer, part = divmod(slot, pieces)
+            count, left = min(piece, length - part * piece), block * _MOST_COLUMNS
+            source = at(x, (outer * length + part * piece) * inner + left)
+            if inner == 1:
+                total = full(neutral)
+                for i in range(0, count, LANES):
+                    total = include(total, head(load(source, i, count - i), count - i, neutral))
+                put(out, slot, finish(total), 1)
+                continue
+            width = min(_MOST_COLUMNS, inner - left)
+            for j in range(0, width, LANES):
+                put(scratch, j, neutral)
+            for i in range(count):
+                for j in range(0, width, LANES):
+                    put(scratch, j, include(load(scratch, j), load(source, i * inner + j, width - j)))
+            for j in range(0, width, LANES):
+                put(out, slot * inner + left + j, load(scratch, j), width - j)
+
+    return Kernel(body, f"reduce_{kind}")
+
+
+_KERNELS = {kind: _build(kind) for kind in _KINDS}
+
+
+def _reduce_middle(kind: str, x: Array) -> Array:
+    outer, length, inner = x.shape
+    piece = _LONGEST_RUN if inner == 1 else _MOST_ROWS
+    out = memory.empty((outer, max(1, ceil_div(length, piece)), inner), FLOAT32)
+    units = ceil_div(TASK_SIZE, max(1, min(piece, length) * min(inner, _MOST_COLUMNS)))
+    tasks = ceil_div(outer * out.shape[1] * ceil_div(inner, _MOST_COLUMNS), units)
+    _KERNELS[kind](tasks, _MOST_COLUMNS, x, out, piece, units)
+    return out if out.shape[1] == 1 else _reduce_middle(_KINDS[kind][3], out)
+
+
+def reduce(kind: str, x: Array, axes: tuple[int, ...]) -> Array:
+    """The reduction over distinct non-negative `axes`, which are kept with length 1, in fp32 or float64."""
+    if x.dtype not in CASTABLE:
+        prepare, _, neutral, last = _KINDS[kind]
+        ufunc = {"sum": np.add, "min": np.minimum}.get(last, np.maximum)
+        with np.errstate(all="ignore"):
+            return np.asarray(
+                ufunc.reduce(prepare(x.astype(FLOAT64, copy=False)), axes, keepdims=True, initial=neutral)
+            )
+    order = memory_order(x.strides)
+    x = contiguous(x.transpose(order))
+    reduced = [position for position, axis in enumerate(order) if axis in axes]
+    if not reduced:
+        return _reduce_middle(kind, x.reshape(1, 1, x.size)).reshape(x.shape).transpose(np.argsort(order))
+    while reduced:  # each run of neighbouring axes takes one pass, the outermost first
+        start = stop = reduced[0]
+        while reduced and reduced[0] == stop:
+            stop = reduced.pop(0) + 1
+        before, after = x.shape[:start], x.shape[stop:]
+        x = _reduce_middle(
+            kind, x.reshape(math.prod(before), math.prod(x.shape[start:stop]), math.prod(after))
+        )
+        x, kind = x.reshape(*before, *[1] * (stop - start), *after), _KINDS[kind][3]
+    return x.transpose([order.index(axis) for axis in range(len(order))])
+
+
+def reduce_all(kind: str, x: Array) -> Array:
+    return reduce(kind, x, tuple(range(x.ndim))).reshape(())
+
+
+def peak(x: Array) -> Array:
+    """The largest magnitude, which is NaN if any value is."""
+    return reduce_all("peak", x)
+
+
+def sum_to(x: Array, target: tuple[int, ...], dtype: DType) -> Array:
+    """Undo a broadcast from the shape `target`, rounding once to `dtype`."""
+    extra = x.ndim - len(target)
+    axes = tuple(axis for axis in range(x.ndim) if axis < extra or target[axis - extra] != x.shape[axis])
+    return elementwise("round", dtype, (reduce("sum", x, axes) if axes else x).reshape(target))
