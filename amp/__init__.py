@@ -1,8 +1,239 @@
 """Automatic mixed precision for NumPy and PyTorch."""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from amp import nn, optim
 from amp.casting import auto_cast, decorate
-from amp.compat import *  # noqa: F403
-from amp.policy import Policy, get_device, set_device
+from amp.checkpoint import load, save
+from amp.compat import (
+    AmpScaler,
+    GradScaler,
+    amp_decorate,
+    amp_guard,
+    autocast,
+    black_list,
+    custom_bwd,
+    custom_fwd,
+    get_autocast_dtype,
+    is_autocast_enabled,
+    is_bfloat16_supported,
+    is_float16_supported,
+    white_list,
+)
+from amp.frontends import Event, observe
+from amp.frontends.numpy.ops import (
+    abs,
+    add,
+    argmax,
+    argmin,
+    cast,
+    chunk,
+    clip,
+    clone,
+    concat,
+    cos,
+    cosh,
+    cumsum,
+    div,
+    einsum,
+    erf,
+    exp,
+    expand,
+    expm1,
+    flatten,
+    gather,
+    gelu,
+    log,
+    log1p,
+    log2,
+    log10,
+    log_softmax,
+    logsumexp,
+    masked_fill,
+    matmul,
+    max,
+    maximum,
+    mean,
+    min,
+    minimum,
+    mul,
+    neg,
+    norm,
+    pad,
+    permute,
+    pow,
+    prod,
+    reciprocal,
+    register_op,
+    relu,
+    reshape,
+    rsqrt,
+    scatter,
+    sigmoid,
+    silu,
+    sin,
+    sinh,
+    softmax,
+    split,
+    sqrt,
+    square,
+    squeeze,
+    stack,
+    std,
+    sub,
+    sum,
+    tan,
+    tanh,
+    transpose,
+    unbind,
+    unsqueeze,
+    var,
+    where,
+)
+from amp.frontends.numpy.random import manual_seed
+from amp.frontends.numpy.tape import no_grad
+from amp.frontends.numpy.tensor import Tensor, tensor
+from amp.kernels.settings import get_num_threads, set_num_threads
+from amp.policy import Decision, Policy, get_device, set_device
 from amp.scaling import check_finite, check_finite_and_unscale
 
+if TYPE_CHECKING:
+    from amp import debugging, distributed, export
+    from amp.distributed import DataParallel
+    from amp.memory import memory_optimize, recompute
+    from amp.tuning import diagnose, tune
+else:
+    # What a training loop does not need is imported on first use.
+    _PACKAGES = ("debugging", "distributed", "export")
+    _HOMES = {
+        "DataParallel": "distributed",
+        "memory_optimize": "memory",
+        "recompute": "memory",
+        "diagnose": "tuning",
+        "tune": "tuning",
+    }
+
+    def __getattr__(name: str) -> Any:
+        if name in _PACKAGES:
+            return importlib.import_module(f"amp.{name}")
+        if name in _HOMES:
+            return getattr(importlib.import_module(f"amp.{_HOMES[name]}"), name)
+        raise AttributeError(f"module 'amp' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return __all__
+
+
 __version__ = "0.1.0"
+
+__all__ = [
+    "AmpScaler",
+    "DataParallel",
+    "Decision",
+    "Event",
+    "GradScaler",
+    "Policy",
+    "Tensor",
+    "abs",
+    "add",
+    "amp_decorate",
+    "amp_guard",
+    "argmax",
+    "argmin",
+    "auto_cast",
+    "autocast",
+    "black_list",
+    "cast",
+    "check_finite",
+    "check_finite_and_unscale",
+    "chunk",
+    "clip",
+    "clone",
+    "concat",
+    "cos",
+    "cosh",
+    "cumsum",
+    "custom_bwd",
+    "custom_fwd",
+    "debugging",
+    "decorate",
+    "diagnose",
+    "distributed",
+    "div",
+    "einsum",
+    "erf",
+    "exp",
+    "expand",
+    "expm1",
+    "export",
+    "flatten",
+    "gather",
+    "gelu",
+    "get_autocast_dtype",
+    "get_device",
+    "get_num_threads",
+    "is_autocast_enabled",
+    "is_bfloat16_supported",
+    "is_float16_supported",
+    "load",
+    "log",
+    "log1p",
+    "log2",
+    "log10",
+    "log_softmax",
+    "logsumexp",
+    "manual_seed",
+    "masked_fill",
+    "matmul",
+    "max",
+    "maximum",
+    "mean",
+    "memory_optimize",
+    "min",
+    "minimum",
+    "mul",
+    "neg",
+    "nn",
+    "no_grad",
+    "norm",
+    "observe",
+    "optim",
+    "pad",
+    "permute",
+    "pow",
+    "prod",
+    "reciprocal",
+    "recompute",
+    "register_op",
+    "relu",
+    "reshape",
+    "rsqrt",
+    "save",
+    "scatter",
+    "set_device",
+    "set_num_threads",
+    "sigmoid",
+    "silu",
+    "sin",
+    "sinh",
+    "softmax",
+    "split",
+    "sqrt",
+    "square",
+    "squeeze",
+    "stack",
+    "std",
+    "sub",
+    "sum",
+    "tan",
+    "tanh",
+    "tensor",
+    "transpose",
+    "tune",
+    "unbind",
+    "unsqueeze",
+    "var",
+    "where",
+    "white_list",
+]

@@ -97,6 +97,13 @@ def frontend_of(value: object) -> Frontend:
     return frontend
 
 
+def stored_array(value: Any, name: str) -> Array:
+    """The values of a state-dict entry, which may be a tensor of either front end."""
+    if (frontend := find_frontend(value)) is None or not hasattr(value, "shape"):
+        raise TypeError(f"{name!r} must be an array or a tensor, not {type(value).__name__}")
+    return frontend.to_numpy(value)
+
+
 def by_frontend(values: Iterable[Any]) -> dict[Frontend, list[Any]]:
     groups: dict[Frontend, list[Any]] = {}
     owners: dict[type, Frontend] = {}

@@ -29,6 +29,7 @@ class Profile:
 
     name: str
     source: str  # the name of a built-in profile, or the absolute path of a user's file
+    path: Path = field(repr=False)
     description: str = field(repr=False)
     aliases: tuple[str, ...] = field(repr=False)
     dtypes: tuple[DType, ...] = field(repr=False)
@@ -77,6 +78,7 @@ def _read(path: Path, source: str) -> Profile:
         return Profile(
             name=documents.field(document, "name", str, path.stem),
             source=source,
+            path=path,
             description=documents.field(document, "description", str, ""),
             aliases=tuple(map(str, documents.field(document, "aliases", list, []))),
             dtypes=dtypes,

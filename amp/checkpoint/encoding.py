@@ -1,0 +1,119 @@
+"""A nest of state as safetensors: its arrays under dotted names, and the rest as JSON in the metadata."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import math
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from amp.frontends.protocol import available, find_frontend
+from amp.support.dtypes import Array
+from amp.support.files import PathLike, replacing
+
+FORMAT_VERSION = 1
+_VERSION, _TREE, _CHECKSUM = "amp.format_version", "amp.tree", "amp.sha256"
+
+
+def _encode(value: Any, path: str, arrays: dict[str, Array]) -> Any:
+    """JSON in which every container is tagged, so that tuples and integer keys come back as they were."""
+    if isinstance(value, np.generic):
+        value = value.item()
+    if value is None or isinstance(value, bool | int | str):
+        return value
+    if isinstance(value, float):
+        return value if math.isfinite(value) else {"float": repr(value)}
+    prefix = f"{path}." if path else ""
+    if isinstance(value, Mapping):
+        return {
+            "dict": [
+                [_encode(key, path, arrays), _encode(item, f"{prefix}{key}", arrays)]
+                for key, item in value.items()
+            ]
+        }
+    if isinstance(value, list | tuple):
+        items = [_encode(item, f"{prefix}{index}", arrays) for index, item in enumerate(value)]
+        return {"tuple" if isinstance(value, tuple) else "list": items}
+    if (frontend := find_frontend(value)) is None or not hasattr(value, "shape"):
+        raise TypeError(
+            f"cannot save {path or 'the state'}, a {type(value).__name__}: a checkpoint holds arrays, tensors, "
+            "numbers, strings, lists and dicts, and objects with a state_dict() of those"
+        )
+    while not path or path in arrays or path == "__metadata__":
+        path += "_"
+    arrays[path] = np.asarray(frontend.to_numpy(value), order="C")
+    return {"array": path} if frontend.name == "numpy" else {"array": path, "frontend": frontend.name}
+
+
+def _decode(node: Any, arrays: Mapping[str, Array]) -> Any:
+    if not isinstance(node, dict):
+        return node
+    if "array" in node:
+        owners = [frontend for frontend in available() if frontend.name == node.get("frontend")]
+        return owners[0].from_numpy(arrays[node["array"]]) if owners else arrays[node["array"]]
+    if "dict" in node:
+        return {_decode(key, arrays): _decode(item, arrays) for key, item in node["dict"]}
+    if "float" in node:
+        return float(node["float"])
+    return (
+        tuple(_decode(item, arrays) for item in node["tuple"])
+        if "tuple" in node
+        else [_decode(item, arrays) for item in node["list"]]
+    )
+
+
+def _checksum(tree: str, arrays: Mapping[str, Array]) -> str:
+    digest = hashlib.sha256(tree.encode())
+    for name in sorted(arrays):
+        digest.update(arrays[name].reshape(-1).view(np.uint8).data)
+    return digest.hexdigest()
+
+
+def write(state: Any, path: PathLike) -> None:
+    from safetensors import SafetensorError
+    from safetensors.numpy import save_file
+
+    arrays: dict[str, Array] = {}
+    tree = json.dumps(_encode(state, "", arrays))
+    metadata = {_VERSION: str(FORMAT_VERSION), _TREE: tree, _CHECKSUM: _checksum(tree, arrays)}
+    with replacing(path) as scratch:
+        try:
+            save_file(arrays, scratch, metadata)
+        except SafetensorError as error:
+            raise OSError(f"cannot write {os.fspath(path)}: {error}") from None
+
+
+def read(path: PathLike) -> Any:
+    """The saved nest; for a safetensors file from elsewhere, its arrays by name."""
+    from safetensors import SafetensorError, safe_open
+
+    name = os.fspath(path)
+    if not os.path.isfile(name):
+        raise FileNotFoundError(f"checkpoint {name} does not exist, or is a folder; check the path")
+    try:
+        with safe_open(name, "numpy") as file:
+            metadata = file.metadata() or {}
+            arrays = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
+    except (SafetensorError, TypeError, AttributeError) as error:
+        raise ValueError(
+            f"checkpoint {name} is truncated, damaged or not a safetensors file ({error}); "
+            "copy it again or use an earlier one. Pickled files are never read"
+        ) from None
+    if _VERSION not in metadata:
+        return arrays
+    if metadata[_VERSION] != str(FORMAT_VERSION):
+        raise ValueError(
+            f"checkpoint {name} has format version {metadata[_VERSION]!r:.20}, newer than this release reads; upgrade amp"
+        )
+    try:
+        if metadata[_CHECKSUM] == _checksum(metadata[_TREE], arrays):
+            return _decode(json.loads(metadata[_TREE]), arrays)
+    except (KeyError, TypeError, ValueError, RecursionError):
+        pass
+    raise ValueError(
+        f"checkpoint {name} is damaged: its contents do not match their checksum; use an earlier one"
+    )

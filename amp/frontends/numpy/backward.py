@@ -1,0 +1,190 @@
+"""The backward pass. It frees what each node kept as soon as that node has run."""
+
+from __future__ import annotations
+
+import heapq
+from collections import Counter
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from typing import Any
+
+import numpy as np
+
+from amp import kernels
+from amp.frontends import events
+from amp.frontends.numpy import writes
+from amp.frontends.numpy.tape import Node, Patch, saved_arrays
+from amp.kernels import memory
+from amp.kernels.memory import owner
+from amp.kernels.settings import Saturation
+from amp.policy.status import Latch
+from amp.support.dtypes import Array
+
+_finishers: ContextVar[list[Callable[[], None]]] = ContextVar("amp_finishers")
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """From a gradient hook: call `callback` once the backward pass now running has ended."""
+    _finishers.get().append(callback)
+
+
+def _check(node: Node) -> None:
+    if node.backward is None and node.restore is None:
+        raise RuntimeError(
+            f"backward has already run through {node.op or 'this loss'} and freed what it kept; "
+            "run the forward pass again, or pass retain_graph=True to the first backward()"
+        )
+    if node.clock != writes.clock:
+        require_unchanged(node.backward, node.clock, node.op)
+
+
+def require_unchanged(kept: Any, time: int, user: str | None) -> None:
+    if any(writes.changed_since(array, time) for array in saved_arrays(kept)):
+        raise RuntimeError(
+            f"a tensor that {user} kept for backward was changed in place afterwards; "
+            "call backward() before the change, or change a clone()"
+        )
+
+
+def _count_uses(root: Any) -> Counter[int]:
+    """How many gradients each node and leaf waits for. A graph that cannot run is refused before any does."""
+    uses = Counter({id(root): 1})
+    unvisited = [root] if type(root) is Node else []
+    while unvisited:
+        node = unvisited.pop()
+        _check(node)
+        for parent in node.parents:
+            if parent is not None:
+                uses[id(parent)] += 1
+                if uses[id(parent)] == 1 and type(parent) is Node:
+                    unvisited.append(parent)
+    return uses
+
+
+class _Pass:
+    def __init__(self, root: Any, retain_graph: bool) -> None:
+        self.uses = _count_uses(root)
+        self.retain_graph = retain_graph
+        self.sums: dict[int, tuple[Array, bool]] = {}  # with whether nothing else shares the array
+        self.ready: list[tuple[int, Node]] = []
+        self.latches: list[Latch] = []
+
+    def _add_patch(self, target: Any, patch: Patch) -> None:
+        total, unshared = self.sums.get(id(target)) or (memory.zeros(patch.shape, target.dtype), True)
+        total = total if unshared else kernels.copy(total)
+        part = total[patch.key]
+        kernels.elementwise("add", target.dtype, part, patch.values, out=part)
+        self.sums[id(target)] = total, True
+
+    def deliver(self, target: Any, gradient: Array | Patch | None, unshared: bool) -> None:
+        key = id(target)
+        if isinstance(gradient, Patch):
+            self._add_patch(target, gradient)
+        elif gradient is not None:
+            if key in self.sums:
+                gradient, unshared = (
+                    kernels.elementwise("add", target.dtype, self.sums[key][0], gradient),
+                    True,
+                )
+            self.sums[key] = gradient, unshared
+        self.uses[key] -= 1
+        if self.uses[key]:
+            return
+        if type(target) is Node:
+            heapq.heappush(self.ready, (-target.call, target))  # latest first, so that sums have one order
+        elif key in self.sums:
+            target._accumulate(*self.sums.pop(key))
+
+    def run(self, node: Node) -> None:
+        if node.latch is not None:
+            self.latches.append(node.latch())
+        gradient = self.sums.pop(id(node), (None,))[0]
+        if gradient is None:
+            for parent in node.parents:
+                if parent is not None:
+                    self.deliver(parent, None, False)
+            return
+        if node.retained is not None and (tensor := node.retained()) is not None:
+            tensor._accumulate(gradient, False)
+        if node.backward is None and node.restore is not None:
+            node.restore()
+        region = node.region
+        if region is not None and region.policy is not None and region.caster().profile.saturates:
+            with Saturation() as saturation:
+                results = self._gradients(node, gradient)
+                self._tell_observers(node, gradient, results, saturation.happened)
+                self._pass_on(node, gradient, results)
+            region.status.after_backward(saturation.happened, self.latches)
+        else:
+            results = self._gradients(node, gradient)
+            self._tell_observers(node, gradient, results, False)
+            self._pass_on(node, gradient, results)
+
+    def _gradients(self, node: Node, gradient: Array) -> list[Any]:
+        assert node.backward is not None
+        results = [
+            np.asarray(each) if isinstance(each, np.generic) else each for each in node.backward(gradient)
+        ]
+        if not self.retain_graph:
+            node.backward = node.restore = None
+        results += [None] * (len(node.parents) - len(results))
+        return [
+            None
+            if parent is None
+            else kernels.cast(result, parent.dtype)
+            if type(result) is np.ndarray
+            else result
+            for parent, result in zip(node.parents, results, strict=True)
+        ]
+
+    def _pass_on(self, node: Node, gradient: Array, results: Sequence[Any]) -> None:
+        for parent, result in zip(node.parents, results, strict=True):
+            if parent is not None:
+                unshared = False
+                if (
+                    type(result) is np.ndarray and type(parent) is not Node
+                ):  # a leaf adopts an array that is its alone
+                    unshared = (
+                        sum(
+                            owner(each) is owner(result)
+                            for each in (gradient, *results)
+                            if type(each) is np.ndarray
+                        )
+                        == 1
+                    )
+                    unshared = unshared and result.flags.carray
+                self.deliver(parent, result, unshared)
+
+    def _tell_observers(self, node: Node, gradient: Array, results: list[Any], saturated: bool) -> None:
+        if node.op is not None and (audience := events.observers.get()):
+            module, policy = node.frame and node.frame.path(node.region), node.region and node.region.policy
+            flops = node.flops * sum(parent is not None for parent in node.parents[:2])
+            outputs = tuple(each.values if isinstance(each, Patch) else each for each in results)
+            event = events.Event(
+                node.op,
+                module,
+                "backward",
+                node.decision,
+                (gradient,),
+                outputs,
+                node.call,
+                policy,
+                flops,
+                saturated,
+            )
+            events.emit(event, audience)
+
+
+def backward(root: Any, gradient: Array, retain_graph: bool) -> None:
+    """Propagate `gradient` from a node, or give it to a leaf."""
+    run = _Pass(root, retain_graph)
+    finishers: list[Callable[[], None]] = []
+    token = _finishers.set(finishers)
+    try:
+        run.deliver(root, gradient, False)
+        while run.ready:
+            run.run(heapq.heappop(run.ready)[1])
+        for finish in finishers:
+            finish()
+    finally:
+        _finishers.reset(token)

@@ -1,0 +1,74 @@
+"""In-place ops. The policy never casts them, and the result keeps the tensor's dtype."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from amp import kernels
+from amp.frontends.numpy import ops, tape, writes
+from amp.frontends.numpy.ops.indexing import index_put, plain_key
+from amp.frontends.numpy.storage import Storage, as_array
+from amp.policy import active
+from amp.support.dtypes import FLOATS
+
+
+def _is_tracked(target: Storage, other: Any) -> bool:
+    if not tape.recording.get() or not (target.requires_grad or getattr(other, "requires_grad", False)):
+        return False
+    if target.requires_grad and target.is_leaf:
+        raise RuntimeError("a leaf that requires a gradient can only be changed in place under amp.no_grad()")
+    if any(alias() is not None and alias() is not target for alias in target._aliases or ()):
+        raise RuntimeError(
+            "this tensor shares memory with a view, whose gradient an in-place change would falsify; "
+            "write x = x + y in place of x += y, or clone() it first"
+        )
+    return True
+
+
+def _become(target: Any, other: Any, compute: Callable[[Any], Any]) -> Any:
+    tracked = _is_tracked(target, other)
+    with active.resumed(None):
+        result = compute(ops.clone(target) if tracked else target)  # the op may keep its operand for backward
+        if result.shape != target.shape or (result.dtype in FLOATS and target.dtype not in FLOATS):
+            raise ValueError(
+                f"{result.dtype} of shape {result.shape} does not fit in {target.dtype} of {target.shape}"
+            )
+        result = ops.cast(result, target.dtype)
+    _write(target, ..., result.numpy())
+    if tracked:
+        target._node, target._requires_grad = result._node, True
+    return target
+
+
+def _write(target: Storage, key: Any, values: Any) -> None:
+    if not target._array.flags.writeable:
+        raise ValueError(
+            "this tensor is read-only or broadcast, so it cannot be changed in place; clone() it"
+        )
+    target._array[key] = kernels.cast(values, target.dtype)
+    if (master := getattr(target, "master", None)) is not None and values.dtype != target.dtype:
+        master[key] = values
+    writes.record(target._array)
+
+
+def updating(function: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+    return lambda target, other: _become(target, other, lambda current: function(current, other))
+
+
+def set_item(target: Any, key: Any, values: Any) -> None:
+    if _is_tracked(target, values):
+        _become(target, values, lambda current: index_put(current, values, key=plain_key(key)))
+    else:
+        _write(target, plain_key(key), np.asarray(values) if isinstance(values, float) else as_array(values))
+
+
+def assign(target: Any, values: Any) -> Any:
+    set_item(target, ..., values)
+    return target
+
+
+def clear(target: Any) -> Any:
+    return assign(target, 0)

@@ -1,0 +1,136 @@
+"""What the op definitions share: argument checks, and ops written in plain NumPy."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
+
+from amp import kernels
+from amp.frontends.numpy.dispatch import VALUE, Call, Op
+from amp.frontends.numpy.storage import Storage, as_array
+from amp.frontends.numpy.tape import Backward
+from amp.policy import vocabulary
+from amp.support.dtypes import FLOAT32, FLOAT64, FLOATS, LOW, Array, DType
+
+Result = tuple[Array, Backward | None]
+Dims = int | Sequence[int] | None
+
+
+def shape_of(x: Any) -> tuple[int, ...]:
+    return x.shape if isinstance(x, Storage | np.ndarray) else as_array(x).shape
+
+
+def array_like(x: Any) -> Any:
+    """A number as a 0-d array, for the ops whose definitions take arrays only."""
+    return x if isinstance(x, Storage | np.ndarray) else as_array(x)
+
+
+def axis_of(x: Any, dim: int) -> int:
+    return int(normalize_axis_index(dim, len(shape_of(x))))
+
+
+def axes_of(x: Any, dims: Dims) -> tuple[int, ...]:
+    ndim = len(shape_of(x))
+    return tuple(range(ndim)) if dims is None else tuple(sorted(normalize_axis_tuple(dims, ndim)))
+
+
+def sizes(value: int | Sequence[int], count: int, name: str, least: int) -> tuple[int, ...]:
+    """One whole number for each of `count` axes."""
+    try:
+        each = tuple(map(operator.index, value if isinstance(value, Sequence) else (value,)))
+    except TypeError:
+        each = ()
+    if len(each) not in (1, count) or min(each) < least:
+        raise ValueError(f"{name} must be one whole number from {least}, or {count} of them, not {value!r}")
+    return each * (count // len(each))
+
+
+def checked_indices(indices: Any, size: int, what: str) -> Array:
+    """A private int64 copy of indices that all lie in range, since kernels check no bounds."""
+    given = np.asarray(indices)
+    if given.dtype.kind not in "iu" and given.size:
+        raise TypeError(f"each {what} must be an integer, not {given.dtype}; use .astype(np.int64)")
+    if given.size and not 0 <= given.min() <= given.max() < size:
+        wrong = given.min() if given.min() < 0 else given.max()
+        raise IndexError(f"{what} {wrong} is out of range; it must be from 0 to {size - 1}")
+    return given.astype(np.int64)
+
+
+def wide(dtype: DType) -> DType:
+    """The dtype that arithmetic is done in."""
+    return FLOAT64 if dtype == FLOAT64 else FLOAT32
+
+
+def widened(x: Any) -> Any:
+    return kernels.cast(x, FLOAT32) if isinstance(x, np.ndarray) and x.dtype in LOW else x
+
+
+def rounded(x: Any, dtype: DType) -> Array:
+    """A result that NumPy computed, stored as the device would."""
+    x = np.asarray(x)
+    return kernels.elementwise("round", dtype, x) if dtype in FLOATS else x.astype(dtype)
+
+
+def numpy_op(
+    name: str,
+    forward: Callable[..., Any],
+    backward: Callable[..., Any] | None,
+    roles: str = VALUE,
+    *,
+    integers: bool = False,
+) -> Op:
+    """An op from NumPy functions of widened operands. The tape keeps the operands as narrow as they came."""
+
+    def define(call: Call, *operands: Any, **options: Any) -> Result:
+        def gradients(gradient: Array) -> list[Array | None]:
+            if backward is None:
+                raise RuntimeError(f"the op {name!r} was registered without a gradient; pass backward=")
+            with np.errstate(all="ignore"):
+                given = backward(widened(gradient), *map(widened, operands), **options)
+            given = given if isinstance(given, tuple | list) else (given,)
+            if len(given) > len(operands) or any(call.needs[len(given) :]):
+                raise ValueError(
+                    f"the backward of {name!r} gave {len(given)} gradients for {len(operands)} operands"
+                )
+            return [
+                _fitted(name, np.asarray(each), operand) if needed and each is not None else None
+                for each, operand, needed in zip(given, operands, call.needs, strict=False)
+            ]
+
+        with np.errstate(all="ignore"):
+            return rounded(forward(*map(widened, operands), **options), call.dtype), gradients
+
+    return Op(name, define, roles, integers=integers)
+
+
+def _fitted(name: str, gradient: Array, operand: Array) -> Array:
+    try:
+        full = np.broadcast_to(gradient, np.broadcast_shapes(gradient.shape, operand.shape))
+    except ValueError:
+        raise ValueError(
+            f"the backward of {name!r} gave shape {gradient.shape} for an operand of {operand.shape}"
+        ) from None
+    return kernels.sum_to(full, operand.shape, operand.dtype)
+
+
+def register_op(
+    name: str,
+    forward: Callable[..., Any],
+    backward: Callable[..., Any] | None = None,
+    *,
+    list_class: str | None = None,
+) -> Callable[..., Any]:
+    """Add an op that lists can name, and return the function that runs it.
+
+    `forward(*arrays, **options)` gives the result, and `backward(gradient, *arrays, **options)` one gradient
+    for each array. Both get their arrays cast by the policy and then widened to fp32; what they return is
+    rounded once. `list_class` is `"white"`, `"black"`, or None to follow the inputs.
+    """
+    if not callable(forward) or not (backward is None or callable(backward)):
+        raise TypeError("forward and backward must be functions of NumPy arrays")
+    vocabulary.add_user_op(name, list_class)
+    return numpy_op(name, forward, backward)

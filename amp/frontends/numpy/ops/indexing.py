@@ -1,0 +1,134 @@
+"""Reading and writing by index."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from amp import kernels
+from amp.frontends.numpy.dispatch import Call, op
+from amp.frontends.numpy.ops.common import Result, array_like, axis_of, checked_indices
+from amp.frontends.numpy.storage import Storage, as_array
+from amp.frontends.numpy.tape import Patch
+from amp.kernels import memory
+from amp.support.dtypes import Array, DType
+
+Key = tuple[Any, ...]
+
+
+def plain_key(key: Any) -> Key:
+    """A tuple with an ellipsis, so that NumPy returns an array, and with private copies of index arrays."""
+    parts = key if isinstance(key, tuple) else (key,)
+    plain = [
+        np.array(as_array(part)) if isinstance(part, Storage | np.ndarray | list) else part for part in parts
+    ]
+    plain = [
+        part.astype(np.int64)
+        if isinstance(part, np.ndarray) and not part.size and part.dtype != bool
+        else part
+        for part in plain
+    ]
+    return (*plain,) if any(part is Ellipsis for part in plain) else (*plain, ...)
+
+
+def _scatter_sum(gradient: Array, key: Key, shape: tuple[int, ...], dtype: DType) -> Array:
+    size = math.prod(shape)
+    positions = np.arange(size).reshape(shape)[key].reshape(-1)
+    sums = np.bincount(positions, kernels.cast(gradient, np.dtype(float)).reshape(-1), size)
+    return kernels.elementwise("round", dtype, sums.reshape(shape))
+
+
+@op("index", view=True)
+def _index(call: Call, x: Array, key: Key) -> Result:
+    shape, dtype = x.shape, x.dtype
+    if any(isinstance(part, np.ndarray | bool) for part in key):
+        return x[key], lambda gradient: (_scatter_sum(gradient, key, shape, dtype),)
+    return x[key], lambda gradient: (Patch(gradient, key, shape),)
+
+
+def index(x: Any, key: Any) -> Any:
+    """`x[key]`, with NumPy's rules."""
+    return _index(x, key=plain_key(key))
+
+
+def _put(call: Call, x: Array, values: Any, key: Key) -> Result:
+    out, shape = kernels.copy(x, call.dtype), np.shape(values)
+    out[key] = kernels.cast(np.asarray(values), call.dtype)
+
+    def backward(gradient: Array) -> tuple[Array, Array]:
+        rest = kernels.copy(gradient)
+        rest[key] = 0
+        taken = gradient[key]
+        taken = taken.reshape((1,) * (len(shape) - taken.ndim) + taken.shape)
+        return rest, kernels.sum_to(taken, shape, gradient.dtype)
+
+    return out, backward
+
+
+index_put = op("index_put", integers=True)(_put)
+
+
+def _along_axis(shape: tuple[int, ...], dim: int, indices: Array) -> Key:
+    fits = all(
+        n <= size for axis, (n, size) in enumerate(zip(indices.shape, shape, strict=False)) if axis != dim
+    )
+    if indices.ndim != len(shape) or not fits:
+        raise ValueError(f"an index of shape {indices.shape} does not fit shape {shape} outside axis {dim}")
+    grid = list(np.indices(indices.shape, sparse=True))
+    grid[dim] = checked_indices(indices, shape[dim], "index")
+    return tuple(grid)
+
+
+@op("gather", "vi", integers=True)
+def _gather(call: Call, x: Array, indices: Array, dim: int) -> Result:
+    key, shape, dtype = _along_axis(x.shape, dim, indices), x.shape, x.dtype
+    return kernels.cast(x[key], call.dtype), lambda gradient: (_scatter_sum(gradient, key, shape, dtype),)
+
+
+def gather(x: Any, dim: int, index: Any) -> Any:
+    return _gather(x, array_like(index), dim=axis_of(x, dim))
+
+
+@op("scatter", "vvi", integers=True)
+def _scatter(call: Call, x: Array, source: Any, indices: Array, dim: int) -> Result:
+    shape, used = np.shape(source), tuple(map(slice, indices.shape))
+    if shape and (len(shape) != indices.ndim or source[used].shape != indices.shape):
+        raise ValueError(f"a source of shape {shape} is smaller than the index of shape {indices.shape}")
+    out, backward = _put(call, x, source[used] if shape else source, _along_axis(x.shape, dim, indices))
+
+    def gradients(gradient: Array) -> tuple[Any, Any]:
+        assert backward is not None
+        rest, taken = backward(gradient)
+        return rest, Patch(taken, used, shape) if shape else taken
+
+    return out, gradients
+
+
+def scatter(x: Any, dim: int, index: Any, src: Any) -> Any:
+    """A copy of `x` with `src` written at `index` along `dim`."""
+    return _scatter(x, src, array_like(index), dim=axis_of(x, dim))
+
+
+@op("embedding", "mi")
+def _embedding(call: Call, table: Array, indices: Array, padding_idx: int | None) -> Result:
+    if table.ndim != 2:
+        raise ValueError(f"an embedding table has shape (entries, features), not {table.shape}")
+    (entries, features), stored, dtype = table.shape, table.dtype, call.dtype
+    flat = checked_indices(indices, entries, "embedding index").reshape(-1)
+    rows = np.take(table, flat, 0, memory.empty((flat.size, features), stored), "clip")
+
+    def backward(gradient: Array) -> tuple[Array]:
+        sums = kernels.sum_by_index(kernels.reshape(gradient, (flat.size, features)), flat, entries, dtype)
+        if padding_idx is not None:
+            sums[padding_idx] = 0
+        return (sums,)
+
+    return kernels.cast(rows, dtype).reshape(*indices.shape, features), backward
+
+
+def embedding(input: Any, weight: Any, padding_idx: int | None = None) -> Any:
+    if padding_idx is not None and not -len(weight) <= padding_idx < len(weight):
+        raise IndexError(f"padding_idx {padding_idx} is out of range for {len(weight)} entries")
+    return _embedding(weight, array_like(input), padding_idx=padding_idx)

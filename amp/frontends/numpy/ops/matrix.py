@@ -1,0 +1,205 @@
+"""Matrix products: matmul, linear and einsum."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from amp import kernels
+from amp.frontends.numpy.dispatch import Call, op
+from amp.frontends.numpy.ops.common import Result, array_like, wide
+from amp.support.dtypes import Array, DType
+
+
+def _as_rows(x: Array) -> Array:
+    return x if x.ndim == 2 else kernels.reshape(x, (math.prod(x.shape[:-1]), x.shape[-1]))
+
+
+def _product_gradient(call: Call, left: Array, right: Array, shape: tuple[int, ...], stored: DType) -> Array:
+    if kernels.broadcast_shape(left.shape[:-2], right.shape[:-2]) == shape[:-2]:
+        return kernels.matmul(left, right, call.dtype, arithmetic=call.arithmetic, stored=stored)
+    parts = kernels.matmul(
+        left, right, call.dtype, arithmetic=call.arithmetic, stored=wide(stored), round_result=False
+    )
+    return kernels.sum_to(parts, shape, call.dtype)
+
+
+@op("matmul", "m")
+def _matmul(call: Call, a: Array, b: Array) -> Result:
+    if not a.ndim or not b.ndim or a.shape[-1] != b.shape[-min(2, b.ndim)]:
+        raise ValueError(f"matmul cannot multiply shapes {a.shape} and {b.shape}; the inner sizes must match")
+    # One tall product is faster than a batch that shares its right operand.
+    left = _as_rows(a) if a.ndim == 1 or b.ndim <= 2 else a
+    right = b[:, None] if b.ndim == 1 else b
+    out = kernels.matmul(left, right, call.dtype, arithmetic=call.arithmetic)
+    call.flops = 2 * out.size * a.shape[-1]
+    out_shape, originals = out.shape, (a.shape, b.shape)
+    layouts = (left.shape, left.dtype), (right.shape, right.dtype)
+    kept_left, kept_right = left if call.needs[1] else None, right if call.needs[0] else None
+
+    def backward(gradient: Array) -> tuple[Array | None, Array | None]:
+        g = kernels.reshape(gradient, out_shape)
+        return (
+            None
+            if kept_right is None
+            else _product_gradient(call, g, kept_right.mT, *layouts[0]).reshape(originals[0]),
+            None
+            if kept_left is None
+            else _product_gradient(call, kept_left.mT, g, *layouts[1]).reshape(originals[1]),
+        )
+
+    if b.ndim <= 2:
+        return out.reshape((*a.shape[:-1], *b.shape[1:])), backward
+    return out[..., 0, :] if a.ndim == 1 else out, backward
+
+
+def matmul(a: Any, b: Any) -> Any:
+    """`a @ b` with NumPy's broadcasting, summed in fp32."""
+    return _matmul(array_like(a), array_like(b))
+
+
+@op("linear", "m")
+def _linear(call: Call, x: Array, weight: Array, bias: Array | None) -> Result:
+    if weight.ndim != 2 or x.shape[-1:] != weight.shape[1:]:
+        raise ValueError(
+            f"linear got an input of shape {x.shape} for a weight of {weight.shape}; their last sizes must match"
+        )
+    if bias is not None and np.shape(bias) != weight.shape[:1]:
+        raise ValueError(
+            f"linear got a bias of shape {np.shape(bias)}; a weight of {weight.shape} needs {weight.shape[:1]}"
+        )
+    rows, dtype, arithmetic = _as_rows(x), call.dtype, call.arithmetic
+    out = kernels.matmul(rows, weight.T, dtype, bias=bias, arithmetic=arithmetic)
+    call.flops = 2 * out.size * x.shape[-1]
+    shape, stored, kept = x.shape, x.dtype, rows if call.needs[1] else None
+
+    def backward(gradient: Array) -> tuple[Array | None, ...]:
+        g = _as_rows(gradient)
+        return (
+            kernels.matmul(g, weight, dtype, arithmetic=arithmetic, stored=stored).reshape(shape)
+            if call.needs[0]
+            else None,
+            None
+            if kept is None
+            else kernels.matmul(g.T, kept, dtype, arithmetic=arithmetic, stored=weight.dtype),
+            kernels.sum_to(g, weight.shape[:1], dtype) if call.needs[2] else None,
+        )
+
+    return out.reshape(*shape[:-1], len(weight)), backward
+
+
+def linear(input: Any, weight: Any, bias: Any = None) -> Any:
+    return _linear(array_like(input), weight, bias)
+
+
+Term = tuple[str, Array]
+
+
+def _parse(equation: str, shapes: list[tuple[int, ...]]) -> tuple[list[str], str]:
+    """One label for each axis of each operand and of the result. Digits stand for the axes of an ellipsis."""
+    given, arrow, output = equation.replace(" ", "").partition("->")
+    terms = given.split(",")
+    if len(terms) != len(shapes):
+        raise ValueError(f"einsum {equation!r} names {len(terms)} operands, but got {len(shapes)}")
+    batch = "".join(map(chr, range(0x100, 0x100 + max(map(len, shapes)))))
+    labels = []
+    for term, shape in zip(terms, shapes, strict=True):
+        named = term.replace("...", "", 1)
+        labels.append(term.replace("...", batch[len(batch) - len(shape) + len(named) :], 1))
+        if len(labels[-1]) != len(shape) or not (named.isascii() and (named.isalpha() or not named)):
+            raise ValueError(
+                f"einsum term {term!r} does not fit an operand of shape {shape}; use a letter per axis"
+            )
+    joined = "".join(labels)
+    if not arrow:
+        output = "..." + "".join(
+            sorted(label for label in joined if label.isascii() and joined.count(label) == 1)
+        )
+    output = output.replace("...", "".join(label for label in batch if label in joined))
+    if len(set(output)) != len(output) or not set(output) <= set(joined):
+        raise ValueError(
+            f"the output of einsum {equation!r} repeats a label, or has one that no operand does"
+        )
+    return labels, output
+
+
+def _distinct_axes(labels: str, x: Array, lengths: dict[str, int]) -> Term:
+    """A view with each label once: repeated ones become a diagonal, and broadcast ones are left out."""
+    steps: dict[str, int] = {}
+    for label, length, step in zip(labels, x.shape, x.strides, strict=True):
+        if length == lengths[label]:
+            steps[label] = steps.get(label, 0) + step
+    raw = x.view(f"u{x.itemsize}")  # as_strided does not know bfloat16
+    view = np.lib.stride_tricks.as_strided(raw, [lengths[label] for label in steps], list(steps.values()))
+    return "".join(steps), view.view(x.dtype)
+
+
+def _arranged(term: Term, *groups: str) -> Array:
+    """One axis for each group of labels, after summing over the labels in none."""
+    labels, x = term
+    wanted = "".join(groups)
+    if summed := tuple(axis for axis, label in enumerate(labels) if label not in wanted):
+        x = kernels.reduce("sum", x, summed)
+    shape = tuple(math.prod(x.shape[labels.index(label)] for label in group) for group in groups)
+    return kernels.reshape(x.transpose([*map(labels.index, wanted), *summed]), shape)
+
+
+def _contract(call: Call, terms: list[Term], output: str, lengths: dict[str, int]) -> Term:
+    """Pairwise from the left. The result has those labels of `output` that a term has."""
+    current, rest = terms[0], terms[1:]
+    while rest:
+        other, *rest = rest
+        needed = output + "".join(labels for labels, _ in rest)
+        shared = [label for label in current[0] if label in other[0]]
+        batch, inner = (
+            "".join(label for label in shared if (label in needed) == kept) for kept in (True, False)
+        )
+        rows, columns = (
+            "".join(c for c in term[0] if c not in shared and c in needed) for term in (current, other)
+        )
+        left, right = _arranged(current, batch, rows, inner), _arranged(other, batch, inner, columns)
+        product = kernels.matmul(left, right, call.dtype, arithmetic=call.arithmetic)
+        call.flops += 2 * product.size * left.shape[2]
+        current = (
+            batch + rows + columns,
+            product.reshape([lengths[label] for label in batch + rows + columns]),
+        )
+    present = "".join(label for label in output if label in current[0])
+    result = _arranged(current, *present)
+    return present, result if len(terms) > 1 else kernels.elementwise("round", call.dtype, result)
+
+
+@op("einsum")
+def _einsum(call: Call, *operands: Array, equation: str) -> Result:
+    labels, output = _parse(equation, [x.shape for x in operands])
+    lengths: dict[str, int] = {}
+    for term, x in zip(labels, operands, strict=True):
+        for label, length in zip(term, x.shape, strict=True):
+            if lengths.get(label, 1) not in (1, length) and length != 1:
+                raise ValueError(
+                    f"einsum {equation!r} got shapes {[x.shape for x in operands]}, whose sizes disagree"
+                )
+            lengths[label] = length if lengths.get(label, 1) == 1 else lengths[label]
+    terms = [_distinct_axes(term, x, lengths) for term, x in zip(labels, operands, strict=True)]
+
+    def gradient_of(position: int, gradient: Array) -> Array:
+        out = np.zeros(operands[position].shape, call.dtype)
+        own, target = _distinct_axes(labels[position], out, lengths)
+        others = [(output, gradient), *terms[:position], *terms[position + 1 :]]
+        present, values = _contract(Call(call.dtype, call.arithmetic, ()), others, own, lengths)
+        kernels.copy_into(
+            target, values.reshape([lengths[label] if label in present else 1 for label in own])
+        )
+        return out
+
+    result = _contract(call, terms, output, lengths)[1]
+    return result, lambda gradient: [
+        gradient_of(i, gradient) if needed else None for i, needed in enumerate(call.needs)
+    ]
+
+
+def einsum(equation: str, *operands: Any) -> Any:
+    """Einstein summation, contracted pairwise from the left on the GEMM."""
+    return _einsum(*map(array_like, operands), equation=equation)

@@ -1,0 +1,188 @@
+"""Pooling and interpolation."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from amp import kernels
+from amp.frontends.numpy.dispatch import Call, op
+from amp.frontends.numpy.ops.common import Result, shape_of, sizes
+from amp.frontends.numpy.ops.convolution import Axes, Sizes, to_nchw, to_nhwc
+from amp.frontends.numpy.ops.shapes import squeeze, unsqueeze
+from amp.kernels import taps
+from amp.kernels.taps import Taps
+from amp.support.dtypes import Array
+from amp.support.messages import unknown
+
+Spans = list[tuple[range, ...]]
+
+
+def _resampled(call: Call, x: Array, rows: Taps, columns: Taps) -> Result:
+    ndim, dtype = x.ndim, x.dtype
+    out = to_nchw(kernels.resample(to_nhwc(x), rows, columns, call.dtype), ndim)
+    return out, lambda g: (
+        to_nchw(kernels.resample(to_nhwc(g), rows.transposed, columns.transposed, dtype), ndim),
+    )
+
+
+def _averaged(call: Call, x: Array, spans: Spans, count_padding: bool) -> Result:
+    return _resampled(
+        call, x, *(taps.averaging(own, n, count_padding) for own, n in zip(spans, x.shape[2:], strict=True))
+    )
+
+
+def _maximised(call: Call, x: Array, spans: Spans) -> Result:
+    rows = taps.numbering(spans[0], x.shape[2], max(map(len, spans[1])))
+    columns, dtype = taps.numbering(spans[1], x.shape[3], 1), x.dtype
+    if not all(rows.windows) or not all(columns.windows):
+        raise ValueError(
+            f"a pooling window over shape {x.shape} holds only padding; use less dilation or padding"
+        )
+    out, winners = kernels.max_pool(to_nhwc(x), rows, columns, call.dtype)
+    return to_nchw(out, 4), lambda g: (
+        to_nchw(kernels.max_pool_backward(to_nhwc(g), winners, rows, columns, dtype), 4),
+    )
+
+
+def _sliding(
+    x: Array, kernel_size: Axes, stride: Axes, padding: Axes, dilation: Axes, ceil_mode: bool
+) -> Spans:
+    if any(2 * pad > size for pad, size in zip(padding, kernel_size, strict=True)):
+        raise ValueError(f"padding {padding} must be at most half of the kernel size {kernel_size}")
+    spans = [
+        taps.sliding(*axis, ceil_mode)
+        for axis in zip(x.shape[2:], kernel_size, stride, padding, dilation, strict=True)
+    ]
+    if not all(spans):
+        raise ValueError(
+            f"a window of {kernel_size} does not fit an input of shape {x.shape}; use a smaller one"
+        )
+    return spans
+
+
+@op("max_pool2d")
+def _max_pool2d(call: Call, x: Array, **window: Any) -> Result:
+    return _maximised(call, x, _sliding(x, **window))
+
+
+@op("avg_pool2d")
+def _avg_pool2d(call: Call, x: Array, count_include_pad: bool, **window: Any) -> Result:
+    return _averaged(call, x, _sliding(x, **window), count_include_pad)
+
+
+@op("adaptive_avg_pool2d")
+def _adaptive_avg_pool2d(call: Call, x: Array, output_size: Axes) -> Result:
+    return _averaged(call, x, list(map(taps.adaptive, x.shape[2:], output_size)), False)
+
+
+@op("adaptive_max_pool2d")
+def _adaptive_max_pool2d(call: Call, x: Array, output_size: Axes) -> Result:
+    return _maximised(call, x, list(map(taps.adaptive, x.shape[2:], output_size)))
+
+
+def _pool(run: Any, x: Any, **options: Any) -> Any:
+    shape = shape_of(x)
+    if len(shape) not in (3, 4) or 0 in shape[-2:]:
+        raise ValueError(f"{run.name} needs an input of shape (batch, channels, height, width), not {shape}")
+    return run(x, **options) if len(shape) == 4 else squeeze(run(unsqueeze(x, 0), **options), 0)
+
+
+def _window(
+    kernel_size: Sizes, stride: Sizes | None, padding: Sizes, dilation: Sizes, ceil_mode: bool
+) -> dict[str, Any]:
+    return {
+        "kernel_size": sizes(kernel_size, 2, "kernel_size", 1),
+        "stride": sizes(kernel_size if stride is None else stride, 2, "stride", 1),
+        "padding": sizes(padding, 2, "padding", 0),
+        "dilation": sizes(dilation, 2, "dilation", 1),
+        "ceil_mode": bool(ceil_mode),
+    }
+
+
+def max_pool2d(
+    input: Any,
+    kernel_size: Sizes,
+    stride: Sizes | None = None,
+    padding: Sizes = 0,
+    dilation: Sizes = 1,
+    ceil_mode: bool = False,
+) -> Any:
+    return _pool(_max_pool2d, input, **_window(kernel_size, stride, padding, dilation, ceil_mode))
+
+
+def avg_pool2d(
+    input: Any,
+    kernel_size: Sizes,
+    stride: Sizes | None = None,
+    padding: Sizes = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+) -> Any:
+    window = _window(kernel_size, stride, padding, 1, ceil_mode)
+    return _pool(_avg_pool2d, input, count_include_pad=bool(count_include_pad), **window)
+
+
+def _output_size(x: Any, size: int | Sequence[int | None]) -> Axes:
+    if isinstance(size, Sequence) and len(size) == 2:
+        return sizes(
+            [own if n is None else n for n, own in zip(size, shape_of(x)[-2:], strict=False)],
+            2,
+            "output_size",
+            1,
+        )
+    return sizes(size, 2, "output_size", 1)  # type: ignore[arg-type]
+
+
+def adaptive_avg_pool2d(input: Any, output_size: int | Sequence[int | None]) -> Any:
+    return _pool(_adaptive_avg_pool2d, input, output_size=_output_size(input, output_size))
+
+
+def adaptive_max_pool2d(input: Any, output_size: int | Sequence[int | None]) -> Any:
+    return _pool(_adaptive_max_pool2d, input, output_size=_output_size(input, output_size))
+
+
+@op("interpolate")
+def _interpolate(
+    call: Call, x: Array, size: Axes, steps: tuple[float, ...], mode: str, align_corners: bool
+) -> Result:
+    axes = [
+        taps.interpolating(*axis, mode != "nearest", align_corners)
+        for axis in zip(x.shape[2:], size, steps, strict=True)
+    ]
+    return _resampled(call, x, *[taps.interpolating(1, 1, 1.0, False, False), *axes][-2:])
+
+
+def interpolate(
+    input: Any,
+    size: Sizes | None = None,
+    scale_factor: float | Sequence[float] | None = None,
+    mode: str = "nearest",
+    align_corners: bool | None = None,
+) -> Any:
+    """Resize a signal (N, C, L) or an image (N, C, H, W): `"nearest"`, `"linear"` or `"bilinear"`."""
+    lengths = shape_of(input)[2:]
+    if len(lengths) not in (1, 2) or 0 in lengths:
+        raise ValueError(
+            f"interpolate needs an input of shape (N, C, L) or (N, C, H, W), not {shape_of(input)}"
+        )
+    if mode not in (modes := ("nearest", "bilinear" if len(lengths) == 2 else "linear")):
+        raise unknown("mode for this input", mode, modes)
+    if mode == "nearest" and align_corners is not None:
+        raise ValueError("align_corners only applies to the linear modes; leave it out")
+    if size is not None and scale_factor is None:
+        size = sizes(size, len(lengths), "size", 1)
+        steps = tuple(n / wanted for n, wanted in zip(lengths, size, strict=True))
+    elif size is None and scale_factor is not None:
+        factors = scale_factor if isinstance(scale_factor, Sequence) else [scale_factor] * len(lengths)
+        size = sizes(
+            [math.floor(n * f) for n, f in zip(lengths, factors, strict=True)],
+            len(lengths),
+            "the scaled size",
+            1,
+        )
+        steps = tuple(1 / factor for factor in factors)
+    else:
+        raise ValueError("interpolate takes either size or scale_factor")
+    return _interpolate(input, size=size, steps=steps, mode=mode, align_corners=bool(align_corners))

@@ -1,0 +1,244 @@
+"""`Module`, and the containers of modules."""
+
+from __future__ import annotations
+
+import textwrap
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple, Self
+
+from amp import kernels
+from amp.frontends import paths
+from amp.frontends.numpy import tape
+from amp.frontends.numpy.frontend import Member
+from amp.frontends.numpy.tensor import Parameter, Tensor
+from amp.frontends.protocol import stored_array
+from amp.support.dtypes import FLOATS, Array, DType, as_float_dtype
+
+
+class Incompatible(NamedTuple):
+    missing_keys: list[str]
+    unexpected_keys: list[str]
+
+
+def _joined(prefix: str, name: str) -> str:
+    return f"{prefix}.{name}" if prefix else name
+
+
+class Module(Member):
+    """Parameters, buffers and submodules are found among the attributes, in the order they were set."""
+
+    training = True
+    is_norm_layer = False  # `decorate` keeps such a layer in fp32
+    save_dtype: DType | None = None
+    # Runs `forward` in place of a plain call; `memory_optimize` sets it to recompute.
+    call_through: Callable[..., Any] | None = None
+    _buffers: Mapping[str, bool] = {}  # with whether each is saved
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        raise NotImplementedError(f"{type(self).__name__} needs a forward method")
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        token = paths.running.set(paths.Frame(self, paths.running.get()))
+        try:
+            if self.call_through is not None:
+                return self.call_through(self.forward, *args, **kwargs)
+            return self.forward(*args, **kwargs)
+        finally:
+            paths.running.reset(token)
+
+    def unwrapped(self) -> Module:
+        """A wrapper returns the module inside it, so that paths and saved names leave the wrapper out."""
+        return self
+
+    def register_buffer(self, name: str, value: Any, persistent: bool = True) -> None:
+        """Add state that has no gradient. Only a persistent buffer is in `state_dict()`."""
+        setattr(self, name, value if value is None or isinstance(value, Tensor) else Tensor(value))
+        self._buffers = {**self._buffers, name: persistent}
+
+    def add_module(self, name: str, module: Module) -> None:
+        if not isinstance(module, Module):
+            raise TypeError(f"expected a Module, not {type(module).__name__}")
+        setattr(self, name, module)
+
+    def named_children(self) -> Iterator[tuple[str, Module]]:
+        return ((name, value) for name, value in vars(self).items() if isinstance(value, Module))
+
+    def children(self) -> Iterator[Module]:
+        return (child for _, child in self.named_children())
+
+    def _walk(self, prefix: str) -> Iterator[tuple[str, Module]]:
+        module = self.unwrapped()
+        yield prefix, module
+        for name, child in module.named_children():
+            yield from child._walk(_joined(prefix, name))
+
+    def _tensors(self) -> Iterator[tuple[str, Tensor, bool]]:
+        """Every parameter and buffer under each of its names, and whether it is saved."""
+        for path, module in self._walk(""):
+            attributes = vars(module)
+            yield from (
+                (_joined(path, name), each, True)
+                for name, each in attributes.items()
+                if isinstance(each, Parameter)
+            )
+            for name, saved in module._buffers.items():
+                if attributes.get(name) is not None:
+                    yield _joined(path, name), attributes[name], saved
+
+    def named_modules(self) -> Iterator[tuple[str, Module]]:
+        return _first_names(self._walk(""))
+
+    def modules(self) -> Iterator[Module]:
+        return (module for _, module in self.named_modules())
+
+    def named_parameters(self) -> Iterator[tuple[str, Parameter]]:
+        return _first_names((name, each) for name, each, _ in self._tensors() if isinstance(each, Parameter))
+
+    def parameters(self) -> Iterator[Parameter]:
+        return (parameter for _, parameter in self.named_parameters())
+
+    def named_buffers(self) -> Iterator[tuple[str, Tensor]]:
+        return _first_names(
+            (name, each) for name, each, _ in self._tensors() if not isinstance(each, Parameter)
+        )
+
+    def buffers(self) -> Iterator[Tensor]:
+        return (buffer for _, buffer in self.named_buffers())
+
+    def train(self, mode: bool = True) -> Self:
+        self.training = mode
+        for child in self.children():
+            child.train(mode)
+        return self
+
+    def eval(self) -> Self:
+        return self.train(False)
+
+    def apply(self, function: Callable[[Module], object]) -> Self:
+        for child in self.children():
+            child.apply(function)
+        function(self)
+        return self
+
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        for parameter in self.parameters():
+            parameter.requires_grad = requires_grad
+        return self
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        for parameter in self.parameters():
+            parameter.clear_grad(set_to_none)
+
+    def to(self, dtype: object) -> Self:
+        """Convert every float parameter and buffer, with no master copies. For O2 use `amp.decorate`."""
+        target = as_float_dtype(dtype)
+        for _, tensor, _ in self._tensors():
+            if tensor.dtype in FLOATS:
+                tensor._array, tensor.grad = kernels.copy(_most_exact(tensor), target), None
+                if isinstance(tensor, Parameter):
+                    tensor.master, tensor.master_grad = None, False
+        return self
+
+    def state_dict(self) -> dict[str, Array]:
+        """Copies of the parameters and buffers as plain arrays, under PyTorch's keys."""
+        dtype = self.save_dtype or self.unwrapped().save_dtype
+        return {
+            name: kernels.copy(_most_exact(each), dtype)
+            if dtype and each.dtype in FLOATS
+            else each.numpy().copy()
+            for name, each, saved in self._tensors()
+            if saved
+        }
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> Incompatible:
+        """Copy arrays, or tensors of either front end, into the module. A bad state changes nothing."""
+        own = {name: tensor for name, tensor, saved in self._tensors() if saved}
+        found = Incompatible(
+            [key for key in own if key not in state_dict], [key for key in state_dict if key not in own]
+        )
+        if strict and (found.missing_keys or found.unexpected_keys):
+            raise ValueError(
+                f"the state does not fit this model: it lacks {found.missing_keys[:5]} and has "
+                f"{found.unexpected_keys[:5]} too many; pass strict=False to load the rest"
+            )
+        arrays = {key: stored_array(state_dict[key], key) for key in own if key in state_dict}
+        for key, array in arrays.items():
+            if array.shape != own[key].shape:
+                raise ValueError(
+                    f"{key} has shape {array.shape} in the state, but {own[key].shape} in the model"
+                )
+        with tape.no_grad():
+            for key, array in arrays.items():
+                own[key].copy_(array)
+        return found
+
+    def extra_repr(self) -> str:
+        settings = {
+            name: each for name, each in vars(self).items() if isinstance(each, int | float | str | tuple)
+        }
+        return ", ".join(f"{name}={each!r}" for name, each in settings.items() if name != "training")
+
+    def __repr__(self) -> str:
+        children = "".join(f"({name}): {child!r}\n" for name, child in self.named_children())
+        return f"{type(self).__name__}({chr(10) + textwrap.indent(children, '  ') if children else self.extra_repr()})"
+
+
+def _most_exact(tensor: Tensor) -> Array:
+    return tensor.exact() if isinstance(tensor, Parameter) else tensor.numpy()
+
+
+def _first_names(named: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
+    seen: set[int] = set()
+    for name, item in named:
+        if id(item) not in seen:
+            seen.add(id(item))
+            yield name, item
+
+
+class ModuleList(Module):
+    def __init__(self, modules: Iterable[Module] = ()) -> None:
+        self.extend(modules)
+
+    def append(self, module: Module) -> Self:
+        self.add_module(str(len(self)), module)
+        return self
+
+    def extend(self, modules: Iterable[Module]) -> Self:
+        for module in modules:
+            self.append(module)
+        return self
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self.children())
+
+    def __iter__(self) -> Iterator[Module]:
+        return self.children()
+
+    def __getitem__(self, index: int | slice) -> Any:
+        chosen = list(self.named_children())[index]
+        if isinstance(chosen, tuple):
+            return chosen[1]
+        part = object.__new__(type(self))
+        vars(part).update(chosen)
+        return part
+
+    def __setitem__(self, index: int, module: Module) -> None:
+        self.add_module(list(self.named_children())[index][0], module)
+
+
+class Sequential(ModuleList):
+    """Calls its modules in turn. Takes modules, or one mapping of names to modules."""
+
+    def __init__(self, *modules: Any) -> None:
+        named = (
+            modules[0].items()
+            if len(modules) == 1 and isinstance(modules[0], Mapping)
+            else enumerate(modules)
+        )
+        for name, module in named:
+            self.add_module(str(name), module)
+
+    def forward(self, x: Any) -> Any:
+        for module in self.children():
+            x = module(x)
+        return x

@@ -1,0 +1,120 @@
+"""Layers without weights: activations, dropout, pooling and losses."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from amp.frontends.numpy import ops
+from amp.frontends.numpy.ops.pointwise import require_probability
+from amp.nn.module import Module
+
+
+class _Function(Module):
+    """A function as a layer. The constructor takes the function's arguments after its inputs."""
+
+    _function: Callable[..., Any]
+    __signature__: inspect.Signature
+
+    def __init_subclass__(cls, function: Callable[..., Any] | None = None, inputs: int = 1) -> None:
+        if function is not None:
+            cls._function = staticmethod(function)
+            cls.__signature__ = inspect.Signature(
+                list(inspect.signature(function).parameters.values())[inputs:]
+            )
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        settings = self.__signature__.bind(*args, **kwargs)
+        settings.apply_defaults()
+        vars(self).update(settings.arguments)
+
+    def forward(self, *inputs: Any) -> Any:
+        return self._function(
+            *inputs, **{name: getattr(self, name) for name in self.__signature__.parameters}
+        )
+
+
+class Identity(Module):
+    def forward(self, x: Any) -> Any:
+        return x
+
+
+class Dropout(Module):
+    def __init__(self, p: float = 0.5, inplace: bool = False) -> None:
+        self.p = require_probability(p)
+
+    def forward(self, x: Any) -> Any:
+        return ops.dropout(x, self.p, self.training)
+
+
+# `inplace` is taken for PyTorch's sake and changes nothing: the input's buffer is reused once it is dead.
+class ReLU(_Function, function=lambda x, inplace=False: ops.relu(x)): ...
+
+
+class SiLU(_Function, function=lambda x, inplace=False: ops.silu(x)): ...
+
+
+class LeakyReLU(
+    _Function, function=lambda x, negative_slope=0.01, inplace=False: ops.leaky_relu(x, negative_slope)
+): ...
+
+
+class Flatten(_Function, function=lambda x, start_dim=1, end_dim=-1: ops.flatten(x, start_dim, end_dim)): ...
+
+
+class GELU(_Function, function=ops.gelu): ...
+
+
+class Sigmoid(_Function, function=ops.sigmoid): ...
+
+
+class Tanh(_Function, function=ops.tanh): ...
+
+
+class Softplus(_Function, function=ops.softplus): ...
+
+
+class Softmax(_Function, function=ops.softmax): ...
+
+
+class LogSoftmax(_Function, function=ops.log_softmax): ...
+
+
+class MaxPool2d(_Function, function=ops.max_pool2d): ...
+
+
+class AvgPool2d(_Function, function=ops.avg_pool2d): ...
+
+
+class AdaptiveAvgPool2d(_Function, function=ops.adaptive_avg_pool2d): ...
+
+
+class AdaptiveMaxPool2d(_Function, function=ops.adaptive_max_pool2d): ...
+
+
+class Upsample(_Function, function=ops.interpolate): ...
+
+
+class CrossEntropyLoss(_Function, function=ops.cross_entropy, inputs=2): ...
+
+
+class NLLLoss(_Function, function=ops.nll_loss, inputs=2): ...
+
+
+class MSELoss(_Function, function=ops.mse_loss, inputs=2): ...
+
+
+class L1Loss(_Function, function=ops.l1_loss, inputs=2): ...
+
+
+class SmoothL1Loss(_Function, function=ops.smooth_l1_loss, inputs=2): ...
+
+
+class KLDivLoss(_Function, function=ops.kl_div, inputs=2): ...
+
+
+class BCELoss(_Function, function=ops.binary_cross_entropy, inputs=2): ...
+
+
+class BCEWithLogitsLoss(_Function, function=ops.binary_cross_entropy_with_logits, inputs=2): ...

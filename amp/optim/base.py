@@ -1,0 +1,159 @@
+"""What the optimizers share: parameter groups, fp32 state, master weights and the one launch per step."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from amp import kernels
+from amp.frontends.numpy import writes
+from amp.frontends.numpy.frontend import Member
+from amp.frontends.numpy.tensor import Tensor
+from amp.frontends.protocol import stored_array
+from amp.kernels import memory
+from amp.support.dtypes import FLOAT32, FLOAT64, Array, DType
+
+Group = dict[str, Any]
+MASTER_KEY = "master_weight"
+
+
+def _state_dtype(parameter: Tensor) -> DType:
+    return FLOAT64 if parameter.dtype == FLOAT64 else FLOAT32
+
+
+class Optimizer(Member):
+    _kernel: str
+    _moments: tuple[str, ...]
+
+    def __init__(self, params: Iterable[Any], defaults: Group) -> None:
+        if isinstance(params, Tensor | set):
+            raise TypeError("params must be an ordered collection, such as model.parameters() or [tensor]")
+        self.defaults = defaults
+        self.param_groups: list[Group] = []
+        self.state: dict[Tensor, dict[str, Any]] = {}
+        given = list(params)
+        if not given:
+            raise ValueError("the optimizer got no parameters; pass model.parameters()")
+        for group in given if isinstance(given[0], dict) else [{"params": given}]:
+            self.add_param_group(group)
+
+    def _validate(self, group: Group) -> None:
+        raise NotImplementedError
+
+    def _plan(self, parameter: Tensor, group: Group) -> tuple[tuple[Array, ...], tuple[float, ...]]:
+        """Count the step, and return the parameter's moments and the kernel's settings."""
+        raise NotImplementedError
+
+    def _parameters(self) -> list[Tensor]:
+        return [parameter for group in self.param_groups for parameter in group["params"]]
+
+    def _moment(self, parameter: Tensor, name: str) -> Array:
+        state = self.state.setdefault(parameter, {})
+        if name not in state:
+            state[name] = memory.zeros(parameter.shape, _state_dtype(parameter))
+        moment: Array = state[name]
+        if moment.dtype != _state_dtype(parameter):  # the model was converted after the first step
+            moment = state[name] = kernels.cast(moment, _state_dtype(parameter))
+        return moment
+
+    def add_param_group(self, param_group: Group) -> None:
+        given = param_group["params"]
+        group = {
+            **self.defaults,
+            **param_group,
+            "params": [given] if isinstance(given, Tensor) else list(given),
+        }
+        for parameter in group["params"]:
+            if not isinstance(parameter, Tensor) or not parameter.is_leaf:
+                raise TypeError(
+                    f"amp.optim updates leaf amp.Tensors, not {type(parameter).__name__}; PyTorch models use torch.optim"
+                )
+        everything = [*self._parameters(), *group["params"]]
+        if len(set(map(id, everything))) < len(everything):
+            raise ValueError("a parameter appears twice in the optimizer; list it once")
+        self._validate(group)
+        self.param_groups.append(group)
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        for parameter in self._parameters():
+            parameter.clear_grad(set_to_none)
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Update every parameter that has a gradient, and its master copy, in one pass."""
+        loss = None if closure is None else closure()
+        for group in self.param_groups:
+            self._validate(group)
+        updates = []
+        for group in self.param_groups:
+            for parameter in group["params"]:
+                if parameter.grad is not None:
+                    weight, master, gradient = (
+                        parameter.numpy(),
+                        getattr(parameter, "master", None),
+                        parameter.grad.numpy(),
+                    )
+                    if FLOAT64 in (weight.dtype, gradient.dtype):
+                        gradient = kernels.cast(gradient, _state_dtype(parameter))
+                    arrays = (weight, gradient, None) if master is None else (master, gradient, weight)
+                    updates.append(kernels.Update(*arrays, *self._plan(parameter, group)))
+                    writes.record(weight)
+        kernels.apply_updates(self._kernel, updates)
+        return loss
+
+    def state_dict(self) -> dict[str, Any]:
+        """Copies of the state and the master weights, by each parameter's position."""
+        state: dict[int, dict[str, Any]] = {}
+        parameters = self._parameters()
+        for position, parameter in enumerate(parameters):
+            own = {
+                name: value if name == "step" else value.copy()
+                for name, value in self.state.get(parameter, {}).items()
+            }
+            if getattr(parameter, "master", None) is not None:
+                own[MASTER_KEY] = parameter.master.copy()  # type: ignore[attr-defined]
+            if own:
+                state[position] = own
+        positions = iter(range(len(parameters)))
+        groups = [
+            {**group, "params": [next(positions) for _ in group["params"]]} for group in self.param_groups
+        ]
+        return {"state": state, "param_groups": groups}
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Read the state of this optimizer or of PyTorch's. A bad one changes nothing."""
+        saved_groups = state_dict.get("param_groups", [])
+        counts = [[len(group["params"]) for group in groups] for groups in (saved_groups, self.param_groups)]
+        if counts[0] != counts[1]:
+            raise ValueError(
+                f"the state has groups of {counts[0]} parameters, but the optimizer has {counts[1]}"
+            )
+        for saved in saved_groups:
+            if missing := self.defaults.keys() - saved.keys():
+                raise ValueError(
+                    f"the state lacks {sorted(missing)}, so it is not that of {type(self).__name__}"
+                )
+            self._validate(saved)
+        keys = (key for group in saved_groups for key in group["params"])
+        states = {
+            each: self._read(state_dict["state"].get(key, {}), each)
+            for key, each in zip(keys, self._parameters(), strict=True)
+        }
+
+        for group, saved in zip(self.param_groups, saved_groups, strict=True):
+            group.update(saved, params=group["params"])
+        for parameter, state in states.items():
+            master = state.pop(MASTER_KEY, None)
+            if master is not None and getattr(parameter, "master", None) is not None:
+                parameter.master = master  # type: ignore[attr-defined]
+        self.state = {parameter: state for parameter, state in states.items() if state}
+
+    def _read(self, saved: Mapping[str, Any], parameter: Tensor) -> dict[str, Any]:
+        state: dict[str, Any] = {"step": int(saved["step"])} if "step" in saved else {}
+        for name in (*self._moments, MASTER_KEY):
+            if saved.get(name) is not None:
+                state[name] = kernels.copy(stored_array(saved[name], name), _state_dtype(parameter))
+                if state[name].shape != parameter.shape:
+                    raise ValueError(
+                        f"{name} has shape {state[name].shape}, but its parameter has {parameter.shape}"
+                    )
+        return state

@@ -1,0 +1,32 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+import amp
+
+# No deadline: the first example of a test may have to compile a kernel.
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=60,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+if int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1")) > 1:
+    os.environ.setdefault(
+        "OMP_WAIT_POLICY", "passive"
+    )  # PyTorch's threads would spin on the other worker's core
+
+
+@pytest.fixture(autouse=True)
+def default_settings(monkeypatch):
+    monkeypatch.delenv("AMP_DEVICE", raising=False)
+    amp.manual_seed(0)
+    threads = amp.get_num_threads()
+    yield
+    amp.set_device(None)
+    amp.set_num_threads(threads)
