@@ -1,0 +1,58 @@
+"""The `amp` command line."""
+
+from __future__ import annotations
+
+import importlib
+import pkgutil
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import Annotated, Any
+
+import typer
+
+import amp
+from amp.cli import commands
+from amp.cli.terminal import complain
+
+__all__ = ["main"]
+
+# What the toolkit raises for input that it refuses. Its messages name the cause and the way out.
+_BAD_INPUT = (ValueError, TypeError, OSError, ModuleNotFoundError)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        typer.echo(f"amp {amp.__version__}")
+        raise typer.Exit
+
+
+def build_app() -> typer.Typer:
+    app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+
+    @app.callback()
+    def options(
+        version: Annotated[
+            bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
+        ] = False,
+    ) -> None:
+        """Automatic mixed precision for NumPy and PyTorch."""
+
+    for module in pkgutil.iter_modules(commands.__path__):
+        importlib.import_module(f"{commands.__name__}.{module.name}").register(app)
+    return app
+
+
+def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
+    complain("warning", message)
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    """Run a command and exit. Bad input prints one message, with no traceback, and exits 2."""
+    with warnings.catch_warnings():
+        warnings.showwarning = _show_warning
+        try:
+            build_app()(args=arguments, prog_name="amp")
+        except _BAD_INPUT as error:
+            complain("error", error)
+            sys.exit(2)

@@ -1,0 +1,70 @@
+"""`amp devices`."""
+
+from __future__ import annotations
+
+from typing import Annotated, Any
+
+import typer
+
+from amp.cli import options
+from amp.cli.terminal import console, print_json, print_table
+from amp.policy import Profile, builtin_profiles, get_profile
+from amp.support.dtypes import SHORT_NAMES
+
+
+def _describe(profile: Profile) -> dict[str, Any]:
+    return {
+        "name": profile.name,
+        "aliases": list(profile.aliases),
+        "description": profile.description,
+        "dtypes": [dtype.name for dtype in profile.dtypes],
+        "overflow": "saturate" if profile.saturates else "inf_nan",
+        "arithmetic": {
+            f"{SHORT_NAMES[dtype]} {kind}": mode for (kind, dtype), mode in profile.arithmetic.items()
+        },
+        "file": str(profile.path),
+        "sources": dict(profile.sources),
+    }
+
+
+def _arithmetic(described: dict[str, Any]) -> str:
+    by_mode: dict[str, list[str]] = {}
+    for product, mode in described["arithmetic"].items():
+        by_mode.setdefault(mode, []).append(product)
+    return "; ".join(f"{mode} for {', '.join(products)}" for mode, products in by_mode.items()) or "exact"
+
+
+def devices(
+    name: Annotated[
+        str | None, typer.Argument(help="Show this profile alone, with its file and sources.")
+    ] = None,
+    as_json: options.Json = False,
+) -> None:
+    """List the device profiles."""
+    profiles = [
+        _describe(profile) for profile in (builtin_profiles() if name is None else [get_profile(name)])
+    ]
+    if as_json:
+        print_json(profiles)
+        return
+    rows = [
+        (
+            each["name"],
+            ", ".join(each["aliases"]),
+            ", ".join(each["dtypes"]),
+            each["overflow"],
+            _arithmetic(each),
+            each["description"],
+        )
+        for each in profiles
+    ]
+    print_table(("profile", "also", "dtypes", "overflow", "matrix arithmetic", "device"), rows)
+    if name is not None:
+        print_table(("fact", "source"), [*profiles[0]["sources"].items(), ("file", profiles[0]["file"])])
+    console().print(
+        "On a CPU, a device's profile is an emulation from published sources, never checked on its hardware."
+    )
+
+
+def register(app: typer.Typer) -> None:
+    app.command()(devices)

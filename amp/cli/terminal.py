@@ -1,0 +1,86 @@
+"""Output that the commands share. Results go to standard output, and everything else to standard error."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.progress import (
+    BarColumn,
+    MofNCompleteColumn,
+    Progress,
+    SpinnerColumn,
+    TextColumn,
+    TimeElapsedColumn,
+)
+from rich.table import Table
+from rich.text import Text
+
+from amp.kernels import settings
+from amp.support.messages import printable
+from amp.support.nests import map_leaves
+
+
+def console(*, stderr: bool = False) -> Console:
+    """Strings stay text: no markup, emoji or highlighting. Into a pipe, lines are not folded at 80 columns."""
+    made = Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+    if not made.is_terminal:
+        made.width = max(made.width, 200)
+    return made
+
+
+def complain(kind: str, message: object) -> None:
+    lines = "\n".join(map(printable, str(message).split("\n")))
+    console(stderr=True).print(Text.assemble((f"{kind}: ", "bold red"), lines), soft_wrap=True)
+
+
+def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]], title: str | None = None) -> None:
+    table = Table(
+        title=title and Text(printable(title), "bold"),
+        title_justify="left",
+        box=box.SIMPLE_HEAD,
+        pad_edge=False,
+    )
+    for column in columns:
+        table.add_column(Text(printable(column)), overflow="fold")
+    for row in rows:
+        table.add_row(*(cell if isinstance(cell, Text) else Text(printable(cell)) for cell in row))
+    console().print(table)
+
+
+def print_json(document: Any) -> None:
+    """Strict JSON: an inf or NaN becomes null."""
+    finite = map_leaves(
+        lambda leaf: None if isinstance(leaf, float) and not math.isfinite(leaf) else leaf, document
+    )
+    print(json.dumps(finite, indent=2))
+
+
+@contextmanager
+def progress() -> Iterator[Progress]:
+    """Progress bars for the caller's tasks, and one that appears while kernels compile."""
+    columns = (
+        SpinnerColumn(),
+        TextColumn("{task.description}", markup=False),
+        BarColumn(),
+        MofNCompleteColumn(),
+    )
+    errors = console(stderr=True)
+    with Progress(
+        *columns, TimeElapsedColumn(), console=errors, transient=True, disable=not errors.is_terminal
+    ) as bars:
+        compiling = bars.add_task("", total=None, visible=False)
+
+        def on_compile(kernel: str) -> None:
+            bars.update(compiling, description=f"compiling kernels, once: {kernel}", advance=1, visible=True)
+
+        settings.compile_listeners.append(on_compile)
+        try:
+            yield bars
+        finally:
+            settings.compile_listeners.remove(on_compile)
