@@ -65,7 +65,7 @@ def test_t5_pairs_up_op_by_op_and_shows_its_saturation(t5):
 
 def losses(pretrained, batch, learning_rate, **settings):
     torch.manual_seed(0)
-    model, history = copy.deepcopy(pretrained).train(), []
+    model, history = copy.deepcopy(pretrained), []
     optimizer, scaler = torch.optim.SGD(model.parameters(), learning_rate), amp.GradScaler(init_scale=256.0)
     for _ in range(4):
         with amp.auto_cast(**settings):
@@ -92,15 +92,19 @@ def test_distilgpt2_tracks_fp32():
     name = "distilbert/distilgpt2"
     text = "The city council met on Tuesday and voted to build a new library near the river."
     tokens = transformers.AutoTokenizer.from_pretrained(name)(text, return_tensors="pt")["input_ids"]
-    model = transformers.AutoModelForCausalLM.from_pretrained(name)
+    model = transformers.AutoModelForCausalLM.from_pretrained(name).train()
     assert_tracks_fp32(model, {"input_ids": tokens, "labels": tokens}, 2e-3)
 
 
 @pytest.mark.download
 def test_resnet_tracks_fp32():
-    model = transformers.AutoModelForImageClassification.from_pretrained("microsoft/resnet-50")
-    images = torch.nn.functional.interpolate(torch.randn(4, 3, 12, 12), size=128, mode="bicubic")
-    assert_tracks_fp32(model, {"pixel_values": images, "labels": torch.arange(4)}, 2e-3)
+    """BatchNorm is frozen, as is usual on small batches. With the statistics of four synthetic images,
+    fp32 does not even track itself once the input is rounded to fp16."""
+    model = transformers.AutoModelForImageClassification.from_pretrained("microsoft/resnet-50").eval()
+    torch.manual_seed(0)
+    octaves = [torch.randn(4, 3, side, side) for side in (2, 4, 8, 16, 32, 64, 96)]
+    images = sum(torch.nn.functional.interpolate(each, size=96, mode="bilinear") for each in octaves) / 2
+    assert_tracks_fp32(model, {"pixel_values": images, "labels": torch.arange(4)}, 2e-5)
 
 
 @pytest.mark.download
