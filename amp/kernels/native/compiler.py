@@ -31,11 +31,19 @@ def _digest() -> str:
     return digest.hexdigest()[:16]
 
 
-def compile_native(function: Callable[..., int], name: str, arity: int) -> Any:
-    """A C function of `arity` int64 values, as a Numba `cfunc`."""
-    # The name picks the cache file, so each kernel has its own and processes never race for an index.
+def renamed(function: Callable[..., Any], name: str) -> Callable[..., Any]:
+    """A copy under a name of its own, which picks its cache file and its symbol.
+
+    Closures of one function would otherwise share both, apart from a counter that restarts in each process:
+    two kernels cached by different processes could then link to each other's code."""
     clone = FunctionType(function.__code__, function.__globals__, closure=function.__closure__)
     clone.__qualname__ = re.sub(r"\W", "_", f"{name}_{_digest()}")
+    return clone
+
+
+def compile_native(function: Callable[..., int], name: str, arity: int) -> Any:
+    """A C function of `arity` int64 values, as a Numba `cfunc`."""
+    clone = renamed(function, name)
     signature = numba.int64(*[numba.int64] * arity)
     try:
         return numba.cfunc(signature, cache=True, error_model="numpy")(clone)

@@ -16,7 +16,7 @@ from numba.extending import intrinsic
 from amp.kernels import memory, settings
 from amp.kernels.native import pool
 from amp.kernels.native.buffers import ANY_BUFFER, FLOAT_BUFFER, INT_BUFFER, Access, read
-from amp.kernels.native.compiler import compile_native
+from amp.kernels.native.compiler import compile_native, renamed
 from amp.kernels.native.lanes import INT64
 from amp.kernels.native.language import at, inline
 from amp.support.dtypes import FLOAT32, Array
@@ -67,9 +67,8 @@ def _unpack_and_call(context: Any, name: Any, job: Any, task: Any, worker: Any) 
             arguments.append(
                 word if is_number else Access.of_array(context, builder, kind, word, status).value
             )
-        body = inline(kernel.body).get_compile_result(
-            types.none(types.int64, FLOAT_BUFFER, *kernel.parameters)
-        )  # type: ignore[attr-defined]
+        dispatcher: Any = inline(renamed(kernel.body, f"{kernel.name}_body"))
+        body = dispatcher.get_compile_result(types.none(types.int64, FLOAT_BUFFER, *kernel.parameters))
         context.add_linking_libs([body.library])
         outcome, _ = context.call_internal_no_propagate(builder, body.fndesc, body.signature, arguments)
         return builder.zext(outcome.is_error, INT64)
