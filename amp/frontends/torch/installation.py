@@ -20,7 +20,7 @@ from amp.frontends.protocol import Undo
 from amp.frontends.torch import sentinel
 from amp.frontends.torch.backward import still_observing
 from amp.frontends.torch.interceptor import intercept, never_compiled
-from amp.frontends.torch.masters import fit_gradients_to_buckets
+from amp.frontends.torch.masters import _master_of, _masters, fit_gradients_to_buckets
 from amp.frontends.torch.tensors import TORCH_FLOATS
 from amp.policy import active
 from amp.policy.active import Region
@@ -95,6 +95,8 @@ def _enter_module(module: torch.nn.Module, _: object) -> None:
     if isinstance(module, torch.nn.parallel.DistributedDataParallel) and module not in _fitted:
         _fitted.add(module)
         fit_gradients_to_buckets(module)
+        for each in filter(_masters.__contains__, module._module_parameters):  # DDP sent only their roundings
+            module.process_group.broadcast(_master_of(each), 0).wait()
     running.set(Frame(module, running.get()))
 
 
