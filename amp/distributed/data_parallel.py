@@ -1,0 +1,171 @@
+"""`DataParallel`: one replica of a model on each rank, kept in step by averaging gradients."""
+
+from __future__ import annotations
+
+import itertools
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from amp.distributed import buckets
+from amp.distributed.collectives import broadcast
+from amp.distributed.world import Group, gather_json, get_group
+from amp.frontends import events
+from amp.frontends.numpy import backward, tape, writes
+from amp.frontends.numpy.frontend import FRONTEND
+from amp.frontends.numpy.tensor import Tensor
+from amp.nn.module import Module
+from amp.policy.decision import uncast
+from amp.support.dtypes import FLOATS, DType, as_float_dtype
+from amp.support.files import MEGABYTE
+from amp.support.nests import leaves, map_leaves
+
+
+def _require_same(entries: list[str], group: Group) -> None:
+    first, *others = gather_json(entries, group)
+    for rank, theirs in zip(group.ranks[1:], others, strict=True):
+        for expected, found in itertools.zip_longest(first, theirs, fillvalue="nothing more"):
+            if expected != found:
+                raise ValueError(
+                    f"the ranks hold different models: rank {group.ranks[0]} has {expected} where rank "
+                    f"{rank} has {found}. Build, freeze and decorate the model alike on every rank"
+                )
+
+
+def _describe(name: str, tensor: Tensor) -> str:
+    master = ", with a master copy" * (getattr(tensor, "master", None) is not None)
+    return f"{name} ({tensor.dtype} of shape {tensor.shape}{master})"
+
+
+class DataParallel(Module):
+    """Gives every rank the first rank's weights and buffers, then averages gradients in each backward pass.
+
+    Buckets hold `comm_buffer_size` MiB, and the last to leave `last_comm_buffer_size`. They travel in
+    `comm_dtype`, by default each gradient's own. A parameter that only some ranks use gets the average
+    with zeros from the rest; `find_unused_parameters` is needed only if a rank may use none at all.
+    """
+
+    def __init__(
+        self,
+        layers: Module,
+        strategy: object = None,  # Paddle's, which it has deprecated
+        comm_buffer_size: float = 25,
+        last_comm_buffer_size: float = 1,
+        find_unused_parameters: bool = False,
+        group: Group | None = None,
+        *,
+        comm_dtype: object = None,
+    ) -> None:
+        if not isinstance(layers, Module):
+            raise TypeError(
+                f"DataParallel takes a module of amp.nn, not {type(layers).__name__}; "
+                "wrap a PyTorch model in torch.nn.parallel.DistributedDataParallel"
+            )
+        if isinstance(layers, DataParallel):
+            raise ValueError("this model is already in a DataParallel; wrap it once")
+        if not (comm_buffer_size > 0 and last_comm_buffer_size > 0):
+            raise ValueError(f"bucket sizes are MiB above 0, not {comm_buffer_size}, {last_comm_buffer_size}")
+        self.module = layers
+        self.training = layers.training
+        self.group = group or get_group()
+        self.find_unused_parameters = find_unused_parameters
+        self._comm_dtype = None if comm_dtype is None else as_float_dtype(comm_dtype)
+        self._limits = comm_buffer_size * MEGABYTE, last_comm_buffer_size * MEGABYTE
+        self._paused = self._ran_paused = False
+        self._touched: set[int] = set()
+        self._named = list(layers.named_parameters())
+        self._layout: list[str] | None = None
+        self._buckets: list[buckets.Bucket] = []
+        self._running: tuple[object, buckets.Reduction] | None = None
+        self._anchor = Tensor(np.zeros((), np.float32), requires_grad=True)
+        if self.group.world_size > 1:
+            self._copy_first_rank()
+            self._plan()
+            self._watch_gradients()
+
+    def _copy_first_rank(self) -> None:
+        tensors: list[tuple[str, Tensor]] = [*self._named, *self.module.named_buffers()]
+        _require_same([_describe(*each) for each in tensors], self.group)
+        for _, tensor in tensors:
+            for array in leaves([tensor.numpy(), getattr(tensor, "master", None)]):
+                writes.record(broadcast(array, self.group.ranks[0], self.group))
+
+    def _traffic_dtype(self, parameter: Tensor) -> DType:
+        return parameter._gradient_dtype() if self._comm_dtype is None else self._comm_dtype
+
+    def _plan(self) -> None:
+        """Checked before each pass, as the model may be frozen or decorated after it is wrapped."""
+        layout = [self._traffic_dtype(each) if each.requires_grad else None for _, each in self._named]
+        if list(map(str, layout)) != self._layout:
+            sent = [
+                (*named, dtype) for named, dtype in zip(self._named, layout, strict=True) if dtype is not None
+            ]
+            entries = [f"a gradient in {dtype} for {name}" for name, _, dtype in sent]
+            _require_same([*entries, f"bucket limits of {self._limits} bytes"], self.group)
+            self._buckets = buckets.plan([(each, dtype) for _, each, dtype in sent], *self._limits)
+            self._layout = list(map(str, layout))
+
+    def _watch_gradients(self) -> None:
+        reference = weakref.ref(self)  # a wrapper that is dropped leaves the model as it was
+
+        def hook(parameter: Tensor) -> None:
+            if (wrapper := reference()) is not None:
+                wrapper._on_gradient(parameter)
+
+        for tensor in (self._anchor, *(each for _, each in self._named)):
+            weakref.finalize(self, FRONTEND.on_gradient(tensor, hook))
+
+    def _on_gradient(self, parameter: Tensor) -> None:
+        self._touched.add(id(parameter))
+        if self._paused or self._ran_paused:
+            return
+        this_pass = backward._finishers.get()
+        if self._running is None or self._running[0] is not this_pass:
+            if self._running is not None:
+                self._running[1].abandon()
+            self._plan()
+            self._running = this_pass, buckets.Reduction(self._buckets, self.group, self._touched)
+            backward.after_backward(self._running[1].finish)
+        self._running[1].ready(parameter)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        outputs = self.module(*args, **kwargs)
+        if not tape.recording.get():
+            return outputs
+        self._ran_paused = self._paused
+        if self.find_unused_parameters and self.group.world_size > 1:
+            on_tape = any(getattr(each, "requires_grad", False) for each in leaves(outputs))
+            return map_leaves(lambda each: self._anchored(each, on_tape), outputs)
+        return outputs
+
+    def _anchored(self, output: Any, only_on_tape: bool) -> Any:
+        """The output, tied to a leaf of ours, so that its backward pass always joins the averaging."""
+        if not isinstance(output, Tensor | np.ndarray) or output.dtype not in FLOATS:
+            return output
+        tensor = output if isinstance(output, Tensor) else Tensor(output)
+        if only_on_tape and not tensor.requires_grad:
+            return output
+        parents = [(tensor._node or tensor) if tensor.requires_grad else None, self._anchor]
+        node = tape.Node(
+            None, lambda gradient: (gradient, np.zeros((), np.float32)), parents, tensor.dtype,
+            uncast((tensor.dtype,), ""), None, None, events.next_call(), writes.clock, 0,
+        )  # fmt: skip
+        return tensor._wrap(tensor.numpy(), node)
+
+    @contextmanager
+    def no_sync(self) -> Iterator[None]:
+        """Let gradients pile up on each rank. The next pass outside the block averages their total."""
+        before, self._paused = self._paused, True
+        try:
+            yield
+        finally:
+            self._paused = before
+
+    def unwrapped(self) -> Module:
+        return self.module.unwrapped()
+
+    def __reduce__(self) -> Any:
+        raise TypeError("a DataParallel belongs to its process and cannot be copied; copy its .module")

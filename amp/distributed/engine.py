@@ -1,0 +1,47 @@
+"""What a backend provides. Its arrays are flat, contiguous and writable, and ranks count within the group."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+import numpy as np
+
+from amp.support.dtypes import FLOATS, Array
+
+Wait = Callable[[], object]
+SUMMABLE = FLOATS | {np.dtype(np.int32), np.dtype(np.int64)}
+
+
+class Engine(Protocol):
+    def start_sum(self, array: Array) -> Wait:
+        """Begin summing in place. The dtype is one of `SUMMABLE`."""
+
+    def broadcast(self, raw: Array, source: int) -> None: ...
+
+    def all_gather(self, raw: Array, rows: Array) -> None:
+        """Fill one row for each rank. Like `broadcast` it takes bytes, so any dtype travels."""
+
+    def subgroup(self, ranks: Sequence[int]) -> Engine | None:
+        """Every rank calls this. Those outside `ranks`, which ascend, get None."""
+
+    def close(self) -> None: ...
+
+
+class Alone:
+    """A group of one rank, which needs no library."""
+
+    def start_sum(self, array: Array) -> Wait:
+        return lambda: None
+
+    def broadcast(self, raw: Array, source: int) -> None:
+        pass
+
+    def all_gather(self, raw: Array, rows: Array) -> None:
+        rows[0] = raw
+
+    def subgroup(self, ranks: Sequence[int]) -> Engine | None:
+        return self
+
+    def close(self) -> None:
+        pass

@@ -1,0 +1,182 @@
+"""Running a node's workers to their end, and saying which one failed first."""
+
+from __future__ import annotations
+
+import codecs
+import fcntl
+import json
+import os
+import signal
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from amp.distributed import store
+from amp.distributed.environment import Address
+from amp.distributed.launcher import supervisors, variables
+from amp.distributed.launcher.cluster import Cluster
+from amp.distributed.launcher.layout import Node
+
+_TAIL_LINES, _TAIL_BYTES = 20, 1 << 14
+_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
+
+
+class Failure(NamedTuple):
+    exit_code: int
+    summary: str
+    details: str = ""
+
+
+class _Log:
+    """This run's part of a worker's log."""
+
+    def __init__(self, path: Path, overwrite: bool) -> None:
+        self.path = path
+        with open(path, "wb" if overwrite else "ab") as file:
+            self._start = self._echoed = file.tell()
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+
+    def _since(self, position: int) -> bytes:
+        try:
+            with open(self.path, "rb") as file:
+                file.seek(position)
+                return file.read()
+        except FileNotFoundError:  # tidying up logs must not end the training
+            return b""
+
+    def echo(self) -> None:
+        if fresh := self._since(self._echoed):
+            self._echoed += len(fresh)
+            print(self._decoder.decode(fresh), end="", flush=True)
+
+    def tail(self) -> str:
+        size = self.path.stat().st_size if self.path.exists() else 0
+        lines = self._since(max(self._start, size - _TAIL_BYTES)).decode(errors="replace").splitlines()
+        return "\n".join(
+            [f"The end of {self.path}:", *lines[-_TAIL_LINES:]] if lines else [f"{self.path} is empty."]
+        )
+
+
+def _signal_name(number: int) -> str:
+    return signal.Signals(number).name if number in list(signal.Signals) else f"signal {number}"
+
+
+def _notes(folder: Path) -> dict[int, tuple[float, int]]:
+    return {int(path.suffix[1:]): tuple(json.loads(path.read_text())) for path in folder.glob("ended.*")}
+
+
+class _Watch:
+    def __init__(self, folder: Path, ranks: list[str], logs: list[_Log], notes_every_exit: bool) -> None:
+        self._folder, self._ranks, self._logs = folder, ranks, logs
+        self._notes_every_exit = notes_every_exit
+        self._signal: int | None = None
+
+    def on_signal(self, number: int, _: Any) -> None:
+        self._signal = number
+
+    def _blame(self, local: int, code: int, how: str | None = None) -> Failure:
+        how = how or (f"was killed by {_signal_name(-code)}" if code < 0 else f"exited with code {code}")
+        return Failure(
+            128 - code if code < 0 else code, f"rank {self._ranks[local]} {how}", self._logs[local].tail()
+        )
+
+    def _first_failure(self, codes: dict[int, int]) -> Failure | None:
+        notes = _notes(self._folder)
+        # A rank that left no note was killed outright, which losing a peer does not do.
+        failures = [(0.0, local, code) for local, code in codes.items() if local not in notes]
+        failures += [(when, local, code) for local, (when, code) in notes.items() if code]
+        if failures:
+            return self._blame(*min(failures)[1:])
+        if self._notes_every_exit and len(notes) < len(self._ranks):  # mpiexec itself would report success
+            first = min(notes, key=notes.__getitem__, default=0)
+            return self._blame(first, 1, "left without finalising MPI, which ended the others")
+        return None
+
+    def until_done(
+        self, workers: supervisors.Supervisor, elsewhere: Callable[[], str | None]
+    ) -> Failure | None:
+        deadline = float("inf")
+        while True:
+            self._logs[0].echo()
+            if self._signal is not None:
+                return Failure(128 + self._signal, f"the launcher got {_signal_name(self._signal)}")
+            codes = workers.poll()
+            if codes is not None or time.monotonic() > deadline:
+                return self._first_failure(codes or {})
+            if any(code for _, code in _notes(self._folder).values()):
+                deadline = min(deadline, time.monotonic() + 2)  # a failed rank can hang on its way out
+            elif remote := elsewhere():
+                return Failure(1, remote)
+            time.sleep(0.05)
+
+
+def _run_workers(
+    node: Node,
+    environments: list[dict[str, str]],
+    logs: list[_Log],
+    command: Sequence[str],
+    cluster: Cluster | None,
+) -> Failure | None:
+    with ExitStack() as stack:
+        stack.callback(logs[0].echo)
+        folder = Path(
+            stack.enter_context(tempfile.TemporaryDirectory(prefix="amp-launch-", ignore_cleanup_errors=True))
+        )
+        fcntl.flock(stack.enter_context(open(folder / "lifeline", "w")), fcntl.LOCK_EX)
+        plans = [
+            {"environment": own, "log": str(log.path.resolve())}
+            for own, log in zip(environments, logs, strict=True)
+        ]
+        (folder / "workers.json").write_text(json.dumps(plans))
+        watch = _Watch(folder, [own["RANK"] for own in environments], logs, cluster is None)
+        for number in _SIGNALS:
+            stack.callback(signal.signal, number, signal.getsignal(number))
+        start = supervisors.Mpiexec if node.backend == "mpi" else supervisors.elastic
+        workers = start(folder, environments, command)
+        stack.callback(workers.stop)
+        for number in _SIGNALS:  # after elastic's own, which raise wherever the signal lands
+            signal.signal(number, watch.on_signal)
+        return watch.until_done(workers, cluster.failure if cluster else lambda: None)
+
+
+def _join(node: Node, master: str | None) -> Cluster | None:
+    if node.backend == "mpi":
+        if node.count > 1:
+            raise ValueError("for MPI on several nodes, start the script with your cluster's mpiexec")
+        supervisors.find_mpiexec()
+        return None
+    if node.count > 1 and master is None:
+        raise ValueError(f"{node.count} nodes need --master host:port, an address of node 0")
+    store.torch_distributed()
+    from amp.distributed import torch_engine
+
+    torch_engine.require_backend(node.backend)
+    address = store.LOOPBACK if master is None else Address.parse(master, "--master")
+    return Cluster(node, address if node.count > 1 else store.LOOPBACK._replace(port=address.port))
+
+
+def run(
+    node: Node, command: Sequence[str], master: str | None, log_dir: Path, overwrite: bool
+) -> Failure | None:
+    """Run the script, `command[0]`, on this node's ranks. Local rank 0's log is echoed."""
+    if not os.path.isfile(command[0]):
+        raise FileNotFoundError(f"the script {command[0]} does not exist; check the path")
+    cluster = _join(node, master)
+    failure: Failure | None = Failure(1, "the launcher could not start its workers")
+    try:
+        nodes = cluster.nodes() if cluster else [node.describe(store.LOOPBACK.host)]
+        environments = variables.for_workers(node, nodes, cluster.master if cluster else None)
+        log_dir.mkdir(parents=True, exist_ok=True)
+        logs = [_Log(log_dir / f"workerlog.{local}", overwrite) for local in range(len(environments))]
+        for own in environments:
+            own["PADDLE_LOG_DIR"] = str(log_dir.resolve())
+        sys.stdout.flush()
+        failure = _run_workers(node, environments, logs, command, cluster)
+    finally:
+        if cluster:
+            cluster.leave(failure.summary if failure else None)
+    return failure

@@ -1,0 +1,107 @@
+"""The two engines that start, watch and stop a node's workers: torch elastic and mpiexec."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib.util
+import logging
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Protocol
+
+from amp.support.extras import require
+
+GRACE = 3  # seconds between SIGTERM and SIGKILL
+
+
+class Supervisor(Protocol):
+    def poll(self) -> dict[int, int] | None:
+        """None while the job runs. Then the exit codes of local ranks that failed by themselves."""
+
+    def stop(self) -> None: ...
+
+
+def _arguments(folder: Path, local_rank: object, command: Sequence[str]) -> tuple[str, ...]:
+    bootstrap = Path(__file__).with_name("bootstrap.py")
+    return "-u", "-P", str(bootstrap), str(folder), str(local_rank), *command
+
+
+def elastic(folder: Path, environments: list[dict[str, str]], command: Sequence[str]) -> Supervisor:
+    api = require("torch.distributed.elastic.multiprocessing.api", "distributed", "amp launch")
+    logging.getLogger(api.__name__).setLevel(logging.CRITICAL)  # it may blame the wrong rank
+    ranks = range(len(environments))
+
+    class NoLogs(api.LogsSpecs):  # type: ignore[misc,name-defined]
+        """Each worker appends to its own log; elastic would truncate it."""
+
+        root_log_dir = str(folder)
+
+        def reify(self, envs: Any) -> Any:
+            nowhere = dict.fromkeys(ranks, "")
+            return api.LogsDest(nowhere, nowhere, error_files=defaultdict(str))
+
+    class Workers(api.SubprocessContext):  # type: ignore[misc,name-defined]
+        failed: dict[int, int] | None = None
+
+        def close(self, death_sig: Any = None, timeout: int = GRACE) -> None:
+            if self.failed is None:  # noted before the survivors are stopped, which fails them too
+                codes = {rank: each.proc.poll() for rank, each in self.subprocess_handlers.items()}
+                self.failed = {rank: code for rank, code in codes.items() if code}
+            super().close(death_sig, timeout)
+
+        def poll(self) -> dict[int, int] | None:
+            return None if self.wait(0) is None else self.failed
+
+        stop = close
+
+    arguments = {rank: _arguments(folder, rank, command) for rank in ranks}
+    workers = Workers("worker", sys.executable, arguments, dict(enumerate(environments)), NoLogs())
+    workers.start()
+    return workers
+
+
+def find_mpiexec() -> str:
+    """MPICH's gforker where it exists: the usual mpiexec listens on every interface."""
+    for folder in (sysconfig.get_path("scripts"), None):
+        for name in ("mpiexec.gforker", "mpiexec"):
+            if (found := shutil.which(name, path=folder)) and importlib.util.find_spec("mpi4py"):
+                return found
+    raise ModuleNotFoundError(
+        "the mpi backend needs mpi4py and mpiexec, which the 'mpi' extra installs: "
+        'run pip install ".[mpi]" in a clone of amp-toolkit'
+    )
+
+
+class Mpiexec:
+    def __init__(self, folder: Path, environments: list[dict[str, str]], command: Sequence[str]) -> None:
+        loopback = "lo" if sys.platform == "linux" else "lo0"
+        # Ranks of one machine talk through shared memory, but the network layer opens listeners anyway.
+        local = {"FI_TCP_IFACE": loopback, "FI_SOCKETS_IFACE": loopback, "UCX_TLS": "self,sm"}
+        self._process = subprocess.Popen(
+            [
+                find_mpiexec(),
+                "-n",
+                str(len(environments)),
+                sys.executable,
+                *_arguments(folder, "mpi", command),
+            ],
+            env={**local, **os.environ},
+            stdin=subprocess.DEVNULL,
+            start_new_session=True,
+        )
+
+    def poll(self) -> dict[int, int] | None:
+        return None if self._process.poll() is None else {}
+
+    def stop(self) -> None:
+        self._process.terminate()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(GRACE)
+        self._process.kill()
+        self._process.wait()

@@ -1,0 +1,38 @@
+"""Two real ranks. One job runs all the checks of a `ranks_*` file, and each is reported as a test."""
+
+import pytest
+import ranks_numpy
+import ranks_torch
+from distributed_jobs import HERE, assert_passed, checks_in, launch
+
+
+@pytest.fixture(scope="module", params=["gloo", "mpi"])
+def numpy_job(request, tmp_path_factory):
+    folder, backend = tmp_path_factory.mktemp("job"), request.param
+    return folder, *launch(
+        folder, "--nproc_per_node=2", f"--backend={backend}", HERE / "ranks_numpy.py", backend
+    )
+
+
+@pytest.fixture(scope="module")
+def torch_job(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("job")
+    return folder, *launch(folder, "--nproc_per_node=2", "--backend=gloo", HERE / "ranks_torch.py")
+
+
+@pytest.mark.parametrize("name", checks_in(vars(ranks_numpy)))
+def test_numpy_front_end(numpy_job, name):
+    assert_passed(numpy_job[0], numpy_job[2], name)
+
+
+def test_numpy_job_ends_cleanly(numpy_job):
+    assert numpy_job[1:] == (0, "")
+
+
+@pytest.mark.parametrize("name", checks_in(vars(ranks_torch)))
+def test_pytorch_ddp(torch_job, name):
+    assert_passed(torch_job[0], torch_job[2], name)
+
+
+def test_pytorch_job_ends_cleanly(torch_job):
+    assert torch_job[1] == 0, torch_job[2]
