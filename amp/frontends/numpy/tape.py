@@ -35,7 +35,7 @@ class Node:
     """One op's way back. It holds no tensor but the leaves: `backward` closes over just the arrays it needs."""
 
     __slots__ = (
-        *("backward", "call", "clock", "decision", "dtype", "flops", "frame", "latch"),
+        *("__weakref__", "backward", "call", "clock", "decision", "dtype", "flops", "frame", "latch"),
         *("op", "parents", "region", "restore", "retained"),
     )
 

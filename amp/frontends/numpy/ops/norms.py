@@ -95,11 +95,11 @@ def _moments(x: Array, groups: int) -> tuple[Array, Array]:
     # One pass about a rough mean; about zero, the variance of far-off data would cancel away in fp32.
     rough = widened(x[:, :: max(1, x.shape[1] // 8) | 1])
     centre = (rough.sum(1) / max(1, rough.shape[1])).astype(rough.dtype)
-    sums, squares = kernels.channel_sums(x, None, centre)
-    own_mean = centre + sums / x.shape[1]
+    (sums, squares), count = kernels.channel_sums(x, None, centre), max(1, x.shape[1])
+    own_mean = centre + sums / count
     mean = _group_mean(own_mean, groups)
     return mean, _group_mean(
-        np.maximum(squares - sums * sums / x.shape[1], 0) / x.shape[1] + (own_mean - mean) ** 2, groups
+        np.maximum(squares - sums * sums / count, 0) / count + (own_mean - mean) ** 2, groups
     )
 
 
@@ -174,7 +174,7 @@ def _batch_norm(
     with np.errstate(all="ignore"):
         if training:
             mean, variance = _moments(values, x.shape[1])
-            if running and not tape.replaying.get():
+            if running and x.size and not tape.replaying.get():
                 _update_running(
                     running, (mean[0], variance[0] * values.shape[1] / (values.shape[1] - 1)), momentum, count
                 )

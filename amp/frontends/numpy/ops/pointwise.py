@@ -68,6 +68,8 @@ def _unary(name: str, *, integers: bool = False) -> Callable[[Any], Any]:
     run = _from_rule(name, integers=integers)
 
     def function(x: Any) -> Any:
+        if x is None:
+            raise TypeError(f"{name} needs an array, a tensor or a number, and got None")
         return run(x)
 
     function.__name__ = function.__qualname__ = name
@@ -78,7 +80,7 @@ def _binary(name: str, *, integers: bool = True) -> Callable[[Any, Any], Any]:
     run = _from_rule(name, integers=integers)
 
     def function(a: Any, b: Any) -> Any:
-        if b is None:
+        if a is None or b is None:
             raise TypeError(f"{name} needs two arrays, tensors or numbers, and got None")
         return run(a, b)
 
