@@ -1,0 +1,78 @@
+"""`amp demo`."""
+
+from __future__ import annotations
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from amp.cli import options
+from amp.cli.terminal import console, print_json, print_table, progress
+from amp.demo.training import Run, load_text, train
+from amp.policy import Policy
+from amp.support.dtypes import SHORT_NAMES, Array
+from amp.support.messages import printable
+
+
+def _train_both(text: Array, policies: dict[str, Policy], steps: int) -> list[Run]:
+    with progress() as bars:
+
+        def run(name: str, policy: Policy) -> Run:
+            bar = bars.add_task(name, total=steps)
+            return train(
+                text,
+                policy,
+                steps,
+                lambda loss: bars.update(bar, advance=1, description=f"{name}, loss {loss:.2f}"),
+            )
+
+        return [run(name, policy) for name, policy in policies.items()]
+
+
+def demo(
+    device: options.Device = None,
+    dtype: options.Dtype = None,
+    level: options.Level = None,
+    white: options.White = None,
+    black: options.Black = None,
+    policy: options.PolicyFile = None,
+    steps: Annotated[int, typer.Option(min=1, help="Training steps in each of the two runs.")] = 400,
+    text: Annotated[
+        Path | None, typer.Option(help="Train on this text file, not on Python's reference.")
+    ] = None,
+    as_json: options.Json = False,
+) -> None:
+    """Train a small byte-level GPT on real text in mixed precision, and again in fp32 to compare."""
+    chosen = options.build_policy(policy, device, dtype, level, white, black)
+    profile = chosen.profile
+    chosen.require_support(profile)
+    name = printable(f"{SHORT_NAMES[chosen.dtype]} {chosen.level} on {profile.name}")
+    mixed, plain = _train_both(load_text(text), {name: chosen, "fp32": Policy("cpu", level="O0")}, steps)
+    gap, emulated = mixed.held_out_loss / plain.held_out_loss - 1, profile.source != "cpu"
+    if as_json:
+        settings = {"device": profile.name, "dtype": chosen.dtype.name, "level": chosen.level, "steps": steps}
+        print_json(
+            {**settings, "emulated": emulated, **asdict(mixed), "fp32": asdict(plain), "loss_gap": gap}
+        )
+        return
+    rows = [
+        (label, f"{run.held_out_loss:.4f}", run.skipped_steps, f"{run.loss_scale:g}", f"{run.step_ms:.1f} ms")
+        for label, run in ((name, mixed), ("fp32", plain))
+    ]
+    print_table(("run", "held-out loss", "skipped steps", "loss scale", "step time"), rows)
+    counts = [
+        (kind, sum(ops.values()), ", ".join(f"{op} {n}" for op, n in ops.items()))
+        for kind, ops in mixed.op_counts.items()
+    ]
+    print_table(("dtype", "ops", "in one forward pass"), counts)
+    console().print(f"After {steps} steps the held-out loss, in nats a byte, is {gap:+.2%} from fp32's.")
+    if emulated:
+        console().print(
+            f"{printable(profile.name)} was emulated on this CPU: its lists and numerics, not its speed."
+        )
+
+
+def register(app: typer.Typer) -> None:
+    app.command()(demo)

@@ -1,0 +1,111 @@
+"""The demo's text, its training loop and its held-out loss."""
+
+from __future__ import annotations
+
+import statistics
+import time
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from amp import nn, optim
+from amp.casting import auto_cast, decorate
+from amp.compat import GradScaler
+from amp.demo.model import BYTES, CONTEXT, ByteGPT
+from amp.frontends import Event, observe
+from amp.frontends.numpy.random import manual_seed
+from amp.frontends.numpy.tape import no_grad
+from amp.nn import functional as F
+from amp.policy import Policy
+from amp.policy.vocabulary import OPS
+from amp.support.dtypes import Array
+from amp.support.files import MEGABYTE, read_text
+
+ROWS, PEAK_RATE = 32, 4e-3
+_SHORTEST, _LONGEST = 10 * (CONTEXT + 1), 256 * MEGABYTE
+_MOST_HELD_OUT_ROWS = 2048
+
+
+@dataclass(frozen=True)
+class Run:
+    held_out_loss: float  # nats a byte
+    skipped_steps: int
+    loss_scale: float
+    step_ms: float  # the median
+    op_counts: dict[str, dict[str, int]]  # of one forward pass: by dtype, then by op
+
+
+def load_text(path: Path | None) -> Array:
+    """The bytes of a text file, or of the language reference that ships with Python."""
+    if path is None:
+        from pydoc_data.topics import topics
+
+        text = "\n".join(topics.values())
+    else:
+        text = read_text(path, "text file", _LONGEST)
+    data = np.frombuffer(text.encode(), np.uint8)
+    if not text.strip() or len(data) < _SHORTEST:
+        problem = f"too short, at {len(data)} bytes" if text.strip() else "empty"
+        raise ValueError(f"text file {path} is {problem}; the demo needs at least {_SHORTEST} bytes")
+    return data
+
+
+def _loss(model: nn.Module, text: Array, starts: Array) -> Any:
+    windows = text[starts[:, None] + np.arange(CONTEXT + 1)]
+    return F.cross_entropy(model(windows[:, :-1]).reshape(-1, BYTES), windows[:, 1:].reshape(-1))
+
+
+def _held_out_loss(model: nn.Module, text: Array, casting: auto_cast) -> float:
+    starts = np.arange(0, len(text) - CONTEXT, CONTEXT)
+    starts = starts[:: -(-len(starts) // _MOST_HELD_OUT_ROWS)]
+    with no_grad(), casting:
+        parts = np.array_split(starts, -(-len(starts) // ROWS))
+        return float(sum(_loss(model, text, part).item() * len(part) for part in parts) / len(starts))
+
+
+def _count_ops(model: nn.Module, text: Array, casting: auto_cast) -> dict[str, dict[str, int]]:
+    counts: dict[str, Counter[str]] = {}
+
+    def count(event: Event) -> None:
+        if OPS[event.op].kind != "view":
+            counts.setdefault(str(event.decision.dtype), Counter())[event.op] += 1
+
+    with no_grad(), casting, observe(count):
+        _loss(model, text, np.zeros(1, np.int64))
+    return {dtype: dict(counts[dtype].most_common()) for dtype in sorted(counts)}
+
+
+def train(text: Array, policy: Policy, steps: int, on_step: Callable[[float], None]) -> Run:
+    """Train on the first nine tenths. Every policy gets the same initial weights and the same batches."""
+    cut = len(text) - len(text) // 10
+    manual_seed(0)
+    model, batches, casting = ByteGPT(), np.random.default_rng(0), auto_cast(policy=policy)
+    optimizer = optim.AdamW(model.parameters(), betas=(0.9, 0.99))
+    decorate(model, optimizer, policy.level, policy.dtype)
+    scaler, seconds = GradScaler(policy.level != "O0"), []
+    for step in range(steps):
+        started = time.perf_counter()
+        optimizer.param_groups[0]["lr"] = PEAK_RATE * min(
+            (step + 1) / (0.1 * steps), (steps - step) / (0.9 * steps)
+        )
+        with casting:
+            loss = _loss(model, text, batches.integers(cut - CONTEXT, size=ROWS))
+        scaler.scale(loss).backward()
+        scaler.unscale_(optimizer)
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        scaler.step(optimizer)
+        scaler.update()
+        optimizer.zero_grad()
+        seconds.append(time.perf_counter() - started)
+        on_step(loss.item())
+    return Run(
+        _held_out_loss(model, text[cut:], casting),
+        scaler.skipped_steps,
+        scaler.get_scale(),
+        1000 * statistics.median(seconds),
+        _count_ops(model, text, casting),
+    )
