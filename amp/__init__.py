@@ -99,13 +99,13 @@ from amp.policy import Decision, Policy, get_device, set_device
 from amp.scaling import check_finite, check_finite_and_unscale
 
 if TYPE_CHECKING:
-    from amp import debugging, distributed, export
+    from amp import debugging, distributed, export, memory
     from amp.distributed import DataParallel
     from amp.memory import memory_optimize, recompute
     from amp.tuning import diagnose, tune
 else:
     # What a training loop does not need is imported on first use.
-    _PACKAGES = ("debugging", "distributed", "export")
+    _PACKAGES = ("debugging", "distributed", "export", "memory")
     _HOMES = {
         "DataParallel": "distributed",
         "memory_optimize": "memory",
@@ -189,6 +189,7 @@ __all__ = [
     "max",
     "maximum",
     "mean",
+    "memory",
     "memory_optimize",
     "min",
     "minimum",

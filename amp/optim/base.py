@@ -56,6 +56,15 @@ class Optimizer(Member):
             moment = state[name] = kernels.cast(moment, _state_dtype(parameter))
         return moment
 
+    def state_bytes(self) -> int:
+        """What the moments take once every parameter has had a step."""
+        return sum(
+            parameter.size * _state_dtype(parameter).itemsize * len(self._moments)
+            for group in self.param_groups
+            for parameter in group["params"]
+            if parameter.requires_grad and group.get("momentum", True)
+        )
+
     def add_param_group(self, param_group: Group) -> None:
         given = param_group["params"]
         group = {

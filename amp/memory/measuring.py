@@ -1,0 +1,161 @@
+"""Measuring one training step: the bytes alive at each op, and what each module's activations cost."""
+
+from __future__ import annotations
+
+import functools
+import tracemalloc
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+from amp.frontends import Event, observe
+from amp.frontends.numpy import random, tape
+from amp.frontends.numpy.tensor import Tensor
+from amp.kernels.memory import POOL, owner
+from amp.memory.planning import Block
+from amp.memory.recomputing import arrays_in
+from amp.nn import Module
+from amp.policy.vocabulary import OPS
+from amp.support.dtypes import Array
+
+# Work is counted, not timed, so that every rank and every run gets the same plan. A core does about this
+# many floating-point operations in the time that it moves one byte.
+_FLOPS_PER_BYTE = 8
+
+
+@dataclass
+class Trace:
+    """Bytes are counted from the start of the step, so they leave out the weights and the batch."""
+
+    demands: list[int] = field(default_factory=list)  # by op: the most alive in its forward or backward
+    blocks: list[Block] = field(default_factory=list)
+    work: float = 0.0  # of the whole forward pass
+    activations: int = 0  # kept for backward when the forward pass ends
+    gradients: int = 0
+    peak: int = 0
+
+
+@contextmanager
+def _undisturbed(model: Module) -> Iterator[None]:
+    """Put the gradients, buffers and random state back afterwards."""
+    gradients = [(parameter, parameter.grad) for parameter in model.parameters()]
+    buffers = [(buffer, buffer.numpy().copy()) for buffer in model.buffers()]
+    state = random.get_state()
+    model.zero_grad()
+    try:
+        yield
+    finally:
+        random.set_state(state)
+        for buffer, values in buffers:
+            if buffer.numpy().tobytes() != values.tobytes():
+                buffer.numpy()[...] = values
+        for parameter, gradient in gradients:
+            parameter.grad = gradient
+
+
+class _Meter:
+    """The pool counts the large buffers, and tracemalloc what NumPy and Python allocate."""
+
+    def __enter__(self) -> _Meter:
+        self._was_tracing = tracemalloc.is_tracing()
+        tracemalloc.start()
+        self._base = 0
+        self._base = self.now()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if not self._was_tracing:
+            tracemalloc.stop()
+
+    def now(self) -> int:
+        """The bytes alive, from which the next peak is measured."""
+        tracemalloc.reset_peak()
+        return POOL.reset_peak() + tracemalloc.get_traced_memory()[0] - self._base
+
+    def peak(self) -> int:
+        return POOL.peak + tracemalloc.get_traced_memory()[1] - self._base
+
+
+class _Recorder:
+    def __init__(self, meter: _Meter, given: list[Array]) -> None:
+        self.meter = meter
+        self.trace = Trace()
+        self.works: list[float] = []
+        self.positions: dict[int, int] = {}
+        self.sizes: list[int] = []  # by buffer
+        self.keepers: dict[int, list[int]] = {}  # by buffer: the ops that keep it
+        self.calls: dict[str, list[tuple[int, int, set[int]]]] = {}  # by module: its ops and input buffers
+        self._numbers: dict[int, tuple[weakref.ref[Array], int]] = {}
+        for array in given:
+            self.sizes[self._number(array)] = 0
+
+    def _number(self, array: Array) -> int:
+        memory = owner(array)
+        if id(memory) not in self._numbers or self._numbers[id(memory)][0]() is not memory:
+            self._numbers[id(memory)] = weakref.ref(memory), len(self.sizes)
+            self.sizes.append(memory.nbytes)
+        return self._numbers[id(memory)][1]
+
+    def on_node(self, node: tape.Node) -> None:
+        for array in tape.saved_arrays(node.backward or node.restore):
+            number = self._number(array)
+            if number not in self.keepers:
+                self.trace.activations += self.sizes[number]
+            self.keepers.setdefault(number, []).append(len(self.works))
+
+    def on_event(self, event: Event) -> None:
+        peak, demands = self.meter.peak(), self.trace.demands
+        if event.phase == "forward":
+            self.positions[event.call] = len(demands)
+            demands.append(peak)
+            moved = sum(array.nbytes for array in arrays_in((event.inputs, event.outputs)))
+            self.works.append(1 + event.flops + _FLOPS_PER_BYTE * moved * (OPS[event.op].kind != "view"))
+        elif (position := self.positions.get(event.call)) is not None:
+            demands[position] = max(demands[position], peak)
+        self.meter.now()
+
+    def on_module(self, path: str, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        start, inputs = len(self.works), set(map(self._number, arrays_in((args, kwargs))))
+        result = forward(*args, **kwargs)
+        self.calls.setdefault(path, []).append((start, len(self.works), inputs))
+        return result
+
+    def block(self, path: str, start: int, stop: int, inputs: set[int]) -> Block:
+        own = [each for each, ops in self.keepers.items() if start <= ops[0] and ops[-1] < stop]
+        newly_kept = [each for each in inputs if self.keepers.get(each, [-1])[-1] < start]
+        freed = sum(self.sizes[each] for each in own if each not in inputs)
+        saving = freed - sum(self.sizes[each] for each in newly_kept)
+        return Block(path, start, stop, sum(self.works[start:stop]), saving)
+
+
+def measure(model: Module, loss_fn: Callable[[Any, Any], Any], batch: Any) -> Trace:
+    """Run forward and backward once, leaving the model as it was."""
+    spied = {path: module for path, module in model.named_modules() if path and module.call_through is None}
+    given = arrays_in((batch, list(model.parameters()), list(model.buffers())))
+    with _undisturbed(model), _Meter() as meter, tape.grad_mode(True):
+        recorder = _Recorder(meter, given)
+        for path, module in spied.items():
+            module.call_through = functools.partial(recorder.on_module, path)
+        token = tape.collector.set(recorder.on_node)
+        try:
+            with observe(recorder.on_event):
+                loss = loss_fn(model, batch)
+                if not isinstance(loss, Tensor) or loss.size != 1 or not loss.requires_grad:
+                    raise ValueError(f"loss_fn must return a scalar tensor with a gradient, not {loss!r:.80}")
+                loss.backward()
+        finally:
+            tape.collector.reset(token)
+            for module in spied.values():
+                del module.call_through
+        trace = recorder.trace
+        trace.peak = max([*trace.demands, meter.peak()])
+        trace.gradients = sum(
+            each.grad.numpy().nbytes for each in model.parameters() if each.grad is not None
+        )
+    trace.work = sum(recorder.works)
+    # A module that is called twice cannot be recomputed in one place alone.
+    blocks = [recorder.block(path, *calls[0]) for path, calls in recorder.calls.items() if len(calls) == 1]
+    trace.blocks = [block for block in blocks if block.saving > 0]
+    return trace

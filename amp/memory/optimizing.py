@@ -1,0 +1,144 @@
+"""`memory_optimize`: fit a training step into a budget by recomputing blocks."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, fields, replace
+from typing import Any
+
+from amp.memory import planning
+from amp.memory.measuring import Trace, measure
+from amp.memory.recomputing import recompute, require_numpy_frontend
+from amp.nn import Module
+from amp.optim import Optimizer
+from amp.support.messages import printable, warn
+
+# Plans that are tried for real, each under a limit tightened by what the last one missed by.
+_ATTEMPTS = 4
+
+
+@dataclass(frozen=True)
+class MemoryUse:
+    """Bytes. `peak` is the most alive at once, which is not the sum: gradients grow as activations go."""
+
+    weights: int
+    master_weights: int
+    gradients: int
+    optimizer_state: int
+    activations: int
+    peak: int
+
+
+@dataclass(frozen=True)
+class MemoryReport:
+    before: MemoryUse
+    after: MemoryUse
+    recomputed: tuple[str, ...]  # module paths
+    extra_work: float  # as a share of one forward pass
+    budget: int | None
+
+    @property
+    def fits(self) -> bool:
+        """If not, `after.peak` is the smallest budget that can be met."""
+        return self.budget is None or self.after.peak <= self.budget
+
+    def __str__(self) -> str:
+        lines = [f"{'MB':<16}{'before':>10}{'after':>10}"]
+        for name in (field.name for field in fields(MemoryUse)):
+            sizes = "".join(f"{getattr(use, name) / 1e6:>10.1f}" for use in (self.before, self.after))
+            lines.append(f"{name.replace('_', ' '):<16}{sizes}")
+        blocks = printable(", ".join(self.recomputed)) or "nothing"
+        lines.append(f"Recomputes {blocks}: {self.extra_work:.0%} of a forward pass.")
+        if self.budget is not None:
+            verdict = "is met" if self.fits else "cannot be met; this is the smallest peak found"
+            lines.append(f"The budget of {self.budget / 1e6:.1f} MB {verdict}.")
+        return "\n".join(lines)
+
+
+def _recompute_only(model: Module, paths: Collection[str]) -> None:
+    for path, module in model.named_modules():
+        if path in paths:
+            module.call_through = recompute
+        elif module.call_through is recompute:
+            del module.call_through
+
+
+def _resident(model: Module, optimizer: Optimizer | None) -> MemoryUse:
+    weights = sum(tensor.numpy().nbytes for tensor in (*model.parameters(), *model.buffers()))
+    masters = sum(parameter.master.nbytes for parameter in model.parameters() if parameter.master is not None)
+    state = 0 if optimizer is None else optimizer.state_bytes()
+    return MemoryUse(weights, masters, 0, state, 0, weights + masters + state)
+
+
+def _search(
+    plain: Trace, room: float, attempt: Callable[[planning.Plan], Trace]
+) -> tuple[planning.Plan, Trace]:
+    """The first plan that is measured to fit in `room`, else the one with the smallest peak."""
+    tried = {planning.Plan(): plain}
+    floor, limit = planning.smallest_limit(plain.demands, plain.blocks), room
+    for remaining in reversed(range(_ATTEMPTS if plain.peak > room else 0)):
+        limit = max(limit, floor) if remaining else floor
+        plan = planning.cheapest(plain.demands, plain.blocks, int(limit)) or planning.Plan()
+        trace = tried[plan] = tried.get(plan) or attempt(plan)
+        if trace.peak <= room or limit == floor:
+            break
+        limit -= trace.peak - room
+    return min(tried.items(), key=lambda each: (max(each[1].peak, room), each[0].work))
+
+
+def memory_optimize(
+    model: Module,
+    loss_fn: Callable[[Any, Any], Any],
+    batch: Any,
+    budget: float | None = None,
+    *,
+    optimizer: Optimizer | None = None,
+) -> MemoryReport:
+    """Make `model` recompute the blocks that fit a step into `budget` bytes with the least extra work.
+
+    Call it inside the `auto_cast` that you train in. `loss_fn(model, batch)` returns the loss. The budget
+    covers weights, master weights, gradients and activations, and the state of `optimizer` if it is given.
+    With no budget, or one that cannot be met, the model gets the smallest peak. Its weights, buffers,
+    gradients and the random state stay as they were.
+    """
+    require_numpy_frontend(model, "amp.memory_optimize")
+    if not isinstance(model, Module):
+        raise TypeError(f"model must be an amp.nn.Module, not {type(model).__name__}")
+    if budget is not None and (
+        isinstance(budget, bool) or not isinstance(budget, numbers.Real) or not 0 <= budget < math.inf
+    ):
+        raise ValueError(f"budget must be a number of bytes, such as 2e9, or None; not {budget!r}")
+    model = model.unwrapped()
+    resident = _resident(model, optimizer)
+    chosen = tuple(path for path, module in model.named_modules() if module.call_through is recompute)
+
+    def attempt(plan: planning.Plan) -> Trace:
+        _recompute_only(model, plan.paths)
+        return measure(model, loss_fn, batch)
+
+    def use(trace: Trace) -> MemoryUse:
+        return replace(
+            resident,
+            gradients=trace.gradients,
+            activations=trace.activations,
+            peak=resident.peak + trace.peak,
+        )
+
+    try:
+        attempt(planning.Plan())  # the first step also loads kernels and fills caches
+        plain = attempt(planning.Plan())
+        plan, trace = _search(plain, (budget or 0) - resident.peak, attempt)
+        chosen = plan.paths
+    finally:
+        _recompute_only(model, chosen)
+    report = MemoryReport(
+        use(plain), use(trace), chosen, plan.work / plain.work, None if budget is None else int(budget)
+    )
+    if not report.fits:
+        warn(
+            f"a budget of {report.budget:,} bytes cannot be met; the smallest that can is {report.after.peak:,}, "
+            "and the model now uses that. To go lower, shrink the batch or split the model into more modules"
+        )
+    return report

@@ -1,0 +1,122 @@
+"""`recompute`: keep a function's inputs in place of its activations, and run it again in backward.
+
+The tape keeps its nodes and drops only what they hold. The second run hands that back, node for node, so
+gradients are summed in the same order and come out bit for bit the same.
+"""
+
+from __future__ import annotations
+
+import contextvars
+import weakref
+from collections.abc import Callable, Mapping
+from typing import Any, NoReturn, TypeVar
+
+import numpy as np
+
+from amp.frontends import events
+from amp.frontends.numpy import random, tape, writes
+from amp.frontends.numpy.backward import require_unchanged
+from amp.frontends.numpy.storage import Storage
+from amp.frontends.numpy.tape import Node
+from amp.frontends.protocol import find_frontend
+from amp.support.dtypes import Array
+
+Result = TypeVar("Result")
+_inside: contextvars.ContextVar[bool] = contextvars.ContextVar("amp_recomputed", default=False)
+
+
+def arrays_in(nest: Any) -> list[Array]:
+    """Unlike `nests.leaves`, this never consumes an iterator that the function is about to read."""
+    if isinstance(nest, Storage | np.ndarray):
+        return [nest.numpy() if isinstance(nest, Storage) else nest]
+    items = nest.values() if isinstance(nest, Mapping) else nest if isinstance(nest, list | tuple) else ()
+    return [array for item in items for array in arrays_in(item)]
+
+
+def require_numpy_frontend(value: Any, feature: str) -> None:
+    if (frontend := find_frontend(value)) is not None and frontend.name != "numpy":
+        raise TypeError(
+            f"{feature} works on amp.nn models; for PyTorch use torch.utils.checkpoint, "
+            "which recomputes under the forward's policy"
+        )
+
+
+def _diverged() -> NoReturn:
+    raise RuntimeError(
+        "the function given to recompute ran other ops the second time. It must depend only on its "
+        "arguments, its weights and amp's random state, and the model must stay in the same mode"
+    )
+
+
+class _Segment:
+    def __init__(self, run: Callable[[], Any]) -> None:
+        self._run = run
+        self._context = contextvars.copy_context()  # the policy and the module path
+        self._clock = writes.clock
+        self._keys: list[int] = []
+        self._nodes: list[tuple[weakref.ref[Node], tuple[Any, ...]]] = []
+
+    def run_first(self, kept: list[Array]) -> Any:
+        """`kept` holds the inputs, and gains the weights as they are used."""
+        draw, outer = random.source.get(), tape.collector.get()
+
+        def record_key() -> int:
+            self._keys.append(draw())
+            return self._keys[-1]
+
+        def restore() -> None:
+            require_unchanged(kept, self._clock, "recompute")
+            self._restore()
+
+        def strip(node: Node) -> None:
+            self._nodes.append((weakref.ref(node), _signature(node)))
+            kept.extend(parent.numpy() for parent in node.parents if isinstance(parent, Storage))
+            node.backward, node.restore = None, restore
+            if outer is not None:
+                outer(node)
+
+        tokens = random.source.set(record_key), tape.collector.set(strip), _inside.set(True)
+        try:
+            return self._run()
+        finally:
+            for token in tokens:
+                token.var.reset(token)  # type: ignore[arg-type]
+
+    def _run_again(self) -> list[Node]:
+        keys, nodes = self._keys[::-1], list[Node]()
+        random.source.set(lambda: keys.pop() if keys else _diverged())
+        tape.collector.set(nodes.append)
+        tape.replaying.set(True)
+        events.observers.set(())
+        _inside.set(True)
+        self._run()
+        return nodes
+
+    def _restore(self) -> None:
+        twins = self._context.copy().run(self._run_again)
+        if [_signature(twin) for twin in twins] != [signature for _, signature in self._nodes]:
+            _diverged()
+        for twin in twins:
+            if twin.clock != writes.clock:
+                require_unchanged(twin.backward, twin.clock, twin.op)
+        for (reference, _), twin in zip(self._nodes, twins, strict=True):
+            if (node := reference()) is not None and node.restore is not None:
+                node.backward, node.clock, node.restore = twin.backward, twin.clock, None
+
+
+def _signature(node: Node) -> tuple[Any, ...]:
+    return node.op, node.dtype, node.flops, [parent is None for parent in node.parents]
+
+
+def recompute(function: Callable[..., Result], *args: Any, **kwargs: Any) -> Result:
+    """`function(*args, **kwargs)`, keeping none of its activations. Backward runs it again.
+
+    The second run has the first one's policy, module path and dropout masks. It leaves running statistics
+    alone, and observers do not see it. Inside another `recompute` this is a plain call.
+    """
+    for value in (function, *args):
+        require_numpy_frontend(value, "amp.recompute")
+    if _inside.get() or not tape.recording.get():
+        return function(*args, **kwargs)
+    result: Result = _Segment(lambda: function(*args, **kwargs)).run_first(arrays_in((args, kwargs)))
+    return result
