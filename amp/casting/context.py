@@ -71,11 +71,9 @@ class auto_cast:
         self._matched: set[str] = set()
 
     def _open(self, outer: Region | None) -> Region:
-        if self.device is None and outer is not None and outer.profile is not None:
-            profile = outer.profile
-        else:
-            device = self.device or devices.chosen_device()
-            profile = None if device is None else devices.get_profile(device)  # type: ignore[assignment]
+        profile = outer.profile if self.device is None and outer is not None else None
+        if profile is None and (device := self.device or devices.chosen_device()):
+            profile = devices.get_profile(device)
         casts = self.enable and self.policy.level != "O0"
         if casts and profile is not None:
             self.policy.require_support(profile)

@@ -33,7 +33,7 @@ def uncast(dtypes: tuple[DType, ...], reason: str) -> Decision:
 def decide(
     policy: Policy, profile: Profile, op: str, dtypes: tuple[DType, ...], module: str | None
 ) -> Decision:
-    """`dtypes` leaves out scalars, and 0-d values beside arrays. An op outside the vocabulary is on no list."""
+    """`dtypes` leaves out scalars, and 0-d values beside arrays. An unknown op is on no list."""
     info = OPS.get(op) or OpInfo(op)
     if policy.level == "O0":
         return uncast(dtypes, "O0 casts nothing")

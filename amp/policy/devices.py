@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from amp.policy import documents, vocabulary
-from amp.support.dtypes import DType, as_float_dtype, as_low_dtype
-from amp.support.files import PathLike
+from amp.support.dtypes import CASTABLE, DType, as_float_dtype, as_low_dtype
+from amp.support.files import PathLike, read_text
 from amp.support.messages import unknown
 
 _KEYS = (
@@ -48,28 +48,44 @@ def _ops(document: dict[str, Any], key: str) -> frozenset[str]:
     )
 
 
+def _spellings(table: dict[str, Any]) -> dict[DType, str]:
+    """The keys of a table, by the dtype that each spells."""
+    keys: dict[DType, str] = {}
+    for key in table:
+        if (dtype := as_float_dtype(key)) not in CASTABLE:
+            raise ValueError(f"{key!r} always runs exactly, on any device; remove that key")
+        if keys.setdefault(dtype, key) != key:
+            raise ValueError(f"the keys {keys[dtype]!r} and {key!r} name the same dtype; remove one")
+    return keys
+
+
 def _arithmetic(document: dict[str, Any]) -> dict[tuple[str | None, DType], str]:
     by_kind = documents.table(documents.field(document, "arithmetic", dict, {}), ("matmul", "conv"))
     modes: dict[tuple[str | None, DType], str] = {}
     for kind in by_kind:
-        for dtype, spelling in documents.field(by_kind, kind, dict, {}).items():
-            if str(spelling).lower() in ("fp16", "half"):
-                spelling = "float16"
+        by_dtype = documents.field(by_kind, kind, dict, {})
+        for dtype, key in _spellings(by_dtype).items():
+            spelling = "float16" if str(by_dtype[key]).strip().lower() in ("fp16", "half") else by_dtype[key]
             mode = documents.choice("matrix arithmetic", spelling, _ARITHMETICS)
             if mode != "exact":
-                modes[kind, as_float_dtype(dtype)] = mode
+                modes[kind, dtype] = mode
     return modes
 
 
 def _read(path: Path, source: str) -> Profile:
-    with documents.reading(path, "profile file", _KEYS) as document:
+    return _parse(read_text(path, "profile file"), path, source)
+
+
+@functools.lru_cache(maxsize=32)  # by its text: two saves can share a size and a timestamp
+def _parse(text: str, path: Path, source: str) -> Profile:
+    with documents.parsing(text, path, "profile file", _KEYS) as document:
         lists = documents.table(
             documents.field(document, "lists", dict, {}), ("white", "black", "black_at_o2")
         )
         white, black, black_at_o2 = (_ops(lists, key) for key in ("white", "black", "black_at_o2"))
         if both := sorted(white & (black | black_at_o2)):
             raise ValueError(f"{both[0]!r} is on both the white and a black list; remove it from one")
-        dtypes = tuple(map(as_low_dtype, documents.field(document, "dtypes", list, [])))
+        dtypes = tuple(dict.fromkeys(map(as_low_dtype, documents.field(document, "dtypes", list, []))))
         if not dtypes:
             raise ValueError('it names no 16-bit dtype; add dtypes = ["float16"]')
         missing = documents.field(document, "missing_kernels", dict, {})
@@ -86,9 +102,9 @@ def _read(path: Path, source: str) -> Profile:
             white=white,
             black=black,
             black_at_o2=black_at_o2,
-            missing_kernels={as_low_dtype(dtype): _ops(missing, dtype) for dtype in missing},
+            missing_kernels={as_low_dtype(key): _ops(missing, key) for key in _spellings(missing).values()},
             arithmetic=_arithmetic(document),
-            sources={topic.lower(): str(text) for topic, text in sources.items()},
+            sources={topic.lower(): str(source) for topic, source in sources.items()},
         )
 
 
@@ -104,11 +120,6 @@ def _by_name() -> dict[str, Profile]:
     return {name: profile for profile in builtin_profiles() for name in (profile.name, *profile.aliases)}
 
 
-@functools.lru_cache(maxsize=32)
-def _read_unless_unchanged(path: Path, content: bytes) -> Profile:
-    return _read(path, str(path))
-
-
 def is_path(device: str) -> bool:
     return device.lower().endswith(".toml") or os.sep in device or "/" in device
 
@@ -119,7 +130,7 @@ def get_profile(device: PathLike | Profile) -> Profile:
         return device
     if isinstance(device, os.PathLike) or is_path(str(device)):
         path = Path(device).expanduser().resolve()
-        return _read_unless_unchanged(path, documents.fingerprint(path))
+        return _read(path, str(path))
     if type(device).__module__ == "torch":
         return profile_of_location(str(device))
     name = re.sub(r":\d+$", "", str(device).strip().lower()).replace("_", "-")
@@ -148,8 +159,8 @@ def chosen_device() -> str | None:
         return None
     try:
         return get_profile(name).source
-    except ValueError as error:
-        raise ValueError(f"AMP_DEVICE: {error}") from None
+    except (ValueError, OSError) as error:
+        raise type(error)(f"AMP_DEVICE: {error}") from None
 
 
 def get_device() -> str:

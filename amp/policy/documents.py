@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import os
+import re
 import tomllib
+import unicodedata
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from amp.support.files import MEGABYTE, PathLike, read_text
+from amp.support.files import PathLike
 from amp.support.messages import unknown
 
 FORMAT_VERSION = 1
@@ -16,9 +18,8 @@ _TYPE_NAMES = {str: "a string in quotes", list: "a list in brackets", dict: "a t
 
 
 @contextmanager
-def reading(path: PathLike, kind: str, keys: Collection[str]) -> Iterator[dict[str, Any]]:
-    """Yield the file's top table. Any error that the block raises about it names the file."""
-    text = read_text(path, kind)
+def parsing(text: str, path: PathLike, kind: str, keys: Collection[str]) -> Iterator[dict[str, Any]]:
+    """Yield the top table of a file's text. Any error that the block raises about it names the file."""
     try:
         document = {key.lower(): value for key, value in _distinct(tomllib.loads(text)).items()}
         if not document:
@@ -32,20 +33,22 @@ def reading(path: PathLike, kind: str, keys: Collection[str]) -> Iterator[dict[s
             )
         yield table(document, keys)
     except tomllib.TOMLDecodeError as error:
-        raise ValueError(f"{kind} {os.fspath(path)}: not valid TOML: {error}") from None
+        raise ValueError(
+            f"{kind} {os.fspath(path)}: not valid TOML: {error}{_lookalike(text, error)}"
+        ) from None
     except RecursionError:
         raise ValueError(f"{kind} {os.fspath(path)}: brackets are nested too deeply") from None
     except (ValueError, TypeError) as error:
         raise ValueError(f"{kind} {os.fspath(path)}: {error}") from None
+    except OSError as error:  # about another file, which this one names
+        raise type(error)(f"{kind} {os.fspath(path)}: {error}") from None
 
 
-def fingerprint(path: PathLike) -> bytes:
-    """What to key a parsed file on. Its bytes: two saves can share a size and a timestamp."""
-    try:
-        with open(path, "rb") as file:
-            return file.read(MEGABYTE + 1)
-    except OSError:
-        return os.urandom(8)  # no cache entry matches, so `reading` reports the cause
+def _lookalike(text: str, error: tomllib.TOMLDecodeError) -> str:
+    """Text pasted from a web page brings no-break spaces and curly quotes, which nobody sees."""
+    place = re.search(r"line (\d+), column (\d+)", str(error))
+    found = text.split("\n")[int(place[1]) - 1][int(place[2]) - 1 :][:1] if place else ""
+    return "" if found.isascii() else f"; retype the {unicodedata.name(found, 'character').lower()} there"
 
 
 def _distinct(raw: dict[str, Any]) -> dict[str, Any]:
@@ -69,7 +72,7 @@ def field(document: dict[str, Any], key: str, kind: type, default: Any) -> Any:
     if key not in document:
         return default
     if not isinstance(document[key], kind):
-        raise ValueError(f"{key} must be {_TYPE_NAMES[kind]}, not {document[key]!r}")
+        raise ValueError(f"{key} must be {_TYPE_NAMES[kind]}, not {document[key]!r:.80}")
     return document[key]
 
 

@@ -12,8 +12,8 @@ from typing import Any
 from amp.policy import devices, documents, entries, vocabulary
 from amp.policy.decision import Decision, decide
 from amp.policy.devices import Profile
-from amp.support.dtypes import FLOAT32, DType, as_dtype, as_low_dtype
-from amp.support.files import PathLike, write_text
+from amp.support.dtypes import FLOAT16, FLOAT32, LOW, DType, as_dtype, as_float_dtype, as_low_dtype
+from amp.support.files import PathLike, read_text, write_text
 from amp.support.messages import printable
 
 LEVELS = ("O0", "OD", "O1", "O2")
@@ -46,11 +46,14 @@ class Policy:
             raise ValueError(f"{both[0]!r} is on both the custom white and black list; remove it from one")
         if use_promote not in (True, False):
             raise TypeError(f"use_promote must be True or False, not {use_promote!r}")
+        level = documents.choice("level", level, LEVELS)
+        if level == "O0" and as_float_dtype(dtype) not in LOW:
+            dtype = FLOAT16  # nothing is cast, so any float will do
         profile = None if device is None else devices.get_profile(device)
         vars(self).update(
             device=profile and profile.source,
             dtype=as_low_dtype(dtype),
-            level=documents.choice("level", level, LEVELS),
+            level=level,
             custom_white_list=white,
             custom_black_list=black,
             use_promote=bool(use_promote),
@@ -116,15 +119,15 @@ class Policy:
     @staticmethod
     def load(path: PathLike) -> Policy:
         """Read a file that `save` or a person wrote. A profile's path is relative to that file."""
-        return _load(os.fspath(path), Path(path).resolve().parent, documents.fingerprint(path))
+        return _parse(read_text(path, "policy file"), os.fspath(path), Path(path).resolve().parent)
 
 
 @functools.lru_cache(maxsize=32)  # a training loop names the same file on every step
-def _load(path: str, folder: Path, content: bytes) -> Policy:
-    with documents.reading(path, "policy file", [field.name for field in fields(Policy)]) as document:
+def _parse(text: str, path: str, folder: Path) -> Policy:
+    with documents.parsing(text, path, "policy file", [field.name for field in fields(Policy)]) as document:
         device = documents.field(document, "device", str, None)
         if device is not None and devices.is_path(device):
-            device = folder / Path(device).expanduser()
+            device = folder / Path(device.strip().replace("\\", "/")).expanduser()  # as Windows wrote it
         return Policy(
             device,
             documents.field(document, "dtype", str, "float16"),

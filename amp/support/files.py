@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import codecs
 import os
-import shutil
+import stat
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -24,10 +24,7 @@ def read_text(path: PathLike, kind: str, limit: int = MEGABYTE) -> str:
         raise IsADirectoryError(f"{kind} {os.fspath(path)} is a folder; name a file") from None
     if len(raw) > limit:
         raise ValueError(f"{kind} {os.fspath(path)} is over the limit of {limit / MEGABYTE:g} MB")
-    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
-    else:
-        encoding = "utf-8-sig"
+    encoding = "utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
     try:
         text = raw.decode(encoding)
     except UnicodeDecodeError as error:
@@ -44,13 +41,19 @@ def replacing(path: PathLike) -> Iterator[Path]:
         raise FileNotFoundError(f"cannot write {os.fspath(path)}: its folder does not exist; create it first")
     if target.is_dir():
         raise IsADirectoryError(f"cannot write {os.fspath(path)}: it is a folder; name a file")
-    scratch = target.with_name(f".{target.name}.{os.urandom(4).hex()}.tmp")
+    if target.exists() and not target.is_file():  # the move would put a file in place of the pipe or device
+        raise OSError(f"cannot write {os.fspath(path)}: it is not a regular file; name a file")
+    scratch = target.with_name(f".{target.name[:50]}.{os.urandom(4).hex()}.tmp")
     try:
+        scratch.touch(exist_ok=False)
+    except OSError as error:
+        raise type(error)(f"cannot write {os.fspath(path)}: {error.strerror}; choose another place") from None
+    try:
+        mode = (target if target.exists() else scratch).stat().st_mode
         yield scratch
         with open(scratch, "rb+") as file:
             os.fsync(file.fileno())
-        if target.exists():
-            shutil.copymode(target, scratch)
+        scratch.chmod(stat.S_IMODE(mode))  # a writer may have put a private file there
         os.replace(scratch, target)
     finally:
         scratch.unlink(missing_ok=True)

@@ -17,8 +17,12 @@ _warned_under: object = None
 def unknown(kind: str, value: object, choices: Iterable[str], hint: str = "") -> ValueError:
     """The error for a name that is not among `choices`, with the nearest match."""
     by_lower = {choice.lower(): choice for choice in choices}
-    nearest = difflib.get_close_matches(str(value).lower()[:100], by_lower, n=1, cutoff=0.5)
-    parts = [f"unknown {kind} {value!r}" + (f"; did you mean {by_lower[nearest[0]]!r}?" if nearest else ".")]
+    typed = str(value).lower()[:100]
+    close = difflib.get_close_matches(typed, by_lower, n=3, cutoff=0.5)
+    nearest = [choice for choice in close if choice.startswith(typed)] or close  # "bfloat" is no "float"
+    parts = [
+        f"unknown {kind} {value!r:.200}" + (f"; did you mean {by_lower[nearest[0]]!r}?" if nearest else ".")
+    ]
     if not hint or len(by_lower) <= _LONGEST_LISTING:
         parts.append(f"Choose from {', '.join(by_lower.values())}.")
     return ValueError(" ".join([*parts, hint]).strip())

@@ -15,7 +15,8 @@ from amp.support.dtypes import SHORT_NAMES
 _CELLS = {"white": ("white", "green"), "black": ("black", "yellow"), "kernel": ("no kernel", "red")}
 _LEGEND = (
     "white: on a white list, so 16 bits. black: on a black list, so fp32. no kernel: the device has none in "
-    "16 bits, so fp32. follows: on no list, so the widest input. Name an op or one --device for the full reasons."
+    "16 bits, so fp32. follows: on no list, so the widest input. "
+    "Name an op or one --device for the full reasons."
 )
 
 
@@ -24,9 +25,23 @@ def _dtype_name(decision: Decision) -> str:
 
 
 def _cell(decision: Decision) -> Text:
-    return Text(
-        *_CELLS.get(decision.rule, (_dtype_name(decision) if decision.rule == "level" else "follows", "dim"))
-    )
+    unlisted = _dtype_name(decision) if decision.rule == "level" else "follows"
+    return Text(*_CELLS.get(decision.rule, (unlisted, "dim")))
+
+
+def _by_heading(policies: list[Policy]) -> dict[str, Policy]:
+    """An edited copy of a profile may still bear its name; then its path heads the column."""
+    names = {policy.profile.source: policy.profile.name for policy in policies}
+    clashing = {source for source, name in names.items() if list(names.values()).count(name) > 1}
+    sources = [policy.profile.source for policy in policies]
+    return {
+        source if source in clashing else names[source]: policy
+        for source, policy in zip(sources, policies, strict=True)
+    }
+
+
+def _as_json(decision: Decision) -> dict[str, str]:
+    return {"dtype": str(decision.dtype), "rule": decision.rule, "reason": decision.reason}
 
 
 def ops(
@@ -49,24 +64,14 @@ def ops(
 
     base = on(device[0] if device else None)
     everywhere = [profile.name for profile in builtin_profiles() if base.dtype in profile.dtypes]
-    policies = {
-        each.profile.name: each for each in map(on, device or ([base.device] if base.device else everywhere))
-    }
+    policies = _by_heading([on(name) for name in device or ([base.device] if base.device else everywhere)])
     computing = sorted(name for name, info in vocabulary.OPS.items() if info.kind != "view")
     table = {
         op: {name: each.explain(op, each.dtype, module=module) for name, each in policies.items()}
         for op in [op for name in names or computing for op in vocabulary.resolve(name)]
     }
     if as_json:
-        print_json(
-            {
-                op: {
-                    name: {"dtype": str(d.dtype), "rule": d.rule, "reason": d.reason}
-                    for name, d in row.items()
-                }
-                for op, row in table.items()
-            }
-        )
+        print_json({op: {name: _as_json(d) for name, d in row.items()} for op, row in table.items()})
     elif names or len(policies) == 1:
         rows = [(op, name, _dtype_name(d), d.reason) for op, row in table.items() for name, d in row.items()]
         print_table(("op", "device", "runs in", "reason"), rows)

@@ -1,0 +1,91 @@
+"""`amp devices` and `amp ops`."""
+
+import json
+
+import pytest
+from core_helpers import DATA
+from helpers import PROFILES, WITH_BF16
+
+from amp.cli import main
+from amp.policy import get_profile
+
+
+@pytest.fixture
+def command(capsys):
+    def run(*arguments, status=0):
+        with pytest.raises(SystemExit) as stop:
+            main(list(map(str, arguments)))
+        captured = capsys.readouterr()
+        assert stop.value.code == status, captured.err
+        if status:
+            return captured.err
+        return json.loads(captured.out) if "--json" in arguments else captured.out
+
+    return run
+
+
+def row_of(table, first):
+    return next(line.split() for line in table.splitlines() if line.split()[:1] == [first])
+
+
+def test_devices_lists_every_profile_and_says_that_they_are_emulated(command):
+    table = command("devices")
+    assert [name for name in PROFILES if "saturate" in row_of(table, name)] == ["npu-910"]
+    assert "never checked on its hardware" in table
+    described = {each["name"]: each for each in command("devices", "--json")}
+    assert set(described) == set(PROFILES)
+    assert described["npu-a2"]["arithmetic"] == {"fp32 conv": "hf32"}
+
+
+def test_one_device_comes_with_its_sources_and_file(command):
+    table = command("devices", "XPU")
+    assert all(word in table for word in ("Sourced:", "Inferred:", "xpu3.toml"))
+
+
+def test_ops_compares_the_devices(command):
+    table = command("ops")
+    assert row_of(table, "op")[1:] == sorted(PROFILES)
+    assert row_of(table, "einsum")[1:] == ["white"] * 5 + ["no", "kernel"] * 2
+    assert row_of(table, "softmax")[1:] == ["follows"] + ["black"] * 6
+    assert set(command("ops", "mm", "--dtype", "bf16", "--json")["matmul"]) == set(WITH_BF16)
+
+
+def test_ops_gives_reasons_and_options_override_the_policy_file(command):
+    assert "xpu2 has no float16 kernel" in command("ops", "einsum", "--device", "xpu2")
+    file = DATA / "format-1" / "policy.toml"
+    table = command(
+        "ops", "gelu", "linear", "--policy", file, "--white", "gelu", "--module", "lm_head", "--json"
+    )
+    assert [row["example"]["dtype"] for row in table.values()] == ["float32", "float32"]
+    table = command("ops", "gelu", "--policy", file, "--white", "gelu,exp", "--json")
+    assert table["gelu"]["example"]["dtype"] == "bfloat16"
+
+
+def test_an_edited_copy_is_compared_with_the_profile_whose_name_it_kept(command, tmp_path):
+    copy = tmp_path / "mine.toml"
+    copy.write_text(get_profile("xpu2").path.read_text().replace('"einsum", "erf"', '"erf"'))
+    row = command("ops", "einsum", "--device", "xpu2", "--device", copy, "--json")["einsum"]
+    assert [cell["dtype"] for cell in row.values()] == ["float32", "float16"]
+
+
+def test_a_profiles_text_cannot_drive_the_terminal(command, tmp_path):
+    path = tmp_path / "odd.toml"
+    path.write_text('name = "[red]\\u001b[2J"\ndtypes = ["fp16"]')
+    for output in (command("devices", path), command("ops", "--device", path)):
+        assert ("[red]\\x1b[2J" in output, "\x1b" in output) == (True, False)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("devices xpu4", "unknown device 'xpu4'; did you mean"),
+        ("ops geluu", "did you mean 'gelu'"),
+        ("ops --level O3", "unknown level 'O3'"),
+        ("ops --device npu-910 --dtype bf16", "npu-910 has no bfloat16"),
+        ("ops --white exp --black exp", "both"),
+        ("ops --policy absent.toml", "absent.toml does not exist"),
+    ],
+)
+def test_bad_input_exits_2_without_a_traceback(command, arguments, message):
+    error = command(*arguments.split(), status=2)
+    assert (message in error, len(error.splitlines())) == (True, 1)
