@@ -7,6 +7,7 @@ from typing import Any
 from amp.frontends.protocol import by_frontend, frontend_of
 from amp.policy import Policy
 from amp.support.dtypes import CASTABLE, as_float_dtype
+from amp.support.messages import warn
 from amp.support.nests import leaves
 
 
@@ -39,12 +40,24 @@ def decorate(
         master = master_weight is not False
         for frontend, parameters in by_frontend(_lowered_parameters(model_list, excluded)).items():
             frontend.lower_parameters(parameters, policy.dtype, master=master, master_grad=bool(master_grad))
+            if not frontend.all_finite(parameters):
+                _warn_of_overflow(model_list, parameters, policy.dtype.name)
         for optimizer in optimizer_list:
             frontend_of(optimizer).use_master_weights(optimizer)
         if saved_as is not None:
             for model in model_list:
                 frontend_of(model).save_as(model, saved_as)
     return models if optimizers is None else (models, optimizers)
+
+
+def _warn_of_overflow(models: list[Any], lowered: list[Any], dtype: str) -> None:
+    broken = {id(each) for each in lowered if not frontend_of(each).all_finite([each])}
+    names = [name for model in models for name, each in model.named_parameters() if id(each) in broken]
+    warn(
+        f"the weights {names[:5]} hold inf or NaN in {dtype}; if they outgrew its range, "
+        "name their layers in excluded_layers, or use bfloat16",
+        RuntimeWarning,
+    )
 
 
 def _each(given: Any, attribute: str, requirement: str) -> list[Any]:

@@ -118,6 +118,8 @@ class GradScaler(LossScaler):
         """Read this scaler's, Paddle's or PyTorch's state. A bad one changes nothing."""
         if not self._enabled:
             return
+        if not isinstance(state_dict, Mapping):
+            raise TypeError(f"expected what a scaler's state_dict() returns, not {type(state_dict).__name__}")
         if not state_dict:
             raise RuntimeError("the scaler state is empty, so it came from a disabled scaler; do not load it")
         if state_dict.get("format_version", 1) not in range(1, _FORMAT_VERSION + 1):

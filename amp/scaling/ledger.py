@@ -6,8 +6,10 @@ import functools
 from dataclasses import dataclass, field
 from typing import Any
 
+from amp.frontends.numpy.storage import Storage
 from amp.frontends.protocol import Undo, by_frontend, frontend_of
-from amp.policy.status import Latch
+from amp.policy import status
+from amp.policy.status import Latch, StatusFlag
 from amp.scaling.finite import unscale_all
 
 _MIXED = (
@@ -18,6 +20,11 @@ _MIXED = (
 
 def parameters_of(optimizer: Any) -> list[Any]:
     return [parameter for group in getattr(optimizer, "param_groups", ()) for parameter in group["params"]]
+
+
+def _buffer(gradient: Any) -> Any:
+    """What to know a gradient by: two `amp.Tensor`s may wrap one array."""
+    return gradient.numpy() if isinstance(gradient, Storage) else gradient
 
 
 @dataclass
@@ -33,9 +40,11 @@ class Verdict:
 
 @dataclass
 class Ledger:
-    factor: float | None = None  # fixed by the first `scale()`, whatever is set or loaded afterwards
+    factor: float | None = None  # what `scale()` multiplied by
+    settled: bool = False  # whether a gradient bears the factor, which then outlasts a scale set or loaded
     latch: Latch = field(default_factory=Latch)
     listens: bool = False  # whether the latch takes the overflows of hand-written gradients
+    earlier_run: StatusFlag | None = field(default_factory=status.latest.get)  # none of this iteration's
     verdicts: dict[int, Verdict] = field(default_factory=dict)
     _unscaled: dict[int, Any] = field(default_factory=dict)
     _mixed: set[int] = field(default_factory=set)
@@ -43,7 +52,7 @@ class Ledger:
     _watches: list[Undo] = field(default_factory=list)
 
     def unscale_parameters(self, parameters: list[Any], scale: float) -> bool:
-        if any(id(parameter.grad) in self._mixed for parameter in parameters):
+        if self._mixed and any(id(_buffer(parameter.grad)) in self._mixed for parameter in parameters):
             raise RuntimeError(_MIXED)
         groups = by_frontend(parameters).items()
         return self.unscale(
@@ -52,18 +61,28 @@ class Ledger:
 
     def unscale(self, gradients: list[Any], scale: float) -> bool:
         """Unscale each gradient once, even if two optimizers share it."""
-        fresh = {id(each): each for each in gradients if id(each) not in self._unscaled}
-        shared = by_frontend(each for each in gradients if id(each) not in fresh)
+        buffers = list(map(_buffer, gradients))
+        fresh = {id(each): each for each in buffers if id(each) not in self._unscaled}
+        shared = by_frontend(each for each in buffers if id(each) not in fresh)
         finite = unscale_all(fresh.values(), scale)
         self._unscaled.update(fresh)
         return finite and all(frontend.all_finite(group) for frontend, group in shared.items())
+
+    def has_unscaled(self, gradients: list[Any]) -> bool:
+        return bool(gradients) and all(id(_buffer(each)) in self._unscaled for each in gradients)
 
     def record(self, verdict: Verdict) -> None:
         self.verdicts[id(verdict.owner)] = verdict
         self._unwatched.append(verdict)
 
-    def before_backward(self) -> Latch:
+    def before_backward(self, factor: float) -> Latch:
         """Watch the gradients that are already unscaled: a scaled backward must not add to them unnoticed."""
+        if self.settled and factor != self.factor:
+            raise RuntimeError(
+                f"this loss was scaled by {factor:g}, but this iteration's gradients by {self.factor:g}; "
+                "call scaler.scale(loss) after the update() that moved the scale"
+            )
+        self.factor, self.settled = factor, True
         while self._unwatched:
             verdict = self._unwatched.pop()
             for parameter in parameters_of(verdict.owner):
@@ -74,8 +93,8 @@ class Ledger:
 
     def _touch(self, verdict: Verdict, parameter: Any) -> None:
         verdict.touched = True
-        if id(parameter.grad) in self._unscaled:
-            self._mixed.add(id(parameter.grad))
+        if (key := id(_buffer(parameter.grad))) in self._unscaled:
+            self._mixed.add(key)
 
     def refuse_backward_since(self, verdict: Verdict) -> None:
         if verdict.touched:

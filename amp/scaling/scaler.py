@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -20,6 +21,7 @@ from amp.support.nests import leaves, map_leaves
 
 # Skips in a row, at a scale that cannot drop, before the user is told.
 _PATIENCE = 10
+_TWICE = "unscale_() or step() has already unscaled these gradients; call update() first"
 _reduce_flags: Callable[[list[bool]], list[bool]] = list
 
 
@@ -39,6 +41,7 @@ class LossScaler:
         self._device = None if device is None else devices.get_profile(device).source
         self._ledger = Ledger()
         self._last_factor: float | None = None
+        self._last_flagged = False
         self._skipped = False
         self._stuck_steps = 0
 
@@ -62,7 +65,7 @@ class LossScaler:
         verdicts = self._ledger.verdicts.values()
         if not self._rule.dynamic and verdicts and all(verdict.stepped for verdict in verdicts):
             self.update()  # a fixed scale needs no call from the user
-        factor = self._ledger.factor or self._state.scale
+        factor = (self._ledger.settled and self._ledger.factor) or self._state.scale
         scaled = map_leaves(lambda loss: self._scale_one(loss, factor), outputs)
         self._ledger.factor = self._last_factor = factor
         return scaled
@@ -70,13 +73,14 @@ class LossScaler:
     def _scale_one(self, loss: Any, factor: float) -> Any:
         if isinstance(loss, int | float | np.ndarray | np.generic):
             status.listen(self._ledger.latch)
-            self._ledger.listens = True
+            self._ledger.listens = self._ledger.settled = True
         if type(loss) in (int, float):
             return loss * factor
-        return frontend_of(loss).scale(loss, factor, self._before_backward)
+        return frontend_of(loss).scale(loss, factor, functools.partial(self._before_backward, factor))
 
-    def _before_backward(self) -> Latch:
-        return self._ledger.before_backward()
+    def _before_backward(self, factor: float) -> Latch:
+        """The ledger is looked up now: backward may run in a later iteration than `scale()` did."""
+        return self._ledger.before_backward(factor)
 
     def unscale_(self, optimizer: Any) -> bool:
         """Divide the gradients by the scale, in place, and return whether the step may be taken.
@@ -87,9 +91,7 @@ class LossScaler:
             return True
         ledger = self._ledger
         if id(optimizer) in ledger.verdicts:
-            raise RuntimeError(
-                "unscale_() or step() has already unscaled these gradients; call update() first"
-            )
+            raise RuntimeError(_TWICE)
         flagged = ledger.latch.overflowed
         has_optimizer = hasattr(optimizer, "param_groups")
         if has_optimizer:
@@ -97,8 +99,10 @@ class LossScaler:
             finite = not gradients or ledger.unscale_parameters(gradients, self._factor_in_gradients())
         else:
             gradients = list(leaves(optimizer))
+            if ledger.has_unscaled(gradients):
+                raise RuntimeError(_TWICE)
             finite = ledger.unscale(gradients, ledger.factor or self._state.scale)
-            flagged = flagged or (not ledger.listens and not status_is_clean(self._device))
+            flagged = flagged or (not ledger.listens and self._latest_run_overflowed())
         flagged, overflowed, has_gradients = _reduce_flags([flagged, not finite, bool(gradients)])
         ledger.latch.overflowed = flagged  # a status flag does not say whose gradient overflowed
         finite = not (has_gradients and (flagged or overflowed))
@@ -106,14 +110,23 @@ class LossScaler:
         self._skipped = not all(each.finite for each in ledger.verdicts.values())
         return finite
 
+    def _latest_run_overflowed(self) -> bool:
+        """For gradients that never went through `scale()`. Only a device that saturates raises a flag."""
+        flag = status.latest.get()
+        if self._device is None and flag is not None and flag is not self._ledger.earlier_run:
+            return flag.read()
+        return not status_is_clean(self._device)
+
     def _factor_in_gradients(self) -> float:
         if self._ledger.factor is not None:
             return self._ledger.factor
         problem = "scale() was not called since the last update()"
+        way_out = "Call zero_grad(), then scaler.scale(loss).backward()"
+        if self._last_flagged:
+            raise RuntimeError(f"{problem}, and the backward pass before it overflowed. {way_out}")
         if self._last_factor not in (None, self._state.scale):
             raise RuntimeError(
-                f"{problem}, and the scale has changed, so the scale of these gradients is unknown. "
-                "Call zero_grad(), then scaler.scale(loss).backward()"
+                f"{problem}, and the scale has changed, so the scale of these gradients is unknown. {way_out}"
             )
         warn(f"{problem}, yet the gradients are divided by the scale; call scaler.scale(loss).backward()")
         return self._state.scale
@@ -149,6 +162,7 @@ class LossScaler:
         checked = [verdict.finite for verdict in self._ledger.verdicts.values() if verdict.has_gradients]
         if checked:
             self._state = advance(state, self._rule, all(checked))
+            self._last_flagged = self._ledger.latch.overflowed
             self._ledger.close()
             self._ledger = Ledger()
         else:
@@ -174,6 +188,6 @@ class LossScaler:
             )
 
     def __getstate__(self) -> dict[str, Any]:
-        if self._ledger.verdicts:
+        if (ledger := self._ledger).verdicts:
             raise RuntimeError("a scaler cannot be copied between unscale_() or step() and update()")
-        return {**vars(self), "_ledger": Ledger(self._ledger.factor, self._ledger.latch)}
+        return {**vars(self), "_ledger": Ledger(ledger.factor, ledger.settled, ledger.latch)}
