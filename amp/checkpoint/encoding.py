@@ -40,8 +40,8 @@ def _encode(value: Any, path: str, arrays: dict[str, Array]) -> Any:
         return {"tuple" if isinstance(value, tuple) else "list": items}
     if (frontend := find_frontend(value)) is None or not hasattr(value, "shape"):
         raise TypeError(
-            f"cannot save {path or 'the state'}, a {type(value).__name__}: a checkpoint holds arrays, tensors, "
-            "numbers, strings, lists and dicts, and objects with a state_dict() of those"
+            f"cannot save {path or 'the state'}, a {type(value).__name__}: a checkpoint holds arrays, "
+            "tensors, numbers, strings, lists and dicts, and objects with a state_dict() of those"
         )
     while not path or path in arrays or path == "__metadata__":
         path += "_"
@@ -59,17 +59,16 @@ def _decode(node: Any, arrays: Mapping[str, Array]) -> Any:
         return {_decode(key, arrays): _decode(item, arrays) for key, item in node["dict"]}
     if "float" in node:
         return float(node["float"])
-    return (
-        tuple(_decode(item, arrays) for item in node["tuple"])
-        if "tuple" in node
-        else [_decode(item, arrays) for item in node["list"]]
-    )
+    if "tuple" in node:
+        return tuple(_decode(item, arrays) for item in node["tuple"])
+    return [_decode(item, arrays) for item in node["list"]]
 
 
 def _checksum(tree: str, arrays: Mapping[str, Array]) -> str:
     digest = hashlib.sha256(tree.encode())
-    for name in sorted(arrays):
-        digest.update(arrays[name].reshape(-1).view(np.uint8).data)
+    for name, array in sorted(arrays.items()):
+        digest.update(json.dumps([name, array.dtype.name, array.shape]).encode())
+        digest.update(array.reshape(-1).view(np.uint8).data)
     return digest.hexdigest()
 
 
@@ -103,14 +102,16 @@ def read(path: PathLike) -> Any:
             f"checkpoint {name} is truncated, damaged or not a safetensors file ({error}); "
             "copy it again or use an earlier one. Pickled files are never read"
         ) from None
-    if _VERSION not in metadata:
+    if metadata.keys().isdisjoint((_VERSION, _TREE, _CHECKSUM)):
         return arrays
-    if metadata[_VERSION] != str(FORMAT_VERSION):
+    version = metadata.get(_VERSION, "")[:20]
+    if version.isdecimal() and int(version) > FORMAT_VERSION:
         raise ValueError(
-            f"checkpoint {name} has format version {metadata[_VERSION]!r:.20}, newer than this release reads; upgrade amp"
+            f"checkpoint {name} has format version {version}, newer than this release reads "
+            f"({FORMAT_VERSION}); upgrade amp"
         )
     try:
-        if metadata[_CHECKSUM] == _checksum(metadata[_TREE], arrays):
+        if version == str(FORMAT_VERSION) and metadata[_CHECKSUM] == _checksum(metadata[_TREE], arrays):
             return _decode(json.loads(metadata[_TREE]), arrays)
     except (KeyError, TypeError, ValueError, RecursionError):
         pass

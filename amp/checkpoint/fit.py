@@ -1,0 +1,60 @@
+"""Whether a saved state fits an object: what PyTorch would notice half-way through a load, or not at all."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from amp.scaling.ledger import parameters_of
+
+_MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer", "square_avg", "sum")
+
+
+def is_model(target: Any) -> bool:
+    return hasattr(target, "named_parameters")
+
+
+def require_fit(target: Any, state: Any) -> None:
+    if not isinstance(state, Mapping):
+        raise ValueError(f"expected a state dict, and found {type(state).__name__}")
+    if is_model(target):
+        _require_model_fit(target.state_dict(), state)
+    elif hasattr(target, "param_groups"):
+        _require_optimizer_fit(target, state)
+
+
+def _require_shape(key: str, expected: Any, found: Any) -> None:
+    needed, stored = (tuple(each.shape) if hasattr(each, "shape") else None for each in (expected, found))
+    if stored != needed:
+        raise ValueError(f"{key} has shape {stored} in the file, but needs {needed}")
+
+
+def _require_model_fit(own: Mapping[str, Any], state: Mapping[str, Any]) -> None:
+    missing, extra = [key for key in own if key not in state], [key for key in state if key not in own]
+    if nested := [key for key in extra if isinstance(state[key], Mapping)]:
+        raise ValueError(
+            f"the file holds the parts {nested[:8]}; name one, as in into={{{nested[0]!r}: ...}}"
+        )
+    if missing or extra:
+        raise ValueError(f"the file lacks {missing[:5]}, and the model lacks {extra[:5]}")
+    for key, expected in own.items():
+        _require_shape(key, expected, state[key])
+
+
+def _require_optimizer_fit(optimizer: Any, state: Mapping[str, Any]) -> None:
+    if "param_groups" not in state or "state" not in state:
+        raise ValueError("the saved state is not that of an optimizer")
+    # Switches such as `foreach` come and go between releases; numbers tell one algorithm from another.
+    defaults = getattr(optimizer, "defaults", {})
+    settings = {key for key, value in defaults.items() if type(value) in (int, float, tuple)}
+    for group in state["param_groups"]:
+        if missing := sorted(settings - group.keys()):
+            raise ValueError(f"the state lacks {missing}, so it is not that of {type(optimizer).__name__}")
+    keys = [key for group in state["param_groups"] for key in group["params"]]
+    parameters = parameters_of(optimizer)
+    if len(keys) != len(parameters):
+        raise ValueError(f"the state has {len(keys)} parameters, but the optimizer has {len(parameters)}")
+    for key, parameter in zip(keys, parameters, strict=True):
+        for name, moment in state["state"].get(key, {}).items():
+            if name in _MOMENTS and moment is not None:
+                _require_shape(f"{name} of parameter {key}", parameter, moment)
