@@ -17,7 +17,8 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch_models import MODELS, batch
+from torch_models import MODELS
+from workloads import batch
 
 import amp
 

@@ -8,6 +8,12 @@ import numpy as np
 
 NAMES = ("mlp", "cnn", "gpt")
 VOCABULARY, WIDTH, HEADS, CONTEXT = 256, 256, 4, 128
+# So small that hundreds of steps on one batch do not drive the gradients into the subnormals.
+LEARNING_RATE = 1e-5
+LOSS_SCALE = 1024.0
+# Unscaling by this in place, over and over, leaves values ordinary. At exactly 1 PyTorch skips the product.
+BARELY_A_SCALE = 1 + 2.0**-20
+SMALL_OPS = 1000
 
 
 def batch(name: str, scale: float = 1) -> tuple[np.ndarray[Any, Any], np.ndarray[Any, Any]]:
@@ -19,3 +25,27 @@ def batch(name: str, scale: float = 1) -> tuple[np.ndarray[Any, Any], np.ndarray
         return tokens[:, :-1].copy(), tokens[:, 1:].reshape(-1).copy()
     shape = (rows, 784) if name == "mlp" else (rows, 1, 28, 28)
     return random.standard_normal(shape, dtype=np.float32), random.integers(10, size=rows)
+
+
+def weights(name: str) -> dict[str, np.ndarray[Any, Any]]:
+    """The state that every contender starts from."""
+    from amp_models import MODELS
+
+    import amp
+
+    amp.manual_seed(0)
+    return MODELS[name]().state_dict()
+
+
+def operands(case: str, shape: tuple[int, ...]) -> list[np.ndarray[Any, Any]]:
+    """fp32 inputs of a kernel: two matrices for an (m, k, n) product, and one array otherwise."""
+    random = np.random.default_rng(0)
+    shapes = [shape[:2], shape[1:]] if case == "gemm" else [shape]
+    return [random.standard_normal(each, dtype=np.float32) for each in shapes]
+
+
+def adamw(weight: Any, gradient: Any, mean: Any, square: Any, count: Any) -> tuple[Any, Any, Any]:
+    """PyTorch's default AdamW, for the libraries that bring no optimizer."""
+    mean, square = 0.9 * mean + 0.1 * gradient, 0.999 * square + 0.001 * gradient * gradient
+    change = mean * (LEARNING_RATE / (1 - 0.9**count)) / ((square / (1 - 0.999**count)) ** 0.5 + 1e-8)
+    return weight * (1 - LEARNING_RATE * 0.01) - change, mean, square

@@ -1,0 +1,1 @@
+"""One module per library. `prepare(case, **settings)` returns the function that is timed."""
