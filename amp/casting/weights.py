@@ -40,8 +40,9 @@ def decorate(
         master = master_weight is not False
         for frontend, parameters in by_frontend(_lowered_parameters(model_list, excluded)).items():
             frontend.lower_parameters(parameters, policy.dtype, master=master, master_grad=bool(master_grad))
-            if not frontend.all_finite(parameters):
-                _warn_of_overflow(model_list, parameters, policy.dtype.name)
+            with_values = [each for each in parameters if not getattr(each, "is_meta", False)]
+            if not frontend.all_finite(with_values):
+                _warn_of_overflow(model_list, with_values, policy.dtype.name)
         for optimizer in optimizer_list:
             frontend_of(optimizer).use_master_weights(optimizer)
         if saved_as is not None:

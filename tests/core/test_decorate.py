@@ -106,3 +106,8 @@ def test_a_weight_too_large_for_fp16_is_named_and_not_lost():
     with pytest.warns(RuntimeWarning, match=r"\['1.weight'\] hold inf"):
         amp.decorate(model, level="O2")
     assert model.to("float32")[1].weight.item() == 1e5
+
+
+def test_a_pytorch_model_without_values_can_be_decorated():
+    layer = pytest.importorskip("torch").nn.Linear(2, 2, device="meta")
+    assert str(amp.decorate(layer, level="O2").weight.dtype) == "torch.float16"

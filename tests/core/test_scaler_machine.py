@@ -14,7 +14,6 @@ from hypothesis.stateful import (
     RuleBasedStateMachine,
     initialize,
     invariant,
-    precondition,
     rule,
     run_state_machine_as_test,
 )
@@ -86,6 +85,7 @@ class Training(RuleBasedStateMachine):
             init_scale=START, growth_interval=INTERVAL, min_scale=FLOOR, max_scale=CEILING
         )
         self.objects = {"layers": self.layers, "optimizers": self.optimizers, "scaler": self.scaler}
+        self.save()
 
     def _backward(self, which, x, factor):
         with amp.auto_cast(device=self.device, level=self.level):
@@ -144,7 +144,11 @@ class Training(RuleBasedStateMachine):
         amp.save(self.objects, self.path)
         self.saved = list(self.shadow.weights), self.shadow.scale, self.shadow.streak, self.shadow.skips
 
-    @precondition(lambda self: self.saved)
+    @rule(scale=st.sampled_from([FLOOR, CEILING]))
+    def set_scale(self, scale):
+        self.scaler.set_init_loss_scaling(scale)
+        self.shadow.scale = scale
+
     @rule()
     def load(self):
         """Also in mid-iteration, when the gradients bear another scale than the loaded one."""
