@@ -1,0 +1,56 @@
+"""`amp export`."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from amp.cli import options
+from amp.cli.terminal import complain, print_json
+from amp.policy import documents
+from amp.support.files import write_text
+
+
+def export(
+    policy: Annotated[Path, typer.Argument(help="A policy file, such as `amp tune` writes.")],
+    to: Annotated[
+        str, typer.Option("--to", help="paddle: the arguments of auto_cast. ascend: CANN's modify_mixlist.")
+    ],
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="Write this file in place of standard output.")
+    ] = None,
+    widen: Annotated[
+        bool, typer.Option("--widen", help="Where the target cannot express an entry, keep more ops in fp32.")
+    ] = False,
+    device: options.Device = None,
+    ops_info: Annotated[
+        Path | None, typer.Option(help="For ascend: CANN's aic-<soc>-ops-info.json, with its built-in lists.")
+    ] = None,
+) -> None:
+    """Translate a policy for Paddle or Ascend, as JSON."""
+    from amp.export import to_ascend, to_paddle
+
+    target = documents.choice("target", to, ("paddle", "ascend"))
+    if ops_info is not None and target != "ascend":
+        raise ValueError("--ops-info describes an Ascend chip; leave it out, or use --to ascend")
+    chosen = options.build_policy(policy, device, None, None, None, None)
+    settings, notes = (
+        to_paddle(chosen, widen=widen)
+        if target == "paddle"
+        else to_ascend(chosen, widen=widen, ops_info=ops_info)
+    )
+    if output is None:
+        print_json(settings)
+    elif output.exists() and any(output.samefile(read) for read in (policy, ops_info) if read):
+        raise ValueError(f"{output} is an input of this command and would be lost; name another output file")
+    else:
+        write_text(output, json.dumps(settings, indent=2) + "\n")
+    for note in notes:
+        complain("note", note)
+
+
+def register(app: typer.Typer) -> None:
+    app.command()(export)

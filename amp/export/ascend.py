@@ -1,0 +1,77 @@
+"""A policy as the JSON that CANN's `modify_mixlist` option reads."""
+
+from __future__ import annotations
+
+import json
+import os
+from typing import Any
+
+from amp.casting.context import as_policy
+from amp.export.lists import Behaviour, Translation, behaviour_off_the_lists, plan_for
+from amp.policy import Policy
+from amp.support.files import MEGABYTE, PathLike, read_text
+
+_LISTS = {"black-list": Behaviour.BLACK, "white-list": Behaviour.WHITE}
+_FLAGS = {"true": Behaviour.WHITE, "false": Behaviour.BLACK, "none": Behaviour.FOLLOWS}
+
+
+def _read_built_in(path: PathLike) -> dict[str, Behaviour]:
+    """The class of each op type that has one in CANN's `aic-<soc>-ops-info.json`."""
+    where = f"ops-info file {os.fspath(path)}"
+    try:
+        document = json.loads(read_text(path, "ops-info file", 64 * MEGABYTE))
+    except (json.JSONDecodeError, RecursionError) as error:
+        raise ValueError(f"{where} is not JSON ({error}); pass CANN's aic-<soc>-ops-info.json") from None
+    classes = {}
+    for name, info in document.items() if isinstance(document, dict) else ():
+        if isinstance(info, dict) and (setting := info.get("precision_reduce")) is not None:
+            flag = str(setting.get("flag")).strip().lower() if isinstance(setting, dict) else None
+            if flag not in _FLAGS:
+                raise ValueError(f'{where}: precision_reduce of {name!r} needs a flag of "true" or "false"')
+            classes[name] = _FLAGS[flag]
+    if not classes:
+        raise ValueError(f"{where} gives no op a precision_reduce flag; pass CANN's aic-<soc>-ops-info.json")
+    return classes
+
+
+def to_ascend(
+    policy: Policy | PathLike, *, widen: bool = False, ops_info: PathLike | None = None
+) -> Translation:
+    """Edits that turn CANN's built-in lists into the policy's.
+
+    Those lists vary by chip and release, so every white and black op is named. Taking an op off a list is
+    only legal if it is on it, which takes `ops_info`: the installation's `aic-<soc>-ops-info.json`.
+    An entry that CANN cannot express raises, unless `widen` allows more ops in fp32 in its place.
+    """
+    plan = plan_for(as_policy(policy), "Ascend", widen)
+    built_in = {} if ops_info is None else _read_built_in(ops_info)
+    changes = {
+        name: wanted
+        for name, wanted in sorted(plan.classes.items())
+        if wanted != built_in.get(name, Behaviour.FOLLOWS)
+    }
+    settings: dict[str, Any] = {}
+    for key, colour in _LISTS.items():
+        edits = {
+            "to-remove": [
+                n for n, to in changes.items() if to == Behaviour.FOLLOWS and built_in[n] == colour
+            ],
+            "to-add": [name for name, to in changes.items() if to == colour],
+        }
+        if any(edits.values()):
+            settings[key] = {action: names for action, names in edits.items() if names}
+
+    if ops_info is None and Behaviour.FOLLOWS in plan.classes.values():
+        plan.notes.append(
+            "ops that follow their inputs in the policy keep CANN's built-in class, which may be white or "
+            "black; to make them gray, pass CANN's aic-<soc>-ops-info.json as --ops-info"
+        )
+    if plan.policy.level == "O0":
+        plan.notes.append("no op runs in 16 bits: precision_mode=must_keep_origin_dtype says so with no list")
+    else:
+        if behaviour_off_the_lists(plan.policy) != Behaviour.FOLLOWS:
+            plan.notes.append(
+                "CANN has no levels, so op types that this file omits keep their built-in class"
+            )
+        plan.notes.append(f"the file takes effect with precision_mode_v2=mixed_{plan.policy.dtype.name}")
+    return Translation(settings, plan.notes)

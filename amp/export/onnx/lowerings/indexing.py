@@ -1,0 +1,117 @@
+"""Ops that move values: views, joins, padding, and reading and writing by index."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from amp.export.onnx.graph import BOOL, INT64, Value
+from amp.export.onnx.lowerings.table import Call, lowers
+
+Key = tuple[Any, ...]
+_WHOLE = slice(None)
+
+lowers("cast", "copy", roles="i")(lambda call, x, to=None: x)  # every result is cast to its own dtype
+lowers("reshape", roles="i")(lambda call, x, shape: x.reshape(call.shape))
+lowers("transpose", roles="i")(lambda call, x, dims: call("Transpose", x, perm=dims) if dims else x)
+lowers("expand", roles="i")(lambda call, x, shape: call("Expand", x, list(shape)))
+lowers("concat", native=True)(lambda call, *parts, dim: call("Concat", *parts, axis=dim))
+lowers("stack", native=True)(
+    lambda call, *parts, dim: call("Concat", *(call("Unsqueeze", x, [dim]) for x in parts), axis=dim)
+)
+lowers("embedding", roles="vi", native=True)(
+    lambda call, table, indices, padding_idx: call("Gather", table, indices.to(INT64))
+)
+lowers("gather", roles="vi", native=True)(
+    lambda call, x, indices, dim: call("GatherElements", x, indices.to(INT64), axis=dim)
+)
+
+
+@lowers("pad", native=True)
+def _pad(call: Call, x: Value, widths: tuple[tuple[int, int], ...], value: float) -> Value:
+    return call("Pad", x, [pair[side] for side in (0, 1) for pair in widths], value)
+
+
+@lowers("scatter", roles="vvi", native=True)
+def _scatter(call: Call, x: Value, source: Value, indices: Value, dim: int) -> Value:
+    shape = list(indices.shape)
+    updates = (
+        call("Slice", source, [0] * len(shape), shape) if source.shape else call("Expand", source, shape)
+    )
+    return call("ScatterElements", x, indices.to(INT64), updates, axis=dim)
+
+
+def _one_part_per_axis(call: Call, shape: tuple[int, ...], key: Key) -> tuple[list[Any], list[int]]:
+    """Slices and int64 values only, and the shape with the axes that None adds."""
+    key = tuple(
+        part if part is None or part is ... or isinstance(part, slice | Value) else call.graph.constant(part)
+        for part in key
+    )
+    masks = [part for part in key if isinstance(part, Value) and part.dtype == BOOL]
+    if not all(mask.shape for mask in masks):
+        raise NotImplementedError("the op 'index' has no lowering for a single True or False; use amp.where")
+    named = sum(part is not None and part is not ... for part in key) + sum(len(m.shape) - 1 for m in masks)
+    parts: list[Any] = []
+    sizes = list(shape)
+    for part in key:
+        if part is None:
+            sizes.insert(len(parts), 1)
+            parts.append(_WHOLE)
+        elif part is ...:
+            parts += [_WHOLE] * (len(shape) - named)
+        elif isinstance(part, slice):
+            parts.append(part)
+        elif part.dtype != BOOL:
+            parts.append(part.to(INT64))
+        elif part.constant is not None:
+            parts += [call.graph.constant(each, INT64) for each in part.constant.nonzero()]
+        else:
+            found = call("NonZero", part)
+            rows = (call("Gather", found, call.graph.constant(row)) for row in range(len(part.shape)))
+            parts += [Value(call.graph, row.name, INT64, (-1,)) for row in rows]
+    return parts, sizes
+
+
+def _sliced(call: Call, x: Value, parts: list[Any], sizes: list[int]) -> tuple[Value, list[int]]:
+    spans = {
+        axis: range(sizes[axis])[part]
+        for axis, part in enumerate(parts)
+        if isinstance(part, slice) and part != _WHOLE
+    }
+    if spans:
+        taken = [span or range(0) for span in spans.values()]
+        # To ONNX a stop of -1 is the last element, not the place before the first.
+        stops = [span.stop if span.stop >= 0 else -(2**62) for span in taken]
+        x = call(
+            "Slice", x, [span.start for span in taken], stops, list(spans), [span.step for span in taken]
+        )
+    return x, [len(spans[axis]) if axis in spans else size for axis, size in enumerate(sizes)]
+
+
+@lowers("index", roles="i")
+def _index(call: Call, x: Value, key: Key) -> Value:
+    parts, sizes = _one_part_per_axis(call, x.shape, key)
+    x, sizes = _sliced(call, x if len(sizes) == len(x.shape) else x.reshape(sizes), parts, sizes)
+    axes = [axis for axis, part in enumerate(parts) if isinstance(part, Value)]
+    if not axes:
+        return x
+    # NumPy puts the indexed axes' result in their place if they are neighbours in the key, else first.
+    places = [i for i, part in enumerate(key) if not (part is None or part is ... or isinstance(part, slice))]
+    place = axes[0] if places[-1] - places[0] < len(places) else 0
+    if len(axes) == 1:
+        return call("Gather", x, parts[place], axis=place)
+    others = [axis for axis in range(len(sizes)) if axis not in axes]
+    position: Any = 0
+    for axis in axes:
+        position = position * sizes[axis] + call("Mod", parts[axis], sizes[axis])
+    kept, merged = [sizes[axis] for axis in others], math.prod(sizes[axis] for axis in axes)
+    x = call("Transpose", x, perm=[*others[:place], *axes, *others[place:]])
+    return call("Gather", x.reshape([*kept[:place], merged, *kept[place:]]), position, axis=place)
+
+
+@lowers("index_put", native=True)
+def _index_put(call: Call, x: Value, values: Value, key: Key) -> Value:
+    numbered = call("Range", call.graph.constant(0, INT64), math.prod(x.shape), 1)
+    positions = _index(call, numbered.reshape(x.shape), key)
+    updates = call("Expand", values, call("Shape", positions)).reshape([-1])
+    return call("ScatterElements", x.reshape([-1]), positions.reshape([-1]), updates).reshape(x.shape)

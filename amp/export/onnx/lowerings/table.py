@@ -1,0 +1,75 @@
+"""The table from op to ONNX nodes, and the casts that go around every entry."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from amp.export.onnx.graph import BOOL, Graph, Value
+from amp.frontends import Event
+from amp.frontends.numpy.dispatch import INDEX, VALUE
+from amp.support.dtypes import FLOAT32, FLOAT64, FLOATS, LOW, Array, DType
+
+
+@dataclass(frozen=True)
+class Call:
+    """What a lowering is told. Calling it adds a node."""
+
+    graph: Graph
+    dtype: DType | None  # the policy's decision
+    shape: tuple[int, ...]  # of the result
+
+    def __call__(self, op_type: str, *inputs: Any, **attributes: Any) -> Value:
+        return self.graph.node(op_type, *inputs, **attributes)
+
+
+Build = TypeVar("Build", bound=Callable[..., Value])
+
+
+class Lowering(NamedTuple):
+    build: Callable[..., Value]  # (call, *operands, **options)
+    roles: str  # as in the dispatcher: a value is rounded to the decision, a weight is not, an index is left
+    # Whether the nodes round once at most, and so can run in 16 bits. The others get their rounded operands
+    # widened to fp32, and round the result, as our kernels do.
+    native: bool
+
+
+TABLE: dict[str, Lowering] = {}
+
+
+def lowers(*ops: str, roles: str = VALUE, native: bool = False) -> Callable[[Build], Build]:
+    def register(build: Build) -> Build:
+        TABLE.update(dict.fromkeys(ops, Lowering(build, roles, native)))
+        return build
+
+    return register
+
+
+def _fits(value: Value, dtype: DType) -> bool:
+    """Whether `dtype` holds the value exactly. fp16 does not hold the factor of `h * 65536.0`."""
+    if value.constant is None or value.shape:
+        return value.dtype in (dtype, BOOL)
+    with np.errstate(over="ignore"):
+        return bool(value.constant.astype(dtype).astype(FLOAT64) == value.constant.astype(FLOAT64))
+
+
+def lower(graph: Graph, event: Event, operands: list[Any], options: dict[str, Any], result: Array) -> Value:
+    if event.op not in TABLE:
+        raise NotImplementedError(f"the op {event.op!r} has no lowering; write it with built-in ops")
+    build, roles, native = TABLE[event.op]
+    roles, dtype = roles.ljust(len(operands), roles[-1]), result.dtype
+    cast: dict[int, Value] = {}
+    for place, (operand, role) in enumerate(zip(operands, roles, strict=False)):
+        if operand is not None and role != INDEX:
+            value = operand if isinstance(operand, Value) else graph.constant(operand)
+            lowered = role == VALUE and value.shape and value.dtype in FLOATS and dtype in LOW
+            cast[place] = value.to(dtype) if lowered else value
+    widened = dtype in LOW and not (native and all(_fits(value, dtype) for value in cast.values()))
+    prepared = [
+        cast[place].to(FLOAT32 if widened else dtype) if place in cast else operand
+        for place, operand in enumerate(operands)
+    ]
+    return build(Call(graph, event.decision.dtype, result.shape), *prepared, **options).to(dtype)

@@ -1,0 +1,159 @@
+"""`amp export`: each target's own rules, applied to what we write, must give the policy's behaviour."""
+
+import csv
+import json
+from pathlib import Path
+
+import pytest
+from helpers import FP32, TARGETS
+
+from amp import Policy
+from amp.cli import main
+from amp.export import to_ascend, to_paddle
+from amp.export.lists import table
+from amp.policy.vocabulary import OPS
+
+PADDLE = json.loads(Path(__file__).with_name("paddle-lists.json").read_text())
+with open(Path(__file__).parents[1] / "data" / "op-facts.csv") as file:
+    FACTS = list(csv.DictReader(file))
+LEVELS = [("OD", True), ("O1", True), ("O2", True), ("O2", False)]
+
+
+def in_paddle(settings, name):
+    """What Paddle 3.3.1 does to an op under these arguments."""
+    assert not set(settings["custom_white_list"]) & set(settings["custom_black_list"])
+    for colour in ("white", "black"):
+        if name in settings[f"custom_{colour}_list"]:
+            return colour
+    for colour in ("white", "black"):
+        if name in PADDLE[f"{colour} {settings['dtype']} {settings['level']}"]:
+            return colour
+    usual = {("OD", True): "black", ("O2", False): "white"}
+    return usual.get((settings["level"], settings["use_promote"]), "follows")
+
+
+def in_policy(policy, op):
+    lowered = [policy.explain(op, given).dtype != FP32 for given in (FP32, policy.dtype)]
+    return ["black", "follows", "white"][sum(lowered)]
+
+
+def run(capsys, *arguments):
+    with pytest.raises(SystemExit) as stop:
+        main(["export", *map(str, arguments)])
+    return stop.value.code, *capsys.readouterr()
+
+
+@pytest.fixture
+def saved(tmp_path):
+    Policy("npu", custom_black_list={"gelu"}).save(tmp_path / "policy.toml")
+    return tmp_path / "policy.toml"
+
+
+def test_paddle_names_are_ones_that_paddle_is_known_to_match():
+    known = {row["paddle_name"] for row in FACTS} | {"depthwise_conv2d", "elementwise_pow"}
+    known.update(*(names for key, names in PADDLE.items() if key != "source"))
+    names = table("paddle")["names"]
+    assert {name for each in names.values() for name in each} <= known
+    assert all(row["paddle_name"] in names[row["op"]] for row in FACTS if row["paddle_name"])
+    assert names.keys() | table("ascend")["names"].keys() <= OPS.keys()
+
+
+@pytest.mark.parametrize(("device", "dtype"), TARGETS)
+@pytest.mark.parametrize(("level", "promote"), LEVELS)
+def test_targets_do_what_the_policy_does_or_say_that_they_are_safer(device, dtype, level, promote):
+    policy = Policy(device, dtype, level, {"softmax"}, {"gelu"}, promote)
+    paddle, ascend = to_paddle(policy), to_ascend(policy)
+    added = {n: key[:5] for key, edits in ascend.settings.items() for n in edits["to-add"]}
+    for target, notes, actual in (
+        ("paddle", paddle.notes, lambda name: in_paddle(paddle.settings, name)),
+        ("ascend", ascend.notes, lambda name: added.get(name, "follows")),
+    ):
+        for op, names in table(target)["names"].items():
+            for name in names:
+                if actual(name) != in_policy(policy, op):
+                    assert actual(name) == "black", (target, op, name)
+                    assert name in " ".join(notes), (target, op, name)
+
+
+def test_the_profiles_own_lists_are_carried_over():
+    settings = to_paddle(Policy("gpu", custom_black_list={"add", "attention"})).settings
+    assert {"elementwise_add", "flash_attn", "log1p", "rms_norm", "p_norm"} <= set(
+        settings["custom_black_list"]
+    )
+    assert "conv2d_transpose" in settings["custom_white_list"]
+    assert "exp" not in settings["custom_black_list"]  # Paddle has it there already
+
+
+@pytest.mark.parametrize("export", [to_paddle, to_ascend])
+@pytest.mark.parametrize(
+    ("lists", "widened"),
+    [
+        ({"custom_black_list": {"gelu@blocks.3"}}, {"custom_black_list": {"gelu"}}),
+        ({"custom_black_list": {"gelu@a"}, "custom_white_list": {"gelu"}}, {"custom_black_list": {"gelu"}}),
+        ({"custom_black_list": {"linear@head"}}, {"custom_black_list": {"linear", "matmul"}}),
+        ({"custom_black_list": {"conv1d"}}, {"custom_black_list": {"conv1d", "conv2d"}}),
+        ({"custom_black_list": {"*@head"}}, {"level": "O0"}),
+        ({"custom_white_list": {"softmax@attention"}}, {}),
+        ({"custom_white_list": {"cdist"}}, {}),
+    ],
+)
+def test_an_inexpressible_entry_is_refused_or_widened_towards_fp32(export, lists, widened):
+    (entry,) = lists.get("custom_black_list") or lists["custom_white_list"]
+    with pytest.raises(ValueError, match="--widen") as refusal:
+        export(Policy("gpu", **lists))
+    settings, notes = export(Policy("gpu", **lists), widen=True)
+    assert settings == export(Policy("gpu", **widened)).settings
+    assert entry in str(refusal.value)
+    assert entry in notes[0]
+
+
+def test_a_black_op_with_no_name_is_refused_even_when_widening():
+    with pytest.raises(ValueError, match="'masked_fill' has no known name in Paddle"):
+        to_paddle(Policy(custom_black_list={"masked_fill"}), widen=True)
+
+
+def test_entries_that_change_nothing_need_no_widening():
+    policy = Policy("xpu2", custom_black_list={"exp@head", "reshape"}, custom_white_list={"einsum"})
+    settings, notes = to_paddle(policy)
+    assert settings == to_paddle(Policy("xpu2")).settings
+    assert "'einsum' is exported as black" in " ".join(notes)
+    assert "'reshape' is left out" in " ".join(notes)
+
+
+def test_ascend_edits_its_built_in_lists_when_it_is_shown_them(tmp_path):
+    flags = {"Relu": "true", "Add": "false", "Gelu": "true", "Exp": "false", "MatMul": "true"}
+    info = {name: {"precision_reduce": {"flag": flag}} for name, flag in flags.items()}
+    (tmp_path / "info.json").write_text(json.dumps({**info, "Mul": {}}), "utf-8-sig")
+    settings = to_ascend(Policy("npu", custom_black_list={"gelu"}), ops_info=tmp_path / "info.json").settings
+    assert (settings["white-list"]["to-remove"], settings["black-list"]["to-remove"]) == (["Relu"], ["Add"])
+    added = {*settings["white-list"]["to-add"], *settings["black-list"]["to-add"]}
+    assert added & {*flags, "Mul"} == {"Gelu"}
+
+
+@pytest.mark.parametrize(
+    "text", ["", "[1]", "{}", '{"Add": {"precision_reduce": 3}}', "[" * 100_000], ids=len
+)
+def test_a_bad_ops_info_file_is_named(text, saved, capsys):
+    saved.with_name("info.json").write_text(text)
+    code, out, err = run(capsys, saved, "--to", "ascend", "--ops-info", saved.with_name("info.json"))
+    assert (code, out) == (2, "")
+    assert "info.json" in err
+
+
+@pytest.mark.parametrize(("target", "export"), [("paddle", to_paddle), ("Ascend", to_ascend)])
+def test_the_command_prints_json_or_writes_it(target, export, saved, capsys):
+    code, out, err = run(capsys, saved, "--to", target)
+    assert (code, json.loads(out)) == (0, export(saved).settings)
+    assert err.startswith("note: ")
+    assert run(capsys, saved, "--to", target, "-o", saved.with_name("out.json"))[:2] == (0, "")
+    assert saved.with_name("out.json").read_text() == out
+
+
+def test_the_command_loses_no_file(saved, capsys):
+    Policy(custom_black_list={"gelu@a"}).save(saved)
+    before, output = saved.read_text(), saved.with_name("out.json")
+    output.write_text("old")
+    assert run(capsys, saved, "--to", "paddle", "-o", output)[0] == 2
+    assert run(capsys, saved, "--to", "paddle", "--widen", "-o", saved)[0] == 2
+    assert "did you mean 'paddle'" in run(capsys, saved, "--to", "padle", "-o", output)[2]
+    assert (saved.read_text(), output.read_text()) == (before, "old")
