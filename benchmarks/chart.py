@@ -18,9 +18,11 @@ def draw(steps: dict[str, dict[str, Any]]) -> str:
     unit = (_PANEL - 50) / max(race[label]["speed"] for race in races for label in labels)
     width, height = _LABELS + _PANEL * len(races), _TOP + _ROW * len(labels) + 10
     parts = [
-        f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" font-family="sans-serif" font-size="13">',
+        f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" '
+        'font-family="sans-serif" font-size="13">',
         f'<rect width="{width}" height="{height}" fill="white"/>',
-        f'<text x="10" y="20" font-weight="bold">Training step speed, relative to {next(iter(races[0]))} (higher is better)</text>',
+        f'<text x="10" y="20" font-weight="bold">Training step speed, '
+        f"relative to {next(iter(races[0]))} (higher is better)</text>",
     ]
     for row, label in enumerate(labels):
         y = _TOP + row * _ROW

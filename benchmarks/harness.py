@@ -38,7 +38,8 @@ def cpu_name() -> str:
         for flag in ("avx2", "f16c", "avx512f", "avx512_bf16", "amx_bf16")
         if flag in fields.get("flags", "").split()
     ]
-    return f"{fields['model name']}, family {fields.get('cpu family')} model {fields.get('model')} ({', '.join(units)})"
+    generation = f"family {fields.get('cpu family')} model {fields.get('model')}"
+    return f"{fields['model name']}, {generation} ({', '.join(units)})"
 
 
 def use_threads(threads: int) -> None:

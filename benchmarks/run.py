@@ -119,7 +119,8 @@ def main() -> None:
             print(f"\n{section}: {title}")
             for label, each in timings.items():
                 print(
-                    f"  {label:18}{each.median_ms:11.3f} ms  ±{each.spread / 2:5.1%}  speed {baseline / each.median_ms:6.3f}",
+                    f"  {label:18}{each.median_ms:11.3f} ms  ±{each.spread / 2:5.1%}  speed "
+                    f"{baseline / each.median_ms:6.3f}",
                     flush=True,
                 )
     for label in ("amp fp16", "amp bf16") if "steps" in report else ():

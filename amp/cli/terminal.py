@@ -27,7 +27,8 @@ from amp.support.nests import map_leaves
 
 
 def console(*, stderr: bool = False) -> Console:
-    """Strings stay text: no markup, emoji or highlighting. Into a pipe, lines are not folded at 80 columns."""
+    """Strings stay text: no markup, emoji or highlighting. Into a pipe, lines are not folded at 80
+    columns."""
     made = Console(stderr=stderr, markup=False, emoji=False, highlight=False)
     if not made.is_terminal:
         made.width = max(made.width, 200)

@@ -13,12 +13,11 @@ import numpy as np
 from amp.distributed import buckets
 from amp.distributed.collectives import broadcast
 from amp.distributed.world import Group, gather_json, get_group
-from amp.frontends import events
 from amp.frontends.numpy import backward, tape, writes
+from amp.frontends.numpy.call import Call
 from amp.frontends.numpy.frontend import FRONTEND
 from amp.frontends.numpy.tensor import Tensor
 from amp.nn.module import Module
-from amp.policy.decision import uncast
 from amp.support.dtypes import FLOATS, DType, as_float_dtype
 from amp.support.files import MEGABYTE
 from amp.support.nests import leaves, map_leaves
@@ -149,10 +148,8 @@ class DataParallel(Module):
         if only_on_tape and not tensor.requires_grad:
             return output
         parents = [(tensor._node or tensor) if tensor.requires_grad else None, self._anchor]
-        node = tape.Node(
-            None, lambda gradient: (gradient, np.zeros((), np.float32)), parents, tensor.dtype,
-            uncast((tensor.dtype,), ""), None, None, events.next_call(), writes.clock, 0,
-        )  # fmt: skip
+        call = Call.internal("DataParallel", tensor.dtype, [tensor.requires_grad, True])
+        node = tape.Node(call, lambda gradient: (gradient, np.zeros((), np.float32)), parents, tensor.dtype)
         return tensor._wrap(tensor.numpy(), node)
 
     @contextmanager

@@ -138,7 +138,8 @@ def memory_optimize(
     )
     if not report.fits:
         warn(
-            f"a budget of {report.budget:,} bytes cannot be met; the smallest that can is {report.after.peak:,}, "
+            f"a budget of {report.budget:,} bytes cannot be met; the smallest that can "
+            f"is {report.after.peak:,}, "
             "and the model now uses that. To go lower, shrink the batch or split the model into more modules"
         )
     return report

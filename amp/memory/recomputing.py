@@ -98,14 +98,14 @@ class _Segment:
             _diverged()
         for twin in twins:
             if twin.clock != writes.clock:
-                require_unchanged(twin.backward, twin.clock, twin.op)
+                require_unchanged(twin.backward, twin.clock, twin.call.op)
         for (reference, _), twin in zip(self._nodes, twins, strict=True):
             if (node := reference()) is not None and node.restore is not None:
                 node.backward, node.clock, node.restore = twin.backward, twin.clock, None
 
 
 def _signature(node: Node) -> tuple[Any, ...]:
-    return node.op, node.dtype, node.flops, [parent is None for parent in node.parents]
+    return node.call.op, node.dtype, node.call.flops, node.call.needs
 
 
 def recompute(function: Callable[..., Result], *args: Any, **kwargs: Any) -> Result:

@@ -180,7 +180,8 @@ class Module(Member):
 
     def __repr__(self) -> str:
         children = "".join(f"({name}): {child!r}\n" for name, child in self.named_children())
-        return f"{type(self).__name__}({chr(10) + textwrap.indent(children, '  ') if children else self.extra_repr()})"
+        inside = "\n" + textwrap.indent(children, "  ") if children else self.extra_repr()
+        return f"{type(self).__name__}({inside})"
 
 
 def _most_exact(tensor: Tensor) -> Array:

@@ -83,7 +83,8 @@ class _BatchNorm(_Norm):
     def forward(self, x: Any) -> Any:
         if len(shape_of(x)) not in self._ranks:
             raise ValueError(
-                f"{type(self).__name__} needs {' or '.join(map(str, self._ranks))} axes, not shape {shape_of(x)}"
+                f"{type(self).__name__} needs {' or '.join(map(str, self._ranks))} axes, "
+                f"not shape {shape_of(x)}"
             )
         from_batch = self.training or self.running_mean is None
         statistics = self.running_mean, self.running_var

@@ -75,7 +75,8 @@ class Optimizer(Member):
         for parameter in group["params"]:
             if not isinstance(parameter, Tensor) or not parameter.is_leaf:
                 raise TypeError(
-                    f"amp.optim updates leaf amp.Tensors, not {type(parameter).__name__}; PyTorch models use torch.optim"
+                    f"amp.optim updates leaf amp.Tensors, not {type(parameter).__name__}; "
+                    "PyTorch models use torch.optim"
                 )
         everything = [*self._parameters(), *group["params"]]
         if len(set(map(id, everything))) < len(everything):
@@ -92,22 +93,24 @@ class Optimizer(Member):
         loss = None if closure is None else closure()
         for group in self.param_groups:
             self._validate(group)
-        updates = []
-        for group in self.param_groups:
-            for parameter in group["params"]:
-                if parameter.grad is not None:
-                    weight, master, gradient = (
-                        parameter.numpy(),
-                        getattr(parameter, "master", None),
-                        parameter.grad.numpy(),
-                    )
-                    if FLOAT64 in (weight.dtype, gradient.dtype):
-                        gradient = kernels.cast(gradient, _state_dtype(parameter))
-                    arrays = (weight, gradient, None) if master is None else (master, gradient, weight)
-                    updates.append(kernels.Update(*arrays, *self._plan(parameter, group)))
-                    writes.record(weight)
+        pairs = [(parameter, group) for group in self.param_groups for parameter in group["params"]]
+        updates = [
+            self._update(parameter, parameter.grad, group)
+            for parameter, group in pairs
+            if parameter.grad is not None
+        ]
         kernels.apply_updates(self._kernel, updates)
         return loss
+
+    def _update(self, parameter: Tensor, grad: Tensor, group: Group) -> kernels.Update:
+        weight, gradient, master = parameter.numpy(), grad.numpy(), getattr(parameter, "master", None)
+        if FLOAT64 in (weight.dtype, gradient.dtype):
+            gradient = kernels.cast(gradient, _state_dtype(parameter))
+        moments, settings = self._plan(parameter, group)
+        writes.record(weight)
+        if master is None:
+            return kernels.Update(weight, gradient, None, moments, settings)
+        return kernels.Update(master, gradient, weight, moments, settings)
 
     def state_dict(self) -> dict[str, Any]:
         """Copies of the state and the master weights, by each parameter's position."""

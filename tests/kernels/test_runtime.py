@@ -102,7 +102,8 @@ def test_the_tile_follows_the_vector_unit(width, registers, tile):
 def test_products_are_right_with_the_tiles_of_other_hosts(prelude, environment):
     tests = str(pathlib.Path(__file__).with_name("test_against_oracles.py"))
     arguments = [tests, "-q", "-p", "no:cacheprovider", "-k", "gemm or convolution or attention"]
-    code = f"import pytest\nfrom amp.kernels.native import host\n{prelude}\nraise SystemExit(pytest.main({arguments!r}))"
+    code = f"import pytest\nfrom amp.kernels.native import host\n{prelude}\n"
+    code += f"raise SystemExit(pytest.main({arguments!r}))"
     env = {**os.environ, "NUMBA_BOUNDSCHECK": "1", **environment}
     result = subprocess.run([sys.executable, "-c", code], env=env, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout[-3000:]

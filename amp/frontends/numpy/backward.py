@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextvars
 import heapq
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -13,8 +14,9 @@ import numpy as np
 from amp import kernels
 from amp.frontends import events
 from amp.frontends.numpy import writes
+from amp.frontends.numpy.call import Call
 from amp.frontends.numpy.tape import Node, Patch, saved_arrays
-from amp.kernels import memory
+from amp.kernels import memory, settings
 from amp.kernels.memory import owner
 from amp.kernels.settings import Saturation
 from amp.policy.status import Latch
@@ -31,14 +33,14 @@ def after_backward(callback: Callable[[], None]) -> None:
 def _check(node: Node) -> None:
     if node.backward is None and node.restore is None:
         raise RuntimeError(
-            f"backward has already run through {node.op or 'this loss'} and freed what it kept; "
+            f"backward has already run through {node.call.op} and freed what it kept; "
             "run the forward pass again, or pass retain_graph=True to the first backward()"
         )
     if node.clock != writes.clock:
-        require_unchanged(node.backward, node.clock, node.op)
+        require_unchanged(node.backward, node.clock, node.call.op)
 
 
-def require_unchanged(kept: Any, time: int, user: str | None) -> None:
+def require_unchanged(kept: Any, time: int, user: str) -> None:
     if any(writes.changed_since(array, time) for array in saved_arrays(kept)):
         raise RuntimeError(
             f"a tensor that {user} kept for backward was changed in place afterwards; "
@@ -91,7 +93,9 @@ class _Pass:
         if self.uses[key]:
             return
         if type(target) is Node:
-            heapq.heappush(self.ready, (-target.call, target))  # latest first, so that sums have one order
+            heapq.heappush(
+                self.ready, (-target.call.number, target)
+            )  # latest first, so that sums have one order
         elif key in self.sums:
             target._accumulate(*self.sums.pop(key))
 
@@ -108,17 +112,14 @@ class _Pass:
             tensor._accumulate(gradient, False)
         if node.backward is None and node.restore is not None:
             node.restore()
-        region = node.region
-        if region is not None and region.policy is not None and region.caster().profile.saturates:
+        call = node.call
+        if call.saturates and call.region is not None:
             with Saturation() as saturation:
                 results = self._gradients(node, gradient)
-                self._tell_observers(node, gradient, results, saturation.happened)
-                self._pass_on(node, gradient, results)
-            region.status.after_backward(saturation.happened, self.latches)
+                self._pass_on(node, gradient, results, saturation)
+            call.region.status.after_backward(saturation.happened, self.latches)
         else:
-            results = self._gradients(node, gradient)
-            self._tell_observers(node, gradient, results, False)
-            self._pass_on(node, gradient, results)
+            self._pass_on(node, gradient, self._gradients(node, gradient), None)
 
     def _gradients(self, node: Node, gradient: Array) -> list[Any]:
         assert node.backward is not None
@@ -137,42 +138,29 @@ class _Pass:
             for parent, result in zip(node.parents, results, strict=True)
         ]
 
-    def _pass_on(self, node: Node, gradient: Array, results: Sequence[Any]) -> None:
-        for parent, result in zip(node.parents, results, strict=True):
+    def _pass_on(
+        self, node: Node, gradient: Array, results: list[Any], saturation: Saturation | None
+    ) -> None:
+        arrays = tuple(each.values if type(each) is Patch else each for each in results)
+        if node.call.observed and events.observers.get():
+            saturated = saturation is not None and saturation.happened
+            contextvars.copy_context().run(_announce, node.call, gradient, arrays, saturated)
+        for parent, result, array in zip(node.parents, results, arrays, strict=True):
             if parent is not None:
-                unshared = False
-                if (
-                    type(result) is np.ndarray and type(parent) is not Node
-                ):  # a leaf adopts an array that is its alone
-                    unshared = (
-                        sum(
-                            owner(each) is owner(result)
-                            for each in (gradient, *results)
-                            if type(each) is np.ndarray
-                        )
-                        == 1
-                    )
-                    unshared = unshared and result.flags.carray
-                self.deliver(parent, result, unshared)
+                is_leaf = type(parent) is not Node and array is not None
+                self.deliver(parent, result, is_leaf and _is_unshared(array, (gradient, *arrays)))
 
-    def _tell_observers(self, node: Node, gradient: Array, results: list[Any], saturated: bool) -> None:
-        if node.op is not None and (audience := events.observers.get()):
-            module, policy = node.frame and node.frame.path(node.region), node.region and node.region.policy
-            flops = node.flops * sum(parent is not None for parent in node.parents[:2])
-            outputs = tuple(each.values if isinstance(each, Patch) else each for each in results)
-            event = events.Event(
-                node.op,
-                module,
-                "backward",
-                node.decision,
-                (gradient,),
-                outputs,
-                node.call,
-                policy,
-                flops,
-                saturated,
-            )
-            events.emit(event, audience)
+
+def _announce(call: Call, gradient: Array, results: tuple[Any, ...], saturated: bool) -> None:
+    settings.saturation.set(None)  # what the observers compute does not run on the device
+    call.announce("backward", (gradient,), results, saturated, {})
+
+
+def _is_unshared(array: Array, neighbours: Sequence[Array | None]) -> bool:
+    """Whether a leaf can adopt the array as its gradient, and so spare a copy."""
+    block = owner(array)
+    whole = array.flags.carray and array.size == block.size
+    return whole and sum(each is not None and owner(each) is block for each in neighbours) == 1
 
 
 def backward(root: Any, gradient: Array, retain_graph: bool) -> None:

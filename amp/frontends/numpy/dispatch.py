@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from amp import kernels
 from amp.frontends import events, paths
-from amp.frontends.numpy import tape, writes
+from amp.frontends.numpy import tape
+from amp.frontends.numpy.call import Call
 from amp.frontends.numpy.storage import Storage, as_array
 from amp.frontends.numpy.tape import Backward, Node
 from amp.kernels.settings import Saturation
@@ -27,20 +28,9 @@ INDEX = "i"  # passed as it is
 # The names in the vocabulary that this front end can run.
 REGISTRY: set[str] = set()
 
+_COUNTED = VALUE + MATRIX
 _SCALARS = (bool, int, float, np.generic)
 _outside = functools.lru_cache(maxsize=256)(lambda dtypes: uncast(dtypes, "auto_cast is off"))
-
-
-class Call:
-    """What a definition is told. It returns each gradient in the dtype that it received the operand in."""
-
-    __slots__ = ("arithmetic", "dtype", "flops", "needs")
-
-    def __init__(self, dtype: DType, arithmetic: str | None, needs: Sequence[bool]) -> None:
-        self.dtype = dtype
-        self.arithmetic = arithmetic
-        self.needs = needs  # whether each operand needs a gradient
-        self.flops = 0  # set by matrix products
 
 
 Definition = Callable[..., tuple[Array, Backward | None]]
@@ -62,98 +52,57 @@ class Op:
     def __call__(self, *operands: Any, dtype: object = None, **options: Any) -> Any:
         """Operands may be tensors, arrays, numbers or None. An explicit `dtype` beats the policy."""
         roles = self.roles.ljust(len(operands), self.roles[-1])
-        values: list[Any] = []
-        parents: list[Any] = []
-        counted: list[DType] = []
-        wrapper, tracked, recording = None, False, tape.recording.get()
-        for operand, role in zip(operands, roles):  # noqa: B905
-            parent = None
-            if isinstance(operand, Storage):
-                wrapper, value = operand, operand._array
-                if operand._requires_grad and recording:
-                    parent, tracked = operand._node or operand, True
-            elif operand is None or isinstance(operand, _SCALARS):
-                values.append(operand)
-                parents.append(None)
+        values, parents, needs, counted = list(operands), [None] * len(operands), [False] * len(operands), []
+        tensor, recording = None, tape.recording.get()
+        for position, value in enumerate(operands):
+            if isinstance(value, Storage):
+                if value._requires_grad and recording:
+                    parents[position], needs[position] = value._node or value, True  # type: ignore[call-overload]
+                tensor, value = value, value._array
+            elif value is None or isinstance(value, _SCALARS):
                 continue
             else:
-                value = as_array(operand)
-            if value.ndim and role in "vm":
+                value = as_array(value)
+            values[position] = value
+            if value.ndim and roles[position] in _COUNTED:
                 counted.append(value.dtype)
-            values.append(value)
-            parents.append(parent)
-        dtypes = tuple(counted) if not FLOATS.isdisjoint(counted) else _without_float_arrays(values, roles)
+        dtypes = _without_float_arrays(values, roles) if FLOATS.isdisjoint(counted) else tuple(counted)
 
-        region, frame = active.current.get(), paths.running.get()
-        saturates = False
+        region, frame, saturates = active.current.get(), paths.running.get(), False
         if region is None or region.policy is None:
-            decision, casting = _outside(dtypes), None
+            decision = _outside(dtypes)
         else:
-            caster, casting = region.caster(), region
+            caster = region.caster()
             decision = region.decide(
                 self.name, dtypes, frame.path(region) if caster.scoped and frame else None
             )
             saturates = caster.profile.saturates
         if dtype is not None:
             decision = uncast((as_float_dtype(dtype),), "the call names its dtype")
-        target = decision.dtype if decision.dtype is not None else self._integer_dtype(values, roles)
-        call = Call(target, decision.arithmetic, [parent is not None for parent in parents])
+        target = self._integer_dtype(values, roles) if decision.dtype is None else decision.dtype
+        call = Call(self.name, target, needs, decision, region, frame, events.next_call(), saturates)
 
-        saturated = False
-        if saturates and region is not None:
+        if saturates:
             with Saturation() as saturation:
                 result, backward = self._run(call, values, parents, roles, options)
-            saturated = saturation.happened
-            if not tape.replaying.get():
-                module = frame.path(region) if frame and saturated else None
-                region.status.after_forward(saturated, self.name, module, caster.profile.name)
+            _report(call, saturation.happened)
         else:
             result, backward = self._run(call, values, parents, roles, options)
 
-        number = events.next_call()
         output: Any = result
-        if wrapper is not None:
-            node = None
-            if tracked and backward is not None:
-                node = Node(
-                    self.name,
-                    backward,
-                    parents,
-                    result.dtype,
-                    decision,
-                    region,
-                    frame,
-                    number,
-                    writes.clock,
-                    call.flops,
-                )
-                if (collect := tape.collector.get()) is not None:
-                    collect(node)
-            output = wrapper._wrap(result, node)
-            if self.view and isinstance(operands[0], Storage) and result.base is not None:
-                operands[0]._share_with(output)
-        if audience := events.observers.get():
-            module, policy = frame and frame.path(region), casting and casting.policy
-            event = events.Event(
-                self.name,
-                module,
-                "forward",
-                decision,
-                operands,
-                (output,),
-                number,
-                policy,
-                call.flops,
-                saturated,
-                options,
-            )
-            events.emit(event, audience)
+        if tensor is not None:
+            node = Node(call, backward, parents, result.dtype) if backward and True in needs else None
+            if node is not None and (collect := tape.collector.get()) is not None:
+                collect(node)
+            output = tensor._wrap(result, node)
+            if self.view and result.base is not None:
+                tensor._share_with(output)
+        if events.observers.get():
+            call.announce("forward", operands, (output,), saturates and saturation.happened, options)
         return output
 
     def _integer_dtype(self, values: list[Any], roles: str) -> DType:
-        counted = [
-            value for value, role in zip(values, roles, strict=False) if role in "vm" and value is not None
-        ]
+        counted = _counted(values, roles)
         if not self.integers or any(isinstance(value, float | np.floating) for value in counted):
             return FLOAT32
         return np.result_type(*counted)
@@ -162,27 +111,30 @@ class Op:
         self, call: Call, values: list[Any], parents: list[Any], roles: str, options: dict[str, Any]
     ) -> tuple[Array, Backward | None]:
         target = call.dtype
-        for position, value in enumerate(values):
-            if (
-                type(value) is np.ndarray
-                and value.dtype != target
-                and roles[position] != INDEX
-                and not self.view
-            ):
+        for position, value in enumerate(() if self.view else values):
+            if type(value) is np.ndarray and value.dtype != target and (role := roles[position]) != INDEX:
                 # What an op made would be kept for backward, so it is worth a copy that halves it.
-                folds = roles[position] == MATRIX and type(parents[position]) is not Node
-                values[position] = _prepare(value, target, lower=roles[position] != WEIGHT and not folds)
+                folds = role == MATRIX and type(parents[position]) is not Node
+                values[position] = _prepare(value, target, lower=role != WEIGHT and not folds)
         return self.define(call, *values, **options)
+
+
+def _report(call: Call, saturated: bool) -> None:
+    if call.region is not None and not tape.replaying.get():
+        module = call.module if saturated else None
+        call.region.status.after_forward(saturated, call.op, module, call.region.caster().profile.name)
+
+
+def _counted(values: list[Any], roles: str) -> list[Any]:
+    return [
+        value for value, role in zip(values, roles, strict=False) if role in _COUNTED and value is not None
+    ]
 
 
 def _without_float_arrays(values: list[Any], roles: str) -> tuple[DType, ...]:
     """With no float array to defer to, 0-d values count; failing those, NumPy's scalars."""
     for kind in (np.ndarray, np.generic):
-        found = [
-            value.dtype
-            for value, role in zip(values, roles, strict=False)
-            if role in "vm" and isinstance(value, kind)
-        ]
+        found = [value.dtype for value in _counted(values, roles) if isinstance(value, kind)]
         if found:
             return tuple(found)
     return ()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
@@ -10,13 +9,12 @@ from typing import Any
 import numpy as np
 
 from amp import kernels
-from amp.frontends import events
-from amp.frontends.numpy import random, tape, writes
+from amp.frontends.numpy import random, tape
+from amp.frontends.numpy.call import Call
 from amp.frontends.numpy.storage import Storage, as_array
 from amp.frontends.numpy.tensor import Tensor
 from amp.frontends.protocol import Frontend, Undo
 from amp.kernels.memory import owner
-from amp.policy.decision import uncast
 from amp.policy.status import Latch
 from amp.support.dtypes import FLOAT32, FLOATS, LOW, Array, DType, widest
 
@@ -46,13 +44,13 @@ def _writable(tensors: Sequence[Any]) -> list[Array]:
 
 def _distinct(views: list[Array]) -> list[Array]:
     unique = {(np.lib.array_utils.byte_bounds(view), view.shape, view.strides): view for view in views}
-    ordered = sorted(unique)
-    for position, key in enumerate(ordered):
-        for later in itertools.takewhile(
-            lambda other, end=key[0][1]: other[0][0] < end, ordered[position + 1 :]
-        ):  # type: ignore[misc]
-            if np.shares_memory(unique[key], unique[later]):
-                raise ValueError("two arrays overlap, so some values would be unscaled twice; pass copies")
+    reaching: list[tuple[int, Array]] = []
+    for key in sorted(unique):
+        (start, end), view = key[0], unique[key]
+        reaching = [(until, other) for until, other in reaching if until > start]
+        if any(np.shares_memory(view, other) for _, other in reaching):
+            raise ValueError("two arrays overlap, so some values would be unscaled twice; pass copies")
+        reaching.append((end, view))
     return list(unique.values())
 
 
@@ -66,7 +64,8 @@ class NumpyFrontend:
         return lambda: None  # every op already goes through the dispatcher
 
     def dtype(self, tensor: Any) -> DType:
-        return np.dtype(tensor.dtype)
+        dtype: DType = tensor.dtype
+        return dtype
 
     def to_numpy(self, tensor: Any) -> Array:
         return as_array(tensor)
@@ -85,22 +84,11 @@ class NumpyFrontend:
             return scaled
         if not (loss.requires_grad and tape.recording.get()):
             return loss._wrap(scaled)
-        # Under the loss's region, so that a saturating device flags a seed too large for a 16-bit loss.
+        call = Call.internal("loss scaling", wide, [True])
+        if loss._node is not None:  # a saturating device flags a seed that is too large for a 16-bit loss
+            call.region, call.saturates = loss._node.call.region, loss._node.call.saturates
         node = tape.Node(
-            *(
-                None,
-                lambda gradient: (kernels.elementwise("mul", own, gradient, factor),),
-                [loss._node or loss],
-            ),
-            *(
-                wide,
-                uncast((wide,), ""),
-                loss._node and loss._node.region,
-                None,
-                events.next_call(),
-                writes.clock,
-                0,
-            ),
+            call, lambda g: (kernels.elementwise("mul", own, g, factor),), [loss._node or loss], wide
         )
         node.latch = on_backward
         return loss._wrap(scaled, node)
@@ -113,7 +101,8 @@ class NumpyFrontend:
         return kernels.scale_in_place(_writable(tensors), inverse)
 
     def gradients_to_unscale(self, parameters: Sequence[Any]) -> list[Any]:
-        """16-bit gradients become fp32: dividing them in place would flush what the scale was there to save."""
+        """16-bit gradients become fp32: dividing them in place would flush what the scale was there to
+        save."""
         widened: dict[int, tuple[Tensor, Tensor]] = {}
         for parameter in parameters:
             gradient = parameter.grad

@@ -11,11 +11,13 @@ import numpy as np
 from amp.frontends.numpy import ops
 from amp.frontends.numpy.storage import as_array
 
-_SAME_NAME = "add square sqrt reciprocal exp expm1 log log1p log2 log10 sin cos tan sinh cosh tanh maximum minimum matmul"
 _UFUNCS: dict[Any, Callable[..., Any]] = {
-    **{getattr(np, name): getattr(ops, name) for name in _SAME_NAME.split()},
-    **{np.subtract: ops.sub, np.multiply: ops.mul, np.divide: ops.div, np.power: ops.pow},
-    **{np.negative: ops.neg, np.absolute: ops.abs},
+    **{
+        getattr(np, name): getattr(ops, name)
+        for name in ops.__all__
+        if isinstance(getattr(np, name, None), np.ufunc)
+    },
+    **{np.subtract: ops.sub, np.multiply: ops.mul, np.divide: ops.div, np.negative: ops.neg},
     **{ufunc: ops.comparison(ufunc) for ufunc in (np.less, np.less_equal, np.greater, np.greater_equal)},
     **{ufunc: ops.comparison(ufunc) for ufunc in (np.equal, np.not_equal, np.isfinite, np.isnan, np.isinf)},
     **{ufunc: ops.comparison(ufunc) for ufunc in (np.logical_and, np.logical_or, np.logical_not)},

@@ -69,7 +69,7 @@ class Storage:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self._array.shape
+        return tuple(self._array.shape)
 
     @property
     def ndim(self) -> int:
@@ -148,7 +148,8 @@ class Storage:
         """Add this tensor's gradient to `.grad` of every leaf that it depends on."""
         if not self._requires_grad:
             raise RuntimeError(
-                "this tensor has no gradient: none of its inputs requires one, or it was computed under no_grad()"
+                "this tensor has no gradient: none of its inputs requires one, or it was "
+                "computed under no_grad()"
             )
         if gradient is None and self.size != 1:
             raise RuntimeError(

@@ -5,18 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from types import FunctionType
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from amp.policy import Decision
-from amp.policy.active import Region
+from amp.frontends.numpy import writes
+from amp.frontends.numpy.call import Call
+from amp.policy.status import Latch
 from amp.support.dtypes import Array, DType
 from amp.support.resumable import wrap
-
-if TYPE_CHECKING:
-    from amp.frontends.paths import Frame
-    from amp.policy.status import Latch
 
 
 class Patch(NamedTuple):
@@ -32,36 +29,27 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 class Node:
-    """One op's way back. It holds no tensor but the leaves: `backward` closes over just the arrays it needs."""
+    """One op's way back. It holds no tensor but the leaves: `backward` closes over just the arrays it
+    needs."""
 
     __slots__ = (
-        *("__weakref__", "backward", "call", "clock", "decision", "dtype", "flops", "frame", "latch"),
-        *("op", "parents", "region", "restore", "retained"),
+        "__weakref__",
+        "backward",
+        "call",
+        "clock",
+        "dtype",
+        "latch",
+        "parents",
+        "restore",
+        "retained",
     )
 
-    def __init__(
-        self,
-        op: str | None,  # None hides the node from observers
-        backward: Backward,
-        parents: Sequence[Any],  # for each operand its node, the leaf tensor itself, or None
-        dtype: DType,
-        decision: Decision,
-        region: Region | None,
-        frame: Frame | None,
-        call: int,
-        clock: int,
-        flops: int,
-    ) -> None:
-        self.op = op
-        self.backward: Backward | None = backward
-        self.parents = parents
-        self.dtype = dtype
-        self.decision = decision
-        self.region = region
-        self.frame = frame
+    def __init__(self, call: Call, backward: Backward, parents: Sequence[Any], dtype: DType) -> None:
         self.call = call
-        self.clock = clock
-        self.flops = flops
+        self.backward: Backward | None = backward
+        self.parents = parents  # for each operand its node, the leaf tensor itself, or None
+        self.dtype = dtype
+        self.clock = writes.clock
         self.restore: Callable[[], None] | None = None  # brings back a `backward` that was dropped
         self.latch: Callable[[], Latch] | None = None  # set on the node of a scaled loss
         self.retained: Callable[[], Any] | None = None  # a weak reference to a tensor that wants `.grad`

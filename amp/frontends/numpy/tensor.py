@@ -22,7 +22,8 @@ def _converter(dtype: DType) -> Callable[[Any], Any]:
 
 
 class Tensor(Storage):
-    """Wraps an array without copying it. Methods follow PyTorch, and take NumPy's `axis` and `keepdims` too."""
+    """Wraps an array without copying it. Methods follow PyTorch, and take NumPy's `axis` and `keepdims`
+    too."""
 
     __slots__ = ()
 

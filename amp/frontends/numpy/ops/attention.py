@@ -9,7 +9,8 @@ import numpy as np
 
 from amp import kernels
 from amp.frontends.numpy import random
-from amp.frontends.numpy.dispatch import Call, op
+from amp.frontends.numpy.call import Call
+from amp.frontends.numpy.dispatch import op
 from amp.frontends.numpy.ops.common import Result, wide, widened
 from amp.frontends.numpy.ops.pointwise import drop, require_probability
 from amp.support.dtypes import FLOAT32, FLOAT64, FLOATS, Array
@@ -82,7 +83,7 @@ def _unfused(
         if (added := _additive(mask, scores)) is not None:
             logits = logits + widened(added).astype(dtype, copy=False)
         if causal:
-            logits = np.where(np.tri(*scores[-2:], dtype=bool), logits, -np.inf)
+            logits = np.where(np.tri(*scores[-2:], dtype=np.bool_), logits, -np.inf)
         logits = np.broadcast_to(logits, scores)
         blind = np.isneginf(kernels.reduce("max", logits, (logits.ndim - 1,)))
         if not blind.any():
@@ -120,7 +121,8 @@ def _attention(
 ) -> Result:
     if min(q.ndim, k.ndim, v.ndim) < 2 or q.shape[-1] != k.shape[-1] or k.shape[-2] != v.shape[-2]:
         raise ValueError(
-            f"attention needs shapes (..., L, E), (..., S, E) and (..., S, V), not {q.shape}, {k.shape} and {v.shape}"
+            "attention needs shapes (..., L, E), (..., S, E) and (..., S, V), not "
+            f"{q.shape}, {k.shape} and {v.shape}"
         )
     scores = (*kernels.broadcast_shape(q.shape[:-2], k.shape[:-2], v.shape[:-2]), q.shape[-2], k.shape[-2])
     factor = 1 / math.sqrt(max(1, q.shape[-1])) if scale is None else float(scale)

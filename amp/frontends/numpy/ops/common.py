@@ -10,7 +10,8 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from amp import kernels
-from amp.frontends.numpy.dispatch import VALUE, Call, Op
+from amp.frontends.numpy.call import Call
+from amp.frontends.numpy.dispatch import VALUE, Op
 from amp.frontends.numpy.storage import Storage, as_array
 from amp.frontends.numpy.tape import Backward
 from amp.policy import vocabulary

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from amp import kernels
-from amp.frontends.numpy.dispatch import Call, Op
+from amp.frontends.numpy.call import Call
+from amp.frontends.numpy.dispatch import Op
 from amp.frontends.numpy.ops.common import Result, array_like, sizes
 from amp.frontends.numpy.ops.shapes import squeeze, unsqueeze
 from amp.support.dtypes import Array
@@ -49,7 +50,8 @@ def _convolution(name: str, transposed: bool) -> Op:
         )
         if x.shape[1] != inputs or len(weight) % groups or 0 in weight.shape[2:]:
             raise ValueError(
-                f"{name} with a weight of shape {weight.shape} and groups={groups} needs {inputs} input channels, and got shape {x.shape}"
+                f"{name} with a weight of shape {weight.shape} and groups={groups} needs {inputs} input "
+                f"channels, and got shape {x.shape}"
             )
         if bias is not None and np.shape(bias) != (outputs,):
             raise ValueError(f"{name} needs a bias of shape {(outputs,)}, not {np.shape(bias)}")
@@ -61,7 +63,8 @@ def _convolution(name: str, transposed: bool) -> Op:
         size = [(n - 1) * s + margin if transposed else (n - margin) // s + 1 for n, s, margin in lengths]
         if min(*size, *x.shape[2:]) < 1:
             raise ValueError(
-                f"{name} of an input of shape {x.shape} with a weight of {weight.shape} has no output; pad the input"
+                f"{name} of an input of shape {x.shape} with a weight of {weight.shape} has "
+                "no output; pad the input"
             )
         geometry = kernels.Geometry(_pair(stride, 1), _pair(padding, 0), _pair(dilation, 1), groups)
         there, back = (kernels.convolve, kernels.convolve_transposed)[:: -1 if transposed else 1]
@@ -120,7 +123,8 @@ def _run(
     x, weight = array_like(x), array_like(weight)
     if weight.ndim != rank + 2 or x.ndim not in (rank + 1, rank + 2):
         raise ValueError(
-            f"{run.name} needs an input and a weight with {rank + 2} axes, not shapes {x.shape} and {weight.shape}"
+            f"{run.name} needs an input and a weight with {rank + 2} axes, not shapes "
+            f"{x.shape} and {weight.shape}"
         )
     steps, gaps = sizes(stride, rank, "stride", 1), sizes(dilation, rank, "dilation", 1)
     added = sizes(extra, rank, "output_padding", 0)

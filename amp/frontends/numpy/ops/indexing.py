@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from amp import kernels
-from amp.frontends.numpy.dispatch import Call, op
+from amp.frontends.numpy.call import Call
+from amp.frontends.numpy.dispatch import op
 from amp.frontends.numpy.ops.common import Result, array_like, axis_of, checked_indices
 from amp.frontends.numpy.storage import Storage, as_array
 from amp.frontends.numpy.tape import Patch
@@ -76,7 +77,7 @@ def _along_axis(shape: tuple[int, ...], dim: int, indices: Array) -> Key:
     )
     if indices.ndim != len(shape) or not fits:
         raise ValueError(f"an index of shape {indices.shape} does not fit shape {shape} outside axis {dim}")
-    grid = list(np.indices(indices.shape, sparse=True))
+    grid: list[Any] = list(np.indices(indices.shape, sparse=True))
     grid[dim] = checked_indices(indices, shape[dim], "index")
     return tuple(grid)
 

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from amp import kernels
-from amp.frontends.numpy.dispatch import Call, Op, op
+from amp.frontends.numpy.call import Call
+from amp.frontends.numpy.dispatch import Op, op
 from amp.frontends.numpy.ops.common import (
     Result,
     array_like,
@@ -57,7 +59,9 @@ def _pointwise_loss(name: str) -> Op:
                 "binary_cross_entropy takes probabilities from 0 to 1; for logits use its _with_logits form"
             )
         dtype = wide(call.dtype)
-        terms, backward = apply_rule(rule, Call(dtype, None, call.needs[:2]), x, target, *settings)
+        terms, backward = apply_rule(
+            rule, replace(call, dtype=dtype, needs=call.needs[:2]), x, target, *settings
+        )
         if weight is not None:
             terms = kernels.elementwise("mul", dtype, terms, weight)
         loss, divisor = _reduced(
@@ -131,7 +135,8 @@ def binary_cross_entropy_with_logits(
 def _classes_last(name: str, x: Array, weight: Array | None) -> Array:
     if not x.ndim or (weight is not None and np.shape(weight) != (x.shape[min(1, x.ndim - 1)],)):
         raise ValueError(
-            f"{name} needs an input of shape (batch, classes, ...) and one weight per class, not {x.shape} and {np.shape(weight)}"
+            f"{name} needs an input of shape (batch, classes, ...) and one weight per class, not {x.shape} "
+            f"and {getattr(weight, 'shape', None)}"
         )
     return x if x.ndim <= 2 else np.moveaxis(x, 1, -1)
 
@@ -199,7 +204,8 @@ def nll_loss(
 def _against_distribution(
     call: Call, rows: Array, shares: Array, slope: Any, reduction: str, count: float
 ) -> Result:
-    """Cross-entropy with a weight for every class of every row. `slope` is that weight's derivative by the target."""
+    """Cross-entropy with a weight for every class of every row. `slope` is that weight's derivative by the
+    target."""
     dtype = wide(call.dtype)
     terms = -np.where(shares == 0, 0, shares * kernels.softmax(rows, dtype, True)).sum(-1)
     loss, divisor = _reduced(call, terms, reduction, count)

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from typing import Any
 
 import numpy as np
 
 from amp import kernels
-from amp.frontends.numpy.dispatch import Call, op
+from amp.frontends.numpy.call import Call
+from amp.frontends.numpy.dispatch import op
 from amp.frontends.numpy.ops.common import Result, array_like, wide
 from amp.support.dtypes import Array, DType
 
@@ -64,11 +66,13 @@ def matmul(a: Any, b: Any) -> Any:
 def _linear(call: Call, x: Array, weight: Array, bias: Array | None) -> Result:
     if weight.ndim != 2 or x.shape[-1:] != weight.shape[1:]:
         raise ValueError(
-            f"linear got an input of shape {x.shape} for a weight of {weight.shape}; their last sizes must match"
+            f"linear got an input of shape {x.shape} for a weight of {weight.shape}; "
+            "their last sizes must match"
         )
     if bias is not None and np.shape(bias) != weight.shape[:1]:
         raise ValueError(
-            f"linear got a bias of shape {np.shape(bias)}; a weight of {weight.shape} needs {weight.shape[:1]}"
+            f"linear got a bias of shape {np.shape(bias)}; a weight of {weight.shape} "
+            f"needs {weight.shape[:1]}"
         )
     rows, dtype, arithmetic = _as_rows(x), call.dtype, call.arithmetic
     out = kernels.matmul(rows, weight.T, dtype, bias=bias, arithmetic=arithmetic)
@@ -188,7 +192,7 @@ def _einsum(call: Call, *operands: Array, equation: str) -> Result:
         out = np.zeros(operands[position].shape, call.dtype)
         own, target = _distinct_axes(labels[position], out, lengths)
         others = [(output, gradient), *terms[:position], *terms[position + 1 :]]
-        present, values = _contract(Call(call.dtype, call.arithmetic, ()), others, own, lengths)
+        present, values = _contract(copy.copy(call), others, own, lengths)
         kernels.copy_into(
             target, values.reshape([lengths[label] if label in present else 1 for label in own])
         )

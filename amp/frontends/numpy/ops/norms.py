@@ -10,7 +10,8 @@ import numpy as np
 
 from amp import kernels
 from amp.frontends.numpy import tape, writes
-from amp.frontends.numpy.dispatch import Call, Op, op
+from amp.frontends.numpy.call import Call
+from amp.frontends.numpy.dispatch import Op, op
 from amp.frontends.numpy.ops.common import Result, rounded, widened
 from amp.frontends.numpy.storage import as_array
 from amp.support.dtypes import FLOAT64, LARGEST, Array
@@ -158,7 +159,8 @@ def _update_running(
 
 @op("batch_norm", "vwwi")
 def _batch_norm(
-    call: Call, x: Array, weight: Array | None, bias: Array | None, running_mean: Array | None, running_var: Array | None,
+    call: Call, x: Array, weight: Array | None, bias: Array | None, running_mean: Array | None,
+    running_var: Array | None,
     training: bool, momentum: float | None, eps: float, count: Array | None,
 ) -> Result:  # fmt: skip
     if x.ndim < 2:
@@ -184,7 +186,8 @@ def _batch_norm(
 
 
 def batch_norm(
-    input: Any, running_mean: Any, running_var: Any, weight: Any = None, bias: Any = None, training: bool = False,
+    input: Any, running_mean: Any, running_var: Any, weight: Any = None, bias: Any = None,
+    training: bool = False,
     momentum: float | None = 0.1, eps: float = 1e-5, *, num_batches_tracked: Any = None,
 ) -> Any:  # fmt: skip
     """A batch with an inf or NaN leaves the running statistics, and their count, as they were."""
@@ -208,7 +211,8 @@ def _group_norm(
 ) -> Result:
     if x.ndim < 2 or groups < 1 or x.shape[1] % groups:
         raise ValueError(
-            f"group_norm needs shape (batch, channels, ...) with channels divisible by {groups}, not {x.shape}"
+            "group_norm needs shape (batch, channels, ...) with channels divisible "
+            f"by {groups}, not {x.shape}"
         )
     _require_shapes("group_norm", x.shape[1:2], weight, bias)
     values = _by_channel(x, len(x))

@@ -11,7 +11,8 @@ import numpy as np
 
 from amp import kernels
 from amp.frontends.numpy import random
-from amp.frontends.numpy.dispatch import Call, Op, op
+from amp.frontends.numpy.call import Call
+from amp.frontends.numpy.dispatch import Op, op
 from amp.frontends.numpy.ops.common import Result, array_like, shape_of, wide, widened
 from amp.kernels.formulas import RULES, gradient_name, parameters
 from amp.support.dtypes import FLOATS, LARGEST, Array
@@ -42,7 +43,7 @@ def apply_rule(rule: str, call: Call, *operands: Any) -> Result:
         (kernel, [known[place] for place in places], operand.shape, operand.dtype) if needed else None
         for (kernel, places), operand, needed in zip(_GRADIENTS[rule], operands, call.needs)  # noqa: B905
     ]
-    return result, lambda gradient: [each and _gradient(gradient, *each) for each in kept]  # type: ignore[misc]
+    return result, lambda gradient: [each and _gradient(gradient, *each) for each in kept]
 
 
 def _gradient(

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from amp import kernels
-from amp.frontends.numpy.dispatch import Call, op
+from amp.frontends.numpy.call import Call
+from amp.frontends.numpy.dispatch import op
 from amp.frontends.numpy.ops.common import Result, shape_of, sizes
 from amp.frontends.numpy.ops.convolution import Axes, Sizes, to_nchw, to_nhwc
 from amp.frontends.numpy.ops.shapes import squeeze, unsqueeze

@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from amp import kernels
-from amp.frontends.numpy.dispatch import Call, Op, op
+from amp.frontends.numpy.call import Call
+from amp.frontends.numpy.dispatch import Op, op
 from amp.frontends.numpy.ops.common import Dims, Result, array_like, axes_of, axis_of, numpy_op, widened
 from amp.frontends.numpy.ops.shapes import reshape
 from amp.support.dtypes import FLOATS, Array

@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from amp import kernels
-from amp.frontends.numpy.dispatch import Call, op
+from amp.frontends.numpy.call import Call
+from amp.frontends.numpy.dispatch import op
 from amp.frontends.numpy.ops.common import Dims, Result, array_like, axes_of, axis_of, shape_of
 from amp.frontends.numpy.ops.indexing import index
 from amp.kernels import memory
@@ -188,14 +189,16 @@ def _pad(call: Call, x: Array, widths: tuple[tuple[int, int], ...], value: float
 
 def _padded(x: Array, widths: Sequence[tuple[int, int]], value: float, dtype: DType) -> Array:
     shape = tuple(size + before + after for size, (before, after) in zip(x.shape, widths, strict=True))
-    kept = x[
-        (*(slice(max(0, -a), max(0, n + min(0, b))) for n, (a, b) in zip(x.shape, widths, strict=True)), ...)
-    ]
     if min(shape, default=0) < 0:
         raise ValueError(f"negative padding {widths} crops more than shape {x.shape} has")
-    out = kernels.copy_into(memory.empty(shape, dtype), np.asarray(value))
-    inside = (slice(max(0, a), max(0, a) + n) for n, (a, _) in zip(kept.shape, widths, strict=True))
-    kernels.copy_into(out[(*inside, ...)], kept)
+    source: list[Any] = [
+        slice(max(0, -a), max(0, n + min(0, b))) for n, (a, b) in zip(x.shape, widths, strict=True)
+    ]
+    kept, out = x[*source, ...], kernels.copy_into(memory.empty(shape, dtype), np.asarray(value))
+    target: list[Any] = [
+        slice(max(0, a), max(0, a) + n) for n, (a, _) in zip(kept.shape, widths, strict=True)
+    ]
+    kernels.copy_into(out[*target, ...], kept)
     return out
 
 

@@ -1,0 +1,57 @@
+"""`Call`: one run of an op, as its definition, its tape node and its events see it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from amp.frontends import events
+from amp.frontends.paths import Frame
+from amp.policy import Decision
+from amp.policy.active import Region
+from amp.policy.decision import uncast
+from amp.support.dtypes import DType
+
+
+@dataclass(slots=True)
+class Call:
+    """A definition computes in `dtype`, and returns each gradient in the dtype that it got the operand in."""
+
+    op: str
+    dtype: DType
+    needs: Sequence[bool]  # whether each operand needs a gradient
+    decision: Decision
+    region: Region | None
+    frame: Frame | None
+    number: int
+    saturates: bool = False
+    flops: int = 0  # a matrix product sets this
+    observed: bool = True
+
+    @classmethod
+    def internal(cls, name: str, dtype: DType, needs: Sequence[bool]) -> Call:
+        """For a node that the toolkit puts on the tape, which no policy or observer sees."""
+        return cls(name, dtype, needs, uncast((dtype,), name), None, None, events.next_call(), observed=False)
+
+    @property
+    def arithmetic(self) -> str | None:
+        return self.decision.arithmetic
+
+    @property
+    def module(self) -> str | None:
+        return None if self.frame is None else self.frame.path(self.region)
+
+    def announce(
+        self,
+        phase: Literal["forward", "backward"],
+        inputs: tuple[Any, ...],
+        outputs: tuple[Any, ...],
+        saturated: bool,
+        options: Mapping[str, Any],
+    ) -> None:
+        """Tell the observers."""
+        policy = None if self.region is None else self.region.policy
+        flops = self.flops * (1 if phase == "forward" else sum(self.needs[:2]))
+        facts = self.decision, inputs, outputs, self.number, policy, flops, saturated, options
+        events.emit(events.Event(self.op, self.module, phase, *facts), events.observers.get())
