@@ -1,0 +1,88 @@
+"""What is kept of a tensor: its extremes and a small sample, in two read-only passes."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from amp.frontends.protocol import Frontend, find_frontend
+from amp.support.dtypes import FLOATS, Array, DType
+
+SAMPLE_SIZE = 256
+_CHUNK = 1 << 17  # small enough that the second pass finds it in the cache
+_INTEGERS = {size: (np.dtype(f"i{size}"), np.dtype(f"u{size}")) for size in (2, 4, 8)}
+_owners: dict[type, Frontend | None] = {}
+
+
+class Summary(NamedTuple):
+    dtype: DType
+    shape: tuple[int, ...]
+    finite: bool
+    peak: float  # the largest magnitude
+    highest: float  # the largest positive value, or 0
+    sample: Array  # the same positions in every tensor of this shape
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+
+def float_array(value: Any) -> Array | None:
+    """The values of a float tensor of either front end; None for anything else, or for an empty one."""
+    kind = type(value)
+    if kind not in _owners:
+        _owners[kind] = find_frontend(value) if hasattr(value, "shape") else None
+    if (frontend := _owners[kind]) is None:
+        return None
+    try:
+        array = frontend.to_numpy(value)
+    except (TypeError, RuntimeError):  # nested, quantised and meta tensors have no NumPy form
+        return None
+    return array if array.dtype in FLOATS and array.size else None
+
+
+@functools.lru_cache(maxsize=1024)
+def _positions(shape: tuple[int, ...]) -> tuple[Array, ...]:
+    size = math.prod(shape)
+    if size <= SAMPLE_SIZE:
+        return np.unravel_index(np.arange(size), shape)
+    # Steps of the golden ratio fall in line with no axis.
+    return np.unravel_index((np.arange(SAMPLE_SIZE) * 0.6180339887498949 % 1 * size).astype(np.intp), shape)
+
+
+def _extremes(array: Array) -> tuple[float, float]:
+    """Floats of one sign order like their bits, and NumPy is far faster on integers than on 16-bit floats."""
+    signed, unsigned = _INTEGERS[array.itemsize]
+    pieces = [array]
+    if array.size > _CHUNK and array.flags.c_contiguous:
+        flat = array.reshape(-1)
+        pieces = [flat[start : start + _CHUNK] for start in range(0, flat.size, _CHUNK)]
+    positive = either = 0
+    for piece in pieces:
+        positive = max(positive, int(np.maximum.reduce(piece.view(signed), None)))
+        either = max(either, int(np.maximum.reduce(piece.view(unsigned), None)))
+    magnitude = max(positive, either & ~(1 << 8 * array.itemsize - 1))
+    peak, highest = np.array([magnitude, positive], unsigned).view(array.dtype).tolist()
+    return peak, highest
+
+
+def summarise(array: Array, *, finite_part: bool = False) -> Summary:
+    """With `finite_part`, the extremes of a tensor that holds inf or NaN are those of its other values."""
+    values = array if array.ndim else array.reshape(1)
+    peak, highest = _extremes(values)
+    finite = math.isfinite(peak)
+    with np.errstate(invalid="ignore"):
+        if finite_part and not finite:
+            rest = values[np.isfinite(values)]
+            peak, highest = _extremes(rest) if rest.size else (0.0, 0.0)
+        sample = values[_positions(values.shape)]
+    return Summary(array.dtype, array.shape, finite, peak, highest, sample)
+
+
+def summarise_all(values: Iterable[Any], *, finite_part: bool = False) -> list[Summary]:
+    arrays = (float_array(value) for value in values if value is not None)
+    return [summarise(array, finite_part=finite_part) for array in arrays if array is not None]
