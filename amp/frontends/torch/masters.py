@@ -39,6 +39,22 @@ def lower_parameters(
             parameter.grad = grad.to(dtype=parameter.grad_dtype)
 
 
+def remember_storage(tensors: Sequence[Tensor]) -> Callable[[], None]:
+    """A function that undoes any later `lower_parameters`. The tensors must then hold no gradient."""
+    saved = [(each, each.data, each.grad_dtype, _masters.get(each)) for each in tensors]
+
+    def restore() -> None:
+        for tensor, data, grad_dtype, master in saved:
+            tensor.grad, tensor.data = None, data
+            if tensor.grad_dtype != grad_dtype or tensor.grad_dtype != tensor.dtype:
+                tensor.grad_dtype = grad_dtype
+            _masters.pop(tensor, None)
+            if master is not None:
+                _masters[tensor] = master
+
+    return restore
+
+
 def fit_gradients_to_buckets(model: torch.nn.Module) -> None:
     """DistributedDataParallel takes only gradients of their parameter's dtype."""
     for parameter in model.parameters():

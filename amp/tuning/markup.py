@@ -1,0 +1,31 @@
+"""HTML in which a string is text unless it was built here."""
+
+from __future__ import annotations
+
+import html
+from collections.abc import Collection, Iterable, Sequence
+
+from amp.support.messages import printable
+
+
+class Html(str):
+    """Finished markup."""
+
+
+def tag(name: str, *children: object, **attributes: object) -> Html:
+    """An element. `class_` spells `class`, and `aria_label` `aria-label`."""
+    spelt = "".join(
+        f' {key.rstrip("_").replace("_", "-")}="{html.escape(printable(value))}"'
+        for key, value in attributes.items()
+    )
+    inner = "".join(each if isinstance(each, Html) else html.escape(printable(each)) for each in children)
+    return Html(f"<{name}{spelt}>{inner}</{name}>")
+
+
+def table(columns: Sequence[str], rows: Iterable[Sequence[object]], numeric: Collection[int] = ()) -> Html:
+    def line(cell: str, values: Sequence[object]) -> Html:
+        kinds = ("number" if index in numeric else "text" for index in range(len(values)))
+        return tag("tr", *(tag(cell, value, class_=kind) for value, kind in zip(values, kinds, strict=True)))
+
+    body = tag("tbody", *(line("td", row) for row in rows))
+    return tag("div", tag("table", tag("thead", line("th", columns)), body), class_="scroll", tabindex=0)

@@ -1,0 +1,68 @@
+"""Unmodified Hugging Face models."""
+
+import runpy
+import statistics
+from pathlib import Path
+
+import pytest
+
+import amp
+
+torch = pytest.importorskip("torch")
+transformers = pytest.importorskip("transformers")
+pytestmark = pytest.mark.download
+
+
+@pytest.fixture(scope="module")
+def t5():
+    return runpy.run_path(str(Path(__file__).parents[2] / "examples" / "flan_t5.py"))["build"]()
+
+
+@pytest.mark.parametrize("device", ["gpu", "npu-910"])
+def test_t5_overflows_in_one_linear_and_not_in_its_logarithm(t5, device):
+    model, loss_fn, batches = t5
+    report = amp.diagnose(model.eval(), loss_fn, batches[:1], policy=amp.Policy(device))
+    culprit = report.culprit
+    assert (culprit.op, culprit.phase) == ("linear", "forward")
+    assert culprit.module == "encoder.block.6.layer.1.DenseReluDense.wo"
+    assert culprit.magnitude == pytest.approx(70_342, rel=0.01)
+    assert all(each.op != "log" for each in report.findings)
+
+
+@pytest.mark.slow
+def test_tuned_t5_holds_on_fresh_dropout_masks(t5):
+    model, loss_fn, batches = t5
+    torch.manual_seed(0)
+    result = amp.tune(model.train(), loss_fn, batches, policy=amp.Policy("gpu"))
+    assert result.ok and result.low_precision_share >= 0.85 and result.trials <= 30
+
+    def gradients(seed, policy, scale):
+        torch.manual_seed(seed)
+        with amp.auto_cast(policy is not None, policy=policy):
+            loss = loss_fn(model, batches[seed % len(batches)])
+        return torch.autograd.grad(loss * scale, list(model.parameters()))
+
+    def length(tensors):
+        return torch.stack([each.norm() for each in tensors]).norm().item()
+
+    errors = []
+    for seed in range(100, 140):
+        exact, found = gradients(seed, None, 1), gradients(seed, result.policy, result.loss_scale)
+        assert amp.check_finite(found), seed
+        gaps = (ours.div_(result.loss_scale).sub_(theirs) for ours, theirs in zip(found, exact, strict=True))
+        errors.append(length(gaps) / length(exact))
+    print(result, f"median error on fresh masks: {statistics.median(errors):.3%}", sep="\n")
+    assert statistics.median(errors) < 0.005
+
+
+def test_distilgpt2_does_not_overflow_in_bf16():
+    name = "distilbert/distilgpt2"
+    batch = transformers.AutoTokenizer.from_pretrained(name)("The house is wonderful.", return_tensors="pt")
+    report = amp.diagnose(
+        transformers.AutoModelForCausalLM.from_pretrained(name),
+        lambda model, batch: model(**batch, labels=batch["input_ids"]).loss,
+        [batch],
+        policy=amp.Policy("gpu", "bfloat16"),
+    )
+    print(report)
+    assert report.culprit is None and not any(each.kind == "headroom" for each in report.findings)
