@@ -92,6 +92,10 @@ def precision_losses(comparison: Comparison, tolerance: float) -> list[Loss]:
     """The ops whose error is far above that of what they were given, the worst first."""
     rounding = float(comparison.format.eps) / 2
     losses = []
+    # Rounding flips about one value in 1/eps across a kink. Samples miss those few, until a product spreads
+    # them over its whole result as an error near the root of eps.
+    has_kinks = any(pair.op in _KINKED for pair in comparison.pairs)
+    flips = math.sqrt(comparison.format.eps) / 2 * has_kinks
     for pair in comparison.pairs:
         given = max([rounding, *(comparison.pairs[position].error for position in pair.low.producers)])
         if not pair.paired or pair.broke or given > 1:
@@ -99,7 +103,7 @@ def precision_losses(comparison: Comparison, tolerance: float) -> list[Loss]:
         phase, error = "forward", pair.error
         if error <= max(tolerance, _MAGNIFIED * given) and pair.op not in _KINKED and comparison.finite:
             received, error = pair.gradient_errors()
-            phase, given = "backward", max(given, received)
+            phase, given = "backward", max(given, received, flips)
             if (
                 error > tolerance
                 and gradient_underflow(comparison, pair, np.array([comparison.scale])) > error / 4

@@ -125,7 +125,7 @@ class _Examination:
                 message += "; the device saturates it, so no inf shows" * pair.low.saturated
                 cure = _by_entries(comparison, [pair, *origin.followers])
             else:
-                message = f"it gives inf or NaN, unlike in fp32, as its operands were rounded to {self.name}"
+                message = f"it gives inf or NaN, unlike in fp32, from operands rounded to {self.name}"
                 cure = _by_entries(comparison, [pair, *erosion.rounders(comparison, pair)])
             magnitude = max(pair.magnitude, peak(pair.exact.outputs))
             yield self.finding("overflow", pair, "forward", magnitude, message, cure)
@@ -137,14 +137,12 @@ class _Examination:
         magnitude = peak(pair.narrow_gradients) or peak(pair.exact.outgoing)
         if magnitude * comparison.scale > comparison.limit / 2:
             message = (
-                f"a gradient of {number(magnitude)} in fp32, times the loss scale of {comparison.scale:.10g}, "
+                f"a gradient of {number(magnitude)} in fp32, times the scale of {comparison.scale:.10g}, "
                 f"{'would pass' if predicted else 'passes'} {self.limit}"
             )
             cure = _by_scale(comparison, self.tolerance, pair)
         else:
-            message = (
-                f"its gradient is inf or NaN, unlike in fp32, as its operands were rounded to {self.name}"
-            )
+            message = f"its gradient is inf or NaN, unlike in fp32, from operands rounded to {self.name}"
             cure = _by_entries(comparison, [pair, *erosion.rounders(comparison, pair)])
         yield self.finding("overflow", pair, "backward", magnitude, message, cure)
 

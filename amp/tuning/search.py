@@ -27,6 +27,7 @@ class Search:
         self.needed: dict[Site, str] = {}  # for range, which a trial that passes does not vouch for
         self.suspected: dict[Site, str] = {}  # for accuracy, which pruning may take back
         self.lowered: dict[str, str] = {}
+        self.least_error: float | None = None  # with every op in fp32, if that was tried
         self._heeds_underflow = False
         self.best = bench.run(base, USUAL_SCALE if base.dtype == FLOAT16 else 1.0)
         self.sites, self._flops = self.best.sites(), self.best.flops()
@@ -107,6 +108,7 @@ class Search:
         """Put every site in fp32. If even that misses the tolerance, no list meets it."""
         everything = {**dict.fromkeys(self.sites, _UNTESTED), **self.suspected}
         trial = self._try(everything, self.best.scale)
+        self.least_error = trial.error
         if trial.passes or (trial.overflows, 2 * trial.error) < (self.best.overflows, self.best.error):
             self.best, self.suspected = trial, everything
 
@@ -166,10 +168,8 @@ class Search:
         for op in (op for op, fits in safe.items() if fits and op in OPS):
             if not self.has_trials or op in self.best.policy.custom_black_list:
                 continue
-            base, self.base = (
-                self.base,
-                replace(self.base, custom_white_list={*self.base.custom_white_list, op}),
-            )  # type: ignore[arg-type]
+            base = self.base
+            self.base = replace(base, custom_white_list=base.custom_white_list | {op})
             trial = self.bench.run(self.policy(self.suspected)[0], self.best.scale)
             if trial.passes and fit_scale(trial.comparisons, None).scale >= min(trial.scale, USUAL_SCALE):
                 self.best, self.lowered[op] = trial, "safe in 16 bits on these batches"

@@ -66,7 +66,7 @@ class Trace:
                 continue  # a mask is clamped to the dtype's range
             if made is not None:
                 operands.append(made[1])
-            elif self._reference and event.op != "embedding" and getattr(tensor, "ndim", 0):
+            elif self._reference and event.op != "embedding" and getattr(tensor, "ndim", 0) > 0:
                 operands += summarise_all([tensor], finite_part=True)
 
         position, outputs = len(self.records), []

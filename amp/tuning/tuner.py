@@ -32,6 +32,7 @@ class Tuning:
     reasons: dict[str, str]  # of each entry that was added
     before: Report  # of the policy as given
     after: Report  # of the last replay
+    least_error: float | None = None  # with every op in fp32, if that was tried
 
     @property
     def verdict(self) -> str:
@@ -42,6 +43,8 @@ class Tuning:
         if self.ok:
             return f"Verified: {figures}"
         cause = f" {self.after.verdict}." if self.after.culprit else ""
+        if not cause and self.least_error is not None:
+            cause = f" With every op in fp32 the error on this device is still {percent(self.least_error)}."
         return f"No policy meets the tolerance of {self.after.tolerance:g}.{cause} The nearest: {figures}"
 
     @property
@@ -116,7 +119,7 @@ def tune(
         rewind()
     reasons = {**reasons, **search.lowered}
     figures = last.scale, last.error, last.share, bench.count
-    result = Tuning(found, *figures, last.passes, reasons, before, _report(last))
+    result = Tuning(found, *figures, last.passes, reasons, before, _report(last), search.least_error)
     if not result.ok:
         warn(result.verdict)
     return result

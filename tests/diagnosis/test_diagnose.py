@@ -246,3 +246,13 @@ def test_bad_input_is_named(frontend, tool, change, message):
     arguments = dict(zip(("model", "loss_fn", "batches"), build(frontend, {}), strict=True))
     with pytest.raises((ValueError, TypeError), match=message):
         getattr(amp, tool)(**{**arguments, **change})
+
+
+def test_flipped_relus_are_drift_and_no_single_ops_fault(frontend):
+    def rectified(k, seed):
+        return module(k, lambda m, x: k.ops.relu(m.fc(x)), fc=linear(k, seed, 2**0.5))
+
+    k, (model, loss_fn, _) = planted.kit(frontend), build(frontend, dict.fromkeys(range(6), rectified))
+    batch = tuple(k.tensor(randn(1024, planted.WIDTH, seed=seed)) for seed in (1, 2))
+    report = amp.diagnose(model, loss_fn, [batch], policy=GPU, loss_scale=1024, tolerance=1e-3)
+    assert [each.kind for each in report.findings] == ["drift"]

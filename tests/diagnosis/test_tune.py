@@ -77,7 +77,7 @@ def test_diffuse_error_is_searched_within_the_budget(frontend):
 
 
 def test_it_says_when_nothing_meets_the_tolerance(frontend):
-    with pytest.warns(UserWarning, match="No policy meets the tolerance of 1e-06"):
+    with pytest.warns(UserWarning, match="No policy meets the tolerance of 1e-06. With every op in fp32"):
         result = amp.tune(*build(frontend, {}), policy=amp.Policy("npu-910"), tolerance=1e-6)
     assert not result.ok and result.gradient_error > 1e-6
 
