@@ -23,7 +23,7 @@ def started(folder, *arguments, command=LAUNCH, **options):
 
 
 def finish(process):
-    output = process.communicate(timeout=400)[0]
+    output = process.communicate(timeout=240)[0]
     return process.returncode, output
 
 

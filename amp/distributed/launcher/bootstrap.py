@@ -16,6 +16,8 @@ import threading
 import time
 from pathlib import Path
 
+VANISHED = 256  # no exit code: the process reported success, but its script never returned
+
 
 def _note(folder: Path, local_rank: str, code: int) -> None:
     if not (path := folder / f"ended.{local_rank}").exists():
@@ -41,7 +43,8 @@ def main() -> None:
         local_rank = os.environ.get("PMI_RANK") or os.environ["OMPI_COMM_WORLD_RANK"]
         if child := os.fork():  # mpiexec does not say which rank a signal ended, so a parent stays to see
             code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-            _note(folder, local_rank, code)
+            returned = (folder / f"returned.{local_rank}").exists()
+            _note(folder, local_rank, code or (0 if returned else VANISHED))  # its peers would wait forever
             os._exit(128 - code if code < 0 else code)
     worker = json.loads((folder / "workers.json").read_text())[int(local_rank)]
     os.environ.update(worker["environment"])
@@ -58,6 +61,8 @@ def main() -> None:
         status = error.code if isinstance(error, SystemExit) else 1
         if status not in (None, 0) and os.getpid() == process:
             _note(folder, local_rank, status if isinstance(status, int) and 0 < status < 256 else 1)
+        if status in (None, 0):
+            (folder / f"returned.{local_rank}").touch()
         if not isinstance(error, Exception):
             raise
         frames = error.__traceback__
@@ -65,6 +70,7 @@ def main() -> None:
             frames = frames.tb_next  # the traceback starts in the script, as without a launcher
         sys.excepthook(type(error), error.with_traceback(frames), frames)
         sys.exit(1)
+    (folder / f"returned.{local_rank}").touch()
 
 
 if __name__ == "__main__":

@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 from amp.distributed import store
 from amp.distributed.environment import Address
 from amp.distributed.launcher import supervisors, variables
+from amp.distributed.launcher.bootstrap import VANISHED
 from amp.distributed.launcher.cluster import Cluster
 from amp.distributed.launcher.layout import Node
 
@@ -78,8 +79,10 @@ class _Watch:
     def on_signal(self, number: int, _: Any) -> None:
         self._signal = number
 
-    def _blame(self, local: int, code: int, how: str | None = None) -> Failure:
-        how = how or (f"was killed by {_signal_name(-code)}" if code < 0 else f"exited with code {code}")
+    def _blame(self, local: int, code: int) -> Failure:
+        how = f"was killed by {_signal_name(-code)}" if code < 0 else f"exited with code {code}"
+        if code == VANISHED:
+            code, how = 1, "left without finalising MPI"
         return Failure(
             128 - code if code < 0 else code, f"rank {self._ranks[local]} {how}", self._logs[local].tail()
         )
@@ -91,9 +94,8 @@ class _Watch:
         failures += [(when, local, code) for local, (when, code) in notes.items() if code]
         if failures:
             return self._blame(*min(failures)[1:])
-        if self._notes_every_exit and len(notes) < len(self._ranks):  # mpiexec itself would report success
-            first = min(notes, key=notes.__getitem__, default=0)
-            return self._blame(first, 1, "left without finalising MPI, which ended the others")
+        if self._notes_every_exit and len(notes) < len(self._ranks):
+            return Failure(1, "mpiexec ended before its ranks did", self._logs[0].tail())
         return None
 
     def until_done(
