@@ -42,6 +42,7 @@ def main() -> None:
     if local_rank == "mpi":
         local_rank = os.environ.get("PMI_RANK") or os.environ["OMPI_COMM_WORLD_RANK"]
         if child := os.fork():  # mpiexec does not say which rank a signal ended, so a parent stays to see
+            signal.signal(signal.SIGINT, signal.SIG_DFL)  # how gforker stops it, and no cause for a traceback
             code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
             returned = (folder / f"returned.{local_rank}").exists()
             _note(folder, local_rank, code or (0 if returned else VANISHED))  # its peers would wait forever
