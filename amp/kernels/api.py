@@ -1,8 +1,9 @@
 """Every kernel that the front end calls. `amp.kernels` imports this on first use."""
 
 from amp.kernels.attend import attention
+from amp.kernels.bands import Geometry
 from amp.kernels.channels import channel_affine, channel_sums
-from amp.kernels.convolution import Geometry, convolve, convolve_transposed, weight_gradient
+from amp.kernels.convolution import convolve, convolve_transposed, weight_gradient
 from amp.kernels.gemm import matmul
 from amp.kernels.lists import Update, all_finite, apply_updates, scale_in_place
 from amp.kernels.lookup import sum_by_index

@@ -53,8 +53,6 @@ class _Plan(NamedTuple):
     regions: Array
     tables: Array
     sizes: tuple[int, ...]  # of a panel by queries, by keys and by features; the pitch of scores and of sums
-    forward_floats: int
-    backward_floats: int
 
 
 @functools.lru_cache(maxsize=64)
@@ -68,38 +66,42 @@ def _plan(keys: int, features: int) -> _Plan:
         key_panels * by_features,
     )
     scores, sums = _BLOCK * score_pitch + LANES, (keys + TILE_ROWS) * sum_pitch
-    sizes = [
-        block,
-        transposed,
-        upright,
-        scores,
-        _BLOCK * sum_pitch,
-        block,
-        upright,
-        transposed,
-        scores,
-        sums,
-        sums,
-    ]
-    regions = SPARE + np.cumsum([0, *sizes], dtype=np.int64)
+    forward = [block, transposed, upright, scores, _BLOCK * sum_pitch]
+    regions = SPARE + np.cumsum([0, *forward, block, upright, transposed, scores, sums, sums], dtype=np.int64)
     i = np.arange(round_up(max(keys, features, _BLOCK), TILE_ROWS))
     tables = [i, i * score_pitch, i * TILE_COLUMNS, i // TILE_COLUMNS * by_queries + i % TILE_COLUMNS]
-    panels = by_queries, by_keys, by_features, score_pitch, sum_pitch
-    return _Plan(
-        regions, np.stack([offsets(table) for table in tables]), panels, int(regions[_G]), int(regions[-1])
-    )
+    sizes = by_queries, by_keys, by_features, score_pitch, sum_pitch
+    return _Plan(regions, np.stack([offsets(table) for table in tables]), sizes)
 
 
 @inline
-def _head_of(x: Buffer, sample: int, index: int) -> Buffer:
-    return at(x, sample * stride(x, 0) + index * stride(x, 1))
+def _rows_of(x: Buffer, index: int, top: int) -> Buffer:
+    """One head's matrix from row `top` on, with heads counted across the batch."""
+    sample, own = divmod(index, shape(x, 1))
+    return at(x, sample * stride(x, 0) + own * stride(x, 1) + top * stride(x, 2))
+
+
+@inline
+def _pack(
+    x: Buffer, rows: int, transposed: int, out: Floats, panel: int, spare: Floats, rounding: Floats
+) -> None:
+    depth, columns, down, across = rows, shape(x, 3), stride(x, 2), stride(x, 3)
+    if transposed:
+        depth, columns, down, across = columns, depth, across, down
+    grid, peak = int(get(rounding, 0)), np.float64(get(rounding, 1))
+    pack_panels(x, down, across, depth, columns, out, panel, spare, grid, peak)
+
+
+@inline
+def _store(sums: Floats, pitch: int, rows: int, out: Buffer, nothing: Buffer) -> None:
+    store_rows(sums, pitch, rows, shape(out, 3), nothing, 0, out, stride(out, 2), 0)
 
 
 @inline
 def _normalise(
     scores: Floats, pitch: int, rows: int, keys: int, first_visible: int, mask: Buffer, scale: float
 ) -> None:
-    """Turn scores into probabilities in place. Row i sees `first_visible + i` keys, and gets zeros for the rest."""
+    """Turn scores into probabilities in place. Row i sees `first_visible + i` keys, and gets zeros beyond."""
     for i in range(rows):
         row, visible, top = at(scores, i * pitch), min(keys, first_visible + i), full(-math.inf)
         for j in range(0, visible, LANES):
@@ -112,150 +114,6 @@ def _normalise(
         inverse = _inverse_or_zero(exponentiate(row, visible, _finite_top(largest(top))))
         for j in range(0, keys, LANES):
             put(row, j, load(row, j) * inverse if j < visible else full(0.0))
-
-
-@kernel
-def _attend(
-    task: int, scratch: Floats, q: Buffer, k: Buffer, v: Buffer, mask: Buffer, out: Buffer, g: Buffer, dk: Buffer, dv: Buffer,
-    nothing: Buffer, regions: Ints, tables: Ints, roundings: Floats,
-    by_queries: int, by_keys: int, by_features: int, score_pitch: int, sum_pitch: int, shares: int, causal: int, scale: float,
-) -> None:  # fmt: skip
-    """Without the gradient `g`, `out` is the result. With it, `out`, `dk` and `dv` are the gradients."""
-    queries, keys, features, values = shape(q, 2), shape(k, 2), shape(q, 3), shape(v, 3)
-    task, share = divmod(task, shares)
-    sample, index = divmod(task, shape(q, 1))
-    q, k, v, out = (
-        _head_of(q, sample, index),
-        _head_of(k, sample, index),
-        _head_of(v, sample, index),
-        _head_of(out, sample, index),
-    )
-    counting, score_rows = (
-        at(tables, _COUNTING * stride(tables, 0)),
-        at(tables, _BY_SCORE_ROW * stride(tables, 0)),
-    )
-    panel_rows, panel_columns = (
-        at(tables, _BY_PANEL_ROW * stride(tables, 0)),
-        at(tables, _BY_PANEL_COLUMN * stride(tables, 0)),
-    )
-    q_block, k_transposed, v_upright = (
-        at(scratch, get(regions, _Q)),
-        at(scratch, get(regions, _K_T)),
-        at(scratch, get(regions, _V)),
-    )
-    scores, sums, g_block = (
-        at(scratch, get(regions, _SCORES)),
-        at(scratch, get(regions, _SUMS)),
-        at(scratch, get(regions, _G)),
-    )
-    k_upright, v_transposed, slopes = (
-        at(scratch, get(regions, _K)),
-        at(scratch, get(regions, _V_T)),
-        at(scratch, get(regions, _SLOPES)),
-    )
-    k_sums, v_sums = at(scratch, get(regions, _K_SUMS)), at(scratch, get(regions, _V_SUMS))
-    q_grid, k_grid, v_grid, g_grid = (
-        int(get(roundings, 0)),
-        int(get(roundings, 2)),
-        int(get(roundings, 4)),
-        int(get(roundings, 6)),
-    )
-    q_peak, k_peak, v_peak, g_peak = (
-        np.float64(get(roundings, 1)),
-        np.float64(get(roundings, 3)),
-        np.float64(get(roundings, 5)),
-        np.float64(get(roundings, 7)),
-    )
-
-    pack_panels(
-        k, stride(k, 3), stride(k, 2), features, keys, k_transposed, by_features, scratch, k_grid, k_peak
-    )
-    if present(g):
-        g = _head_of(g, sample, index)
-        pack_panels(
-            k, stride(k, 2), stride(k, 3), keys, features, k_upright, by_keys, scratch, k_grid, k_peak
-        )
-        pack_panels(
-            v, stride(v, 3), stride(v, 2), values, keys, v_transposed, by_features, scratch, v_grid, v_peak
-        )
-        for j in range(0, 2 * (get(regions, _V_SUMS) - get(regions, _K_SUMS)), LANES):
-            put(k_sums, j, 0.0)
-    else:
-        pack_panels(v, stride(v, 2), stride(v, 3), keys, values, v_upright, by_keys, scratch, v_grid, v_peak)
-
-    for top in range(share * _BLOCK, queries, shares * _BLOCK):
-        rows = min(_BLOCK, queries - top)
-        seen = min(keys, top + rows) if causal else keys
-        pack_panels(
-            at(q, top * stride(q, 2)),
-            stride(q, 2),
-            stride(q, 3),
-            rows,
-            features,
-            q_block,
-            by_queries,
-            scratch,
-            q_grid,
-            q_peak,
-        )
-        multiply(
-            q_block,
-            panel_rows,
-            rows,
-            panel_columns,
-            features,
-            k_transposed,
-            by_features,
-            seen,
-            scores,
-            score_pitch,
-            0,
-        )
-        own_mask = at(_head_of(mask, sample, index), top * stride(mask, 2)) if present(mask) else mask
-        _normalise(scores, score_pitch, rows, seen, top + 1 if causal else keys, own_mask, scale)
-        target = at(out, top * stride(out, 2))
-        if not present(g):
-            multiply(scores, score_rows, rows, counting, seen, v_upright, by_keys, values, sums, sum_pitch, 0)
-            store_rows(sums, sum_pitch, rows, values, nothing, 0, target, stride(out, 2), 0)
-            continue
-        pack_panels(
-            at(g, top * stride(g, 2)),
-            stride(g, 2),
-            stride(g, 3),
-            rows,
-            values,
-            g_block,
-            by_queries,
-            scratch,
-            g_grid,
-            g_peak,
-        )
-        multiply(
-            g_block,
-            panel_rows,
-            rows,
-            panel_columns,
-            values,
-            v_transposed,
-            by_features,
-            seen,
-            slopes,
-            score_pitch,
-            0,
-        )
-        _softmax_slopes(scores, slopes, score_pitch, rows, seen, scale)
-        multiply(scores, counting, seen, score_rows, rows, g_block, by_queries, values, v_sums, sum_pitch, 1)
-        multiply(
-            slopes, counting, seen, score_rows, rows, q_block, by_queries, features, k_sums, sum_pitch, 1
-        )
-        multiply(slopes, score_rows, rows, counting, seen, k_upright, by_keys, features, sums, sum_pitch, 0)
-        store_rows(sums, sum_pitch, rows, features, nothing, 0, target, stride(out, 2), 0)
-
-    if present(g):
-        store_rows(
-            k_sums, sum_pitch, keys, features, nothing, 0, _head_of(dk, sample, index), stride(dk, 2), 0
-        )
-        store_rows(v_sums, sum_pitch, keys, values, nothing, 0, _head_of(dv, sample, index), stride(dv, 2), 0)
 
 
 @inline
@@ -272,31 +130,87 @@ def _softmax_slopes(
             put(slopes, j, (load(slopes, j) - mean) * load(probabilities, j) * scale)
 
 
+@kernel
+def _attend(
+    task: int, scratch: Floats, q: Buffer, k: Buffer, v: Buffer, mask: Buffer, out: Buffer, g: Buffer,
+    dk: Buffer, dv: Buffer, nothing: Buffer, regions: Ints, tables: Ints, roundings: Floats,
+    by_queries: int, by_keys: int, by_features: int, pitch: int, sum_pitch: int,
+    shares: int, causal: int, scale: float,
+) -> None:  # fmt: skip
+    """Without the gradient `g`, `out` is the result. With it, `out`, `dk` and `dv` are the gradients."""
+    queries, keys, features, values = shape(q, 2), shape(k, 2), shape(q, 3), shape(v, 3)
+    (index, share), length = divmod(task, shares), stride(tables, 0)
+    counting, score_rows = at(tables, _COUNTING * length), at(tables, _BY_SCORE_ROW * length)
+    lines, columns = at(tables, _BY_PANEL_ROW * length), at(tables, _BY_PANEL_COLUMN * length)
+    q_block, g_block = at(scratch, get(regions, _Q)), at(scratch, get(regions, _G))
+    k_upright, k_transposed = at(scratch, get(regions, _K)), at(scratch, get(regions, _K_T))
+    v_upright, v_transposed = at(scratch, get(regions, _V)), at(scratch, get(regions, _V_T))
+    scores, slopes = at(scratch, get(regions, _SCORES)), at(scratch, get(regions, _SLOPES))
+    k_sums, v_sums = at(scratch, get(regions, _K_SUMS)), at(scratch, get(regions, _V_SUMS))
+    sums, k, v = at(scratch, get(regions, _SUMS)), _rows_of(k, index, 0), _rows_of(v, index, 0)
+
+    _pack(k, keys, 1, k_transposed, by_features, scratch, at(roundings, 2))
+    if present(g):
+        _pack(k, keys, 0, k_upright, by_keys, scratch, at(roundings, 2))
+        _pack(v, keys, 1, v_transposed, by_features, scratch, at(roundings, 4))
+        for j in range(0, 2 * (get(regions, _V_SUMS) - get(regions, _K_SUMS)), LANES):
+            put(k_sums, j, 0.0)
+    else:
+        _pack(v, keys, 0, v_upright, by_keys, scratch, at(roundings, 4))
+
+    for top in range(share * _BLOCK, queries, shares * _BLOCK):
+        rows = min(_BLOCK, queries - top)
+        seen = min(keys, top + rows) if causal else keys
+        _pack(_rows_of(q, index, top), rows, 0, q_block, by_queries, scratch, roundings)
+        multiply(q_block, lines, rows, columns, features, k_transposed, by_features, seen, scores, pitch, 0)
+        own_mask = _rows_of(mask, index, top) if present(mask) else mask
+        _normalise(scores, pitch, rows, seen, top + 1 if causal else keys, own_mask, scale)
+        if present(g):
+            _pack(_rows_of(g, index, top), rows, 0, g_block, by_queries, scratch, at(roundings, 6))
+            multiply(g_block, lines, rows, columns, values, v_transposed, by_features, seen, slopes, pitch, 0)
+            _softmax_slopes(scores, slopes, pitch, rows, seen, scale)
+            multiply(
+                scores, counting, seen, score_rows, rows, g_block, by_queries, values, v_sums, sum_pitch, 1
+            )
+            multiply(
+                slopes, counting, seen, score_rows, rows, q_block, by_queries, features, k_sums, sum_pitch, 1
+            )
+            multiply(
+                slopes, score_rows, rows, counting, seen, k_upright, by_keys, features, sums, sum_pitch, 0
+            )
+        else:
+            multiply(scores, score_rows, rows, counting, seen, v_upright, by_keys, values, sums, sum_pitch, 0)
+        _store(sums, sum_pitch, rows, _rows_of(out, index, top), nothing)
+
+    if present(g):
+        _store(k_sums, sum_pitch, keys, _rows_of(dk, index, 0), nothing)
+        _store(v_sums, sum_pitch, keys, _rows_of(dv, index, 0), nothing)
+
+
 def _heads_inside(like: Array, features: int, dtype: DType) -> Array:
-    """Laid out as (batch, positions, heads, features), so that merging the heads afterwards copies nothing."""
+    """Laid out as (batch, positions, heads, features), so that merging the heads afterwards copies
+    nothing."""
     batch, heads, positions, _ = like.shape
     return memory.empty((batch, positions, heads, features), dtype).transpose(0, 2, 1, 3)
 
 
 def attention(
-    q: Array, k: Array, v: Array, mask: Array | None, causal: bool, scale: float, dtype: DType, arithmetic: str | None,
-    gradient: Array | None = None,
+    q: Array, k: Array, v: Array, mask: Array | None, causal: bool, scale: float, dtype: DType,
+    arithmetic: str | None, gradient: Array | None = None,
 ) -> tuple[Array, ...]:  # fmt: skip
-    """The result, or given `gradient` the gradients of q, k and v. Operands are non-empty, 4-D and in `dtype` or
-    narrower; `mask` is added to the scores and has their shape."""
+    """The result, or given `gradient` the gradients of q, k and v.
+
+    Operands are non-empty, 4-D and in `dtype` or narrower. `mask` is added to the scores and has their shape.
+    """
     plan, heads = _plan(k.shape[2], max(q.shape[3], v.shape[3])), q.shape[0] * q.shape[1]
     if gradient is None:
         results = [_heads_inside(q, v.shape[3], dtype)]
         shares = min(ceil_div(q.shape[2], _BLOCK), ceil_div(settings.threads, heads))
-        floats, arrays = plan.forward_floats, [*results, NOTHING, NOTHING, NOTHING]
+        floats, outputs = int(plan.regions[_G]), [*results, NOTHING, NOTHING, NOTHING]
     else:
         results = [_heads_inside(each, each.shape[3], dtype) for each in (q, k, v)]
-        shares, floats, arrays = 1, plan.backward_floats, [results[0], gradient, *results[1:]]
-    roundings = np.array(
-        [(0, 0) if x is None else rounding(x, dtype, arithmetic) for x in (q, k, v, gradient)], FLOAT32
-    )
-    _attend(
-        *(heads * shares, floats, q, k, v, NOTHING if mask is None else mask, *arrays, NOTHING),
-        *(plan.regions, plan.tables, roundings, *plan.sizes, shares, causal, scale),
-    )
+        shares, floats, outputs = 1, int(plan.regions[-1]), [results[0], gradient, *results[1:]]
+    roundings = [(0, 0) if x is None else rounding(x, dtype, arithmetic) for x in (q, k, v, gradient)]
+    arrays = q, k, v, NOTHING if mask is None else mask, *outputs, NOTHING, plan.regions, plan.tables
+    _attend(heads * shares, floats, *arrays, np.array(roundings, FLOAT32), *plan.sizes, shares, causal, scale)
     return tuple(results)

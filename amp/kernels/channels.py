@@ -53,7 +53,8 @@ def _channel_sums(
 
 @float64.twin
 def channel_sums(x: Array, other: Array | None, centre: Array) -> tuple[Array, Array]:
-    """Over positions, in float64: the sums of `other` and of `other * (x - centre)`. None stands for `x - centre`."""
+    """Over positions, in float64: the sums of `other` and of `other * (x - centre)`. None stands for `x -
+    centre`."""
     rows = _rows(x.shape[2])
     parts = ceil_div(x.shape[1], rows * _BLOCKS_PER_TASK)
     out = memory.empty((x.shape[0], parts, 2, round_up(x.shape[2], LANES)), FLOAT32)

@@ -6,108 +6,31 @@ tables. No patch is ever copied, so there is no im2col buffer.
 
 from __future__ import annotations
 
-import functools
-from typing import NamedTuple
-
 import numpy as np
 
-from amp.kernels import float64, memory
+from amp.kernels import depthwise, float64, memory
+from amp.kernels.bands import BAND_PIXELS, Geometry, Pair, pack_band, plan_bands
 from amp.kernels.layout import ceil_div, round_up
 from amp.kernels.native.host import LANES, TILE_COLUMNS, TILE_ROWS
 from amp.kernels.native.kernel import kernel
-from amp.kernels.native.language import NOTHING, Buffer, Floats, Ints, at, get, inline, put, shape, stride
-from amp.kernels.pointwise import contiguous, copy_into, elementwise, reshape
+from amp.kernels.native.language import NOTHING, Buffer, Floats, Ints, at, shape, stride
+from amp.kernels.pointwise import contiguous, copy, copy_into, elementwise, reshape
 from amp.kernels.reductions import reduce
 from amp.kernels.tiles import (
     SPARE,
     Rounding,
     grid_of,
     multiply,
-    offsets,
     pack_panels,
-    pack_rows,
     panel_size,
     rounding,
     store_rows,
 )
 from amp.support.dtypes import FLOAT32, Array, DType
 
-Pair = tuple[int, int]
-_BAND_PIXELS, _DEPTH, _COLUMNS = 256, 288, 128
+_DEPTH, _COLUMNS = 288, 128
 # The weight gradient is summed in at most this many parts, which together hold at most this many floats.
 _MOST_PARTS, _MOST_PARTIAL = 32, 1 << 20
-
-
-class Geometry(NamedTuple):
-    stride: Pair
-    padding: Pair  # before the first row and column; whatever the output's size needs follows the last
-    dilation: Pair
-    groups: int
-
-
-class _Bands(NamedTuple):
-    """A band is `rows` output rows of one image, or `images` whole ones."""
-
-    count: int
-    pixels: int
-    floats: int
-    layout: Array  # images, rows, height, width, pitch, channels, row stride, top and left padding
-    pixel_offsets: Array
-    tap_offsets: Array
-
-
-@functools.lru_cache(maxsize=256)
-def _bands(batch: int, channels: int, window: Pair, output: Pair, geometry: Geometry) -> _Bands:
-    (down, across), (tall, wide) = geometry.stride, geometry.dilation
-    rows = ceil_div(output[0], ceil_div(output[0] * output[1], _BAND_PIXELS))
-    images = max(1, min(_BAND_PIXELS // (output[0] * output[1]), ceil_div(batch, 4)))
-    images = ceil_div(batch, round_up(ceil_div(batch, images), 2))
-    height = (rows - 1) * down + (window[0] - 1) * tall + 1
-    width = (output[1] - 1) * across + (window[1] - 1) * wide + 1
-    pitch = channels + LANES * (channels % 32 == 0)  # an odd number of cache lines uses every cache set
-    image, row, column = np.ogrid[:images, :rows, : output[1]]
-    pixels = ((image * height + row * down) * width + column * across) * pitch
-    row, column, channel = np.ogrid[: window[0], : window[1], :channels]
-    taps = (row * tall * width + column * wide) * pitch + channel
-    layout = np.array([images, rows, height, width, pitch, channels, down, *geometry.padding], np.int64)
-    count, floats = ceil_div(batch, images) * ceil_div(output[0], rows), images * height * width * pitch
-    return _Bands(count, pixels.size, round_up(floats, LANES) + LANES, layout, offsets(pixels), offsets(taps))
-
-
-@inline
-def _pack_band(
-    x: Buffer, layout: Ints, index: int, group: int, out_height: int, band: Floats, grid: int, peak: float
-) -> tuple[int, int, int]:
-    """Fill the band, and return its first image, its first output row and its count of output rows."""
-    images, rows, height, width = get(layout, 0), get(layout, 1), get(layout, 2), get(layout, 3)
-    pitch, channels, left = get(layout, 4), get(layout, 5), get(layout, 8)
-    first_image, first_row = divmod(index, -(-out_height // rows))
-    first_image, first_row = first_image * images, first_row * rows
-    images = min(images, shape(x, 0) - first_image)
-    for line in range(images * height):
-        image, row = divmod(line, height)
-        row += first_row * get(layout, 6) - get(layout, 7)
-        begin = end = min(width, max(0, left))
-        if 0 <= row < shape(x, 1):
-            end = max(begin, min(width, shape(x, 2) + left))
-        # In rising order, since every vector may spill into what follows it.
-        target = at(band, line * width * pitch)
-        for i in range(0, begin * pitch, LANES):
-            put(target, i, 0.0)
-        source = at(
-            x,
-            (first_image + image) * stride(x, 0)
-            + row * stride(x, 1)
-            + (begin - left) * stride(x, 2)
-            + group * channels,
-        )
-        runs, length = (
-            (1, (end - begin) * pitch) if stride(x, 2) == pitch == channels else (end - begin, channels)
-        )
-        pack_rows(source, stride(x, 2), 1, runs, length, at(target, begin * pitch), pitch, LANES, grid, peak)
-        for i in range(end * pitch, width * pitch, LANES):
-            put(target, i, 0.0)
-    return first_image, first_row, images * min(rows, out_height - first_row)
 
 
 @kernel
@@ -132,12 +55,13 @@ def _pack_filters(task: int, scratch: Floats, filters: Buffer, out: Floats, grid
 
 @kernel
 def _correlate(
-    task: int, scratch: Floats, x: Buffer, filters: Floats, bias: Buffer, out: Buffer, layout: Ints, pixels: Ints, taps: Ints,
+    task: int, scratch: Floats, x: Buffer, filters: Floats, bias: Buffer, out: Buffer, layout: Ints,
+    pixels: Ints, taps: Ints,
     band_floats: int, k: int, depth: int, grid: int, peak: float, bias_grid: int, out_grid: int,
 ) -> None:  # fmt: skip
     groups, panel, out_height, out_width = shape(filters, 0), shape(filters, 2), shape(out, 1), shape(out, 2)
     index, group = divmod(task, groups)
-    image, first_row, lines = _pack_band(x, layout, index, group, out_height, scratch, grid, peak)
+    image, first_row, lines = pack_band(x, layout, index, group, out_height, scratch, grid, peak)
     outputs, sums = shape(out, 3) // groups, at(scratch, band_floats)
     for left in range(0, outputs, _COLUMNS):
         width, channel = min(_COLUMNS, outputs - left), group * outputs + left
@@ -189,17 +113,19 @@ def _correlate_into(
     if not out.size or not k:
         copy_into(out, np.zeros((), dtype) if bias is None else bias)
         return
+    if groups > 1 and channels == outputs == 1:
+        depthwise.correlate_into(out, x, filters[..., 0, 0], bias, geometry, dtype, roundings)
+        return
     packed = memory.empty((groups, ceil_div(outputs, TILE_COLUMNS), panel_size(k)), FLOAT32)
     _pack_filters(
         groups * packed.shape[1], SPARE, reshape(filters, (groups, k, outputs)), packed, *roundings[1]
     )
-    bands = _bands(len(x), channels, (tall, wide), (out.shape[1], out.shape[2]), geometry)
-    _correlate(
-        *(bands.count * groups, bands.floats + (bands.pixels + TILE_ROWS) * (_COLUMNS + LANES)),
-        *(x, packed, NOTHING if bias is None else contiguous(bias), out, bands.layout, bands.pixel_offsets),
-        *(bands.tap_offsets, bands.floats, k, ceil_div(k, ceil_div(k, _DEPTH)), *roundings[0]),
-        *(0 if bias is None else grid_of(bias.dtype, dtype), grid_of(out.dtype, dtype)),
-    )
+    bands = plan_bands(len(x), channels, (tall, wide), (out.shape[1], out.shape[2]), geometry)
+    floats = bands.floats + (bands.pixels + TILE_ROWS) * (_COLUMNS + LANES)
+    arrays = x, packed, NOTHING if bias is None else contiguous(bias), out, *bands.tables
+    sizes = bands.floats, k, ceil_div(k, ceil_div(k, _DEPTH))
+    grids = 0 if bias is None else grid_of(bias.dtype, dtype), grid_of(out.dtype, dtype)
+    _correlate(bands.total * groups, floats, *arrays, *sizes, *roundings[0], *grids)
 
 
 def _by_group(weight: Array, groups: int) -> Array:
@@ -263,10 +189,13 @@ def convolve_transposed(
 
 @kernel
 def _filter_gradient(
-    task: int, scratch: Floats, x: Buffer, gradient: Buffer, partials: Floats, layout: Ints, pixels: Ints, taps: Ints,
-    band_floats: int, bands: int, k: int, panel: int, grid: int, peak: float, gradient_grid: int, gradient_peak: float,
+    task: int, scratch: Floats, x: Buffer, gradient: Buffer, partials: Floats, layout: Ints, pixels: Ints,
+    taps: Ints,
+    band_floats: int, bands: int, k: int, panel: int, grid: int, peak: float, gradient_grid: int,
+    gradient_peak: float,
 ) -> None:  # fmt: skip
-    """`partials` is (parts, groups, taps, outputs), padded. Taps are now the tile's rows, and pixels its depth."""
+    """`partials` is (parts, groups, taps, outputs), padded. Taps are now the tile's rows, and pixels its
+    depth."""
     parts, groups, pitch, channels = (
         shape(partials, 0),
         shape(partials, 1),
@@ -280,10 +209,10 @@ def _filter_gradient(
     width, sums = min(_COLUMNS, outputs - left), at(partials, slot * stride(partials, 1) + left)
     band, panels = at(scratch, SPARE), at(scratch, SPARE + band_floats)
     for index in range(first, (part + 1) * bands // parts):
-        image, row, lines = _pack_band(x, layout, index, group, out_height, band, grid, peak)
+        image, row, lines = pack_band(x, layout, index, group, out_height, band, grid, peak)
         source = at(gradient, (image * out_height + row) * out_width * channels + group * outputs + left)
-        for start in range(0, lines * out_width, _BAND_PIXELS):
-            depth = min(_BAND_PIXELS, lines * out_width - start)
+        for start in range(0, lines * out_width, BAND_PIXELS):
+            depth = min(BAND_PIXELS, lines * out_width - start)
             pack_panels(
                 at(source, start * channels),
                 channels,
@@ -311,6 +240,33 @@ def _filter_gradient(
             )
 
 
+def _summed_over_pixels(
+    x: Array, gradient: Array, window: Pair, geometry: Geometry, roundings: tuple[Rounding, Rounding]
+) -> Array:
+    """In fp32, as (groups, taps by channels, outputs)."""
+    groups, channels, outputs = (
+        geometry.groups,
+        x.shape[3] // geometry.groups,
+        gradient.shape[3] // geometry.groups,
+    )
+    if groups > 1 and channels == outputs == 1:
+        return depthwise.filter_gradient(x, gradient, window, geometry, roundings)
+    bands = plan_bands(len(x), channels, window, (gradient.shape[1], gradient.shape[2]), geometry)
+    k, pitch = channels * window[0] * window[1], round_up(outputs, TILE_COLUMNS) + LANES * (outputs > 64)
+    parts = min(bands.total, _MOST_PARTS, 2 * max(1, _MOST_PARTIAL // (2 * groups * k * pitch)))
+    partials, panel = (
+        memory.empty((parts, groups, round_up(k, TILE_ROWS), pitch), FLOAT32),
+        panel_size(BAND_PIXELS),
+    )
+    tasks, floats = (
+        parts * groups * ceil_div(outputs, _COLUMNS),
+        SPARE + bands.floats + _COLUMNS // TILE_COLUMNS * panel,
+    )
+    numbers = bands.floats, bands.total, k, panel, *roundings[0], *roundings[1]
+    _filter_gradient(tasks, floats, x, gradient, partials, *bands.tables, *numbers)
+    return reduce("sum", partials, (0,))[0, :, :k, :outputs]
+
+
 @float64.twin
 def weight_gradient(
     x: Array,
@@ -322,42 +278,10 @@ def weight_gradient(
     stored: DType,
 ) -> Array:
     """The gradient of `convolve` by its weight, rounded to `dtype` and held in `stored`."""
-    groups, channels, outputs = (
-        geometry.groups,
-        x.shape[3] // geometry.groups,
-        gradient.shape[3] // geometry.groups,
-    )
-    out, k = memory.zeros((groups * outputs, channels, *window), stored), channels * window[0] * window[1]
-    if not out.size or not gradient.size:
-        return out
-    bands = _bands(len(x), channels, window, (gradient.shape[1], gradient.shape[2]), geometry)
-    padded = groups, round_up(k, TILE_ROWS), round_up(outputs, TILE_COLUMNS) + LANES * (outputs > 64)
-    parts = min(bands.count, _MOST_PARTS, 2 * max(1, _MOST_PARTIAL // (2 * groups * k * padded[2])))
-    partials, panel = memory.empty((parts, *padded), FLOAT32), panel_size(_BAND_PIXELS)
-    _filter_gradient(
-        *(
-            parts * groups * ceil_div(outputs, _COLUMNS),
-            SPARE + bands.floats + _COLUMNS // TILE_COLUMNS * panel,
-        ),
-        *(
-            contiguous(x),
-            contiguous(gradient),
-            partials,
-            bands.layout,
-            bands.pixel_offsets,
-            bands.tap_offsets,
-        ),
-        *(
-            bands.floats,
-            bands.count,
-            k,
-            panel,
-            *rounding(x, dtype, arithmetic),
-            *rounding(gradient, dtype, arithmetic),
-        ),
-    )
-    sums = elementwise("round", dtype, reduce("sum", partials, (0,))[0, :, :k, :outputs])
-    copy_into(
-        _by_group(out, groups), sums.reshape(groups, *window, channels, outputs).transpose(0, 4, 3, 1, 2)
-    )
-    return out
+    weight_shape = gradient.shape[3], x.shape[3] // geometry.groups, *window
+    if not x.size or not gradient.size:
+        return memory.zeros(weight_shape, stored)
+    roundings = rounding(x, dtype, arithmetic), rounding(gradient, dtype, arithmetic)
+    sums = _summed_over_pixels(contiguous(x), contiguous(gradient), window, geometry, roundings)
+    by_tap = elementwise("round", dtype, sums).reshape(geometry.groups, *window, weight_shape[1], -1)
+    return copy(by_tap.transpose(0, 4, 3, 1, 2), stored).reshape(weight_shape)

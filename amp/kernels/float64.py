@@ -1,4 +1,5 @@
-"""float64 runs through plain NumPy: a twin, under the same name, for each kernel that is more than a formula."""
+"""float64 runs through plain NumPy: a twin, under the same name, for each kernel that is more than a
+formula."""
 
 from __future__ import annotations
 
@@ -11,7 +12,7 @@ import numpy as np
 from amp.support.dtypes import FLOAT64, Array
 
 if TYPE_CHECKING:
-    from amp.kernels.convolution import Geometry, Pair
+    from amp.kernels.bands import Geometry, Pair
     from amp.kernels.taps import Taps
 
 Function = TypeVar("Function", bound=Callable[..., Any])

@@ -146,10 +146,8 @@ def matmul(
     left, right = _two_batch_axes(a, batch), _two_batch_axes(b, batch)
     by_panels = left.strides[2] == left.itemsize != left.strides[3] and m > 1
     plan = _plan(out.size // (m * n), m, n, k, by_panels, settings.threads)
-    _gemm(
-        *(plan.tasks, plan.scratch, left, right, NOTHING if bias is None else contiguous(bias)),
-        *(out.reshape(*left.shape[:2], m, n), plan.rows, plan.steps, *plan.blocking),
-        *(*rounding(a, dtype, arithmetic), *rounding(b, dtype, arithmetic)),
-        *(0 if bias is None else grid_of(bias.dtype, dtype), grid_of(out.dtype, dtype) * round_result),
-    )
+    arrays = left, right, NOTHING if bias is None else contiguous(bias), out.reshape(*left.shape[:2], m, n)
+    roundings = *rounding(a, dtype, arithmetic), *rounding(b, dtype, arithmetic)
+    grids = 0 if bias is None else grid_of(bias.dtype, dtype), grid_of(out.dtype, dtype) * round_result
+    _gemm(plan.tasks, plan.scratch, *arrays, plan.rows, plan.steps, *plan.blocking, *roundings, *grids)
     return out

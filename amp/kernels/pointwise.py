@@ -212,7 +212,8 @@ def _odd_float32(x: Array) -> Array:
 
 
 def cast(x: Array, dtype: DType) -> Array:
-    """`x` in `dtype`, to nearest even; `x` itself if it has that dtype. A saturating device clamps a narrowing."""
+    """`x` in `dtype`, to nearest even; `x` itself if it has that dtype. A saturating device clamps a
+    narrowing."""
     if x.dtype == dtype:
         return x
     if dtype not in CASTABLE:

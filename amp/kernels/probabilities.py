@@ -130,7 +130,8 @@ _one_hot = lanewise(lambda lanes, position: np.where(lanes == position, 1.0, 0.0
 
 @kernel
 def _cross_entropy_backward(
-    task: int, scratch: Floats, x: Buffer, out: Buffer, tops: Floats, log_sums: Floats, labels: Ints, factors: Floats,
+    task: int, scratch: Floats, x: Buffer, out: Buffer, tops: Floats, log_sums: Floats, labels: Ints,
+    factors: Floats,
     lanes: Floats, rows: int, width: int, span: int,
 ) -> None:  # fmt: skip
     for row in range(task * span, min(rows, (task + 1) * span)):

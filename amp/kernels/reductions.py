@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import numpy as np
 
 from amp.kernels import memory
+from amp.kernels.formulas import Formula
 from amp.kernels.layout import ceil_div, memory_order
 from amp.kernels.native.host import LANES
 from amp.kernels.native.kernel import Kernel
@@ -17,7 +19,7 @@ from amp.support.dtypes import CASTABLE, FLOAT32, FLOAT64, Array, DType
 # Longer axes are reduced in pieces and then again, which also keeps the rounding error near log n.
 _LONGEST_RUN, _MOST_ROWS, _MOST_COLUMNS = 1 << 12, 128, 1024
 # Each kind: what it does to a value, how it combines two, its neutral value, and the kind that finishes it.
-_KINDS = {
+_KINDS: dict[str, tuple[Formula, Formula, float, str]] = {
     "sum": (lambda x: x, lambda a, b: a + b, 0.0, "sum"),
     "sum_of_squares": (lambda x: x * x, lambda a, b: a + b, 0.0, "sum"),
     "max": (lambda x: x, np.maximum, -math.inf, "max"),
@@ -75,7 +77,7 @@ def reduce(kind: str, x: Array, axes: tuple[int, ...]) -> Array:
     """The reduction over distinct non-negative `axes`, which are kept with length 1, in fp32 or float64."""
     if x.dtype not in CASTABLE:
         prepare, _, neutral, last = _KINDS[kind]
-        ufunc = {"sum": np.add, "min": np.minimum}.get(last, np.maximum)
+        ufunc: Any = {"sum": np.add, "min": np.minimum}.get(last, np.maximum)
         with np.errstate(all="ignore"):
             return np.asarray(
                 ufunc.reduce(prepare(x.astype(FLOAT64, copy=False)), axes, keepdims=True, initial=neutral)

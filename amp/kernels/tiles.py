@@ -171,7 +171,8 @@ def multiply(
 
 @primitive(types.none)
 def _transpose(source: Access, target: Access, pitch: Any) -> None:
-    """A square of LANES, as 8 by 8 blocks in the three shuffle rounds that AVX does in one instruction each."""
+    """A square of LANES, as 8 by 8 blocks in the three shuffle rounds that AVX does in one instruction
+    each."""
     builder, eight = source.builder, ir.VectorType(FLOAT, 8)
     rounds = (
         (1, [0, 8, 1, 9, 4, 12, 5, 13], [2, 10, 3, 11, 6, 14, 7, 15]),
@@ -209,7 +210,8 @@ def pack_rows(
     grid: int,
     peak: float,
 ) -> None:
-    """Widen and round `rows` runs of `length`. Each vector lands `jump` after the last, each row `pitch` on."""
+    """Widen and round `rows` runs of `length`. Each vector lands `jump` after the last, each row `pitch`
+    on."""
     for row in range(rows):
         source, target = row * row_step, row * pitch
         for i in range(0, length, LANES):

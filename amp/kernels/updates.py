@@ -1,4 +1,5 @@
-"""The optimizers' arithmetic, as NumPy expressions from a weight, its gradient and two moments to new ones."""
+"""The optimizers' arithmetic, as NumPy expressions from a weight, its gradient and two moments to new
+ones."""
 
 from __future__ import annotations
 

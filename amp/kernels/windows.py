@@ -36,7 +36,8 @@ _if_equal = lanewise(lambda a, b, value: np.where(a == b, value, 0.0))
 @kernel
 def _gather_windows(
     task: int, scratch: Floats, x: Buffer, winners: Buffer, out: Buffer,
-    row_starts: Ints, row_sources: Ints, row_weights: Floats, column_starts: Ints, column_sources: Ints, column_weights: Floats,
+    row_starts: Ints, row_sources: Ints, row_weights: Floats, column_starts: Ints, column_sources: Ints,
+    column_weights: Floats,
     span: int,
 ) -> None:  # fmt: skip
     """A weighted sum; or, given `winners`, the sum of the values whose winner is at the tap's position."""
@@ -62,7 +63,8 @@ def _gather_windows(
 @kernel
 def _max_windows(
     task: int, scratch: Floats, x: Buffer, winners: Buffer, out: Buffer,
-    row_starts: Ints, row_sources: Ints, row_weights: Floats, column_starts: Ints, column_sources: Ints, column_weights: Floats,
+    row_starts: Ints, row_sources: Ints, row_weights: Floats, column_starts: Ints, column_sources: Ints,
+    column_weights: Floats,
     span: int,
 ) -> None:  # fmt: skip
     height, width, channels = shape(out, 1), shape(out, 2), shape(out, 3)

@@ -226,6 +226,8 @@ channels = st.sampled_from([1, 1, 3, 16, 32, 35, 130])
     st.data(),
 )
 def test_convolution(batch, groups, inputs, outputs, size, window, stride, padding, dilation, dtype, data):
+    if groups > 1 and data.draw(st.booleans()):
+        inputs = outputs = 1  # depthwise, which has kernels of its own
     assume(groups * inputs * outputs < 5000)
     x = data.draw(arrays((batch, groups * inputs, *size), dtype))
     weight, bias = (

@@ -173,7 +173,8 @@ class Access:
 
     @contextmanager
     def _located(self, index: Any, count: Any, stride: Any, *, writing: bool) -> Iterator[Any]:
-        """Yield the address of a whole vector: the array's own, or a stack copy of a ragged or strided one."""
+        """Yield the address of a whole vector: the array's own, or a stack copy of a ragged or strided
+        one."""
         builder = self.builder
         address = builder.add(self.fields.address, self.to_bytes(index))
         if count is None:

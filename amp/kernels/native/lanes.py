@@ -50,7 +50,7 @@ def _binary(on_floats: str, on_ints: str, *, swapped: bool = False) -> Callable[
     return method
 
 
-def _comparison(symbol: str) -> Callable[[Lanes, Any], Any]:
+def _comparison(symbol: str) -> Callable[[Lanes, Any], Lanes]:
     def method(self: Lanes, other: Any) -> Lanes:
         compare = self.builder.icmp_signed
         if self.value.type == FLOATS:
@@ -82,7 +82,7 @@ class Lanes:
     __truediv__, __rtruediv__ = _binary("fdiv", ""), _binary("fdiv", "", swapped=True)
     __and__, __or__, __xor__ = _binary("", "and_"), _binary("", "or_"), _binary("", "xor")
     __lshift__, __rshift__ = _binary("", "shl"), _binary("", "lshr")
-    __lt__, __le__, __gt__, __ge__ = (_comparison(symbol) for symbol in ("<", "<=", ">", ">="))
+    __lt__, __le__, __gt__, __ge__ = _comparison("<"), _comparison("<="), _comparison(">"), _comparison(">=")
     __eq__, __ne__ = _comparison("=="), _comparison("!=")  # type: ignore[assignment]
 
     def __neg__(self) -> Lanes:

@@ -56,7 +56,8 @@ def _operand(context: Any, builder: Any, kind: Any, value: Any, as_lanes: bool) 
 
 
 def _define(name: Any, result: Any, emit: Callable[..., Any], as_lanes: Callable[[int], bool]) -> None:
-    """Make calls of `name` in a kernel run `emit`. Unlike `@overload`, this compiles no function of its own."""
+    """Make calls of `name` in a kernel run `emit`. Unlike `@overload`, this compiles no function of its
+    own."""
 
     def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         pairs = enumerate(zip(signature.args, values, strict=True))
@@ -75,7 +76,8 @@ def _define(name: Any, result: Any, emit: Callable[..., Any], as_lanes: Callable
 
 
 def primitive(result: Any) -> Callable[[Callable[..., Any]], Any]:
-    """A function that emits IR. Parameters annotated `Lanes` take numbers too; other numbers arrive as int64."""
+    """A function that emits IR. Parameters annotated `Lanes` take numbers too; other numbers arrive as
+    int64."""
 
     def decorate(emit: Callable[..., Any]) -> Any:
         annotations = [each.annotation for each in inspect.signature(emit).parameters.values()]

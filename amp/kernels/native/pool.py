@@ -97,7 +97,7 @@ def _launch(job: int) -> int:
     if not pool or _swap(pool, _BUSY, 1):
         for task in range(_read(job, TASKS)):
             failed |= _run_task(job, task, 0)
-        return failed
+        return int(failed)
     _swap(pool, _NEXT, 0)
     _swap(pool, _JOB, job)
     _add(pool, _EPOCH, 1)
@@ -108,7 +108,7 @@ def _launch(job: int) -> int:
         spins = _relax(spins)
     failed = _swap(pool, _FAILED, 0)
     _swap(pool, _BUSY, 0)
-    return failed
+    return int(failed)
 
 
 def _serve(pool: int, worker: int) -> int:
@@ -124,7 +124,7 @@ def _serve(pool: int, worker: int) -> int:
                 _drain(pool, job, worker)
                 spins = 0
             _add(pool, _ACTIVE, -1)
-    return seen
+    return int(seen)
 
 
 @functools.cache

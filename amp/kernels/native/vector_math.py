@@ -61,7 +61,8 @@ def exp(x: Lanes) -> Lanes:
 
 
 def decay(x: Lanes) -> Lanes:
-    """e^x for x <= 0, and zero where that is subnormal: cheaper, and no microcode assist for a masked score."""
+    """e^x for x <= 0, and zero where that is subnormal: cheaper, and no microcode assist for a masked
+    score."""
     exponent, fraction = _reduce(x)
     return (x < -87.0).select(0.0, (fraction + 1) * _power_of_two(exponent))
 
@@ -137,7 +138,7 @@ def _from_libm(name: str) -> Callable[..., Lanes]:
     return function
 
 
-def scramble(bits: Any) -> Any:
+def scramble(bits: Lanes) -> Lanes:
     """A bijection of 32-bit integers with full avalanche, from MurmurHash3's finaliser constants."""
     bits = (bits ^ (bits >> 16)) * (0x85EBCA6B - (1 << 32))
     bits = (bits ^ (bits >> 13)) * (0xC2B2AE35 - (1 << 32))

@@ -1,0 +1,47 @@
+"""The manual's examples run, its links resolve, and its reference is complete."""
+
+import importlib
+import pathlib
+import re
+
+import pytest
+from helpers import run_python
+
+ROOT = pathlib.Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def examples(page):
+    return re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.DOTALL | re.MULTILINE)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.name)
+def test_the_examples_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert run_python("\n".join([*examples(page), "print('reached the end')"])).stdout.endswith("reached the end\n")
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_resolve(page):
+    prose = re.sub(r"```.*?```|`[^`]*`", "", page.read_text("utf-8"), flags=re.DOTALL)
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
+        linked = page.parent / target if target else page
+        assert linked.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", linked.read_text("utf-8"), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+
+
+def test_the_readme_lists_every_page():
+    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in PAGES[0].read_text("utf-8")] == []
+
+
+@pytest.mark.parametrize(
+    "module", ["amp", *(f"amp.{name}" for name in ("nn", "nn.functional", "optim", "debugging", "distributed", "export", "memory"))]
+)
+def test_the_reference_names_the_whole_public_surface(module):
+    documented = set(re.findall(r"\w+", " ".join(re.findall(r"`([^`]+)`", (ROOT / "docs/api.md").read_text("utf-8")))))
+    imported = importlib.import_module(module)
+    assert all(hasattr(imported, name) for name in imported.__all__)
+    assert set(imported.__all__) - documented == set()

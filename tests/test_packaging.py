@@ -1,0 +1,59 @@
+"""Installs as a user makes them: in a fresh environment outside the checkout, with no extras."""
+
+import json
+import os
+import pathlib
+import shutil
+import subprocess
+import sys
+import venv
+
+import pytest
+
+ROOT = pathlib.Path(__file__).parents[1]
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's paths")]
+
+
+def run(*command, check=True, **options):
+    result = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
+    assert not check or result.returncode == 0, result.stderr
+    return result
+
+
+def wheel(folder):
+    run(sys.executable, "-m", "pip", "wheel", "--no-deps", "-w", folder, ROOT)
+    (built,) = folder.glob("amp_toolkit-*-py3-none-any.whl")
+    return built
+
+
+def git_url(folder):
+    if not shutil.which("git") or not (ROOT / ".git").exists():
+        pytest.skip("needs a git checkout")
+    return f"git+{ROOT.as_uri()}"
+
+
+@pytest.mark.parametrize("source", [wheel, git_url])
+def test_a_read_only_install_without_torch_runs_the_demo(source, tmp_path):
+    venv.create(tmp_path / "env", with_pip=True)
+    tools = tmp_path / "env" / "bin"
+    run(tools / "pip", "install", "--no-compile", source(tmp_path))
+    (package,) = (tmp_path / "env").glob("lib/python*/site-packages/amp")
+    assert (package / "py.typed").exists()
+    # Permissions do not stop root, but a file in the place of each cache folder stops everyone.
+    for folder in {path.parent for path in package.rglob("*.py")}:
+        (folder / "__pycache__").touch()
+    env = {key: value for key, value in os.environ.items() if key not in ("NUMBA_CACHE_DIR", "PYTHONPATH")}
+    options = {"cwd": tmp_path, "env": {**env, "XDG_CACHE_HOME": str(tmp_path / "cache")}}
+    run("chmod", "-R", "a-w", package)
+    try:
+        report = json.loads(run(tools / "amp", "demo", "--steps", "20", "--json", **options).stdout)
+        assert report["held_out_loss"] < 3.5
+        assert list((tmp_path / "cache").rglob("*.nbi"))
+
+        (tmp_path / "script.py").touch()
+        launch = run(tools / "amp", "launch", "--nproc_per_node", "2", "script.py", check=False, **options)
+        assert (launch.returncode, "[distributed]" in launch.stderr) == (2, True)
+        code = "import amp, numpy as np; amp.export.to_onnx(amp.nn.ReLU(), np.ones(1, 'f'), 'model.onnx')"
+        assert "[onnx]" in run(tools / "python", "-c", code, check=False, **options).stderr
+    finally:
+        run("chmod", "-R", "u+w", package)
