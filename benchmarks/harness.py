@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 # A contender is a module with `prepare(case, **settings)`, which returns the function to time.
 Entry = tuple[str, dict[str, Any]]
-_TURN_SECONDS, _SLOW_SECONDS, _SLOW_ROUNDS = 0.15, 0.6, 2
+_TURN_SECONDS, _SLOW_SECONDS, _SLOW_ROUNDS = 0.1, 0.6, 2
 _SETTLE_SECONDS = 0.03
 # OpenBLAS's threads spin for about this long after their last call.
 _BLAS_SETTLE_SECONDS = 0.2
@@ -24,6 +24,7 @@ _BLAS_SETTLE_SECONDS = 0.2
 class Timing(NamedTuple):
     median_ms: float
     spread: float  # the interquartile range of the turns' medians, over the median
+    speed: float  # the median over rounds of the first contender's time over this one's
     first_result: float | None  # of the first call, before anything has trained
 
 
@@ -53,7 +54,7 @@ def use_threads(threads: int) -> None:
 
 def _turn(function: Callable[[], Any]) -> float:
     seconds: list[float] = []
-    while sum(seconds) < _TURN_SECONDS or (len(seconds) < 3 and seconds[0] < _SLOW_SECONDS):
+    while sum(seconds) < _TURN_SECONDS or (len(seconds) < 2 and seconds[0] < _SLOW_SECONDS):
         start = time.perf_counter()
         function()
         seconds.append(time.perf_counter() - start)
@@ -63,7 +64,10 @@ def _turn(function: Callable[[], Any]) -> float:
 def _serve(module: str, pipe: Connection) -> None:
     contender, function = importlib.import_module(module), None
     while True:
-        request = pipe.recv()
+        try:
+            request = pipe.recv()
+        except EOFError:
+            return
         if request is None:
             pipe.send(_turn(function))
         else:
@@ -83,6 +87,7 @@ class Arena:
             context = multiprocessing.get_context("spawn")
             self._pipes[label], far_end = context.Pipe()
             context.Process(target=_serve, args=(module, far_end), daemon=True).start()
+            far_end.close()  # so that a contender's crash ends the wait
         self._pipes[label].send(request)
         answer = self._pipes[label].recv()
         time.sleep(_BLAS_SETTLE_SECONDS if "numpy" in module else _SETTLE_SECONDS)
@@ -105,9 +110,12 @@ class Arena:
             for label in list(entries)[:: -1 if number % 2 else 1]:
                 if number < _SLOW_ROUNDS or min(turns[label]) < _SLOW_SECONDS:
                     turns[label].append(self._ask(label, entries[label][0], None))
-        return {label: _summary(seconds, first[label]) for label, seconds in turns.items()}
+        baseline = next(iter(turns.values()))
+        return {label: _summary(seconds, baseline, first[label]) for label, seconds in turns.items()}
 
 
-def _summary(seconds: list[float], first_result: float | None) -> Timing:
+def _summary(seconds: list[float], baseline: list[float], first_result: float | None) -> Timing:
+    """Ratios within a round, so that drift in the machine's speed cancels."""
     low, median, high = statistics.quantiles(seconds, n=4, method="inclusive")
-    return Timing(1000 * median, (high - low) / median, first_result)
+    speed = statistics.median(theirs / ours for theirs, ours in zip(baseline, seconds, strict=False))
+    return Timing(1000 * median, (high - low) / median, speed, first_result)

@@ -111,18 +111,10 @@ def main() -> None:
             }
             check = require_same_loss if section in ("steps", "profiles") else lambda _: None
             timings = arena.race(case, present, options.rounds, check)
-            baseline = next(iter(timings.values())).median_ms
-            report[section][title] = {
-                label: {**each._asdict(), "speed": baseline / each.median_ms}
-                for label, each in timings.items()
-            }
+            report[section][title] = {label: each._asdict() for label, each in timings.items()}
             print(f"\n{section}: {title}")
-            for label, each in timings.items():
-                print(
-                    f"  {label:18}{each.median_ms:11.3f} ms  ±{each.spread / 2:5.1%}  speed "
-                    f"{baseline / each.median_ms:6.3f}",
-                    flush=True,
-                )
+            for label, (ms, spread, speed, _) in timings.items():
+                print(f"  {label:18}{ms:11.3f} ms  ±{spread / 2:5.1%}  speed {speed:6.3f}", flush=True)
     for label in ("amp fp16", "amp bf16") if "steps" in report else ():
         speeds = [race[label]["speed"] for race in report["steps"].values() if label in race]
         print(f"{label}: geometric mean speed {statistics.geometric_mean(speeds or [1]):.2f}")

@@ -18,7 +18,7 @@ from amp.kernels.pointwise import (
     reshape,
 )
 from amp.kernels.probabilities import cross_entropy_backward, softmax, softmax_backward, softmax_statistics
-from amp.kernels.reductions import peak, reduce, reduce_all, sum_to
+from amp.kernels.reductions import bias_gradient, peak, reduce, reduce_all, sum_to
 from amp.kernels.row_norms import layer_norm, layer_norm_backward
 from amp.kernels.windows import max_pool, max_pool_backward, resample
 
@@ -28,6 +28,7 @@ __all__ = [
     "all_finite",
     "apply_updates",
     "attention",
+    "bias_gradient",
     "broadcast_shape",
     "cast",
     "channel_affine",

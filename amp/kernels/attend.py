@@ -35,8 +35,15 @@ from amp.kernels.native.language import (
     stride,
     total,
 )
+from amp.kernels.packing import (
+    SPARE,
+    pack_panels,
+    panel_size,
+    rounding,
+    store_rows,
+)
 from amp.kernels.probabilities import exponentiate
-from amp.kernels.tiles import SPARE, multiply, offsets, pack_panels, panel_size, rounding, store_rows
+from amp.kernels.tiles import multiply, offsets
 from amp.support.dtypes import FLOAT32, Array, DType
 
 _BLOCK = 48 if TILE_COLUMNS == LANES else 96  # whole tiles of rows and of columns
@@ -93,8 +100,8 @@ def _pack(
 
 
 @inline
-def _store(sums: Floats, pitch: int, rows: int, out: Buffer, nothing: Buffer) -> None:
-    store_rows(sums, pitch, rows, shape(out, 3), nothing, 0, out, stride(out, 2), 0)
+def _store(sums: Floats, pitch: int, rows: int, out: Buffer) -> None:
+    store_rows(sums, pitch, rows, shape(out, 3), sums, 0, out, stride(out, 2), 0)
 
 
 @inline
@@ -133,7 +140,7 @@ def _softmax_slopes(
 @kernel
 def _attend(
     task: int, scratch: Floats, q: Buffer, k: Buffer, v: Buffer, mask: Buffer, out: Buffer, g: Buffer,
-    dk: Buffer, dv: Buffer, nothing: Buffer, regions: Ints, tables: Ints, roundings: Floats,
+    dk: Buffer, dv: Buffer, regions: Ints, tables: Ints, roundings: Floats,
     by_queries: int, by_keys: int, by_features: int, pitch: int, sum_pitch: int,
     shares: int, causal: int, scale: float,
 ) -> None:  # fmt: skip
@@ -180,11 +187,11 @@ def _attend(
             )
         else:
             multiply(scores, score_rows, rows, counting, seen, v_upright, by_keys, values, sums, sum_pitch, 0)
-        _store(sums, sum_pitch, rows, _rows_of(out, index, top), nothing)
+        _store(sums, sum_pitch, rows, _rows_of(out, index, top))
 
     if present(g):
-        _store(k_sums, sum_pitch, keys, _rows_of(dk, index, 0), nothing)
-        _store(v_sums, sum_pitch, keys, _rows_of(dv, index, 0), nothing)
+        _store(k_sums, sum_pitch, keys, _rows_of(dk, index, 0))
+        _store(v_sums, sum_pitch, keys, _rows_of(dv, index, 0))
 
 
 def _heads_inside(like: Array, features: int, dtype: DType) -> Array:
@@ -211,6 +218,6 @@ def attention(
         results = [_heads_inside(each, each.shape[3], dtype) for each in (q, k, v)]
         shares, floats, outputs = 1, int(plan.regions[-1]), [results[0], gradient, *results[1:]]
     roundings = [(0, 0) if x is None else rounding(x, dtype, arithmetic) for x in (q, k, v, gradient)]
-    arrays = q, k, v, NOTHING if mask is None else mask, *outputs, NOTHING, plan.regions, plan.tables
+    arrays = q, k, v, NOTHING if mask is None else mask, *outputs, plan.regions, plan.tables
     _attend(heads * shares, floats, *arrays, np.array(roundings, FLOAT32), *plan.sizes, shares, causal, scale)
     return tuple(results)

@@ -10,10 +10,10 @@ import numpy as np
 from amp.kernels.layout import ceil_div, round_up
 from amp.kernels.native.host import LANES
 from amp.kernels.native.language import Buffer, Floats, Ints, at, get, inline, put, shape, stride
-from amp.kernels.tiles import (
-    offsets,
+from amp.kernels.packing import (
     pack_rows,
 )
+from amp.kernels.tiles import offsets
 from amp.support.dtypes import Array
 
 Pair = tuple[int, int]

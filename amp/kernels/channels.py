@@ -7,7 +7,7 @@ import numpy as np
 from amp.kernels import float64, memory
 from amp.kernels.layout import ceil_div, round_up
 from amp.kernels.native.host import LANES
-from amp.kernels.native.kernel import kernel
+from amp.kernels.native.kernel import streaming_kernel
 from amp.kernels.native.language import NOTHING, Buffer, Floats, at, full, load, present, put, shape, store
 from amp.kernels.pointwise import contiguous
 from amp.support.dtypes import FLOAT32, FLOAT64, Array, DType
@@ -29,7 +29,7 @@ def _padded(*per_channel: Array, like: Array) -> Array:
     return table
 
 
-@kernel
+@streaming_kernel
 def _channel_sums(
     task: int, scratch: Floats, x: Buffer, other: Buffer, centres: Floats, out: Floats, rows: int
 ) -> None:
@@ -65,7 +65,7 @@ def channel_sums(x: Array, other: Array | None, centre: Array) -> tuple[Array, A
     return sums[:, 0], sums[:, 1]
 
 
-@kernel
+@streaming_kernel
 def _channel_affine(
     task: int, scratch: Floats, x: Buffer, other: Buffer, table: Floats, out: Buffer, span: int
 ) -> None:

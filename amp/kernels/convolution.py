@@ -13,19 +13,19 @@ from amp.kernels.bands import BAND_PIXELS, Geometry, Pair, pack_band, plan_bands
 from amp.kernels.layout import ceil_div, round_up
 from amp.kernels.native.host import LANES, TILE_COLUMNS, TILE_ROWS
 from amp.kernels.native.kernel import kernel
-from amp.kernels.native.language import NOTHING, Buffer, Floats, Ints, at, shape, stride
-from amp.kernels.pointwise import contiguous, copy, copy_into, elementwise, reshape
-from amp.kernels.reductions import reduce
-from amp.kernels.tiles import (
+from amp.kernels.native.language import NOTHING, Buffer, Floats, Ints, at, grid_of, shape, stride
+from amp.kernels.packing import (
     SPARE,
     Rounding,
-    grid_of,
-    multiply,
+    pack_bias,
     pack_panels,
     panel_size,
     rounding,
     store_rows,
 )
+from amp.kernels.pointwise import contiguous, copy, copy_into, elementwise, reshape
+from amp.kernels.reductions import reduce
+from amp.kernels.tiles import multiply
 from amp.support.dtypes import FLOAT32, Array, DType
 
 _DEPTH, _COLUMNS = 288, 128
@@ -62,40 +62,26 @@ def _correlate(
     groups, panel, out_height, out_width = shape(filters, 0), shape(filters, 2), shape(out, 1), shape(out, 2)
     index, group = divmod(task, groups)
     image, first_row, lines = pack_band(x, layout, index, group, out_height, scratch, grid, peak)
-    outputs, sums = shape(out, 3) // groups, at(scratch, band_floats)
+    outputs, own_bias, sums = (
+        shape(out, 3) // groups,
+        at(scratch, band_floats),
+        at(scratch, band_floats + _COLUMNS),
+    )
     for left in range(0, outputs, _COLUMNS):
         width, channel = min(_COLUMNS, outputs - left), group * outputs + left
-        pitch = width + -width % TILE_COLUMNS + LANES
+        pitch, count = width + -width % TILE_COLUMNS + LANES, lines * out_width
         own = at(filters, (group * shape(filters, 1) + left // TILE_COLUMNS) * panel)
         for start in range(0, k, depth):
-            panels = at(own, start * TILE_COLUMNS)
+            panels, length = at(own, start * TILE_COLUMNS), min(depth, k - start)
             multiply(
-                scratch,
-                pixels,
-                lines * out_width,
-                at(taps, start),
-                min(depth, k - start),
-                panels,
-                panel,
-                width,
-                sums,
-                pitch,
-                start,
+                scratch, pixels, count, at(taps, start), length, panels, panel, width, sums, pitch, start
             )
+        biased = pack_bias(bias, channel, width, bias_grid, own_bias)
         for line in range(lines):
             later, row = divmod(first_row + line, out_height)
+            source = at(sums, line * out_width * pitch)
             target = at(out, (image + later) * stride(out, 0) + row * stride(out, 1) + channel)
-            store_rows(
-                at(sums, line * out_width * pitch),
-                pitch,
-                out_width,
-                width,
-                at(bias, channel),
-                bias_grid,
-                target,
-                stride(out, 2),
-                out_grid,
-            )
+            store_rows(source, pitch, out_width, width, own_bias, biased, target, stride(out, 2), out_grid)
 
 
 def _correlate_into(
@@ -121,7 +107,7 @@ def _correlate_into(
         groups * packed.shape[1], SPARE, reshape(filters, (groups, k, outputs)), packed, *roundings[1]
     )
     bands = plan_bands(len(x), channels, (tall, wide), (out.shape[1], out.shape[2]), geometry)
-    floats = bands.floats + (bands.pixels + TILE_ROWS) * (_COLUMNS + LANES)
+    floats = bands.floats + (bands.pixels + TILE_ROWS + 1) * (_COLUMNS + LANES)
     arrays = x, packed, NOTHING if bias is None else contiguous(bias), out, *bands.tables
     sizes = bands.floats, k, ceil_div(k, ceil_div(k, _DEPTH))
     grids = 0 if bias is None else grid_of(bias.dtype, dtype), grid_of(out.dtype, dtype)

@@ -15,15 +15,21 @@ from amp.kernels.native.language import (
     at,
     full,
     get,
+    grid_of,
     load,
     put,
     rounded,
     shape,
     stride,
 )
+from amp.kernels.packing import (
+    Rounding,
+    pack_bias,
+    pack_rows,
+    store_rows,
+)
 from amp.kernels.pointwise import contiguous
 from amp.kernels.reductions import reduce
-from amp.kernels.tiles import Rounding, grid_of, pack_rows, store_rows
 from amp.support.dtypes import FLOAT32, Array, DType
 
 _MOST_PARTS = 32
@@ -38,7 +44,8 @@ def _depthwise(
     count, out_height, out_width, channels = shape(filters, 0), shape(out, 1), shape(out, 2), shape(out, 3)
     image, first_row, lines = pack_band(x, layout, task, 0, out_height, scratch, grid, peak)
     pitch, weights = channels + -channels % LANES, at(scratch, band_floats)
-    sums = at(weights, count * pitch)
+    own_bias, sums = at(weights, count * pitch), at(weights, (count + 1) * pitch)
+    biased = pack_bias(bias, 0, channels, bias_grid, own_bias)
     pack_rows(filters, channels, 1, count, channels, weights, pitch, LANES, filter_grid, filter_peak)
     for line in range(lines):
         for column in range(out_width):
@@ -50,7 +57,7 @@ def _depthwise(
                 put(sums, column * pitch + c, total)
         later, row = divmod(first_row + line, out_height)
         target = at(out, (image + later) * stride(out, 0) + row * stride(out, 1))
-        store_rows(sums, pitch, out_width, channels, bias, bias_grid, target, stride(out, 2), out_grid)
+        store_rows(sums, pitch, out_width, channels, own_bias, biased, target, stride(out, 2), out_grid)
 
 
 def correlate_into(
@@ -65,7 +72,7 @@ def correlate_into(
     """`filters` is (channels, rows, columns)."""
     channels, tall, wide = filters.shape
     bands = plan_bands(len(x), channels, (tall, wide), (out.shape[1], out.shape[2]), geometry)
-    floats = bands.floats + (tall * wide + out.shape[2]) * round_up(channels, LANES)
+    floats = bands.floats + (tall * wide + 1 + out.shape[2]) * round_up(channels, LANES)
     by_tap = contiguous(filters.transpose(1, 2, 0)).reshape(tall * wide, channels)
     arrays = x, by_tap, NOTHING if bias is None else contiguous(bias), out
     grids = 0 if bias is None else grid_of(bias.dtype, dtype), grid_of(out.dtype, dtype)

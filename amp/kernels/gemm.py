@@ -7,28 +7,40 @@ from typing import NamedTuple
 
 import numpy as np
 
-from amp.kernels import memory, settings
+from amp.kernels import few_rows, memory, settings
 from amp.kernels.layout import ceil_div, round_up
 from amp.kernels.native.host import LANES, TILE_COLUMNS, TILE_ROWS
 from amp.kernels.native.kernel import kernel
-from amp.kernels.native.language import NOTHING, Buffer, Floats, Ints, at, shape, stride
-from amp.kernels.pointwise import broadcast_shape, contiguous, copy_into, reshape
-from amp.kernels.tiles import (
-    SPARE,
+from amp.kernels.native.language import (
+    NOTHING,
+    Buffer,
+    Floats,
+    Ints,
+    at,
     grid_of,
-    multiply,
-    offsets,
+    shape,
+    stride,
+)
+from amp.kernels.packing import (
+    SPARE,
+    pack_bias,
     pack_panels,
     pack_rows,
     panel_size,
     rounding,
     store_rows,
 )
+from amp.kernels.pointwise import broadcast_shape, contiguous, copy_into, reshape
+from amp.kernels.tiles import multiply, offsets
 from amp.support.dtypes import FLOAT64, Array, DType
 
-# A panel of this depth takes half of a 32 KB first-level cache, and a strip of rows a fifth of the second.
-_DEPTH, _STRIP_ROWS = 256, 96
-_MOST_ROWS, _MOST_COLUMNS = 576, 512
+# A panel of this depth and a tile's rows share a 32 KB first-level cache. Rows that come packed as panels
+# take a cache line for each step, and so get less depth.
+_DEPTH, _PANEL_DEPTH = 192, 128
+_STRIP_ROWS, _MOST_ROWS, _MOST_COLUMNS = 96, 576, 384
+# With few rows, reading the right operand sets the pace. If it is large and row-major it then goes
+# unpacked; if it is column-major, its blocks follow its columns, as (depth, columns).
+_LEAST_STREAMED, _ALONG_COLUMNS = 1 << 20, (512, 64)
 # Multiply-adds below which a second thread costs more than it saves.
 _LEAST_SHARED = 1 << 18
 
@@ -51,10 +63,8 @@ def _gemm(
     out = at(out, ((outer * shape(out, 1) + inner) * m + top) * n + left)
     packed_a, packed_b, pitch = at(scratch, SPARE), at(scratch, b_start), block_columns + LANES
     for start in range(0, k, depth):
-        length = min(depth, k - start)
-        pack_panels(
-            at(b, start * b_depth), b_depth, b_column, length, width, packed_b, panel, scratch, b_grid, b_peak
-        )
+        length, block = min(depth, k - start), at(b, start * b_depth)
+        pack_panels(block, b_depth, b_column, length, width, packed_b, panel, scratch, b_grid, b_peak)
         for i in range(0, height, _STRIP_ROWS):
             count, strip = min(_STRIP_ROWS, height - i), at(a, i * a_row + start * a_depth)
             if by_panels:
@@ -66,7 +76,8 @@ def _gemm(
             sums = at(scratch, c_start + (i * pitch if k > depth else 0))
             multiply(packed_a, rows, count, steps, length, packed_b, panel, width, sums, pitch, start)
             if start + length == k:
-                store_rows(sums, pitch, count, width, at(bias, left), bias_grid, at(out, i * n), n, out_grid)
+                biased = pack_bias(bias, left, width, bias_grid, scratch)
+                store_rows(sums, pitch, count, width, scratch, biased, at(out, i * n), n, out_grid)
 
 
 class _Plan(NamedTuple):
@@ -77,11 +88,11 @@ class _Plan(NamedTuple):
     blocking: tuple[int, ...]
 
 
-def _blocks(batch: int, m: int, n: int, k: int, threads: int) -> tuple[int, int]:
+def _blocks(batch: int, m: int, n: int, k: int, most_columns: int, threads: int) -> tuple[int, int]:
     """The block of the result for one task that ends soonest, counting the packing that each repeats."""
     if batch * m * n * k < _LEAST_SHARED:
         threads = 1
-    least_down, least_across = ceil_div(m, _MOST_ROWS), ceil_div(n, _MOST_COLUMNS)
+    least_down, least_across = ceil_div(m, _MOST_ROWS), ceil_div(n, most_columns)
 
     def duration(block: tuple[int, int]) -> float:
         tasks = batch * ceil_div(m, block[0]) * ceil_div(n, block[1])
@@ -96,10 +107,13 @@ def _blocks(batch: int, m: int, n: int, k: int, threads: int) -> tuple[int, int]
 
 
 @functools.lru_cache(maxsize=512)
-def _plan(batch: int, m: int, n: int, k: int, by_panels: bool, threads: int) -> _Plan:
-    # The depth follows from k alone: it fixes the order of each sum, which the blocks do not touch.
-    depth = round_up(ceil_div(k, max(1, round(k / _DEPTH))), LANES)
-    block_rows, block_columns = _blocks(batch, m, n, k, threads)
+def _plan(batch: int, m: int, n: int, k: int, by_panels: bool, by_columns: bool, threads: int) -> _Plan:
+    depth, most_columns = _PANEL_DEPTH if by_panels else _DEPTH, _MOST_COLUMNS
+    if m <= few_rows.MOST_ROWS and by_columns:
+        depth, most_columns = _ALONG_COLUMNS
+    # The depth fixes the order of each sum, so unlike the blocks it must not depend on the threads.
+    depth = round_up(ceil_div(k, max(1, round(k / depth))), LANES)
+    block_rows, block_columns = _blocks(batch, m, n, k, most_columns, threads)
     panel, strip = panel_size(depth), np.arange(_STRIP_ROWS)
     if by_panels:
         rows, steps = strip // TILE_COLUMNS * panel + strip % TILE_COLUMNS, np.arange(depth) * TILE_COLUMNS
@@ -143,11 +157,21 @@ def matmul(
     out = memory.empty((*batch, m, n), stored or dtype)
     if not out.size or not k:
         return copy_into(out, np.zeros((), dtype) if bias is None else bias)
-    left, right = _two_batch_axes(a, batch), _two_batch_axes(b, batch)
-    by_panels = left.strides[2] == left.itemsize != left.strides[3] and m > 1
-    plan = _plan(out.size // (m * n), m, n, k, by_panels, settings.threads)
-    arrays = left, right, NOTHING if bias is None else contiguous(bias), out.reshape(*left.shape[:2], m, n)
-    roundings = *rounding(a, dtype, arithmetic), *rounding(b, dtype, arithmetic)
+    added = NOTHING if bias is None else contiguous(bias)
     grids = 0 if bias is None else grid_of(bias.dtype, dtype), grid_of(out.dtype, dtype) * round_result
-    _gemm(plan.tasks, plan.scratch, *arrays, plan.rows, plan.steps, *plan.blocking, *roundings, *grids)
+    roundings = *rounding(a, dtype, arithmetic), *rounding(b, dtype, arithmetic), *grids
+    by_columns = b.strides[-1] != b.itemsize
+    if (
+        m <= few_rows.MOST_ROWS
+        and b.size >= _LEAST_STREAMED
+        and n > few_rows.COLUMNS
+        and not (batch or by_columns)
+    ):
+        few_rows.multiply_into(out, a, b, added, *roundings)
+        return out
+    left, right = _two_batch_axes(a, batch), _two_batch_axes(b, batch)
+    by_panels = a.strides[-2] == a.itemsize != a.strides[-1] and m > 1
+    plan = _plan(out.size // (m * n), m, n, k, by_panels, by_columns, settings.threads)
+    arrays = left, right, added, out.reshape(*left.shape[:2], m, n), plan.rows, plan.steps
+    _gemm(plan.tasks, plan.scratch, *arrays, *plan.blocking, *roundings)
     return out

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -12,11 +13,12 @@ import numpy as np
 from amp.kernels.formulas import Formula
 from amp.kernels.layout import is_dense
 from amp.kernels.native.host import LANES
-from amp.kernels.native.kernel import Kernel, kernel
+from amp.kernels.native.kernel import Launch, kernel
 from amp.kernels.native.language import (
     NOTHING,
     Floats,
     Ints,
+    as_floats,
     at,
     buffer_at,
     full,
@@ -34,6 +36,9 @@ from amp.kernels.updates import adam_step, sgd_step
 from amp.support.dtypes import CASTABLE, FLOAT32, FLOAT64, Array
 
 _CHUNK = 1 << 15
+_size = operator.attrgetter("size")
+# x * 0 is a zero unless x is inf or NaN. Collecting its bits takes one cycle, where a sum would take three.
+_with_bits_of = lanewise(lambda seen, zero_or_nan: (seen.bits() | zero_or_nan.bits()).as_floats())
 
 
 @functools.lru_cache(maxsize=64)
@@ -67,23 +72,28 @@ def _check_and_scale(
     task: int, scratch: Floats, chunks: Ints, arrays: Ints, bad: Floats, write: int, factor: float
 ) -> None:
     x, stop = buffer_at(arrays, get(chunks, 3 * task)), get(chunks, 3 * task + 2)
-    even = odd = full(0.0)
-    for i in range(get(chunks, 3 * task + 1), stop, LANES):
+    start, seen = get(chunks, 3 * task + 1), full(0.0)
+    if holds_float32(x):  # the usual gradient: whole vectors, with nothing to check
+        while start + LANES <= stop:
+            value = load(as_floats(x), start)
+            if write:
+                value *= factor
+                put(as_floats(x), start, value)
+            seen, start = _with_bits_of(seen, value * 0.0), start + LANES
+    for i in range(start, stop, LANES):
         value = load(x, i, stop - i)
         if write:
-            value *= factor
-            put(x, i, value, stop - i)
-            if not holds_float32(x):
-                value = load(x, i, stop - i)  # rounding may be what overflows
-        even, odd = odd, even + value * 0.0  # zero times inf or NaN is NaN; two sums halve the latency
-    if has_nan(even + odd):
+            put(x, i, value * factor, stop - i)
+            value = load(x, i, stop - i)  # rounding may be what overflows
+        seen = _with_bits_of(seen, value * 0.0)
+    if has_nan(seen):
         set_first(bad, 0, 1.0)
 
 
 def _scan(arrays: Sequence[Array], factor: float | None) -> bool:
-    chunks, bad = _chunks(tuple([array.size for array in arrays])), np.zeros(1, FLOAT32)
+    chunks, bad = _chunks(tuple(map(_size, arrays))), np.zeros(1, FLOAT32)
     _check_and_scale(len(chunks), 0, chunks, _table(arrays), bad, factor is not None, factor or 0.0)
-    return not bad[0]
+    return not bad.item()
 
 
 def all_finite(arrays: Sequence[Array]) -> bool:
@@ -122,7 +132,7 @@ _ARRAYS, _SETTINGS = 5, 7
 _if_equal = lanewise(lambda a, b, value: np.where(a == b, value, b))
 
 
-def _build(step: Formula, name: str) -> Kernel:
+def _build(step: Formula, name: str) -> Launch:
     # The compiler merges what the three traces have in common.
     new_weight, new_first, new_second = (lanewise(lambda *x, i=i: step(*x)[i]) for i in range(3))
 
@@ -162,7 +172,7 @@ def _build(step: Formula, name: str) -> Kernel:
             if present(second):
                 put(second, i, v, n)
 
-    return Kernel(body, name)
+    return kernel(body, name)
 
 
 _OPTIMIZERS = {"adam": (adam_step, _build(adam_step, "adam")), "sgd": (sgd_step, _build(sgd_step, "sgd"))}

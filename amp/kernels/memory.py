@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import bisect
 import contextlib
 import math
 import mmap
 import os
 import threading
 import weakref
-from collections import deque
 from typing import Any
 
 import numpy as np
@@ -18,7 +16,7 @@ from amp.support.dtypes import Array, DType
 
 # Below this, malloc already recycles memory.
 SMALLEST_POOLED = 1 << 16
-_HUGE_PAGE = 1 << 21
+_PAGE, _HUGE_PAGE = mmap.PAGESIZE, 1 << 21
 
 
 def pages(size: int) -> mmap.mmap:
@@ -41,14 +39,15 @@ class BufferPool:
     never exceed `idle_limit` bytes after a loan.
     """
 
-    def __init__(self, idle_limit: int = 1 << 30, slack: float = 0.25) -> None:
+    def __init__(self, idle_limit: int = 1 << 30, slack: float = 0.5) -> None:
         self.idle_limit = idle_limit
         self.slack = slack
         self.in_use = self.idle = self.peak = 0
         self._most_in_use = 0
-        self._idle: list[mmap.mmap] = []  # by size; among equals the one returned last comes first
+        self._idle: dict[int, list[mmap.mmap]] = {}  # by size; the last of each is the warmest
         self._loans: dict[int, tuple[weakref.ref[Array], mmap.mmap]] = {}
-        self._returned: deque[weakref.ref[Array]] = deque()  # a weakref callback may fire under the lock
+        self._returned: list[weakref.ref[Array]] = []  # a weakref callback may fire under the lock
+        self._give_back = self._returned.append
         self._reset_lock()
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._reset_lock)
@@ -58,31 +57,44 @@ class BufferPool:
 
     def _collect(self) -> None:
         while self._returned:
-            _, block = self._loans.pop(id(self._returned.popleft()))
-            self.in_use -= len(block)
-            self.idle += len(block)
-            bisect.insort_left(self._idle, block, key=len)
+            block = self._loans.pop(id(self._returned.pop()))[1]
+            size = len(block)
+            self.in_use -= size
+            self.idle += size
+            self._idle.setdefault(size, []).append(block)
 
     def _drop_idle(self, allowed: float) -> None:
-        while self._idle and self.idle > allowed:
-            position = bisect.bisect_left(self._idle, self.idle - allowed, key=len)
-            self.idle -= len(self._idle.pop(min(position, len(self._idle) - 1)))
+        while self.idle > max(0, allowed):
+            sizes = [size for size, blocks in self._idle.items() if blocks]
+            size = min((size for size in sizes if size >= self.idle - allowed), default=max(sizes))
+            self._idle[size].pop(0)
+            self.idle -= size
+        self._idle = {size: blocks for size, blocks in self._idle.items() if blocks}
+
+    def _nearest(self, size: int) -> list[mmap.mmap]:
+        """The idle blocks of the smallest size that is not much too large; failing those, a new block."""
+        sizes = [each for each, blocks in self._idle.items() if blocks and size <= each <= 1.5 * size]
+        if sizes:
+            return self._idle[min(sizes)]
+        self._most_in_use = max(self._most_in_use, self.peak, self.in_use + size)
+        self._drop_idle(self._most_in_use * (1 + self.slack) - self.in_use - size)
+        fresh = [pages(size)]
+        self.idle += size
+        return fresh
 
     def lend(self, shape: tuple[int, ...], dtype: DType, strides: tuple[int, ...] | None, size: int) -> Array:
+        size += -size % _PAGE
         with self._lock:
             self._collect()
-            position = bisect.bisect_left(self._idle, size, key=len)
-            if position < len(self._idle) and len(self._idle[position]) <= 1.5 * size:
-                block = self._idle.pop(position)
-                self.idle -= len(block)
-            else:
-                block = pages(size + -size % mmap.PAGESIZE)
+            if self.idle > self.idle_limit:
+                self._drop_idle(self.idle_limit)
+            block = (self._idle.get(size) or self._nearest(size)).pop()
+            self.idle -= len(block)
             self.in_use += len(block)
-            self.peak = max(self.peak, self.in_use)
-            self._most_in_use = max(self._most_in_use, self.in_use)
-            self._drop_idle(min(self.idle_limit, self._most_in_use * (1 + self.slack) - self.in_use))
+            if self.in_use > self.peak:
+                self.peak = self.in_use
             array: Array = np.ndarray(shape, dtype, block, 0, strides)
-            loan = weakref.ref(array, self._returned.append)
+            loan = weakref.ref(array, self._give_back)
             self._loans[id(loan)] = loan, block
             return array
 
@@ -90,7 +102,7 @@ class BufferPool:
         """Start measuring `peak` afresh, and return the bytes now in use."""
         with self._lock:
             self._collect()
-            self.peak = self.in_use
+            self._most_in_use, self.peak = max(self._most_in_use, self.peak), self.in_use
             return self.in_use
 
     def release(self) -> None:
@@ -98,7 +110,7 @@ class BufferPool:
         with self._lock:
             self._collect()
             self._drop_idle(0)
-            self._most_in_use = self.in_use
+            self._most_in_use = self.peak = self.in_use
 
 
 POOL = BufferPool()

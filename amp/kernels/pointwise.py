@@ -13,17 +13,19 @@ from amp.kernels import memory
 from amp.kernels.formulas import FORMULAS, parameters
 from amp.kernels.layout import ceil_div, dense_strides, memory_order
 from amp.kernels.native.host import LANES
-from amp.kernels.native.kernel import Kernel, kernel
+from amp.kernels.native.kernel import Launch, kernel, streaming_kernel
 from amp.kernels.native.language import (
     NOTHING,
     Buffer,
     Floats,
     Ints,
     at,
+    full,
     get,
     inline,
     lanewise,
     load,
+    prefetch,
     put,
     shape,
     store,
@@ -34,14 +36,16 @@ from amp.support.dtypes import CASTABLE, FLOAT32, FLOAT64, LARGEST, Array, DType
 # Elements in a task: enough to hide the hand-off, few enough to balance the threads.
 TASK_SIZE = 1 << 14
 _OPERANDS = 4
+_AHEAD = 512  # elements: the hardware's prefetcher stops at each page
 _BOOL = np.dtype(np.bool_)
 _LOADABLE = CASTABLE | {_BOOL, np.dtype(np.uint8)}
 _PADDING = [(NOTHING,) * (_OPERANDS - count) for count in range(_OPERANDS + 1)]
-_kernels: dict[str, Kernel] = {}
+_FLAT = np.array([[1 << 62, 1, 1, 1, 1, 1]], np.int64)
+_kernels: dict[str, Launch] = {}
 _building = threading.Lock()
 
 
-@inline
+@functools.partial(inline, always=True)
 def _offsets(axes: Ints, row: int, column: int) -> tuple[int, int, int, int, int]:
     """Where a position lies in the output and each operand. `axes` has rows of a length and five strides."""
     out = a = b = c = d = 0
@@ -58,53 +62,52 @@ def _offsets(axes: Ints, row: int, column: int) -> tuple[int, int, int, int, int
     return out, a, b, c, d
 
 
-def _build(name: str) -> Kernel:
+def _build(name: str) -> Launch:
     formula, computes = FORMULAS[name]
     arity = len(parameters(formula))
     evaluate = lanewise(lambda *operands: formula(*operands[:arity]))
     write = store if computes else put
 
     def body(
-        task: int,
-        scratch: Floats,
-        axes: Ints,
-        out: Buffer,
-        a: Buffer,
-        b: Buffer,
-        c: Buffer,
-        d: Buffer,
-        size: int,
-        span: int,
-    ) -> None:
-        width = get(axes, 0)
-        out_step, a_step, b_step, c_step, d_step = (
-            get(axes, 1),
-            get(axes, 2),
-            get(axes, 3),
-            get(axes, 4),
-            get(axes, 5),
-        )
+        task: int, scratch: Floats, axes: Ints, out: Buffer, a: Buffer, b: Buffer, c: Buffer, d: Buffer,
+        size: int, span: int,
+    ) -> None:  # fmt: skip
+        width, out_step = get(axes, 0), get(axes, 1)
+        a_step, b_step, c_step, d_step = get(axes, 2), get(axes, 3), get(axes, 4), get(axes, 5)
+        in_runs = out_step == a_step == 1 and 0 <= b_step | c_step | d_step <= 1
         position, end = task * span, min(size, (task + 1) * span)
         while position < end:
             row, column = divmod(position, width)
             count = min(width - column, end - position)
             position += count
             out_at, a_at, b_at, c_at, d_at = _offsets(axes, row, column)
-            x = y = z = w = load(a, a_at, count, a_step)
-            for i in range(0, count, LANES):  # an operand that is constant along the row loads once
-                if a_step and i:
-                    x = load(a, a_at + i * a_step, count - i, a_step)
-                if arity > 1 and (b_step or not i):
-                    y = load(b, b_at + i * b_step, count - i, b_step)
-                if arity > 2 and (c_step or not i):
-                    z = load(c, c_at + i * c_step, count - i, c_step)
-                if arity > 3 and (d_step or not i):
-                    w = load(d, d_at + i * d_step, count - i, d_step)
-                write(out, out_at + i * out_step, evaluate(x, y, z, w), count - i, out_step)
+            x = y = z = w = full(0.0)
+            start = 0
+            while start < count:  # an operand that is constant along the row loads once
+                if a_step or not start:
+                    x = load(a, a_at + start * a_step, count - start, a_step)
+                if arity > 1 and (b_step or not start):
+                    y = load(b, b_at + start * b_step, count - start, b_step)
+                if arity > 2 and (c_step or not start):
+                    z = load(c, c_at + start * c_step, count - start, c_step)
+                if arity > 3 and (d_step or not start):
+                    w = load(d, d_at + start * d_step, count - start, d_step)
+                write(out, out_at + start * out_step, evaluate(x, y, z, w), count - start, out_step)
+                start += LANES
+                while in_runs and start + LANES <= count:  # whole vectors, with nothing to check
+                    if arity > 1 and b_step:
+                        y = load(b, b_at + start)
+                    if arity > 2 and c_step:
+                        z = load(c, c_at + start)
+                    if arity > 3 and d_step:
+                        w = load(d, d_at + start)
+                    prefetch(a, a_at + start + _AHEAD)
+                    write(out, out_at + start, evaluate(load(a, a_at + start), y, z, w), LANES)
+                    start += LANES
 
     with _building:
         if name not in _kernels:
-            _kernels[name] = Kernel(body, name)
+            _kernels[name] = streaming_kernel(body, name)
     return _kernels[name]
 
 
@@ -118,6 +121,11 @@ class _Plan(NamedTuple):
     size: int
     span: int
     tasks: int
+
+
+def _span(size: int) -> int:
+    """Elements in a task. Long runs suit the prefetcher, so tasks grow with the array."""
+    return TASK_SIZE * (1 + size // (8 * TASK_SIZE)) if size < 1 << 23 else 1 << 20
 
 
 def broadcast_shape(*shapes: tuple[int, ...]) -> tuple[int, ...]:
@@ -157,11 +165,13 @@ def _plan(itemsize: int, out_strides: tuple[int, ...] | None, *layouts: Layout) 
         elif full[axis] != 1:
             axes.append([full[axis], *strides])
     size = math.prod(full)
-    span = TASK_SIZE * (1 + size // (32 * TASK_SIZE))
+    span = _span(size)
     return _Plan(full, out_strides, np.array(axes or [[1] * 6], np.int64), size, span, ceil_div(size, span))
 
 
 def _loadable(operand: Any) -> Array:
+    if type(operand) is np.ndarray and operand.dtype in _LOADABLE:
+        return operand
     if type(operand) is float and abs(operand) <= LARGEST[FLOAT32]:
         return np.array(operand, FLOAT32)
     with np.errstate(over="ignore"):
@@ -174,20 +184,27 @@ def elementwise(name: str, dtype: DType, *operands: Any, out: Array | None = Non
     `out` must have the broadcast shape, and may be an operand but no other view of one."""
     if dtype not in CASTABLE:
         return _in_numpy(name, dtype, operands, out)
-    arrays = [
-        each if type(each) is np.ndarray and each.dtype in _LOADABLE else _loadable(each) for each in operands
-    ]
-    plan = _plan(
-        dtype.itemsize,
-        None if out is None else out.strides,
-        *[(each.shape, each.strides, each.itemsize) for each in arrays],
-    )
+    first = operands[0]
+    for each in operands:
+        if type(each) is not np.ndarray or each.dtype not in _LOADABLE:
+            return elementwise(name, dtype, *map(_loadable, operands), out=out)
+        if each.shape != first.shape or not each.flags.c_contiguous:
+            break
+    else:
+        if out is None:  # the usual case, which needs no plan
+            out, size = memory.empty(first.shape, dtype), first.size
+            span = _span(size)
+            launch = _kernels.get(name) or _build(name)
+            launch(-(-size // span), 0, _FLAT, out, *operands, *_PADDING[len(operands)], size, span)
+            return out
+    layouts = [(each.shape, each.strides, each.itemsize) for each in operands]
+    plan = _plan(dtype.itemsize, None if out is None else out.strides, *layouts)
     if out is None:
         out = memory.empty(plan.shape, dtype, plan.strides)
     elif out.shape != plan.shape:
         raise ValueError(f"a result of shape {plan.shape} does not fit an array of shape {out.shape}")
     launch = _kernels.get(name) or _build(name)
-    launch(plan.tasks, 0, plan.axes, out, *arrays, *_PADDING[len(arrays)], plan.size, plan.span)
+    launch(plan.tasks, 0, plan.axes, out, *operands, *_PADDING[len(operands)], plan.size, plan.span)
     return out
 
 

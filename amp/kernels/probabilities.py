@@ -9,7 +9,7 @@ import numpy as np
 from amp.kernels import float64, memory
 from amp.kernels.layout import ceil_div
 from amp.kernels.native.host import LANES
-from amp.kernels.native.kernel import kernel
+from amp.kernels.native.kernel import streaming_kernel
 from amp.kernels.native.language import (
     NOTHING,
     Buffer,
@@ -55,7 +55,7 @@ def exponentiate(row: Floats, width: int, top: Vector) -> Vector:
     return total(sums)
 
 
-@kernel
+@streaming_kernel
 def _softmax(
     task: int, scratch: Floats, x: Buffer, out: Buffer, tops: Floats, log_sums: Floats,
     rows: int, width: int, span: int, logarithm: int,
@@ -94,7 +94,7 @@ def softmax_statistics(x: Array) -> tuple[Array, Array]:
     return tops, log_sums
 
 
-@kernel
+@streaming_kernel
 def _softmax_backward(
     task: int,
     scratch: Floats,
@@ -128,7 +128,7 @@ _LANE_NUMBERS = np.arange(LANES, dtype=FLOAT32)
 _one_hot = lanewise(lambda lanes, position: np.where(lanes == position, 1.0, 0.0))
 
 
-@kernel
+@streaming_kernel
 def _cross_entropy_backward(
     task: int, scratch: Floats, x: Buffer, out: Buffer, tops: Floats, log_sums: Floats, labels: Ints,
     factors: Floats,

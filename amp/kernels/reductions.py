@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 import math
 from typing import Any
 
@@ -11,13 +13,27 @@ from amp.kernels import memory
 from amp.kernels.formulas import Formula
 from amp.kernels.layout import ceil_div, memory_order
 from amp.kernels.native.host import LANES
-from amp.kernels.native.kernel import Kernel
-from amp.kernels.native.language import Buffer, Floats, at, full, head, lanewise, load, put, shape
+from amp.kernels.native.kernel import Launch, streaming_kernel
+from amp.kernels.native.language import (
+    Buffer,
+    Floats,
+    at,
+    full,
+    grid_of,
+    head,
+    lanewise,
+    load,
+    put,
+    rounded,
+    shape,
+    store,
+)
 from amp.kernels.pointwise import TASK_SIZE, contiguous, elementwise
 from amp.support.dtypes import CASTABLE, FLOAT32, FLOAT64, Array, DType
 
 # Longer axes are reduced in pieces and then again, which also keeps the rounding error near log n.
 _LONGEST_RUN, _MOST_ROWS, _MOST_COLUMNS = 1 << 12, 128, 1024
+_NARROW, _MOST_SUMMED_ROWS = 128, 4096
 # Each kind: what it does to a value, how it combines two, its neutral value, and the kind that finishes it.
 _KINDS: dict[str, tuple[Formula, Formula, float, str]] = {
     "sum": (lambda x: x, lambda a, b: a + b, 0.0, "sum"),
@@ -28,7 +44,7 @@ _KINDS: dict[str, tuple[Formula, Formula, float, str]] = {
 }
 
 
-def _build(kind: str) -> Kernel:
+def _build(kind: str) -> Launch:
     prepare, combine, neutral, _ = _KINDS[kind]
     include = lanewise(lambda total, x: combine(total, prepare(x)))
     finish = lanewise(lambda total: total.fold(combine))
@@ -57,7 +73,7 @@ def _build(kind: str) -> Kernel:
             for j in range(0, width, LANES):
                 put(out, slot * inner + left + j, load(scratch, j), width - j)
 
-    return Kernel(body, f"reduce_{kind}")
+    return streaming_kernel(body, f"reduce_{kind}")
 
 
 _KERNELS = {kind: _build(kind) for kind in _KINDS}
@@ -73,6 +89,21 @@ def _reduce_middle(kind: str, x: Array) -> Array:
     return out if out.shape[1] == 1 else _reduce_middle(_KINDS[kind][3], out)
 
 
+@functools.lru_cache(maxsize=256)
+def _plan(lengths: tuple[int, ...], strides: tuple[int, ...], axes: tuple[int, ...]) -> tuple[Any, ...]:
+    """The axes in memory order; a pass as (outer, length, inner) for each run of neighbouring reduced axes;
+    the shape that is left; and the order that restores the axes."""
+    order = memory_order(strides)
+    left, passes, start = [lengths[axis] for axis in order], [], 0
+    for reduced, run in itertools.groupby(order, axes.__contains__):
+        stop = start + len(list(run))
+        if reduced:
+            passes.append((math.prod(left[:start]), math.prod(left[start:stop]), math.prod(left[stop:])))
+            left[start:stop] = [1] * (stop - start)
+        start = stop
+    return order, passes or [(1, 1, math.prod(left))], left, [order.index(axis) for axis in range(len(order))]
+
+
 def reduce(kind: str, x: Array, axes: tuple[int, ...]) -> Array:
     """The reduction over distinct non-negative `axes`, which are kept with length 1, in fp32 or float64."""
     if x.dtype not in CASTABLE:
@@ -82,21 +113,11 @@ def reduce(kind: str, x: Array, axes: tuple[int, ...]) -> Array:
             return np.asarray(
                 ufunc.reduce(prepare(x.astype(FLOAT64, copy=False)), axes, keepdims=True, initial=neutral)
             )
-    order = memory_order(x.strides)
+    order, passes, kept, back = _plan(x.shape, x.strides, axes)
     x = contiguous(x.transpose(order))
-    reduced = [position for position, axis in enumerate(order) if axis in axes]
-    if not reduced:
-        return _reduce_middle(kind, x.reshape(1, 1, x.size)).reshape(x.shape).transpose(np.argsort(order))
-    while reduced:  # each run of neighbouring axes takes one pass, the outermost first
-        start = stop = reduced[0]
-        while reduced and reduced[0] == stop:
-            stop = reduced.pop(0) + 1
-        before, after = x.shape[:start], x.shape[stop:]
-        x = _reduce_middle(
-            kind, x.reshape(math.prod(before), math.prod(x.shape[start:stop]), math.prod(after))
-        )
-        x, kind = x.reshape(*before, *[1] * (stop - start), *after), _KINDS[kind][3]
-    return x.transpose([order.index(axis) for axis in range(len(order))])
+    for folded in passes:
+        x, kind = _reduce_middle(kind, x.reshape(folded)), _KINDS[kind][3]
+    return x.reshape(kept).transpose(back)
 
 
 def reduce_all(kind: str, x: Array) -> Array:
@@ -106,6 +127,30 @@ def reduce_all(kind: str, x: Array) -> Array:
 def peak(x: Array) -> Array:
     """The largest magnitude, which is NaN if any value is."""
     return reduce_all("peak", x)
+
+
+@streaming_kernel
+def _column_sums(task: int, scratch: Floats, x: Buffer, out: Buffer, grid: int) -> None:
+    rows, columns = shape(x, 0), shape(x, 1)
+    for j in range(task * _NARROW, min(columns, (task + 1) * _NARROW), LANES):
+        put(scratch, j % _NARROW, 0.0)
+    for top in range(0, rows, 16):
+        for j in range(task * _NARROW, min(columns, (task + 1) * _NARROW), LANES):
+            total = full(0.0)
+            for row in range(top, min(rows, top + 16)):
+                total += load(x, row * columns + j, columns - j)
+            put(scratch, j % _NARROW, load(scratch, j % _NARROW) + total)
+    for j in range(task * _NARROW, min(columns, (task + 1) * _NARROW), LANES):
+        store(out, j, rounded(out, load(scratch, j % _NARROW), grid, 0.0), columns - j)
+
+
+def bias_gradient(x: Array, dtype: DType, stored: DType) -> Array:
+    """The sum over all axes but the last, rounded to `dtype`. The usual shapes take one launch to `stored`."""
+    if x.ndim != 2 or len(x) > _MOST_SUMMED_ROWS or x.dtype not in CASTABLE or not x.flags.c_contiguous:
+        return sum_to(x, x.shape[-1:], dtype)
+    out = memory.empty(x.shape[1:], stored)
+    _column_sums(ceil_div(len(out), _NARROW), _NARROW, x, out, grid_of(stored, dtype))
+    return out
 
 
 def sum_to(x: Array, target: tuple[int, ...], dtype: DType) -> Array:

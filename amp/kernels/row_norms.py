@@ -7,7 +7,7 @@ import numpy as np
 from amp.kernels import float64, memory
 from amp.kernels.layout import round_up
 from amp.kernels.native.host import LANES
-from amp.kernels.native.kernel import kernel
+from amp.kernels.native.kernel import streaming_kernel
 from amp.kernels.native.language import (
     NOTHING,
     Buffer,
@@ -31,7 +31,7 @@ from amp.kernels.reductions import reduce
 from amp.support.dtypes import FLOAT32, Array, DType
 
 
-@kernel
+@streaming_kernel
 def _layer_norm(
     task: int, scratch: Floats, x: Buffer, weight: Buffer, bias: Buffer, out: Buffer, statistics: Floats,
     rows: int, width: int, span: int, centre: int, eps: float,
@@ -74,7 +74,7 @@ def layer_norm(
     return out, statistics
 
 
-@kernel
+@streaming_kernel
 def _layer_norm_backward(
     task: int, scratch: Floats, x: Buffer, gradient: Buffer, weight: Buffer, out: Buffer, statistics: Floats,
     partials: Floats, rows: int, width: int, span: int, centre: int,

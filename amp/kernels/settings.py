@@ -8,11 +8,12 @@ import os
 from collections.abc import Callable
 from contextvars import ContextVar
 
-_MOST_THREADS = 1024
+MOST_THREADS = 1024
 
 
 def _default_threads() -> int:
     available = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    available = min(available, MOST_THREADS)
     requested = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
     return min(int(requested), available) if requested.isdecimal() and int(requested) else available
 
@@ -23,8 +24,8 @@ threads = _default_threads()
 def set_num_threads(count: int) -> None:
     """Set how many threads the kernels use. Results do not depend on it."""
     global threads
-    if not 1 <= operator.index(count) <= _MOST_THREADS:
-        raise ValueError(f"the thread count must be from 1 to {_MOST_THREADS}, not {count}")
+    if not 1 <= operator.index(count) <= MOST_THREADS:
+        raise ValueError(f"the thread count must be from 1 to {MOST_THREADS}, not {count}")
     threads = operator.index(count)
 
 

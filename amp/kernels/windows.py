@@ -9,7 +9,7 @@ import numpy as np
 from amp.kernels import float64, memory
 from amp.kernels.layout import ceil_div
 from amp.kernels.native.host import LANES
-from amp.kernels.native.kernel import kernel
+from amp.kernels.native.kernel import Launch, streaming_kernel
 from amp.kernels.native.language import (
     NOTHING,
     Buffer,
@@ -33,7 +33,7 @@ _if_wins = lanewise(lambda value, best, new, old: np.where((value > best) | (val
 _if_equal = lanewise(lambda a, b, value: np.where(a == b, value, 0.0))
 
 
-@kernel
+@streaming_kernel
 def _gather_windows(
     task: int, scratch: Floats, x: Buffer, winners: Buffer, out: Buffer,
     row_starts: Ints, row_sources: Ints, row_weights: Floats, column_starts: Ints, column_sources: Ints,
@@ -60,7 +60,7 @@ def _gather_windows(
                 store(out, (line * width + column) * channels + c, sums, channels - c)
 
 
-@kernel
+@streaming_kernel
 def _max_windows(
     task: int, scratch: Floats, x: Buffer, winners: Buffer, out: Buffer,
     row_starts: Ints, row_sources: Ints, row_weights: Floats, column_starts: Ints, column_sources: Ints,
@@ -87,7 +87,7 @@ def _max_windows(
                 put(winners, index, winner, channels - c)
 
 
-def _run(launch: kernel, x: Array, winners: Array, rows: Taps, columns: Taps, dtype: DType) -> Array:
+def _run(launch: Launch, x: Array, winners: Array, rows: Taps, columns: Taps, dtype: DType) -> Array:
     out = memory.empty((x.shape[0], rows.outputs, columns.outputs, x.shape[3]), dtype)
     span = ceil_div(TASK_SIZE, max(1, max(x.shape[2], columns.outputs) * x.shape[3]))
     launch(

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import numbers
 from collections.abc import Callable, Collection
+from contextlib import nullcontext
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
@@ -110,13 +111,15 @@ def memory_optimize(
         isinstance(budget, bool) or not isinstance(budget, numbers.Real) or not 0 <= budget < math.inf
     ):
         raise ValueError(f"budget must be a number of bytes, such as 2e9, or None; not {budget!r}")
-    model = model.unwrapped()
+    # Ranks may try different numbers of plans, so their trial steps must not average gradients.
+    alone, model = getattr(model, "no_sync", nullcontext), model.unwrapped()
     resident = _resident(model, optimizer)
     chosen = tuple(path for path, module in model.named_modules() if module.call_through is recompute)
 
     def attempt(plan: planning.Plan) -> Trace:
         _recompute_only(model, plan.paths)
-        return measure(model, loss_fn, batch)
+        with alone():
+            return measure(model, loss_fn, batch)
 
     def use(trace: Trace) -> MemoryUse:
         return replace(

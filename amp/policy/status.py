@@ -20,16 +20,16 @@ class StatusFlag:
     """The flag of one run: an outermost `auto_cast` block and the backward passes through it."""
 
     def __init__(self) -> None:
-        self._raised = False
+        self.raised = False
         self._was_read = False
 
     def read(self) -> bool:
         """Whether an op overflowed. The answer stands until the run's next op, which starts afresh."""
         self._was_read = True
-        return self._raised
+        return self.raised
 
     def _note(self, overflowed: bool) -> None:
-        self._raised = overflowed or (self._raised and not self._was_read)
+        self.raised = overflowed or (self.raised and not self._was_read)
         self._was_read = False
 
     def after_forward(self, overflowed: bool, op: str, module: str | None, device: str) -> None:

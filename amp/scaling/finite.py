@@ -16,12 +16,13 @@ from amp.support.nests import leaves
 
 def status_is_clean(device: PathLike | None) -> bool:
     """False if the device saturates and the latest `auto_cast` run of this thread or task overflowed."""
-    region = active.current.get()
+    region, flag = active.current.get(), status.latest.get()
+    if device is None and (flag is None or not flag.raised):
+        return True
     if device is not None:
         profile = devices.get_profile(device)
     else:
         profile = (region and region.profile) or devices.get_profile(devices.get_device())
-    flag = status.latest.get()
     return not (profile.saturates and flag is not None and flag.read())
 
 

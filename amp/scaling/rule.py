@@ -18,6 +18,8 @@ LARGEST_SCALE = LARGEST[FLOAT32]
 
 def as_number(value: Any, name: str) -> float:
     """A float from a number, or from a list, array or tensor that holds exactly one."""
+    if type(value) is float:
+        return value
     single = value[0] if isinstance(value, list | tuple) and len(value) == 1 else value
     if hasattr(single, "item") and math.prod(single.shape) == 1:
         single = single.item()

@@ -35,7 +35,9 @@ _SPELLINGS = {
 
 def as_dtype(value: object) -> DType:
     """A NumPy dtype from a name in any case, or from a NumPy, PyTorch or Paddle dtype."""
-    if isinstance(value, np.dtype | type):
+    if type(value) is str and value in _SPELLINGS:
+        return _SPELLINGS[value]
+    if isinstance(value, (np.dtype, type)):
         return np.dtype(value)
     name = str(value).strip().lower().rpartition(".")[2]
     if name in _SPELLINGS:

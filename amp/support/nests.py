@@ -5,14 +5,21 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping, ValuesView
 from typing import Any
 
+import numpy as np
+
+_SEQUENCES = (list, tuple, ValuesView, Iterator)
+
 
 def leaves(nest: Any) -> Iterator[Any]:
     """Every value of the nest but None. Iterators such as `model.parameters()` count as lists."""
-    if isinstance(nest, Mapping):
-        nest = nest.values()
-    if isinstance(nest, list | tuple | ValuesView | Iterator):
+    if isinstance(nest, _SEQUENCES):
         for item in nest:
-            yield from leaves(item)
+            if type(item) is np.ndarray:  # asking the abstract classes takes longer than a small kernel
+                yield item
+            else:
+                yield from leaves(item)
+    elif isinstance(nest, Mapping):
+        yield from leaves(nest.values())
     elif nest is not None:
         yield nest
 
@@ -24,6 +31,6 @@ def map_leaves(function: Callable[[Any], Any], nest: Any) -> Any:
     if isinstance(nest, tuple):
         items = [map_leaves(function, item) for item in nest]
         return type(nest)(*items) if hasattr(nest, "_fields") else tuple(items)
-    if isinstance(nest, list | ValuesView | Iterator):
+    if isinstance(nest, _SEQUENCES):
         return [map_leaves(function, item) for item in nest]
     return None if nest is None else function(nest)

@@ -73,9 +73,10 @@ class Op:
             decision = _outside(dtypes)
         else:
             caster = region.caster()
-            decision = region.decide(
-                self.name, dtypes, frame.path(region) if caster.scoped and frame else None
-            )
+            if caster.scoped:
+                decision = region.decide(self.name, dtypes, frame.path(region) if frame else None)
+            else:
+                decision = caster.decide(self.name, dtypes, None)
             saturates = caster.profile.saturates
         if dtype is not None:
             decision = uncast((as_float_dtype(dtype),), "the call names its dtype")
@@ -86,6 +87,8 @@ class Op:
             with Saturation() as saturation:
                 result, backward = self._run(call, values, parents, roles, options)
             _report(call, saturation.happened)
+        elif dtypes.count(target) == len(values):  # nothing to cast
+            result, backward = self.define(call, *values, **options)
         else:
             result, backward = self._run(call, values, parents, roles, options)
 

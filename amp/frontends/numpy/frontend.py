@@ -25,17 +25,20 @@ class Member:
 
 def _writable(tensors: Sequence[Any]) -> list[Array]:
     """Each buffer once, after making sure that all can be scaled in place."""
-    by_owner: dict[int, list[Array]] = {}
-    for tensor in tensors:
-        array = tensor._array if isinstance(tensor, Storage) else tensor
+    arrays = [tensor._array if isinstance(tensor, Storage) else tensor for tensor in tensors]
+    for array in arrays:
         if not isinstance(array, np.ndarray) or array.dtype not in FLOATS or not array.flags.aligned:
-            raise TypeError(f"only aligned float arrays can be unscaled in place, not {tensor!r:.60}")
+            raise TypeError(f"only aligned float arrays can be unscaled in place, not {array!r:.60}")
         flags = array.flags
         repeats = not flags.c_contiguous and any(
             n > 1 and not step for n, step in zip(array.shape, array.strides, strict=True)
         )
         if repeats or not flags.writeable:
             raise ValueError("a read-only or broadcast array cannot be unscaled in place; pass a copy")
+    if len(arrays) == 1 or len({id(owner(array)) for array in arrays}) == len(arrays):
+        return arrays
+    by_owner: dict[int, list[Array]] = {}
+    for array in arrays:
         by_owner.setdefault(id(owner(array)), []).append(array)
     return [
         array for views in by_owner.values() for array in (views if len(views) == 1 else _distinct(views))

@@ -17,7 +17,7 @@ from numba.core import cgutils
 from numba.extending import models, register_model
 
 from amp.kernels.native import formats
-from amp.kernels.native.host import LANES
+from amp.kernels.native.host import IS_X86, LANES
 from amp.kernels.native.lanes import FLOAT, FLOATS, INT8, INT32, INT64, Lanes, splat
 
 # Offsets in NumPy's array and dtype structs, which its C API exposes through macros and so cannot move.
@@ -25,6 +25,7 @@ from amp.kernels.native.lanes import FLOAT, FLOATS, INT8, INT32, INT64, Lanes, s
 _DATA, _NDIM, _SHAPE, _STRIDES, _DTYPE = (object.__basicsize__ + 8 * word for word in (0, 1, 2, 3, 5))
 _DTYPE_CHAR = object.__basicsize__ + 9
 _FIELDS = ("address", "format", "shift", "header", "status", "first", "end")
+_LOG_SIZES = {formats.FLOAT16.code: 1, formats.BFLOAT16.code: 1, formats.FLOAT32.code: 2}
 _STORED = (formats.FLOAT16, formats.FLOAT32, formats.BFLOAT16, formats.BYTE)
 
 
@@ -70,6 +71,8 @@ def _strided_copy(module: Any) -> Any:
     function = cgutils.get_or_insert_function(module, ir.FunctionType(ir.VoidType(), [INT64] * 6), "amp_copy")
     if function.is_declaration:
         function.linkage = "internal"
+        if IS_X86:  # the loop around the call then keeps its registers
+            function.calling_convention = "preserve_allcc"
         for attribute in ("noinline", "nounwind", "optsize"):
             function.attributes.add(attribute)
         builder = ir.IRBuilder(function.append_basic_block())
@@ -102,12 +105,22 @@ class Access:
         fields.header, fields.status, fields.address = header, status, read(builder, header, _DATA)
         fields.format = builder.zext(read(builder, read(builder, header, _DTYPE), _DTYPE_CHAR, INT8), INT64)
         shift = INT64(0)
-        for stored, log_size in ((formats.FLOAT16, 1), (formats.BFLOAT16, 1), (formats.FLOAT32, 2)):
-            shift = builder.select(self.holds(stored), INT64(log_size), shift)
+        for code, log_size in _LOG_SIZES.items():
+            shift = builder.select(
+                builder.icmp_signed("==", fields.format, INT64(code)), INT64(log_size), shift
+            )
         fields.shift = shift
         if numba.config.BOUNDSCHECK:
             self._find_bounds()
         return self
+
+    def known_as(self, code: int, *, saturates: bool = True) -> Access:
+        """The same buffer with its format as a constant, so that LLVM drops the branches on it."""
+        known = Access(self.context, self.builder, self.kind, self.value)
+        known.fields.format, known.fields.shift = INT64(code), INT64(_LOG_SIZES.get(code, 0))
+        if not saturates:
+            known.fields.status = INT64(0)
+        return known
 
     def _find_bounds(self) -> None:
         builder, fields = self.builder, self.fields

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
+import operator
 import struct
 import threading
 from collections.abc import Callable
@@ -28,7 +30,10 @@ _TYPES = {
     "int": types.int64,
     "float": types.float64,
 }
-_KERNELS: dict[str, Kernel] = {}
+Launch = Callable[..., None]
+Variant = tuple[Any, ...]  # whether stores saturate, then each array's dtype; empty where any will do
+_VARIANTS: dict[str, tuple[Kernel, Variant]] = {}
+_saturation, _rouse, _dtype = settings.saturation.get, pool.WORKERS.rouse, operator.attrgetter("dtype")
 _NO_SCRATCH = np.zeros((1, 1), np.float32)
 # Floats per thread that stay allocated between launches, and so stay in that core's cache.
 _KEPT_SCRATCH = 1 << 19
@@ -50,25 +55,26 @@ def _scratch(threads: int, floats: int) -> Array:
 def _unpack_and_call(context: Any, name: Any, job: Any, task: Any, worker: Any) -> Any:
     if not isinstance(name, types.StringLiteral):
         return None
-    kernel = _KERNELS[name.literal_value]
+    kernel, variant = _VARIANTS[name.literal_value]
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         _, job, task, worker = values
         for listener in settings.compile_listeners:
             listener(kernel.name)
-        status = read(builder, job, 8 * pool.STATUS)
-        scratch = Access.of_array(
-            context, builder, FLOAT_BUFFER, read(builder, job, 8 * pool.SCRATCH), status
-        )
+
+        def word(position: int, kind: Any = INT64) -> Any:
+            return read(builder, job, 8 * position, kind)
+
+        status = INT64(0) if variant and not variant[0] else word(pool.STATUS)
+        scratch = Access.of_array(context, builder, FLOAT_BUFFER, word(pool.SCRATCH), status)
         arguments = [task, at(scratch, builder.mul(worker, scratch.stride(INT64(0)))).value]
-        for position, kind in enumerate(kernel.parameters, pool.ARGUMENTS):
-            word = read(builder, job, 8 * position, ir.DoubleType() if kind == types.float64 else INT64)
-            is_number = isinstance(kind, types.Number)
-            arguments.append(
-                word if is_number else Access.of_array(context, builder, kind, word, status).value
-            )
-        dispatcher: Any = inline(renamed(kernel.body, f"{kernel.name}_body"))
-        body = dispatcher.get_compile_result(types.none(types.int64, FLOAT_BUFFER, *kernel.parameters))
+        for position, kind in enumerate(kernel.parameters[: kernel.arrays]):
+            header = read(builder, word(pool.ARRAYS), tuple.__basicsize__ + 8 * position)
+            buffer = Access.of_array(context, builder, kind, header, status)
+            arguments.append((buffer.known_as(ord(variant[1 + position].char)) if variant else buffer).value)
+        for position, kind in enumerate(kernel.parameters[kernel.arrays :], pool.NUMBERS):
+            arguments.append(word(position, ir.DoubleType() if kind == types.float64 else INT64))
+        body = kernel.compiled_body
         context.add_linking_libs([body.library])
         outcome, _ = context.call_internal_no_propagate(builder, body.fndesc, body.signature, arguments)
         return builder.zext(outcome.is_error, INT64)
@@ -80,48 +86,61 @@ class Kernel:
     """Wraps `body(task, scratch, *arrays, *numbers)`, whose annotations give the types.
 
     Tasks write disjoint outputs, and sums are split by shape alone, so results never depend on the threads.
+    A `streaming` kernel does so little per element that the branches on format would show. Launches of
+    several tasks then get a variant with the formats as constants, which only LLVM has to compile again.
     """
 
-    def __init__(self, body: Callable[..., None], name: str = "") -> None:
+    def __init__(self, body: Callable[..., None], name: str = "", *, streaming: bool = False) -> None:
         self.body = body
         self.name = name or body.__name__.strip("_")
+        self.streaming = streaming
         annotations = [each.annotation for each in inspect.signature(body).parameters.values()][2:]
         self.parameters = [_TYPES[annotation] for annotation in annotations]
-        self._arrays = sum(not isinstance(kind, types.Number) for kind in self.parameters)
-        codes = "".join("d" if annotation == "float" else "q" for annotation in annotations)
-        self._pack = struct.Struct("q" * pool.ARGUMENTS + codes).pack
-        self._entry = 0
-        if _KERNELS.setdefault(self.name, self) is not self:
-            raise ValueError(f"two kernels are named {self.name!r}")
+        self.arrays = sum(not isinstance(kind, types.Number) for kind in self.parameters)
+        codes = "".join("d" if annotation == "float" else "q" for annotation in annotations[self.arrays :])
+        self._pack = struct.Struct("q" * pool.NUMBERS + codes).pack
+        self._entries: dict[Variant, int] = {}
+        self._natives: list[Any] = []  # which own the code
 
-    def _load(self) -> None:
-        name = self.name
+    @functools.cached_property
+    def compiled_body(self) -> Any:
+        dispatcher: Any = inline(renamed(self.body, f"{self.name}_body"), always=self.streaming)
+        return dispatcher.get_compile_result(types.none(types.int64, FLOAT_BUFFER, *self.parameters))
+
+    def _load(self, variant: Variant) -> int:
+        name = "_".join([self.name, *(str(getattr(each, "name", each)) for each in variant)])
+        if _VARIANTS.setdefault(name, (self, variant))[0] is not self:
+            raise ValueError(f"two kernels are named {self.name!r}")
 
         def entry(job: int, task: int, worker: int) -> int:
             return _unpack_and_call(name, job, task, worker)  # type: ignore[no-any-return]
 
         self._launch = pool.launcher()
-        self._native = compile_native(entry, name, 3)
-        self._entry = self._native.address
+        self._natives.append(native := compile_native(entry, name, 3))
+        return self._entries.setdefault(variant, native.address)
 
-    def __call__(self, tasks: int, scratch_floats: int, *arguments: Any) -> None:
-        if not self._entry:
-            self._load()
-        threads = settings.threads if tasks > 1 else 1
+    def launch(self, tasks: int, scratch_floats: int, *arguments: Any) -> None:
+        status, threads, workers = _saturation(), 1, 0
+        variant: Variant = ()
+        if tasks > 1:
+            if self.streaming:
+                variant = (status is not None, *map(_dtype, arguments[: self.arrays]))
+            if (threads := settings.threads) > 1:
+                workers = _rouse(threads)
+        entry = self._entries.get(variant) or self._load(variant)
         scratch = _scratch(threads, scratch_floats) if scratch_floats else _NO_SCRATCH
-        status = settings.saturation.get()
+        flag = 0 if status is None else status.address
         job = self._pack(
-            self._entry,
-            tasks,
-            threads,
-            pool.WORKERS.rouse(threads) if threads > 1 else 0,
-            id(scratch),
-            0 if status is None else status.address,
-            *map(id, arguments[: self._arrays]),
-            *arguments[self._arrays :],
+            entry, tasks, threads, workers, id(scratch), flag, id(arguments), *arguments[self.arrays :]
         )
         if self._launch(job):
             raise IndexError(f"the {self.name} kernel went out of bounds, which is a bug in amp")
 
 
-kernel = Kernel
+def kernel(body: Callable[..., None], name: str = "") -> Launch:
+    """`launch(tasks, floats of scratch per thread, *arrays, *numbers)`."""
+    return Kernel(body, name).launch
+
+
+def streaming_kernel(body: Callable[..., None], name: str = "") -> Launch:
+    return Kernel(body, name, streaming=True).launch

@@ -16,6 +16,7 @@ from numba.extending import lower_builtin, type_callable
 from amp.kernels.native import formats, vector_math
 from amp.kernels.native.buffers import (
     ANY_BUFFER,
+    FLOAT_BUFFER,
     INT_BUFFER,
     VECTOR,
     Access,
@@ -25,6 +26,7 @@ from amp.kernels.native.buffers import (
     lane_numbers,
 )
 from amp.kernels.native.lanes import FLOAT, INT8, INT32, INT64, VOID, Lanes, call, splat
+from amp.support.dtypes import BFLOAT16, FLOAT16, DType
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -37,12 +39,18 @@ Ints: TypeAlias = Any  # an array of int64
 NOTHING = np.zeros(0, np.int8)
 # How `rounded` treats a value: as it is, on fp16's grid, or else without that many mantissa bits.
 EXACT, HALF_GRID, BFLOAT_GRID = 0, 1, 16
+_DTYPE_GRIDS = {FLOAT16: HALF_GRID, BFLOAT16: BFLOAT_GRID}
 
 
-def inline(function: Function) -> Function:
+def grid_of(stored: DType, dtype: DType) -> int:
+    """The grid that makes values stored in one dtype count as values of `dtype`."""
+    return EXACT if stored == dtype else _DTYPE_GRIDS.get(dtype, EXACT)
+
+
+def inline(function: Function, always: bool = False) -> Function:
     """Compile a helper into each kernel that calls it."""
     options = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True, "_nrt": False}
-    return cast(Function, numba.njit(function, **options))
+    return cast(Function, numba.njit(function, forceinline=always, **options))
 
 
 def _operand(context: Any, builder: Any, kind: Any, value: Any, as_lanes: bool) -> Any:
@@ -129,6 +137,17 @@ def present(buffer: Access) -> Any:
 @primitive(types.boolean)
 def holds_float32(buffer: Access) -> Any:
     return buffer.holds(formats.FLOAT32)
+
+
+@primitive(types.boolean)
+def saturates(buffer: Access) -> Any:
+    return buffer.builder.icmp_signed("!=", buffer.fields.status, INT64(0))
+
+
+@primitive(FLOAT_BUFFER)
+def as_floats(buffer: Access) -> Any:
+    """A buffer that `holds_float32`, as `Floats`."""
+    return buffer
 
 
 @primitive(lambda buffer: buffer)

@@ -1,4 +1,4 @@
-"""The one thread pool: the caller and spinning workers draw a kernel's tasks from an atomic counter.
+"""The one thread pool: the caller and spinning workers draw a kernel's tasks from atomic counters.
 
 Numba's own layers do not fit. Its OpenMP layer kills a forked child and resets PyTorch's thread count, and
 its workqueue aborts under concurrent callers. Here a launch never waits for a worker to wake, and a caller
@@ -24,11 +24,12 @@ from amp.kernels.native import host
 from amp.kernels.native.compiler import compile_native
 from amp.kernels.native.lanes import INT32, INT64, VOID, call
 from amp.kernels.native.language import inline
+from amp.kernels.settings import MOST_THREADS
 
-# The words of a job, which its kernel's arguments follow.
-ENTRY, TASKS, THREADS, POOL, SCRATCH, STATUS, ARGUMENTS = range(7)
+# The words of a job. ARRAYS is the `id` of a tuple that starts with the arrays, and the numbers come last.
+ENTRY, TASKS, THREADS, POOL, SCRATCH, STATUS, ARRAYS, NUMBERS = range(8)
 # The words of the pool. Those that several cores write lie on cache lines of their own.
-_BUSY, _JOB, _EPOCH, _STOP, _NEXT, _ACTIVE, _FAILED = 0, 1, 2, 3, 16, 32, 48
+_JOB, _EPOCH, _STOP, _BUSY, _FAILED, _ACTIVE, _TAKEN, _LINE = 0, 1, 2, 16, 17, 32, 48, 16
 # Rounds of about 3 microseconds that a worker waits for the next launch: longer than the Python between ops.
 _PATIENCE = 400
 
@@ -85,11 +86,16 @@ def _run_task(context: Any, job: Any, task: Any, worker: Any) -> Any:
 
 @inline
 def _drain(pool: int, job: int, worker: int) -> None:
-    task = _add(pool, _NEXT, 1)
-    while task < _read(job, TASKS):
-        if _run_task(job, task, worker):
-            _swap(pool, _FAILED, 1)
-        task = _add(pool, _NEXT, 1)
+    """Take this thread's own share of the tasks, whose data its cache most likely holds, then help others."""
+    tasks, threads = _read(job, TASKS), _read(job, THREADS)
+    for turn in range(threads):
+        share = (worker + turn) % threads
+        first, stop = share * tasks // threads, (share + 1) * tasks // threads
+        task = first + _add(pool, _TAKEN + share * _LINE, 1)
+        while task < stop:
+            if _run_task(job, task, worker):
+                _swap(pool, _FAILED, 1)
+            task = first + _add(pool, _TAKEN + share * _LINE, 1)
 
 
 def _launch(job: int) -> int:
@@ -98,7 +104,8 @@ def _launch(job: int) -> int:
         for task in range(_read(job, TASKS)):
             failed |= _run_task(job, task, 0)
         return int(failed)
-    _swap(pool, _NEXT, 0)
+    for share in range(_read(job, THREADS)):
+        _swap(pool, _TAKEN + share * _LINE, 0)
     _swap(pool, _JOB, job)
     _add(pool, _EPOCH, 1)
     _drain(pool, job, 0)
@@ -146,7 +153,7 @@ class Pool:
             os.register_at_fork(after_in_child=self._reset)
 
     def _reset(self) -> None:
-        self._words = np.zeros(64, np.int64)
+        self._words = np.zeros(_TAKEN + _LINE * MOST_THREADS, np.int64)
         self._address: int = self._words.ctypes.data
         self._workers: list[threading.Thread] = []
         self._asleep: list[threading.Semaphore] = []

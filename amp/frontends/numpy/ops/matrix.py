@@ -69,7 +69,7 @@ def _linear(call: Call, x: Array, weight: Array, bias: Array | None) -> Result:
             f"linear got an input of shape {x.shape} for a weight of {weight.shape}; "
             "their last sizes must match"
         )
-    if bias is not None and np.shape(bias) != weight.shape[:1]:
+    if bias is not None and getattr(bias, "shape", ()) != weight.shape[:1]:
         raise ValueError(
             f"linear got a bias of shape {np.shape(bias)}; a weight of {weight.shape} "
             f"needs {weight.shape[:1]}"
@@ -88,7 +88,7 @@ def _linear(call: Call, x: Array, weight: Array, bias: Array | None) -> Result:
             None
             if kept is None
             else kernels.matmul(g.T, kept, dtype, arithmetic=arithmetic, stored=weight.dtype),
-            kernels.sum_to(g, weight.shape[:1], dtype) if call.needs[2] else None,
+            kernels.bias_gradient(g, dtype, bias.dtype) if bias is not None and call.needs[2] else None,
         )
 
     return out.reshape(*shape[:-1], len(weight)), backward

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import builtins
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -39,11 +40,14 @@ def apply_rule(rule: str, call: Call, *operands: Any) -> Result:
     if True not in call.needs:
         return result, None
     known = (*operands, result)
-    kept = [
-        (kernel, [known[place] for place in places], operand.shape, operand.dtype) if needed else None
-        for (kernel, places), operand, needed in zip(_GRADIENTS[rule], operands, call.needs)  # noqa: B905
-    ]
-    return result, lambda gradient: [each and _gradient(gradient, *each) for each in kept]
+    kept: list[tuple[Any, ...]] = []
+    for position, (kernel, places) in enumerate(_GRADIENTS[rule]):
+        if call.needs[position]:
+            arguments = places and [known[place] for place in places]
+            kept.append((kernel, arguments, operands[position].shape, operands[position].dtype))
+        else:
+            kept.append(())
+    return result, lambda gradient: [_gradient(gradient, *each) if each else None for each in kept]
 
 
 def _gradient(
@@ -62,11 +66,11 @@ def _gradient(
 
 
 def _from_rule(name: str, roles: str = "v", *, integers: bool = False) -> Op:
-    return Op(name, lambda call, *operands: apply_rule(name, call, *operands), roles, integers=integers)
+    return Op(name, functools.partial(apply_rule, name), roles, integers=integers)
 
 
 def _unary(name: str, *, integers: bool = False) -> Callable[[Any], Any]:
-    run = _from_rule(name, integers=integers)
+    run = _from_rule(name, integers=integers).__call__  # bound once, which spares a lookup per call
 
     def function(x: Any) -> Any:
         if x is None:
@@ -78,7 +82,7 @@ def _unary(name: str, *, integers: bool = False) -> Callable[[Any], Any]:
 
 
 def _binary(name: str, *, integers: bool = True) -> Callable[[Any, Any], Any]:
-    run = _from_rule(name, integers=integers)
+    run = _from_rule(name, integers=integers).__call__  # bound once, which spares a lookup per call
 
     def function(a: Any, b: Any) -> Any:
         if a is None or b is None:

@@ -10,11 +10,14 @@ from typing import Any
 import numpy as np
 
 from amp import kernels
+from amp.frontends import events
 from amp.frontends.numpy.call import Call
 from amp.frontends.numpy.dispatch import op
 from amp.frontends.numpy.ops.common import Dims, Result, array_like, axes_of, axis_of, shape_of
 from amp.frontends.numpy.ops.indexing import index
+from amp.frontends.numpy.storage import as_array
 from amp.kernels import memory
+from amp.policy import active
 from amp.support.dtypes import FLOATS, Array, DType, as_dtype
 
 
@@ -30,6 +33,8 @@ def _cast(call: Call, x: Array, to: DType) -> Result:
 
 def cast(array: Any, dtype: object) -> Any:
     """The values in `dtype`, rounded to nearest even; the array itself if it already has that dtype."""
+    if type(array) is np.ndarray and active.current.get() is None and not events.observers.get():
+        return kernels.cast(as_array(array), as_dtype(dtype))  # no device, tape or observer is concerned
     array, to = np.asarray(array) if isinstance(array, float) else array_like(array), as_dtype(dtype)
     return array if array.dtype == to else _cast(array, to=to)
 

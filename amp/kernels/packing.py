@@ -1,0 +1,267 @@
+"""Into and out of the tile: widening and rounding operands into panels, and rounding sums into a result."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+
+from amp.kernels import reductions
+from amp.kernels.native import formats
+from amp.kernels.native.buffers import Access, choose
+from amp.kernels.native.host import LANES, TILE_COLUMNS
+from amp.kernels.native.lanes import FLOAT, INT64, shuffle
+from amp.kernels.native.language import (
+    BFLOAT_GRID,
+    EXACT,
+    HALF_GRID,
+    Buffer,
+    Floats,
+    at,
+    grid_of,
+    head,
+    inline,
+    load,
+    prefetch,
+    present,
+    primitive,
+    put,
+    rounded,
+    saturates,
+    store,
+)
+from amp.kernels.pointwise import cast
+from amp.support.dtypes import FLOAT16, LOW, Array, DType
+
+_GRIDS: dict[object, int] = {"float16": HALF_GRID, "tf32": 13, "hf32": 12}
+# Rows that a packing loop asks for ahead of itself: the hardware does not prefetch across a long stride.
+_AHEAD = 4
+
+
+class Rounding(NamedTuple):
+    """What packing does to an operand; the last two arguments of `language.rounded`."""
+
+    grid: int
+    peak: float
+
+
+_AS_IT_IS = Rounding(EXACT, 0.0)
+
+
+def rounding(x: Array, dtype: DType, arithmetic: str | None) -> Rounding:
+    """Folds the cast to `dtype` and the device's matrix arithmetic into packing."""
+    if arithmetic is None and x.dtype == dtype:
+        return _AS_IT_IS
+    grid = grid_of(x.dtype, dtype)
+    if arithmetic == "int16" and x.size:
+        peak = float(cast(reductions.peak(x), dtype))
+        # An inf or NaN must reach the result, and 32767 / peak must be finite.
+        return Rounding(grid, peak if 1e-33 < peak < np.inf else 0.0)
+    if arithmetic is None or dtype in LOW or x.dtype == FLOAT16:
+        return Rounding(grid, 0.0)
+    return Rounding(_GRIDS.get(arithmetic, EXACT), 0.0)
+
+
+@primitive(types.none)
+def _transpose(source: Access, target: Access, pitch: Any) -> None:
+    """A square of LANES, as 8 by 8 blocks in the three shuffle rounds that AVX does in one instruction
+    each."""
+    builder, eight = source.builder, ir.VectorType(FLOAT, 8)
+    rounds = (
+        (1, [0, 8, 1, 9, 4, 12, 5, 13], [2, 10, 3, 11, 6, 14, 7, 15]),
+        (2, [0, 1, 8, 9, 4, 5, 12, 13], [2, 3, 10, 11, 6, 7, 14, 15]),
+        (4, [0, 1, 2, 3, 8, 9, 10, 11], [4, 5, 6, 7, 12, 13, 14, 15]),
+    )
+    source.check(INT64(0), INT64(LANES * LANES - 1))
+    target.check(INT64(0), builder.add(builder.mul(pitch, INT64(LANES - 1)), INT64(LANES - 1)))
+    for top in range(0, LANES, 8):
+        for left in range(0, LANES, 8):
+            lines = [
+                builder.load(source.pointer(INT64((top + i) * LANES + left), FLOAT, eight), align=4)
+                for i in range(8)
+            ]
+            for distance, low, high in rounds:
+                lines = [
+                    shuffle(builder, lines[i & ~distance], lines[i | distance], high if i & distance else low)
+                    for i in range(8)
+                ]
+            for column, line in zip((0, 2, 1, 3, 4, 6, 5, 7), lines, strict=True):
+                slot = builder.add(builder.mul(pitch, INT64(left + column)), INT64(top))
+                builder.store(line, target.pointer(slot, FLOAT, eight), align=4)
+
+
+def _for_each_plain_case(x: Access, grid: Any, emit: Callable[[Access, Any], None]) -> Any:
+    """Emit a loop of its own for each usual pairing of format and grid, and return whether one ran.
+
+    With both as constants the loop has no branch. Saturation and rare pairings are left to the caller."""
+    builder = x.builder
+    ran = cgutils.alloca_once_value(builder, cgutils.false_bit)
+    builder.store(cgutils.false_bit, ran)
+    cases = [(formats.FLOAT16, EXACT), (formats.BFLOAT16, EXACT)]
+    cases += [(formats.FLOAT32, each) for each in (EXACT, HALF_GRID, BFLOAT_GRID)]
+    for stored, known_grid in cases:
+        applies = builder.and_(x.holds(stored), builder.icmp_signed("==", grid, INT64(known_grid)))
+        with builder.if_then(applies):
+            emit(x.known_as(stored.code, saturates=False), INT64(known_grid))
+            builder.store(cgutils.true_bit, ran)
+    return builder.load(ran)
+
+
+@contextmanager
+def _each_vector(builder: Any, rows: Any, vectors: Any) -> Iterator[Callable[[Any, Any], Any]]:
+    """Yield a function from a pitch and a jump to the offset of the current vector."""
+    with cgutils.for_range(builder, rows) as row, cgutils.for_range(builder, vectors) as vector:
+        yield lambda pitch, jump: builder.add(builder.mul(row.index, pitch), builder.mul(vector.index, jump))
+
+
+@primitive(types.boolean)
+def _pack_whole(
+    x: Access, row_step: Any, rows: Any, vectors: Any, out: Access, pitch: Any, jump: Any, grid: Any
+) -> Any:
+    builder = x.builder
+
+    def emit(known: Access, known_grid: Any) -> None:
+        with _each_vector(builder, rows, vectors) as offset:
+            source = offset(row_step, INT64(LANES))
+            prefetch(known, builder.add(source, builder.mul(row_step, INT64(_AHEAD))))
+            value = known.load(source)
+            out.store(offset(pitch, jump), rounded(known, value, known_grid, value.like(0.0)))
+
+    return _for_each_plain_case(x, grid, emit)
+
+
+@inline
+def pack_rows(
+    x: Buffer, row_step: int, step: int, rows: int, length: int, out: Floats, pitch: int, jump: int,
+    grid: int, peak: float,
+) -> None:  # fmt: skip
+    """Widen and round `rows` runs of `length`, to vectors that lie `jump` apart in rows `pitch` apart."""
+    # A ragged end spills into the next row's place, so rows that lie close must be written in order.
+    plain = (
+        step == 1 and not peak and not (grid and saturates(x)) and (length % LANES == 0 or pitch % LANES == 0)
+    )
+    whole = length // LANES
+    if not (plain and _pack_whole(x, row_step, rows, whole, out, pitch, jump, grid)):
+        whole = 0
+    for row in range(rows if whole * LANES < length else 0):
+        source, target = row * row_step, row * pitch + whole * jump
+        for i in range(whole * LANES, length, LANES):
+            prefetch(x, source + _AHEAD * row_step + i * step)
+            put(out, target, rounded(x, load(x, source + i * step, length - i, step), grid, peak))
+            target += jump
+
+
+# A transposed operand passes through the first-level cache in strips of this depth.
+_STRIP = 256
+SPARE = LANES * _STRIP
+
+
+def panel_size(depth: int) -> int:
+    """Floats in a panel. The odd cache line keeps neighbouring panels out of each other's cache sets."""
+    return (depth + -depth % LANES) * TILE_COLUMNS + LANES
+
+
+@inline
+def pack_panels(
+    x: Buffer,
+    depth_step: int,
+    column_step: int,
+    depth: int,
+    n: int,
+    out: Floats,
+    panel: int,
+    spare: Floats,
+    grid: int,
+    peak: float,
+) -> None:
+    """Lay a `depth` by `n` matrix out as panels of TILE_COLUMNS, padded with zeros.
+
+    `panel` is at least `panel_size(depth)`, and `spare` has SPARE floats."""
+    if depth_step == 1 and column_step != 1:
+        for j in range(0, n + -n % TILE_COLUMNS, LANES):
+            target, count = at(out, j // TILE_COLUMNS * panel + j % TILE_COLUMNS), max(0, min(LANES, n - j))
+            for start in range(0, depth, _STRIP):
+                length, source = min(_STRIP, depth - start), at(x, j * column_step + start)
+                pack_rows(source, column_step, 1, count, length, spare, LANES, LANES * LANES, grid, peak)
+                for k in range(0, length, LANES):
+                    for missing in range(count, LANES):
+                        put(spare, (k + missing) * LANES, 0.0)
+                    _transpose(at(spare, k * LANES), at(target, (start + k) * TILE_COLUMNS), TILE_COLUMNS)
+    elif TILE_COLUMNS == LANES:
+        pack_rows(x, depth_step, column_step, depth, n, out, LANES, panel, grid, peak)
+    else:
+        for j in range(0, n, TILE_COLUMNS):
+            target, count = at(out, j // TILE_COLUMNS * panel), min(TILE_COLUMNS, n - j)
+            for k in range(depth if count < TILE_COLUMNS else 0):
+                put(target, (k + 1) * TILE_COLUMNS - LANES, 0.0)
+            source = at(x, j * column_step)
+            pack_rows(source, depth_step, column_step, depth, count, target, TILE_COLUMNS, LANES, grid, peak)
+
+
+@inline
+def pack_bias(bias: Buffer, start: int, n: int, grid: int, out: Floats) -> int:
+    """Returns whether there is one."""
+    if present(bias):
+        pack_rows(at(bias, start), 0, 1, 1, n, out, 0, LANES, grid, 0.0)
+    return 1 if present(bias) else 0
+
+
+@primitive(types.boolean)
+def _store_whole(
+    sums: Access,
+    pitch: Any,
+    rows: Any,
+    vectors: Any,
+    bias: Access,
+    biased: Any,
+    out: Access,
+    row_step: Any,
+    grid: Any,
+) -> Any:
+    builder, lanes = out.builder, INT64(LANES)
+
+    def emit(known: Access, known_grid: Any) -> None:
+        with _each_vector(builder, rows, vectors) as offset:
+            plain, adds = sums.load(offset(pitch, lanes)), builder.icmp_signed("!=", biased, INT64(0))
+            value = plain.wrap(
+                choose(
+                    builder,
+                    adds,
+                    lambda: (plain + bias.load(offset(INT64(0), lanes))).value,
+                    lambda: plain.value,
+                )
+            )
+            known.store(offset(row_step, lanes), rounded(known, value, known_grid, value.like(0.0)))
+
+    return _for_each_plain_case(out, grid, emit)
+
+
+@inline
+def store_rows(
+    sums: Floats,
+    pitch: int,
+    rows: int,
+    n: int,
+    bias: Floats,
+    biased: int,
+    out: Buffer,
+    row_step: int,
+    grid: int,
+) -> None:
+    """Add the packed bias, round once, and write rows of `n` contiguous results."""
+    whole = n // LANES
+    if saturates(out) or not _store_whole(sums, pitch, rows, whole, bias, biased, out, row_step, grid):
+        whole = 0
+    for row in range(rows if whole * LANES < n else 0):
+        for j in range(whole * LANES, n, LANES):
+            value = load(sums, row * pitch + j)
+            if biased:
+                value += load(bias, j)
+            if grid:
+                value = rounded(out, head(value, n - j, 0.0), grid, 0.0)
+            store(out, row * row_step + j, value, n - j)
