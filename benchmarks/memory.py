@@ -102,7 +102,10 @@ def with_amp(name: str, level: str, recompute: bool = False, frees: bool = True)
     if recompute:
         twin = _resnet() if name == RESNET else _build(amp_models, name)
         amp.memory_optimize(model, loss_of, batch)
-        turns = [[_seconds(loss_of, each, batch) for each in (model, twin)] for _ in range(9)]
+        turns = [
+            [_seconds(loss_of, each, batch) for each in (model, twin)]
+            for _ in range(3 if name == RESNET else 9)
+        ]
         result["time_over_plain"] = statistics.median(ours / plain for ours, plain in turns)
     result["saved"] = measure(model, loss_of, batch).activations
 

@@ -19,7 +19,9 @@ def examples(page):
 @pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.name)
 def test_the_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    assert run_python("\n".join([*examples(page), "print('reached the end')"])).stdout.endswith("reached the end\n")
+    assert run_python("\n".join([*examples(page), "print('reached the end')"])).stdout.endswith(
+        "reached the end\n"
+    )
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -30,7 +32,9 @@ def test_links_resolve(page):
         assert linked.exists(), target
         if anchor:
             headings = re.findall(r"^#+ (.*)", linked.read_text("utf-8"), re.MULTILINE)
-            assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+            assert anchor in [
+                re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings
+            ]
 
 
 def test_the_readme_lists_every_page():
@@ -38,10 +42,19 @@ def test_the_readme_lists_every_page():
 
 
 @pytest.mark.parametrize(
-    "module", ["amp", *(f"amp.{name}" for name in ("nn", "nn.functional", "optim", "debugging", "distributed", "export", "memory"))]
+    "module",
+    [
+        "amp",
+        *(
+            f"amp.{name}"
+            for name in ("nn", "nn.functional", "optim", "debugging", "distributed", "export", "memory")
+        ),
+    ],
 )
 def test_the_reference_names_the_whole_public_surface(module):
-    documented = set(re.findall(r"\w+", " ".join(re.findall(r"`([^`]+)`", (ROOT / "docs/api.md").read_text("utf-8")))))
+    documented = set(
+        re.findall(r"\w+", " ".join(re.findall(r"`([^`]+)`", (ROOT / "docs/api.md").read_text("utf-8"))))
+    )
     imported = importlib.import_module(module)
     assert all(hasattr(imported, name) for name in imported.__all__)
     assert set(imported.__all__) - documented == set()

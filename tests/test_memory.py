@@ -1,3 +1,4 @@
+import copy
 import gc
 import itertools
 import weakref
@@ -282,3 +283,19 @@ def test_pytorch_models_are_sent_to_its_own_checkpointing():
 
     with pytest.raises(TypeError, match=r"torch\.utils\.checkpoint"):
         amp.recompute(torch.nn.ReLU(), torch.ones(1))
+
+
+def test_a_flat_sequential_is_recomputed_in_runs_of_layers():
+    def build():
+        amp.manual_seed(0)
+        return nn.Sequential(
+            *(layer for _ in range(6) for layer in (nn.Linear(48, 48), nn.BatchNorm1d(48), nn.GELU()))
+        )
+
+    model = build()
+    with amp.auto_cast():
+        report = amp.memory_optimize(model, loss_of, randn(4096, 48))
+    assert report.recomputed[0].startswith("[0:")
+    assert report.after.activations < 0.5 * report.before.activations
+    for actual, expected in zip(history(copy.deepcopy(model)), history(build()), strict=True):
+        assert_same_bits(actual, expected)

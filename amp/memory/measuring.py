@@ -13,7 +13,8 @@ from typing import Any
 from amp.frontends import Event, observe
 from amp.frontends.numpy import random, tape
 from amp.frontends.numpy.tensor import Tensor
-from amp.kernels.memory import POOL, owner
+from amp.kernels.memory import POOL, owner, zeros
+from amp.memory.places import Place, runs
 from amp.memory.planning import Block
 from amp.memory.recomputing import arrays_in
 from amp.nn import Module
@@ -27,13 +28,12 @@ _FLOPS_PER_BYTE = 8
 
 @dataclass
 class Trace:
-    """Bytes are counted from the start of the step, so they leave out the weights and the batch."""
+    """Bytes are counted from the start of the step, so they leave out weights, gradients and the batch."""
 
     demands: list[int] = field(default_factory=list)  # by op: the most alive in its forward or backward
     blocks: list[Block] = field(default_factory=list)
     work: float = 0.0  # of the whole forward pass
     activations: int = 0  # kept for backward when the forward pass ends
-    gradients: int = 0
     peak: int = 0
 
 
@@ -43,7 +43,9 @@ def _undisturbed(model: Module) -> Iterator[None]:
     gradients = [(parameter, parameter.grad) for parameter in model.parameters()]
     buffers = [(buffer, buffer.numpy().copy()) for buffer in model.buffers()]
     state = random.get_state()
-    model.zero_grad()
+    for parameter, _ in gradients:  # alive all through the step, as when micro-batches accumulate
+        if parameter.requires_grad:
+            parameter.grad = zeros(parameter.shape, parameter._gradient_dtype())
     try:
         yield
     finally:
@@ -86,7 +88,7 @@ class _Recorder:
         self.positions: dict[int, int] = {}
         self.sizes: list[int] = []  # by buffer
         self.keepers: dict[int, list[int]] = {}  # by buffer: the ops that keep it
-        self.calls: dict[str, list[tuple[int, int, set[int]]]] = {}  # by module: its ops and input buffers
+        self.calls: dict[int, list[tuple[int, int, set[int]]]] = {}  # by module: its ops and input buffers
         self._numbers: dict[int, tuple[weakref.ref[Array], int]] = {}
         for array in given:
             self.sizes[self._number(array)] = 0
@@ -116,18 +118,23 @@ class _Recorder:
             demands[position] = max(demands[position], peak)
         self.meter.now()
 
-    def on_module(self, path: str, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def on_module(self, module: Module, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         start, inputs = len(self.works), set(map(self._number, arrays_in((args, kwargs))))
         result = forward(*args, **kwargs)
-        self.calls.setdefault(path, []).append((start, len(self.works), inputs))
+        self.calls.setdefault(id(module), []).append((start, len(self.works), inputs))
         return result
 
-    def block(self, path: str, start: int, stop: int, inputs: set[int]) -> Block:
+    def block(self, place: Place, modules: list[Module]) -> Block | None:
+        """None unless it saves memory. A module that is called twice cannot be recomputed in one place
+        alone."""
+        if any(len(self.calls.get(id(module), ())) != 1 for module in modules):
+            return None
+        (start, _, inputs), (_, stop, _) = self.calls[id(modules[0])][0], self.calls[id(modules[-1])][0]
         own = [each for each, ops in self.keepers.items() if start <= ops[0] and ops[-1] < stop]
         newly_kept = [each for each in inputs if self.keepers.get(each, [-1])[-1] < start]
         freed = sum(self.sizes[each] for each in own if each not in inputs)
         saving = freed - sum(self.sizes[each] for each in newly_kept)
-        return Block(path, start, stop, sum(self.works[start:stop]), saving)
+        return Block(place, start, stop, sum(self.works[start:stop]), saving) if saving > 0 else None
 
 
 def measure(model: Module, loss_fn: Callable[[Any, Any], Any], batch: Any) -> Trace:
@@ -136,8 +143,8 @@ def measure(model: Module, loss_fn: Callable[[Any, Any], Any], batch: Any) -> Tr
     given = arrays_in((batch, list(model.parameters()), list(model.buffers())))
     with _undisturbed(model), _Meter() as meter, tape.grad_mode(True):
         recorder = _Recorder(meter, given)
-        for path, module in spied.items():
-            module.call_through = functools.partial(recorder.on_module, path)
+        for module in spied.values():
+            module.call_through = functools.partial(recorder.on_module, module)
         token = tape.collector.set(recorder.on_node)
         try:
             with observe(recorder.on_event):
@@ -151,11 +158,8 @@ def measure(model: Module, loss_fn: Callable[[Any, Any], Any], batch: Any) -> Tr
                 del module.call_through
         trace = recorder.trace
         trace.peak = max([*trace.demands, meter.peak()])
-        trace.gradients = sum(
-            each.grad.numpy().nbytes for each in model.parameters() if each.grad is not None
-        )
     trace.work = sum(recorder.works)
-    # A module that is called twice cannot be recomputed in one place alone.
-    blocks = [recorder.block(path, *calls[0]) for path, calls in recorder.calls.items() if len(calls) == 1]
-    trace.blocks = [block for block in blocks if block.saving > 0]
+    candidates = [(Place(path), [module]) for path, module in spied.items()]
+    candidates += [run for path, module in model.named_modules() for run in runs(path, module)]
+    trace.blocks = [block for candidate in candidates if (block := recorder.block(*candidate))]
     return trace

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import math
 import numbers
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
-from amp.memory import planning
+from amp.memory import places, planning
 from amp.memory.measuring import Trace, measure
-from amp.memory.recomputing import recompute, require_numpy_frontend
+from amp.memory.recomputing import require_numpy_frontend
 from amp.nn import Module
 from amp.optim import Optimizer
 from amp.support.messages import printable, warn
@@ -22,7 +22,7 @@ _ATTEMPTS = 4
 
 @dataclass(frozen=True)
 class MemoryUse:
-    """Bytes. `peak` is the most alive at once, which is not the sum: gradients grow as activations go."""
+    """Bytes. `peak` adds to the rest what ops need while they run."""
 
     weights: int
     master_weights: int
@@ -36,7 +36,7 @@ class MemoryUse:
 class MemoryReport:
     before: MemoryUse
     after: MemoryUse
-    recomputed: tuple[str, ...]  # module paths
+    recomputed: tuple[str, ...]  # module paths; `path[2:5]` is a run of a Sequential's layers
     extra_work: float  # as a share of one forward pass
     budget: int | None
 
@@ -58,19 +58,13 @@ class MemoryReport:
         return "\n".join(lines)
 
 
-def _recompute_only(model: Module, paths: Collection[str]) -> None:
-    for path, module in model.named_modules():
-        if path in paths:
-            module.call_through = recompute
-        elif module.call_through is recompute:
-            del module.call_through
-
-
 def _resident(model: Module, optimizer: Optimizer | None) -> MemoryUse:
     weights = sum(tensor.numpy().nbytes for tensor in (*model.parameters(), *model.buffers()))
     masters = sum(parameter.master.nbytes for parameter in model.parameters() if parameter.master is not None)
     state = 0 if optimizer is None else optimizer.state_bytes()
-    return MemoryUse(weights, masters, 0, state, 0, weights + masters + state)
+    trained = [each for each in model.parameters() if each.requires_grad]
+    gradients = sum(each.size * each._gradient_dtype().itemsize for each in trained)
+    return MemoryUse(weights, masters, gradients, state, 0, weights + masters + gradients + state)
 
 
 def _search(
@@ -114,35 +108,34 @@ def memory_optimize(
     # Ranks may try different numbers of plans, so their trial steps must not average gradients.
     alone, model = getattr(model, "no_sync", nullcontext), model.unwrapped()
     resident = _resident(model, optimizer)
-    chosen = tuple(path for path, module in model.named_modules() if module.call_through is recompute)
+    chosen = tuple(places.recomputed(model))
 
     def attempt(plan: planning.Plan) -> Trace:
-        _recompute_only(model, plan.paths)
+        places.recompute_only(model, plan.places)
         with alone():
             return measure(model, loss_fn, batch)
 
     def use(trace: Trace) -> MemoryUse:
-        return replace(
-            resident,
-            gradients=trace.gradients,
-            activations=trace.activations,
-            peak=resident.peak + trace.peak,
-        )
+        return replace(resident, activations=trace.activations, peak=resident.peak + trace.peak)
 
     try:
         attempt(planning.Plan())  # the first step also loads kernels and fills caches
         plain = attempt(planning.Plan())
         plan, trace = _search(plain, (budget or 0) - resident.peak, attempt)
-        chosen = plan.paths
+        chosen = plan.places
     finally:
-        _recompute_only(model, chosen)
+        places.recompute_only(model, chosen)
     report = MemoryReport(
-        use(plain), use(trace), chosen, plan.work / plain.work, None if budget is None else int(budget)
+        use(plain),
+        use(trace),
+        tuple(map(str, chosen)),
+        plan.work / plain.work,
+        None if budget is None else int(budget),
     )
     if not report.fits:
         warn(
-            f"a budget of {report.budget:,} bytes cannot be met; the smallest that can "
-            f"is {report.after.peak:,}, "
-            "and the model now uses that. To go lower, shrink the batch or split the model into more modules"
+            f"a budget of {report.budget:,} bytes cannot be met; the smallest that can is "
+            f"{report.after.peak:,}, and the model now uses that. To go lower, shrink the batch or split "
+            "the model into more modules"
         )
     return report

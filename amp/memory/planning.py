@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 # Partial plans kept at each op. Below this many the search is exact.
 _MOST_PLANS = 128
 
 
 class Block(NamedTuple):
-    """One call of a module, as a run of ops in forward order."""
+    """Something that can be recomputed, as a run of ops in forward order."""
 
-    path: str
+    place: Any
     start: int
     stop: int
     work: float
@@ -22,7 +22,7 @@ class Block(NamedTuple):
 class Plan(NamedTuple):
     work: float = 0.0
     saving: int = 0
-    paths: tuple[str, ...] = ()
+    places: tuple[Any, ...] = ()
 
 
 def _undominated(plans: list[Plan]) -> list[Plan]:
@@ -46,7 +46,7 @@ def cheapest(demands: Sequence[int], blocks: Sequence[Block], limit: int) -> Pla
         for block in starting.get(position, ()):
             needed = max(demands[block.start : block.stop]) - limit
             arriving.setdefault(block.stop, []).extend(
-                Plan(plan.work + block.work, plan.saving + block.saving, (*plan.paths, block.path))
+                Plan(plan.work + block.work, plan.saving + block.saving, (*plan.places, block.place))
                 for plan in plans
                 if plan.saving >= needed
             )

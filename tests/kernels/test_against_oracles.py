@@ -61,7 +61,9 @@ def test_gemm(m, n, k, left, right, dtype, batch, data):
 def test_gemm_of_few_rows(m, k, n, stored, dtype):
     a, b, bias = randn(k, m, dtype=dtype).T, randn(k, n + 3, dtype=stored)[:, 3:], randn(n, dtype=dtype)
     for right in (b, np.asfortranarray(b)):
-        assert_rounds_to(kernels.matmul(a, right, dtype, bias=bias), exact(a) @ exact(b.astype(dtype)) + exact(bias))
+        assert_rounds_to(
+            kernels.matmul(a, right, dtype, bias=bias), exact(a) @ exact(b.astype(dtype)) + exact(bias)
+        )
 
 
 def test_gemm_sums_in_fp32():

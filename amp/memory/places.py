@@ -1,0 +1,66 @@
+"""The parts of a model that can be recomputed: a module, or a run of a `Sequential`'s layers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from amp.memory.recomputing import recompute
+from amp.nn import Module, Sequential
+
+_LONGEST_RUN = 12
+
+
+class Place(NamedTuple):
+    path: str
+    layers: tuple[int, ...] = ()  # the start and stop of a run; empty for the whole module
+
+    def __str__(self) -> str:
+        return f"{self.path}[{self.layers[0]}:{self.layers[1]}]" if self.layers else self.path
+
+
+def runs(path: str, module: Module) -> Iterator[tuple[Place, list[Module]]]:
+    """Each run of several layers, if the module is known to do nothing but call them in turn."""
+    layers = list(module.children()) if type(module).forward is Sequential.forward else []
+    for start in range(len(layers)):
+        for stop in range(start + 2, min(len(layers), start + _LONGEST_RUN) + 1):
+            yield Place(path, (start, stop)), layers[start:stop]
+
+
+@dataclass(frozen=True)
+class _RecomputedRuns:
+    """Stands in for a `Sequential`'s forward."""
+
+    bounds: tuple[tuple[int, ...], ...]
+
+    def __call__(self, forward: Callable[..., Any], x: Any) -> Any:
+        layers, done = list(forward.__self__.children()), 0  # type: ignore[attr-defined]
+        for start, stop in self.bounds:
+            x, done = recompute(_in_turn, layers[start:stop], _in_turn(layers[done:start], x)), stop
+        return _in_turn(layers[done:], x)
+
+
+def _in_turn(layers: list[Module], x: Any) -> Any:
+    for layer in layers:
+        x = layer(x)
+    return x
+
+
+def recomputed(model: Module) -> list[Place]:
+    places = []
+    for path, module in model.named_modules():
+        if module.call_through is recompute:
+            places.append(Place(path))
+        elif isinstance(module.call_through, _RecomputedRuns):
+            places += [Place(path, bounds) for bounds in module.call_through.bounds]
+    return places
+
+
+def recompute_only(model: Module, places: Collection[Place]) -> None:
+    modules = dict(model.named_modules())
+    for path in {place.path for place in recomputed(model)}:
+        del modules[path].call_through
+    for path, layers in places:
+        bounds = tuple(sorted(place.layers for place in places if place.path == path))
+        modules[path].call_through = _RecomputedRuns(bounds) if layers else recompute
