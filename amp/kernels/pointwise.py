@@ -184,19 +184,16 @@ def elementwise(name: str, dtype: DType, *operands: Any, out: Array | None = Non
     `out` must have the broadcast shape, and may be an operand but no other view of one."""
     if dtype not in CASTABLE:
         return _in_numpy(name, dtype, operands, out)
-    first = operands[0]
+    first, flat = operands[0], out is None
     for each in operands:
         if type(each) is not np.ndarray or each.dtype not in _LOADABLE:
             return elementwise(name, dtype, *map(_loadable, operands), out=out)
-        if each.shape != first.shape or not each.flags.c_contiguous:
-            break
-    else:
-        if out is None:  # the usual case, which needs no plan
-            out, size = memory.empty(first.shape, dtype), first.size
-            span = _span(size)
-            launch = _kernels.get(name) or _build(name)
-            launch(-(-size // span), 0, _FLAT, out, *operands, *_PADDING[len(operands)], size, span)
-            return out
+        flat = flat and each.shape == first.shape and each.flags.c_contiguous
+    if flat:  # the usual case, which needs no plan
+        out, size = memory.empty(first.shape, dtype), first.size
+        launch, span = _kernels.get(name) or _build(name), _span(size)
+        launch(-(-size // span), 0, _FLAT, out, *operands, *_PADDING[len(operands)], size, span)
+        return out
     layouts = [(each.shape, each.strides, each.itemsize) for each in operands]
     plan = _plan(dtype.itemsize, None if out is None else out.strides, *layouts)
     if out is None:

@@ -145,7 +145,7 @@ def _column_sums(task: int, scratch: Floats, x: Buffer, out: Buffer, grid: int) 
 
 
 def bias_gradient(x: Array, dtype: DType, stored: DType) -> Array:
-    """The sum over all axes but the last, rounded to `dtype`. The usual shapes take one launch to `stored`."""
+    """The sum over all axes but the last, rounded to `dtype`. Usual shapes take one launch to `stored`."""
     if x.ndim != 2 or len(x) > _MOST_SUMMED_ROWS or x.dtype not in CASTABLE or not x.flags.c_contiguous:
         return sum_to(x, x.shape[-1:], dtype)
     out = memory.empty(x.shape[1:], stored)

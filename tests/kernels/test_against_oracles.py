@@ -342,3 +342,9 @@ def test_dropout_masks_are_fair_and_independent():
     assert first.mean() == pytest.approx(0.7, abs=0.004)  # five standard deviations
     for other in (second, np.roll(first, 1), np.roll(first, 16), np.roll(first, 1, 0)):
         assert abs(np.corrcoef(first.ravel(), other.ravel())[0, 1]) < 0.01
+
+
+@pytest.mark.parametrize("other", [3, 3.0, np.array(3.0), np.full(4, 3), np.full((4, 4), 3.0)])
+def test_elementwise_converts_every_operand_whatever_the_first_one_is(other):
+    for x in (randn(4, 4), randn(4, 4).T):
+        assert_rounds_to(kernels.elementwise("clip", FP32, x, randn(4), other), np.clip(x, randn(4), 3))
