@@ -43,14 +43,17 @@ def build_app() -> typer.Typer:
     return app
 
 
-def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
-    complain("warning", message)
-
-
 def main(arguments: Sequence[str] | None = None) -> None:
     """Run a command and exit. Bad input prints one message, with no traceback, and exits 2."""
+    shown: set[str] = set()
+
+    def show_once(message: Warning | str, *_: Any, **__: Any) -> None:
+        if str(message) not in shown:
+            shown.add(str(message))
+            complain("warning", message)
+
     with warnings.catch_warnings():
-        warnings.showwarning = _show_warning
+        warnings.showwarning = show_once
         try:
             build_app()(args=arguments, prog_name="amp")
         except _BAD_INPUT as error:

@@ -15,6 +15,7 @@ from rich.progress import (
     MofNCompleteColumn,
     Progress,
     SpinnerColumn,
+    TaskID,
     TextColumn,
     TimeElapsedColumn,
 )
@@ -46,12 +47,17 @@ def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]], title:
         title_justify="left",
         box=box.SIMPLE_HEAD,
         pad_edge=False,
+        show_edge=False,
     )
     for column in columns:
         table.add_column(Text(printable(column)), overflow="fold")
     for row in rows:
         table.add_row(*(cell if isinstance(cell, Text) else Text(printable(cell)) for cell in row))
-    console().print(table)
+    output = console()
+    if output.measure(table, options=output.options.update_width(10_000)).maximum > output.width:
+        table.padding = 0  # give up the gaps before folding a word
+    output.print(table)
+    output.line()
 
 
 def print_json(document: Any) -> None:
@@ -60,6 +66,16 @@ def print_json(document: Any) -> None:
         lambda leaf: None if isinstance(leaf, float) and not math.isfinite(leaf) else leaf, document
     )
     print(json.dumps(finite, indent=2))
+
+
+class _Bars(Progress):
+    """The line about compiling lasts until one of the caller's tasks moves again."""
+
+    compiling: TaskID
+
+    def update(self, task_id: TaskID, **changes: Any) -> None:
+        super().update(self.compiling, visible=task_id == self.compiling)
+        super().update(task_id, **changes)
 
 
 @contextmanager
@@ -72,13 +88,13 @@ def progress() -> Iterator[Progress]:
         MofNCompleteColumn(),
     )
     errors = console(stderr=True)
-    with Progress(
+    with _Bars(
         *columns, TimeElapsedColumn(), console=errors, transient=True, disable=not errors.is_terminal
     ) as bars:
-        compiling = bars.add_task("", total=None, visible=False)
+        bars.compiling = bars.add_task("", total=None, visible=False)
 
         def on_compile(kernel: str) -> None:
-            bars.update(compiling, description=f"compiling kernels, once: {kernel}", advance=1, visible=True)
+            bars.update(bars.compiling, description=f"compiling kernels, once: {kernel}", advance=1)
 
         settings.compile_listeners.append(on_compile)
         try:

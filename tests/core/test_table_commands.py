@@ -5,8 +5,10 @@ import json
 import pytest
 from core_helpers import DATA
 from helpers import PROFILES, WITH_BF16
+from rich.console import Console
 
-from amp.cli import main
+from amp.cli import main, terminal
+from amp.kernels import settings
 from amp.policy import get_profile
 
 
@@ -30,7 +32,7 @@ def row_of(table, first):
 
 def test_devices_lists_every_profile_and_says_that_they_are_emulated(command):
     table = command("devices")
-    assert [name for name in PROFILES if "saturate" in row_of(table, name)] == ["npu-910"]
+    assert [line.split()[0] for line in table.splitlines() if "saturate" in line] == ["npu-910"]
     assert "never checked on its hardware" in table
     described = {each["name"]: each for each in command("devices", "--json")}
     assert set(described) == set(PROFILES)
@@ -45,9 +47,26 @@ def test_one_device_comes_with_its_sources_and_file(command):
 def test_ops_compares_the_devices(command):
     table = command("ops")
     assert row_of(table, "op")[1:] == sorted(PROFILES)
-    assert row_of(table, "einsum")[1:] == ["white"] * 5 + ["no", "kernel"] * 2
-    assert row_of(table, "softmax")[1:] == ["follows"] + ["black"] * 6
+    assert row_of(table, "einsum")[1:] == ["white"] * 5 + ["lacks"] * 2
+    assert row_of(table, "softmax")[1:] == ["input"] + ["black"] * 6
     assert set(command("ops", "mm", "--dtype", "bf16", "--json")["matmul"]) == set(WITH_BF16)
+
+
+def test_no_name_is_folded_in_80_columns(command, monkeypatch):
+    ops = command("ops", "--json")
+    monkeypatch.setattr(terminal, "console", lambda: Console(width=80))
+    table = command("ops")
+    assert row_of(table, "op")[1:] == sorted(PROFILES)
+    assert all(len(row_of(table, op)) == 1 + len(PROFILES) for op in ops)
+
+
+def test_the_compiling_line_goes_when_the_work_moves_on():
+    with terminal.progress() as bars:
+        work = bars.add_task("work")
+        settings.compile_listeners[-1]("gelu")
+        assert [task.visible for task in bars.tasks] == [True, True]
+        bars.update(work, advance=1)
+        assert [task.visible for task in bars.tasks] == [False, True]
 
 
 def test_ops_gives_reasons_and_options_override_the_policy_file(command):
@@ -79,6 +98,7 @@ def test_a_profiles_text_cannot_drive_the_terminal(command, tmp_path):
     ("arguments", "message"),
     [
         ("devices xpu4", "unknown device 'xpu4'; did you mean"),
+        ("export policy.toml --to onnx", "amp.export.to_onnx("),
         ("ops geluu", "did you mean 'gelu'"),
         ("ops --level O3", "unknown level 'O3'"),
         ("ops --device npu-910 --dtype bf16", "npu-910 has no bfloat16"),

@@ -47,18 +47,12 @@ def devices(
     if as_json:
         print_json(profiles)
         return
-    rows = [
-        (
-            each["name"],
-            ", ".join(each["aliases"]),
-            ", ".join(each["dtypes"]),
-            each["overflow"],
-            _arithmetic(each),
-            each["description"],
-        )
-        for each in profiles
+    names = [(each["name"], ", ".join(each["aliases"]), each["description"]) for each in profiles]
+    print_table(("profile", "also", "device"), names)
+    numerics = [
+        (each["name"], ", ".join(each["dtypes"]), each["overflow"], _arithmetic(each)) for each in profiles
     ]
-    print_table(("profile", "also", "dtypes", "overflow", "matrix arithmetic", "device"), rows)
+    print_table(("profile", "dtypes", "overflow", "matrix arithmetic"), numerics)
     if name is not None:
         print_table(("fact", "source"), [*profiles[0]["sources"].items(), ("file", profiles[0]["file"])])
     console().print(

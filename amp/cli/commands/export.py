@@ -33,6 +33,8 @@ def export(
     """Translate a policy for Paddle or Ascend, as JSON."""
     from amp.export import to_ascend, to_paddle
 
+    if to.lower() == "onnx":
+        raise ValueError("ONNX needs the model: call amp.export.to_onnx(model, inputs, path, policy=...)")
     target = documents.choice("target", to, ("paddle", "ascend"))
     if ops_info is not None and target != "ascend":
         raise ValueError("--ops-info describes an Ascend chip; leave it out, or use --to ascend")

@@ -12,10 +12,10 @@ from amp.cli.terminal import console, print_json, print_table
 from amp.policy import Decision, Policy, builtin_profiles, vocabulary
 from amp.support.dtypes import SHORT_NAMES
 
-_CELLS = {"white": ("white", "green"), "black": ("black", "yellow"), "kernel": ("no kernel", "red")}
+_CELLS = {"white": ("white", "green"), "black": ("black", "yellow"), "kernel": ("lacks", "red")}
 _LEGEND = (
-    "white: on a white list, so 16 bits. black: on a black list, so fp32. no kernel: the device has none in "
-    "16 bits, so fp32. follows: on no list, so the widest input. "
+    "white: on a white list, so 16 bits. black: on a black list, so fp32. lacks: the device has no 16-bit "
+    "kernel, so fp32. input: on no list, so it follows its widest input. "
     "Name an op or one --device for the full reasons."
 )
 
@@ -25,7 +25,7 @@ def _dtype_name(decision: Decision) -> str:
 
 
 def _cell(decision: Decision) -> Text:
-    unlisted = _dtype_name(decision) if decision.rule == "level" else "follows"
+    unlisted = _dtype_name(decision) if decision.rule == "level" else "input"
     return Text(*_CELLS.get(decision.rule, (unlisted, "dim")))
 
 
