@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable
+from contextlib import ExitStack
 from numbers import Real
 from typing import Any
 
 from amp.policy import Policy
 from amp.support.files import PathLike
+from amp.tuning.alone import alone
 from amp.tuning.findings import examine
 from amp.tuning.replay import LossFunction, Subject
 from amp.tuning.report import Report
@@ -44,14 +46,12 @@ def diagnose(
     weights, buffers and gradients, and the random state, are left as they were.
     """
     loss_scale, tolerance = positive("loss_scale", loss_scale), positive("tolerance", tolerance)
-    rewind = random_state()
-    try:
+    with alone(model), ExitStack() as undos:
+        undos.callback(random_state())
         subject = Subject(model, loss_fn, batches)
         report = Report(subject.resolve(policy), loss_scale, tolerance)
         for batch in range(len(subject.batches)):
             progress(f"diagnosing on {report.policy.profile.name}", batch, len(subject.batches))
             comparison = subject.compare(subject.reference(batch), report.policy, loss_scale)
             report.add(comparison, examine(comparison, tolerance))
-    finally:
-        rewind()
     return report

@@ -30,6 +30,7 @@ from amp.tuning.trace import Trace
 LossFunction = Callable[[Any, Any], Any]
 MOST_BATCHES = 256
 _CHUNK = 1 << 16
+_CRITERIA = ("amp.nn.", "amp.frontends.", "torch.nn.")  # where the ready-made losses live
 
 
 @dataclass
@@ -46,11 +47,18 @@ class Subject:
     """A model, its loss function and its batches."""
 
     def __init__(self, model: Any, loss_fn: LossFunction, batches: Iterable[Any]) -> None:
+        if isinstance(model, type):
+            raise TypeError(f"model is the class {model.__name__}; pass an instance, {model.__name__}(...)")
         if not hasattr(model, "named_modules"):
             raise TypeError(f"model must be a module of amp.nn or PyTorch, not {type(model).__name__}")
         if not callable(loss_fn):
             raise TypeError(
                 f"loss_fn must be a function (model, batch) -> loss, not {type(loss_fn).__name__}"
+            )
+        if str(getattr(loss_fn, "__module__", "")).startswith(_CRITERIA):
+            raise TypeError(
+                "loss_fn is called with (model, batch), not (output, target); "
+                "write lambda model, batch: criterion(model(batch[0]), batch[1])"
             )
         self.batches = listed(batches)
         self.model, self.loss_fn, self.frontend = model, loss_fn, frontend_of(model)

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Iterable
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
 from amp.policy import Policy
 from amp.support.files import PathLike, write_text
 from amp.support.messages import printable, warn
+from amp.tuning.alone import alone
 from amp.tuning.diagnosis import Progress, positive, silent
 from amp.tuning.findings import examine, percent
 from amp.tuning.replay import LossFunction, Subject
@@ -104,8 +106,8 @@ def tune(
     tolerance = positive("tolerance", tolerance)
     if operator.index(max_trials) < _FEWEST_TRIALS:
         raise ValueError(f"max_trials must be at least {_FEWEST_TRIALS}, not {max_trials}")
-    rewind = random_state()
-    try:
+    with alone(model), ExitStack() as undos:
+        undos.callback(random_state())
         subject = Subject(model, loss_fn, batches)
         base = subject.resolve(policy)
         bench = Bench(subject, tolerance, progress)
@@ -115,8 +117,6 @@ def tune(
             search.run(lower)
         found, reasons = search.policy(search.suspected)
         last = bench.run(found, search.best.scale)
-    finally:
-        rewind()
     reasons = {**reasons, **search.lowered}
     figures = last.scale, last.error, last.share, bench.count
     result = Tuning(found, *figures, last.passes, reasons, before, _report(last), search.least_error)

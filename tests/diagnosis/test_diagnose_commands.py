@@ -23,6 +23,15 @@ def build():
 def short():
     return 1, 2
 
+def criterion():
+    return nn.Linear(4, 4), nn.functional.cross_entropy, [np.ones((2, 4), np.float32)]
+
+def uncalled():
+    return nn.Linear, *build()[1:]
+
+def doubles():
+    return *build()[:2], [np.ones((2, 4))] * 3
+
 def failing():
     raise KeyError("weights")
 """
@@ -40,6 +49,15 @@ def run(capsys, tmp_path, monkeypatch):
         return exit.value.code, *capsys.readouterr()
 
     return run
+
+
+@pytest.mark.parametrize(
+    ("function", "status", "message"),
+    [("criterion", 2, "not (output, target)"), ("uncalled", 2, "an instance"), ("doubles", 0, "got float64")],
+)
+def test_a_newcomers_mistake_is_named_once(run, function, status, message):
+    code, _, errors = run("diagnose", f"odd.py:{function}")
+    assert (code, errors.count(message)) == (status, 1)
 
 
 def test_from_a_nan_to_a_policy_file_that_passes(run):
@@ -101,7 +119,7 @@ def test_a_file_saved_on_windows_reads_the_same(run, encoding):
         (["missing.py:build"], "no file missing.py"),
         (["odd.py:biuld"], "did you mean 'build'"),
         (["odd.py:short"], "must return (model, loss_fn, batches), not a tuple of 2"),
-        (["odd.py:failing"], "odd.py, line 14: KeyError"),
+        (["odd.py:failing"], "odd.py, line 23: KeyError"),
         (["odd.py:build", "--black", "linear@nowhere"], "matches no module"),
         (["odd.py:build", "--html", "no/page.html"], "folder does not exist"),
         (["odd.py:build", "--html", "odd.py"], "is the model's file"),

@@ -163,6 +163,16 @@ def check_no_sync_accumulates(rank):
         np.testing.assert_allclose(ours, whole, atol=1e-6)
 
 
+def check_one_rank_diagnoses_and_tunes_alone(rank):
+    wrapped, alone = replicas(rank)
+    if rank == 0:
+        for tool in (amp.diagnose, amp.tune):
+            ours, plain = (tool(each, loss_on, [half(0)]) for each in (wrapped, alone))
+            assert ours.gradient_error == plain.gradient_error
+    loss_on(wrapped, half(rank)).backward()
+    assert_ranks_agree(gradients(wrapped))
+
+
 class Branches(nn.Module):
     def __init__(self):
         self.weights = nn.ModuleList(nn.Linear(1, 1, bias=False) for _ in range(3))

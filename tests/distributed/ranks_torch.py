@@ -85,6 +85,28 @@ def check_a_status_flag_alone_skips_both(rank):
     assert (scaler.skipped, scaler.get_scale()) == (True, 512)
 
 
+def check_one_rank_diagnoses_and_tunes_alone(rank):
+    for decorated, level in ((False, "O1"), (False, "O2"), (True, "O2")):
+        model = nn.Sequential(build(rank), nn.BatchNorm1d(4))
+        wrapped = DistributedDataParallel(amp.decorate(model, level="O2") if decorated else model)
+        arguments, policy = (loss_on, [slice(None)]), amp.Policy(level=level)
+        if rank == 0:  # a plain model is the oracle, with the same master weights
+            plain = nn.Sequential(build(0), nn.BatchNorm1d(4))
+            amp.decorate(plain, level="O2" if decorated else "O1")
+            errors = [
+                amp.diagnose(each, *arguments, policy=policy, loss_scale=64).gradient_error
+                for each in (wrapped, plain)
+            ]
+            assert 0 < errors[0] == errors[1] < 1
+        for _ in range(2):  # DDP agrees on new buckets in its second forward pass
+            wrapped.zero_grad()
+            with amp.auto_cast(level="O2" if decorated else "O1"):
+                loss_on(wrapped, slice(8 * rank, 8 * rank + 8)).backward()
+            assert all(torch.equal(*dist.all_gather(each.grad)) for each in model.parameters())
+            if rank == 0:
+                assert amp.tune(wrapped, *arguments, policy=policy, tolerance=0.1).ok
+
+
 if __name__ == "__main__":
     torch.distributed.init_process_group("gloo")  # as in an existing script; amp adopts the group
     run_checks(globals(), dist.init_parallel_env().rank)

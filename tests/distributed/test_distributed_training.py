@@ -3,7 +3,7 @@
 import pytest
 import ranks_numpy
 import ranks_torch
-from distributed_jobs import HERE, assert_passed, checks_in, launch
+from distributed_jobs import HERE, ROOT, assert_passed, checks_in, launch
 
 
 @pytest.fixture(scope="module", params=["gloo", "mpi"])
@@ -32,6 +32,18 @@ def test_numpy_job_ends_cleanly(numpy_job):
 @pytest.mark.parametrize("name", checks_in(vars(ranks_torch)))
 def test_pytorch_ddp(torch_job, name):
     assert_passed(torch_job[0], torch_job[2], name)
+
+
+def test_the_example_skips_one_step_on_both_ranks(tmp_path):
+    code, output = launch(tmp_path, "--nproc_per_node", 2, ROOT / "examples" / "data_parallel.py")
+    assert code == 0, output
+    for rank in (0, 1):
+        lines = (tmp_path / "log" / f"workerlog.{rank}").read_text().splitlines()
+        skips = [line for line in lines if "skipped" in line]
+        assert skips == [f"step 10: rank {rank} skipped it; the loss scale is now 512"]
+        losses = [float(line.split()[-1]) for line in lines if "mean loss" in line]
+        assert losses[-1] < losses[0] / 2
+        assert "the ranks' weights are identical" in lines
 
 
 def test_pytorch_job_ends_cleanly(torch_job):

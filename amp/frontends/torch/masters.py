@@ -55,6 +55,11 @@ def remember_storage(tensors: Sequence[Tensor]) -> Callable[[], None]:
     return restore
 
 
+def share_master(parameter: Tensor, stand_in: Tensor) -> None:
+    if parameter in _masters:
+        _masters[stand_in] = _masters[parameter]
+
+
 def fit_gradients_to_buckets(model: torch.nn.Module) -> None:
     """DistributedDataParallel takes only gradients of their parameter's dtype."""
     for parameter in model.parameters():
