@@ -158,3 +158,39 @@ def test_clipping_matches_numpy_even_where_squares_overflow(order, size):
     before = norm()
     assert nn.utils.clip_grad_norm_(layer.parameters(), 0.5, order).item() == pytest.approx(before, rel=1e-6)
     assert norm() == pytest.approx(0.5, rel=1e-5)
+
+
+def test_parameters_cannot_go_missing_unnoticed(recwarn):
+    model = nn.Module()
+    model.first = nn.Linear(2, 2)
+    model.order = [model.first]
+    assert (len(list(model.parameters())), len(recwarn)) == (2, 0)
+    model.order.append(nn.Linear(2, 2))
+    with pytest.warns(UserWarning, match=r"Module\.order is a plain list.*ModuleList"):
+        model.parameters()
+    with pytest.raises(TypeError, match=r"weight\.data"):
+        model.first.weight = model.first.weight * 2
+
+
+def test_a_buffer_can_be_set_to_an_array():
+    layer = nn.BatchNorm1d(2)
+    layer.running_mean = np.ones(2, np.float32)
+    assert layer.state_dict()["running_mean"].tolist() == [1, 1]
+
+
+def test_appending_to_a_slice_replaces_nothing():
+    layers = [nn.ReLU(), nn.Tanh(), nn.GELU()]
+    assert list(nn.Sequential(*layers[:2])[1:].append(layers[2])) == layers[1:]
+
+
+def test_the_optimizer_refuses_memory_that_it_must_not_write():
+    good, frozen = nn.Parameter(randn(4)), amp.Tensor(np.frombuffer(bytes(16), np.float32), True)
+    good.grad = frozen.grad = randn(4)
+    optimizer = amp.optim.Adam([good, frozen])
+    with pytest.raises(ValueError, match="read-only"):
+        optimizer.step()
+    assert not optimizer.state
+    frozen.grad, optimizer.state[good] = None, {"exp_avg": np.zeros(2, np.float32)}
+    with pytest.raises(ValueError, match=r"exp_avg .* shape \(4,\)"):
+        optimizer.step()
+    assert_same_bits(good.numpy(), randn(4))

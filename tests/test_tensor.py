@@ -228,6 +228,8 @@ def test_a_registered_op_has_a_gradient_and_a_list_class():
         (lambda: amp.gather(X, 1, [[4]]), IndexError, "index 4 is out of range"),
         (lambda: amp.einsum("ij,jk", X, X), ValueError, "disagree"),
         (lambda: amp.concat([X, X.T]), ValueError, "only axis 0"),
+        (lambda: F.binary_cross_entropy_with_logits(X[0], X[0], X), ValueError, "weight of shape"),
+        (lambda: amp.tensor([1.0], np.float16), TypeError, "dtype= by name"),
         (lambda: amp.exp("3"), TypeError, "real numbers"),
         (lambda: amp.exp(None), TypeError, "None"),
         (lambda: amp.tensor([1], requires_grad=True), TypeError, "astype"),
@@ -238,3 +240,64 @@ def test_a_registered_op_has_a_gradient_and_a_list_class():
 def test_bad_input_names_its_cause(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+@pytest.mark.parametrize("dtype", [FP32, FP16, BF16])
+@pytest.mark.parametrize(
+    "key", [range(2), (slice(None), (0, 2)), (range(3), range(3)), np.True_, (1, 2), ([0, 2], 1)], ids=repr
+)
+def test_every_kind_of_index_passes_its_gradient_on(key, dtype):
+    x, expected = amp.tensor(X.astype(dtype), requires_grad=True), np.zeros((3, 4), dtype)
+    x[key].sum().backward()
+    expected[key] = 1
+    assert x.grad.tolist() == expected.tolist()
+
+
+@pytest.mark.parametrize("indices", [[[3, -1]], [[0], [-4], [2]]])
+def test_take_along_axis_broadcasts_and_counts_from_the_end(indices):
+    for x in (X, X[:1]):
+        actual = np.take_along_axis(amp.tensor(x), np.array(indices), 1).numpy()
+        np.testing.assert_array_equal(actual, np.take_along_axis(x, np.array(indices), 1), strict=True)
+
+
+def test_narrow_integers_neither_wrap_nor_refuse_a_wide_bound():
+    pixels = amp.tensor(np.array([200, 100], np.uint8))
+    assert (pixels.cumsum(0).tolist(), pixels.prod().item()) == ([200, 300], 20000)
+    assert pixels.clip(-1, 1000).tolist() == [200, 100]
+    assert amp.tensor(X)[: pixels.gt(150).long().sum()].shape == (1, 4)
+
+
+def test_a_tensor_can_be_multiplied_by_itself_in_place():
+    x = amp.tensor(X, requires_grad=True)
+    y = x + 0
+    y *= y
+    y.sum().backward()
+    np.testing.assert_array_equal(x.grad.numpy(), 2 * X)
+
+
+def test_setting_data_leaves_the_old_values_to_whoever_holds_them():
+    weight = amp.nn.Parameter(X)
+    backup = weight.data
+    weight.data = np.zeros((3, 4))
+    assert (weight.dtype, weight.numpy().any()) == (FP32, False)
+    weight.data = backup
+    weight.data -= X / 2
+    np.testing.assert_array_equal(weight.numpy(), X / 2)
+    with pytest.raises(ValueError, match="keep its shape"):
+        weight.data = X[0]
+
+
+def test_a_broadcast_or_read_only_gradient_is_never_written_to():
+    frozen = bytes(48)
+    for given in (np.broadcast_to(FP32.type(0), (3, 4)), np.frombuffer(frozen, FP32).reshape(3, 4)):
+        x = amp.tensor(X, requires_grad=True)
+        x.grad = given
+        (x * X).sum().backward()
+        np.testing.assert_array_equal(x.grad.numpy(), X)
+        assert not given.any()
+
+
+def test_a_number_goes_with_an_operand_of_any_layout():
+    for x in (X.T, X[::-1, ::2], np.broadcast_to(X[0], (3, 4))):
+        np.testing.assert_array_equal(amp.mul(x, 2), x * 2)
+        np.testing.assert_array_equal(amp.clip(X, X[0], 9.0), np.clip(X, X[0], 9))

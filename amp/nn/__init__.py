@@ -3,8 +3,9 @@
 from amp.frontends.numpy.ops import scaled_dot_product_attention
 from amp.frontends.numpy.tensor import Parameter
 from amp.nn import functional, utils
+from amp.nn.containers import ModuleList, Sequential
 from amp.nn.layers import Conv1d, Conv2d, ConvTranspose1d, ConvTranspose2d, Embedding, Linear
-from amp.nn.module import Module, ModuleList, Sequential
+from amp.nn.module import Module
 from amp.nn.norms import BatchNorm1d, BatchNorm2d, GroupNorm, LayerNorm, RMSNorm
 from amp.nn.stateless import (
     GELU,

@@ -1,7 +1,8 @@
-"""`Module`, and the containers of modules."""
+"""`Module`: a tree of parameters and buffers with a forward pass."""
 
 from __future__ import annotations
 
+import itertools
 import textwrap
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, Self
@@ -13,6 +14,7 @@ from amp.frontends.numpy.frontend import Member
 from amp.frontends.numpy.tensor import Parameter, Tensor
 from amp.frontends.protocol import stored_array
 from amp.support.dtypes import FLOATS, Array, DType, as_float_dtype
+from amp.support.messages import warn_once
 
 
 class Incompatible(NamedTuple):
@@ -33,6 +35,17 @@ class Module(Member):
     # Runs `forward` in place of a plain call; `memory_optimize` sets it to recompute.
     call_through: Callable[..., Any] | None = None
     _buffers: Mapping[str, bool] = {}  # with whether each is saved
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if value is not None and not isinstance(value, Parameter):
+            if isinstance(vars(self).get(name), Parameter):
+                raise TypeError(
+                    f"{name} is a parameter, and would no longer be trained or saved as a "
+                    f"{type(value).__name__}; assign an amp.nn.Parameter, or set {name}.data"
+                )
+            if name in self._buffers and not isinstance(value, Tensor):
+                value = Tensor(value)
+        super().__setattr__(name, value)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError(f"{type(self).__name__} needs a forward method")
@@ -92,7 +105,18 @@ class Module(Member):
         return (module for _, module in self.named_modules())
 
     def named_parameters(self) -> Iterator[tuple[str, Parameter]]:
-        return _first_names((name, each) for name, each, _ in self._tensors() if isinstance(each, Parameter))
+        named = [(name, each) for name, each, _ in self._tensors() if isinstance(each, Parameter)]
+        self._warn_of_hidden({id(each) for _, each in named})
+        return _first_names(named)
+
+    def _warn_of_hidden(self, found: set[int]) -> None:
+        for _, module in self._walk(""):
+            for name, value in vars(module).items():
+                if type(value) in (list, tuple, dict) and not found.issuperset(map(id, _held_in(value))):
+                    warn_once(
+                        f"{type(module).__name__}.{name} is a plain {type(value).__name__}, so its "
+                        "parameters are neither trained nor saved; use amp.nn.ModuleList or attributes"
+                    )
 
     def parameters(self) -> Iterator[Parameter]:
         return (parameter for _, parameter in self.named_parameters())
@@ -184,6 +208,15 @@ class Module(Member):
         return f"{type(self).__name__}({inside})"
 
 
+def _held_in(collection: Any) -> Iterator[Tensor]:
+    """The parameters among the first items: a long collection, such as a vocabulary, is not worth a scan."""
+    for item in itertools.islice(collection.values() if type(collection) is dict else collection, 8):
+        if isinstance(item, Parameter):
+            yield item
+        elif isinstance(item, Module):
+            yield from (each for _, each, _ in item._tensors() if isinstance(each, Parameter))
+
+
 def _most_exact(tensor: Tensor) -> Array:
     return tensor.exact() if isinstance(tensor, Parameter) else tensor.numpy()
 
@@ -194,52 +227,3 @@ def _first_names(named: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
         if id(item) not in seen:
             seen.add(id(item))
             yield name, item
-
-
-class ModuleList(Module):
-    def __init__(self, modules: Iterable[Module] = ()) -> None:
-        self.extend(modules)
-
-    def append(self, module: Module) -> Self:
-        self.add_module(str(len(self)), module)
-        return self
-
-    def extend(self, modules: Iterable[Module]) -> Self:
-        for module in modules:
-            self.append(module)
-        return self
-
-    def __len__(self) -> int:
-        return sum(1 for _ in self.children())
-
-    def __iter__(self) -> Iterator[Module]:
-        return self.children()
-
-    def __getitem__(self, index: int | slice) -> Any:
-        chosen = list(self.named_children())[index]
-        if isinstance(chosen, tuple):
-            return chosen[1]
-        part = object.__new__(type(self))
-        vars(part).update(chosen)
-        return part
-
-    def __setitem__(self, index: int, module: Module) -> None:
-        self.add_module(list(self.named_children())[index][0], module)
-
-
-class Sequential(ModuleList):
-    """Calls its modules in turn. Takes modules, or one mapping of names to modules."""
-
-    def __init__(self, *modules: Any) -> None:
-        named = (
-            modules[0].items()
-            if len(modules) == 1 and isinstance(modules[0], Mapping)
-            else enumerate(modules)
-        )
-        for name, module in named:
-            self.add_module(str(name), module)
-
-    def forward(self, x: Any) -> Any:
-        for module in self.children():
-            x = module(x)
-        return x

@@ -36,6 +36,9 @@ class _Function(Module):
 
 
 class Identity(Module):
+    def __init__(self, *_: Any, **__: Any) -> None:
+        """Takes any arguments, so that it can stand in for another layer's class."""
+
     def forward(self, x: Any) -> Any:
         return x
 

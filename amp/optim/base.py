@@ -5,9 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+import numpy as np
+
 from amp import kernels
 from amp.frontends.numpy import writes
 from amp.frontends.numpy.frontend import Member
+from amp.frontends.numpy.storage import is_writable
 from amp.frontends.numpy.tensor import Tensor
 from amp.frontends.protocol import stored_array
 from amp.kernels import memory
@@ -93,14 +96,27 @@ class Optimizer(Member):
         loss = None if closure is None else closure()
         for group in self.param_groups:
             self._validate(group)
-        pairs = [(parameter, group) for group in self.param_groups for parameter in group["params"]]
-        updates = [
-            self._update(parameter, parameter.grad, group)
-            for parameter, group in pairs
-            if parameter.grad is not None
+        due = [
+            (parameter, gradient, group)
+            for group in self.param_groups
+            for parameter in group["params"]
+            if (gradient := parameter.grad) is not None
         ]
+        for parameter, _, _ in due:
+            self._require_updatable(parameter)
+        updates = [self._update(*each) for each in due]
         kernels.apply_updates(self._kernel, updates)
         return loss
+
+    def _require_updatable(self, parameter: Tensor) -> None:
+        """The kernel checks no bounds and no permissions, and `state` is the user's to set."""
+        weight, state = parameter.numpy(), self.state.get(parameter, {})
+        if not is_writable(weight):
+            raise ValueError("a parameter is read-only or broadcast; make it with amp.tensor, which copies")
+        for name in self._moments:
+            moment = state.get(name, weight)
+            if type(moment) is not np.ndarray or moment.shape != weight.shape or not is_writable(moment):
+                raise ValueError(f"the optimizer's {name} must be a writable array of shape {weight.shape}")
 
     def _update(self, parameter: Tensor, grad: Tensor, group: Group) -> kernels.Update:
         weight, gradient, master = parameter.numpy(), grad.numpy(), getattr(parameter, "master", None)

@@ -11,7 +11,7 @@ import numpy as np
 from amp import kernels
 from amp.frontends.numpy import random, tape
 from amp.frontends.numpy.call import Call
-from amp.frontends.numpy.storage import Storage, as_array
+from amp.frontends.numpy.storage import Storage, as_array, is_writable
 from amp.frontends.numpy.tensor import Tensor
 from amp.frontends.protocol import Frontend, Undo
 from amp.kernels.memory import owner
@@ -29,11 +29,7 @@ def _writable(tensors: Sequence[Any]) -> list[Array]:
     for array in arrays:
         if not isinstance(array, np.ndarray) or array.dtype not in FLOATS or not array.flags.aligned:
             raise TypeError(f"only aligned float arrays can be unscaled in place, not {array!r:.60}")
-        flags = array.flags
-        repeats = not flags.c_contiguous and any(
-            n > 1 and not step for n, step in zip(array.shape, array.strides, strict=True)
-        )
-        if repeats or not flags.writeable:
+        if not is_writable(array):
             raise ValueError("a read-only or broadcast array cannot be unscaled in place; pass a copy")
     if len(arrays) == 1 or len({id(owner(array)) for array in arrays}) == len(arrays):
         return arrays

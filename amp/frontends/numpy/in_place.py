@@ -10,7 +10,7 @@ import numpy as np
 from amp import kernels
 from amp.frontends.numpy import ops, tape, writes
 from amp.frontends.numpy.ops.indexing import index_put, plain_key
-from amp.frontends.numpy.storage import Storage, as_array
+from amp.frontends.numpy.storage import Storage, as_array, is_writable
 from amp.policy import active
 from amp.support.dtypes import FLOATS
 
@@ -44,7 +44,7 @@ def _become(target: Any, other: Any, compute: Callable[[Any], Any]) -> Any:
 
 
 def _write(target: Storage, key: Any, values: Any) -> None:
-    if not target._array.flags.writeable:
+    if not is_writable(target._array):
         raise ValueError(
             "this tensor is read-only or broadcast, so it cannot be changed in place; clone() it"
         )
@@ -55,7 +55,9 @@ def _write(target: Storage, key: Any, values: Any) -> None:
 
 
 def updating(function: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
-    return lambda target, other: _become(target, other, lambda current: function(current, other))
+    return lambda target, other: _become(
+        target, other, lambda current: function(current, current if other is target else other)
+    )
 
 
 def set_item(target: Any, key: Any, values: Any) -> None:
@@ -68,6 +70,16 @@ def set_item(target: Any, key: Any, values: Any) -> None:
 def assign(target: Any, values: Any) -> Any:
     set_item(target, ..., values)
     return target
+
+
+def replace(target: Storage, values: Any) -> None:
+    """`target.data = values`. As in PyTorch, an earlier `.data` keeps the old values."""
+    old, new = target._array, as_array(values)
+    if new.shape != old.shape:
+        raise ValueError(f".data must keep its shape {old.shape}, and got {new.shape}; make a new tensor")
+    if new is not old:
+        target._array = np.empty(old.shape, old.dtype)
+        _write(target, ..., new)
 
 
 def clear(target: Any) -> Any:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from amp.frontends.numpy import ops
+from amp.frontends.numpy.ops.common import axis_of, shape_of
 from amp.frontends.numpy.storage import as_array
 
 _UFUNCS: dict[Any, Callable[..., Any]] = {
@@ -37,6 +38,21 @@ def _norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> 
             "np.linalg.norm on tensors has no matrix norm but Frobenius's; pass axis= for a vector norm"
         )
     return ops.norm(x, 2 if ord is None else ord, axis, keepdims)
+
+
+def _take_along_axis(arr: Any, indices: Any, axis: int = -1) -> Any:
+    """Unlike `gather`, NumPy broadcasts the other axes and counts negative indices from the end."""
+    shape, given, axis = shape_of(arr), shape_of(indices), axis_of(arr, axis)
+    if len(given) != len(shape):
+        raise ValueError(f"indices of shape {given} need as many axes as the array of shape {shape}")
+    others = np.broadcast_shapes(*((*each[:axis], 1, *each[axis + 1 :]) for each in (shape, given)))
+
+    def spread(x: Any, own: tuple[int, ...]) -> Any:
+        full = (*others[:axis], own[axis], *others[axis + 1 :])
+        return x if own == full else ops.expand(x, full)
+
+    from_start = ops.where(ops.lt(indices, 0), ops.add(indices, np.int64(shape[axis])), indices)
+    return ops.gather(spread(arr, shape), axis, spread(from_start, given))
 
 
 def _reduction(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -81,7 +97,7 @@ _FUNCTIONS: dict[Any, Callable[..., Any]] = {
     np.broadcast_to: lambda array, shape: ops.expand(array, shape),
     np.concatenate: lambda arrays, axis=0: ops.concat(arrays, axis),
     np.stack: lambda arrays, axis=0: ops.stack(arrays, axis),
-    np.take_along_axis: lambda arr, indices, axis: ops.gather(arr, axis, indices),
+    np.take_along_axis: _take_along_axis,
     np.copy: lambda a: ops.clone(a),
     np.zeros_like: lambda a, dtype=None: a._wrap(np.zeros(a.shape, dtype or a.dtype)),
     np.ones_like: lambda a, dtype=None: a._wrap(np.ones(a.shape, dtype or a.dtype)),

@@ -36,6 +36,14 @@ def as_array(value: Any) -> Array:
     return np.require(array, array.dtype.newbyteorder("="), "A")
 
 
+def is_writable(array: Array) -> bool:
+    """Whether a kernel, which checks nothing, may store to each element."""
+    flags = array.flags
+    if flags.c_contiguous or not flags.writeable:
+        return flags.writeable
+    return all(step or length == 1 for length, step in zip(array.shape, array.strides, strict=True))
+
+
 class Storage:
     __slots__ = ("__weakref__", "_aliases", "_array", "_grad", "_hooks", "_node", "_requires_grad")
     _result_type: type[Tensor]
@@ -105,20 +113,27 @@ class Storage:
 
     @grad.setter
     def grad(self, value: Any) -> None:
-        gradient = (
-            value if value is None or isinstance(value, self._result_type) else self._wrap(as_array(value))
-        )
-        if gradient is not None and (gradient.shape != self.shape or gradient.dtype not in FLOATS):
+        if value is None:
+            self._grad = None
+            return
+        array = as_array(value)
+        if self.dtype not in FLOATS:
+            raise TypeError(f"only floats have gradients, not {self.dtype}; use .astype(np.float32)")
+        if array.shape != self.shape or array.dtype not in FLOATS:
             raise ValueError(
-                f"a gradient must be floats of shape {self.shape}, not {gradient.dtype} of {gradient.shape}"
+                f"a gradient must be floats of shape {self.shape}, not {array.dtype} of {array.shape}"
             )
-        self._grad = gradient
+        if not is_writable(array):  # accumulating, unscaling and clipping all work in place
+            self._grad = self._wrap(kernels.copy(array))
+        else:
+            self._grad = value if isinstance(value, self._result_type) else self._wrap(array)
 
     def clear_grad(self, set_to_none: bool = True) -> None:
         if set_to_none:
             self._grad = None
         elif self._grad is not None:
             self._grad._array[...] = 0
+            writes.record(self._grad._array)
 
     def numpy(self) -> Array:
         """The values, shared and off the tape. Backward cannot notice writes made through it."""

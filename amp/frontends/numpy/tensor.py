@@ -49,6 +49,11 @@ class Tensor(Storage):
     def __int__(self) -> int:
         return int(self.item())
 
+    def __index__(self) -> int:
+        if self.ndim or self.dtype.kind not in "iu":
+            raise TypeError(f"only a 0-d integer tensor is an index, not {self.dtype} of shape {self.shape}")
+        return int(self.item())
+
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         if self._requires_grad and tape.recording.get():
             raise TypeError(
@@ -90,8 +95,7 @@ class Tensor(Storage):
 
     @data.setter
     def data(self, values: Any) -> None:
-        with tape.no_grad():
-            in_place.assign(self, values)
+        in_place.replace(self, values)
 
     @property
     def T(self) -> Any:
@@ -100,6 +104,12 @@ class Tensor(Storage):
     @property
     def mT(self) -> Any:
         return ops.transpose(self, -1, -2)
+
+    def dim(self) -> int:
+        return self.ndim
+
+    def type_as(self, other: Any) -> Any:
+        return ops.cast(self, other.dtype)
 
     add, sub, mul, div, pow, matmul = ops.add, ops.sub, ops.mul, ops.div, ops.pow, ops.matmul
     neg, abs, square, sqrt, rsqrt, reciprocal = (
@@ -126,9 +136,10 @@ class Tensor(Storage):
     )
     transpose, swapaxes, permute, expand = ops.transpose, ops.transpose, ops.permute, ops.expand
     split, chunk, unbind, clone, contiguous = ops.split, ops.chunk, ops.unbind, ops.clone, ops.contiguous
+    lt, le, gt, ge, eq, ne = ops.lt, ops.le, ops.gt, ops.ge, ops.eq, ops.ne
     astype = to = ops.cast
     half, bfloat16, double = _converter(FLOAT16), _converter(BFLOAT16), _converter(FLOAT64)
-    float = _converter(FLOAT32)
+    long, float = _converter(np.dtype(np.int64)), _converter(FLOAT32)
 
 
 Storage._result_type = Tensor
@@ -157,6 +168,8 @@ class Parameter(Tensor):
 
 def tensor(array: Any, requires_grad: bool = False, *, dtype: object = None) -> Tensor:
     """A tensor with a copy of the values. Arrays keep their dtype, and Python floats become fp32."""
+    if isinstance(requires_grad, type | np.dtype | str):
+        raise TypeError(f"the second argument is requires_grad, not {requires_grad!r}; pass dtype= by name")
     if dtype is None:
         return Tensor(np.array(as_array(array)), requires_grad)
     return Tensor(

@@ -11,7 +11,7 @@ from amp import kernels
 from amp.frontends.numpy.call import Call
 from amp.frontends.numpy.dispatch import op
 from amp.frontends.numpy.ops.common import Result, array_like, axis_of, checked_indices
-from amp.frontends.numpy.storage import Storage, as_array
+from amp.frontends.numpy.storage import as_array
 from amp.frontends.numpy.tape import Patch
 from amp.kernels import memory
 from amp.support.dtypes import Array, DType
@@ -19,19 +19,18 @@ from amp.support.dtypes import Array, DType
 Key = tuple[Any, ...]
 
 
+def _plain_part(part: Any) -> Any:
+    """Whatever makes NumPy copy, a range or an inner tuple too, becomes an array: a `Patch` needs a view."""
+    if part is None or part is Ellipsis or isinstance(part, int | np.integer | slice):
+        return part
+    array = np.array(as_array(part))
+    return array if array.size or array.dtype == bool else array.astype(np.int64)
+
+
 def plain_key(key: Any) -> Key:
     """A tuple with an ellipsis, so that NumPy returns an array, and with private copies of index arrays."""
-    parts = key if isinstance(key, tuple) else (key,)
-    plain = [
-        np.array(as_array(part)) if isinstance(part, Storage | np.ndarray | list) else part for part in parts
-    ]
-    plain = [
-        part.astype(np.int64)
-        if isinstance(part, np.ndarray) and not part.size and part.dtype != bool
-        else part
-        for part in plain
-    ]
-    return (*plain,) if any(part is Ellipsis for part in plain) else (*plain, ...)
+    plain = tuple(map(_plain_part, key if isinstance(key, tuple) else (key,)))
+    return plain if any(part is Ellipsis for part in plain) else (*plain, ...)
 
 
 def _scatter_sum(gradient: Array, key: Key, shape: tuple[int, ...], dtype: DType) -> Array:

@@ -50,6 +50,9 @@ def _pointwise_loss(name: str) -> Op:
             raise ValueError(
                 f"{name} got an input of shape {x.shape} and a target of {target.shape}; make them equal"
             )
+        for factor in (weight, *settings):
+            if isinstance(factor, np.ndarray) and kernels.broadcast_shape(x.shape, factor.shape) != x.shape:
+                raise ValueError(f"{name} got a weight of shape {factor.shape} for an input of {x.shape}")
         if (
             rule == "bce"
             and x.size

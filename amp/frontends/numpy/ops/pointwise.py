@@ -43,7 +43,7 @@ def apply_rule(rule: str, call: Call, *operands: Any) -> Result:
     kept: list[tuple[Any, ...]] = []
     for position, (kernel, places) in enumerate(_GRADIENTS[rule]):
         if call.needs[position]:
-            arguments = places and [known[place] for place in places]
+            arguments: Any = places and [known[place] for place in places]
             kept.append((kernel, arguments, operands[position].shape, operands[position].dtype))
         else:
             kept.append(())
@@ -146,9 +146,11 @@ def softplus(x: Any, beta: float = 1.0, threshold: float = 20.0) -> Any:
 
 def clip(x: Any, min: Any = None, max: Any = None) -> Any:
     x = array_like(x)
-    lowest, highest = (
-        (np.iinfo(x.dtype).min, np.iinfo(x.dtype).max) if x.dtype.kind in "iu" else (-math.inf, math.inf)
-    )
+    lowest, highest = -math.inf, math.inf
+    if x.dtype.kind in "iu":  # a whole bound beyond the dtype's range clips nothing
+        lowest, highest = np.iinfo(x.dtype).min, np.iinfo(x.dtype).max
+        min = builtins.max(min, lowest) if type(min) is int else min
+        max = builtins.min(max, highest) if type(max) is int else max
     return _clip(x, lowest if min is None else min, highest if max is None else max)
 
 

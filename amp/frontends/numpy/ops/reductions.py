@@ -13,7 +13,7 @@ from amp import kernels
 from amp.frontends.numpy.call import Call
 from amp.frontends.numpy.dispatch import Op, op
 from amp.frontends.numpy.ops.common import Dims, Result, array_like, axes_of, axis_of, numpy_op, widened
-from amp.frontends.numpy.ops.shapes import reshape
+from amp.frontends.numpy.ops.shapes import cast, reshape
 from amp.support.dtypes import FLOATS, Array
 
 Axes = tuple[int, ...]
@@ -128,7 +128,13 @@ def _without_gradient(function: Callable[..., Any]) -> Op:
     return Op("compare", lambda call, x, function, **options: define(call, x, **options), view=True)
 
 
-def _public(run: Op, **defaults: Any) -> Callable[..., Any]:
+def _with_room(x: Any) -> Any:
+    """Booleans and narrow integers as int64, in which NumPy and PyTorch accumulate them too."""
+    x = array_like(x)
+    return cast(x, np.int64) if x.dtype.kind in "biu" and x.dtype.itemsize < 8 else x
+
+
+def _public(run: Op, prepare: Callable[[Any], Any] = array_like, **defaults: Any) -> Callable[..., Any]:
     def function(
         x: Any,
         dim: Dims = None,
@@ -139,9 +145,10 @@ def _public(run: Op, **defaults: Any) -> Callable[..., Any]:
         **options: Any,
     ) -> Any:
         if unexpected := options.keys() - defaults.keys() - {"dtype"}:
-            raise TypeError(f"{run.name} has no argument {unexpected.pop()!r}")
+            hint = "; pass correction=0 for the biased estimate" * ("correction" in defaults)
+            raise TypeError(f"{run.name} has no argument {unexpected.pop()!r}{hint}")
         axes = axes_of(x, axis if dim is None else dim)
-        return run(array_like(x), dim=axes, keepdim=bool(keepdim or keepdims), **{**defaults, **options})
+        return run(prepare(x), dim=axes, keepdim=bool(keepdim or keepdims), **{**defaults, **options})
 
     function.__name__ = function.__qualname__ = run.name
     return function
@@ -154,7 +161,8 @@ argmax, argmin, all, any = (
     _public(_without_gradient(each), function=each) for each in (np.argmax, np.argmin, np.all, np.any)
 )
 prod = _public(
-    _reduction("prod", lambda x, dim: x.prod(dim, keepdims=True), _product_of_others, integers=True)
+    _reduction("prod", lambda x, dim: x.prod(dim, keepdims=True), _product_of_others, integers=True),
+    _with_room,
 )
 logsumexp = _public(_reduction("logsumexp", _log_sum_exp, lambda x, y, dim: np.exp(x - y)))
 var = _public(
@@ -192,9 +200,7 @@ _cumsum = numpy_op(
 
 
 def cumsum(x: Any, dim: int | None = None, *, axis: int | None = None, dtype: object = None) -> Any:
-    chosen = axis if dim is None else dim
-    if getattr(x, "dtype", None) == np.bool_:
-        x = x.astype(np.int64)
+    x, chosen = _with_room(x), axis if dim is None else dim
     return _cumsum(
         reshape(x, -1) if chosen is None else x, dim=0 if chosen is None else axis_of(x, chosen), dtype=dtype
     )
