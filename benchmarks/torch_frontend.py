@@ -17,6 +17,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch.overrides import TorchFunctionMode
 from torch_models import MODELS
 from workloads import batch
 
@@ -92,26 +93,60 @@ def measure_workload(name: str, time_autocast: bool) -> list[dict[str, Any]]:
     return rows
 
 
-def measure_overheads() -> dict[str, float]:
+class Forwarding(TorchFunctionMode):
+    """Does nothing, so its cost is the part of ours that PyTorch charges any function mode."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return func(*args, **(kwargs or {}))
+
+
+def measure_overheads(context: Context = amp.auto_cast) -> dict[str, float]:
     """Microseconds added to one forward op on tiny tensors that record gradients."""
     x, weight, bias = (torch.ones(shape, requires_grad=True) for shape in ((4, 4), (4, 4), (4,)))
     half = x.detach().half().requires_grad_()
-    cases = {  # under auto_cast, and what plain PyTorch runs for the same dtypes (fp32 for the emulated op)
+    heads = half.detach().reshape(1, 1, 4, 4).requires_grad_()
+    wide_heads, image, kernel = (torch.ones(1, 1, size, size, requires_grad=True) for size in (4, 4, 3))
+    mask, tokens, mean, variance = (
+        torch.eye(4, dtype=torch.bool),
+        torch.arange(4),
+        torch.zeros(4),
+        torch.ones(4),
+    )
+    attend = F.scaled_dot_product_attention
+    cases = {  # under auto_cast, and what plain PyTorch runs for the same dtypes (fp32 for an emulated op)
         "passed through (relu)": (lambda: torch.relu(x),) * 2,
         "passed through (add)": (lambda: x + x,) * 2,
+        "passed through (cat)": (lambda: torch.cat([half, half], dim=1),) * 2,
+        "passed through (slice)": (lambda: half[:, 1:],) * 2,
+        "passed through (masked_fill)": (lambda: half.masked_fill(mask, -1e4),) * 2,
+        "passed through (embedding)": (lambda: F.embedding(tokens, weight),) * 2,
+        "passed through (layer_norm)": (lambda: F.layer_norm(x, (4,), bias, bias),) * 2,
+        "passed through (batch_norm, eval)": (lambda: F.batch_norm(half, mean, variance, bias, bias),) * 2,
         "cast (exp)": (lambda: torch.exp(half), lambda: torch.exp(half.float())),
+        "cast (stack)": (lambda: torch.stack([half, x]), lambda: torch.stack([half.float(), x])),
         "emulated (linear)": (lambda: F.linear(x, weight, bias),) * 2,
+        "emulated (conv2d)": (lambda: F.conv2d(image, kernel),) * 2,
+        "emulated (attention)": (lambda: attend(heads, heads, heads), lambda: attend(*[wide_heads] * 3)),
+        "emulated (masked attention)": (
+            lambda: attend(heads, heads, heads, attn_mask=mask),
+            lambda: attend(*[wide_heads] * 3, attn_mask=mask),
+        ),
+        "emulated (layer_norm)": (
+            lambda: F.layer_norm(half, (4,), bias, bias),
+            lambda: F.layer_norm(x, (4,), bias, bias),
+        ),
+        "guarded (batch_norm, training)": (lambda: F.batch_norm(half, mean, variance, bias, bias, True),) * 2,
     }
 
     def microseconds(function: Callable[[], object]) -> float:
-        return timeit.timeit(function, number=200) / 200 * 1e6
+        return timeit.timeit(function, number=50) / 50 * 1e6
 
     added = {}
     for label, (ours, plain) in cases.items():
         inside, outside = [], []
         for _ in range(60):  # interleaved, and the best of each, as noise only ever adds
-            with amp.auto_cast():
-                inside.append(microseconds(ours))
+            with context():
+                inside.append(microseconds(ours if context is amp.auto_cast else plain))
             outside.append(microseconds(plain))
         added[label] = min(inside) - min(outside)
     return added
@@ -125,9 +160,10 @@ def main() -> None:
     )
     options = parser.parse_args()
     rows = [row for name in MODELS for row in measure_workload(name, not options.skip_autocast)]
-    added = measure_overheads()
+    added, floor = measure_overheads(), measure_overheads(Forwarding)
     if options.json:
-        print(json.dumps({"threads": torch.get_num_threads(), "steps": rows, "added_us": added}, indent=2))
+        costs = {"added_us": added, "empty_mode_us": floor}
+        print(json.dumps({"threads": torch.get_num_threads(), "steps": rows, **costs}, indent=2))
         return
     print("workload  dtype      amp ms  fp32 ms  / fp32  autocast / amp  saved MB  autocast's")
     for row in rows:
@@ -138,7 +174,7 @@ def main() -> None:
             f"{row['autocast_saved_bytes'] / 1e6:11.2f}"
         )
     for label, cost in added.items():
-        print(f"added per op, {label}: {cost:.1f} µs")
+        print(f"added per op, {label}: {cost:.1f} µs (an empty function mode: {floor[label]:.1f})")
 
 
 if __name__ == "__main__":

@@ -49,6 +49,8 @@ _OPERATORS = {
     "__rfloordiv__": "floor_divide",
     "__rmod__": "remainder",
     "__eq__": "eq",
+    "_sparse_mm": "mm",
+    "_sparse_addmm": "addmm",
 }
 # These read only a tensor's shape and dtype, or its place in memory or on the tape.
 _NOT_OPS = frozenset({"detach", "data", "requires_grad", "resize", "resize_as", "set", "pin_memory", "zero"})

@@ -13,12 +13,12 @@ from amp.frontends import events
 from amp.frontends.events import Event, Observer
 from amp.frontends.paths import current_path
 from amp.frontends.torch.backward import Boundary, Follower
-from amp.frontends.torch.calls import Call
+from amp.frontends.torch.calls import Call, Route, after
 from amp.frontends.torch.catalog import Role
-from amp.frontends.torch.execution import FILLS, execute, shortcut_for, with_scalars_in_range
+from amp.frontends.torch.execution import FILLS, fills_in_range, plan
 from amp.frontends.torch.numerics import Saturation
 from amp.frontends.torch.products import count_flops
-from amp.frontends.torch.shortcuts import Shortcut, as_it_is, remember
+from amp.frontends.torch.shortcuts import remember
 from amp.frontends.torch.tensors import LOW, NUMPY_FLOATS, TORCH_FLOATS, tensors_in
 from amp.policy import Decision
 from amp.policy.active import Region
@@ -43,19 +43,10 @@ def dispatch(
     saturates = caster.profile.saturates and location == "cpu" and op.role is not Role.VIEW
     if audience or saturates:
         return _run_watched(call, region, decision, audience, saturation=Saturation() if saturates else None)
-    result = _run(call, decision, None)
-    if form is not None and (shortcut := _shortcut(call, decision)) is not None:
-        remember(region.caster(), form, shortcut, ruling.scoped)
-    return result
-
-
-def _shortcut(call: Call, decision: Decision) -> Shortcut | None:
-    if decision.rule == "float64" or decision.dtype is None or call.op.name in FILLS:
-        return None
-    if decision.rule == "uncast":
-        return as_it_is(call.function)
-    arithmetic = decision.arithmetic if call.operands[0].is_cpu else None
-    return shortcut_for(call, TORCH_FLOATS[decision.dtype], arithmetic)
+    route = _route(call, decision, None)
+    if form is not None and decision.rule != "float64":  # which warns
+        remember(region.caster(), form, route, ruling.scoped)
+    return route(*call.args, **call.kwargs)
 
 
 def _unless_exempt(call: Call, decision: Decision, dtypes: tuple[DType, ...]) -> Decision:
@@ -80,14 +71,14 @@ def _writes_in_place(call: Call) -> bool:
     )
 
 
-def _run(call: Call, decision: Decision, saturation: Saturation | None) -> Any:
+def _route(call: Call, decision: Decision, saturation: Saturation | None) -> Route:
     first = call.operands[0]
     if decision.rule in ("uncast", "float64") or decision.dtype is None:
         if call.op.role is Role.IN_PLACE and call.op.name in FILLS and first.dtype in LOW:
-            call = with_scalars_in_range(call, first.dtype)
-        return call.run(call.operands)
+            return after(fills_in_range(call, first.dtype), call.function)
+        return call.function
     arithmetic = decision.arithmetic if first.is_cpu else None  # an accelerator does its own
-    return execute(call, TORCH_FLOATS[decision.dtype], arithmetic, saturation)
+    return plan(call, TORCH_FLOATS[decision.dtype], arithmetic, saturation)
 
 
 def _run_watched(
@@ -107,7 +98,8 @@ def _run_watched(
     base = operands[0]._base if _writes_in_place(call) and "out" not in call.kwargs else None
     taped = operands if base is None else [base, *operands[1:]]
     boundary = Boundary(taped) if recorded and any(each.requires_grad for each in operands) else None
-    result = _run(call, decision, saturation) if casts else call.run(operands)
+    route = _route(call, decision, saturation) if casts else call.function
+    result = route(*call.args, **call.kwargs)
     outputs = tensors_in(call.args[0] if result is None and call.args else result)
     module = current_path(region)
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from amp.frontends.torch.calls import Call
+from amp.frontends.torch.calls import Call, Route, Steps, after
 from amp.frontends.torch.numerics import Saturation, round_operand
 from amp.frontends.torch.products import gradient_rule, is_factor, unread_operands
 from amp.frontends.torch.tensors import CONVERSIONS, rounded, tensors_in, widened
@@ -25,15 +25,14 @@ def cpu_multiplies(dtype: torch.dtype) -> bool:
     return torch.backends.mkldnn.is_available() and any(map(capabilities.get, _INSTRUCTIONS[dtype]))  # type: ignore[no-untyped-call]
 
 
-def run_widened(call: Call, operands: Sequence[Tensor], dtype: torch.dtype) -> Any:
+def plan_widened(call: Call, dtype: torch.dtype) -> Route:
     """On PyTorch's own tape, for ops that save little or nothing."""
-    return rounded(call.run([widened(operand) for operand in operands]), dtype)
+    wide = after(dict.fromkeys(call.slots, widened), call.function)
+    return lambda *args, **kwargs: rounded(wide(*args, **kwargs), dtype)
 
 
 class Recipe:
-    """How to emulate calls of one form. It holds none of their operands."""
-
-    __slots__ = ("arithmetic", "call", "convert", "dtype", "is_random", "ranks", "rest", "rule", "saturation")
+    """How to emulate calls of one form. It holds none of their tensors."""
 
     def __init__(
         self,
@@ -42,22 +41,40 @@ class Recipe:
         arithmetic: str | None = None,
         saturation: Saturation | None = None,
     ) -> None:
+        # A boolean mask goes on the tape too, which notices if it is overwritten before backward.
+        call = Call(call.op, call.function, call.args, call.kwargs, any_dtype=True)
         self.call = call.without_operands()
         self.dtype, self.arithmetic, self.saturation = dtype, arithmetic, saturation
         self.convert = CONVERSIONS[dtype]
+        self.widen = Tensor.float if all(map(Tensor.is_floating_point, call.operands)) else widened
         self.rule = gradient_rule(call)
         self.ranks = [operand.ndim for operand in call.operands]
         self.is_random = _may_drop_out(call)
-        self.rest = call.args[len(call.slots) :] if call.leads_with_operands else None
+        self.rest = self.call.args[len(call.slots) :] if call.leads_with_operands else None
 
-    def run(self, operands: Sequence[Tensor]) -> Any:
-        # torch.func cannot transform a Function of this form, and the form that it can costs far more.
-        if torch.is_grad_enabled() and not torch._C._are_functorch_transforms_active():
-            return _record(self, *operands)
-        return self.compute(operands)
+    def route(self, steps: Steps) -> Route:
+        slots, leads = self.call.slots, self.rest is not None
+        changes = [(slots.index(slot), step) for slot, step in steps.items()]
+
+        def run(*args: Any, **kwargs: Any) -> Any:
+            if leads:
+                operands = list(args[: len(slots)])
+            else:
+                operands = []
+                for key, index in slots:
+                    value = kwargs[key] if isinstance(key, str) else args[key]
+                    operands.append(value if index is None else value[index])
+            for at, step in changes:
+                operands[at] = step(operands[at])
+            # torch.func cannot transform a Function of this form, and the form that it can costs far more.
+            if torch.is_grad_enabled() and not torch._C._are_functorch_transforms_active():
+                return _record(self, *operands)
+            return self.compute(operands)
+
+        return run
 
     def as_multiplied(self, operands: Sequence[Tensor], saturation: Saturation | None) -> list[Tensor]:
-        wide = list(map(Tensor.float, operands))
+        wide = list(map(self.widen, operands))
         if self.arithmetic is None:
             return wide
         return [
@@ -67,10 +84,12 @@ class Recipe:
 
     def compute(self, operands: Sequence[Tensor]) -> Any:
         call = self.call
-        if self.rest is None or self.arithmetic is not None:
+        if self.arithmetic is not None:
             result = call.run(self.as_multiplied(operands, self.saturation))
+        elif self.rest is None:
+            result = call.run(list(map(self.widen, operands)))
         else:
-            result = call.function(*map(Tensor.float, operands), *self.rest, **call.kwargs)
+            result = call.function(*map(self.widen, operands), *self.rest, **call.kwargs)
         return self.convert(result) if type(result) is Tensor else rounded(result, self.dtype)
 
 
@@ -79,13 +98,14 @@ class Emulated(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, recipe: Recipe, *operands: Tensor) -> Any:
+        needed = ctx.needs_input_grad[1:]
         saved: list[Tensor | None] = list(operands)
-        for index in unread_operands(recipe.rule, ctx.needs_input_grad[1:]):
+        for index in unread_operands(recipe.rule, needed):
             saved[index] = None
         ctx.save_for_backward(*saved)
         leaves = {}
         for index, operand in enumerate(operands):
-            if operand.is_leaf:
+            if needed[index] and operand.is_leaf:
                 leaves[index] = operand.shape, operand.dtype
         ctx.settings = recipe, leaves, torch.get_rng_state() if recipe.is_random else None
         result = recipe.compute(operands)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import os
 import threading
-import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -20,14 +19,13 @@ from amp.frontends.protocol import Undo
 from amp.frontends.torch import sentinel
 from amp.frontends.torch.backward import still_observing
 from amp.frontends.torch.interceptor import intercept, never_compiled
-from amp.frontends.torch.masters import _master_of, _masters, fit_gradients_to_buckets
+from amp.frontends.torch.masters import prepare_for_ddp
 from amp.frontends.torch.tensors import TORCH_FLOATS
 from amp.policy import active
 from amp.policy.active import Region
 from amp.support.messages import warn_once
 
 _checkpoint: Any = torch.utils.checkpoint
-_fitted: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()
 
 
 @never_compiled
@@ -92,11 +90,8 @@ def _enter_module(module: torch.nn.Module, _: object) -> None:
         warn_once(
             "auto_cast cannot see inside a TorchScript module, which follows PyTorch's own autocast lists"
         )
-    if isinstance(module, torch.nn.parallel.DistributedDataParallel) and module not in _fitted:
-        _fitted.add(module)
-        fit_gradients_to_buckets(module)
-        for each in filter(_masters.__contains__, module._module_parameters):  # DDP sent only their roundings
-            module.process_group.broadcast(_master_of(each), 0).wait()
+    if isinstance(module, torch.nn.parallel.DistributedDataParallel):
+        prepare_for_ddp(module)
     running.set(Frame(module, running.get()))
 
 

@@ -18,8 +18,7 @@ from amp.frontends.torch import sentinel
 from amp.frontends.torch.calls import Call
 from amp.frontends.torch.catalog import Op, Role, describe
 from amp.frontends.torch.dispatch import dispatch
-from amp.frontends.torch.execution import lacks_kernel
-from amp.frontends.torch.shortcuts import form_of, shortcuts_of
+from amp.frontends.torch.shortcuts import form_of, remember, shortcuts_of
 from amp.policy import active
 from amp.policy.active import Region
 from amp.support.messages import warn_once
@@ -30,7 +29,7 @@ _NOT_COMPILED = (
     "amp chooses each op's dtype at run time, so ops inside amp.auto_cast or amp's observers run eagerly; "
     "drop fullgraph=True, or call the compiled function outside the block"
 )
-_COMPOSITE = Role.COMPOSITE
+_COMPOSITE, _VIEW = Role.COMPOSITE, Role.VIEW
 _compiler_callback = torch._C._dynamo.eval_frame.get_eval_frame_callback
 _without_native_autocast = torch._C._DisableAutocast
 _OPEN_RANGE = torch.ops.profiler._record_function_enter_new
@@ -63,27 +62,21 @@ class Interceptor(TorchFunctionMode):
         if region is None and not sentinel.is_only_ours():
             return _route(op, func, args, kwargs, None, False, audience)
         casts = region is not None and region.policy is not None and not sentinel.is_lowered()
-        form = None
         with _without_native_autocast():
-            if (
-                region is not None
-                and op is not None
-                and casts
-                and not audience
-                and _optimizer_step.get() is None
-            ):
-                caster = region.caster()
-                form = form_of(op, func, args, kwargs, current_path(region) if caster.scoped else None)
-                if (known := shortcuts_of(caster).get(form)) is not None:
-                    shortcut, matched = known
-                    if matched:
-                        region.matched |= matched
-                    try:
-                        return shortcut(args, kwargs)
-                    except RuntimeError as error:
-                        if not lacks_kernel(error):
-                            raise
-            return _route(op, func, args, kwargs, region, casts, audience, form)
+            if region is None or op is None or not casts or audience or _optimizer_step.get() is not None:
+                return _route(op, func, args, kwargs, region, casts, audience)
+            caster = region.caster()
+            if op.role is _VIEW and not caster.scoped:
+                return func(*args, **kwargs)
+            # Without a named device, an accelerator's tensors follow another profile than this caster's.
+            setting = [func, region.profile is None, caster.scoped and current_path(region), *kwargs]
+            form = form_of(setting, (*args, *kwargs.values()) if kwargs else args, op.kind is not None)
+            if (known := shortcuts_of(caster).get(form)) is None:
+                return _route(op, func, args, kwargs, region, casts, audience, form)
+            route, matched = known
+            if matched:
+                region.matched |= matched
+            return route(*args, **kwargs)
 
 
 @never_compiled
@@ -113,7 +106,11 @@ def _route(
     if not (casts or audience) or (_optimizer_step.get() is not None and not torch.is_grad_enabled()):
         return func(*args, **kwargs)
     call = Call(op, func, args, kwargs)
-    return dispatch(call, region, casts, audience, form) if call.operands else func(*args, **kwargs)
+    if call.operands:
+        return dispatch(call, region, casts, audience, form)
+    if form is not None and region is not None:
+        remember(region.caster(), form, func, frozenset())
+    return func(*args, **kwargs)
 
 
 def _modes() -> list[Any]:

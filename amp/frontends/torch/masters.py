@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -20,6 +21,7 @@ from amp.support.messages import warn_once
 _KEY = "master_weights"
 _masters: Any = WeakIdKeyDictionary()
 _optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+_prepared: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()
 
 
 def lower_parameters(
@@ -60,7 +62,17 @@ def share_master(parameter: Tensor, stand_in: Tensor) -> None:
         _masters[stand_in] = _masters[parameter]
 
 
-def fit_gradients_to_buckets(model: torch.nn.Module) -> None:
+def prepare_for_ddp(model: DistributedDataParallel) -> None:
+    """Once for each wrapper. It has sent rank 0's parameters to all, but not the masters that they round."""
+    if model in _prepared:
+        return
+    _prepared.add(model)
+    _fit_gradients_to_buckets(model)
+    for parameter in filter(_masters.__contains__, model._module_parameters):
+        model.process_group.broadcast(_master_of(parameter), 0).wait()
+
+
+def _fit_gradients_to_buckets(model: torch.nn.Module) -> None:
     """DistributedDataParallel takes only gradients of their parameter's dtype."""
     for parameter in model.parameters():
         if parameter.dtype in LOW and parameter.grad_dtype is torch.float32:

@@ -22,7 +22,7 @@ _CONVOLUTIONS = frozenset({"conv1d", "conv2d", "conv3d"})
 def is_factor(call: Call, key: Key, operand: Tensor) -> bool:
     """Whether the operand goes through the matrix unit. Biases and masks are added outside it."""
     op = call.op
-    if key in ("bias", "attn_mask"):
+    if key in ("bias", "attn_mask") or not operand.is_floating_point():
         return False
     if op.spelling in _ADD_FIRST:
         return key not in (0, "input")
