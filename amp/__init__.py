@@ -99,7 +99,8 @@ from amp.policy import Decision, Policy, get_device, set_device
 from amp.scaling import check_finite, check_finite_and_unscale
 
 if TYPE_CHECKING:
-    from amp import debugging, distributed, export, memory
+    import amp.export as export
+    from amp import debugging, distributed, memory
     from amp.distributed import DataParallel
     from amp.memory import memory_optimize, recompute
     from amp.tuning import diagnose, tune

@@ -122,15 +122,18 @@ def test_strided_gradient_leaves_its_gaps(run):
     assert weight.tolist() == [-1, -2]
 
 
-def test_broadcast_gradient_is_refused_before_any_write(run):
+def test_a_broadcast_array_is_refused_before_any_write():
+    first = floats(2048)
+    with pytest.raises(ValueError, match="broadcast"):
+        amp.GradScaler(init_scale=1024.0).unscale_([first, np.broadcast_to(floats(1024), (2,))])
+    assert first.item() == 2048
+
+
+def test_a_broadcast_gradient_is_copied_and_unscaled_once(run):
     scaler, weight, optimizer = run
     other = amp.nn.Parameter(floats(0, 0))
     other.grad = np.broadcast_to(floats(1024), (2,))
     optimizer.add_param_group({"params": [other]})
-    with pytest.raises(ValueError, match="broadcast"):
-        scaler.step(optimizer)
-    assert weight.grad.item() == 2048
-    other.grad = floats(1024, 1024)
     scaler.step(optimizer)
     assert (weight.item(), other.tolist()) == (-2, [-1, -1])
 

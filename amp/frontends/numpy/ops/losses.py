@@ -136,7 +136,8 @@ def binary_cross_entropy_with_logits(
 
 
 def _classes_last(name: str, x: Array, weight: Array | None) -> Array:
-    if not x.ndim or (weight is not None and np.shape(weight) != (x.shape[min(1, x.ndim - 1)],)):
+    classes = x.shape[min(1, x.ndim - 1)] if x.ndim else 0
+    if not classes or (weight is not None and np.shape(weight) != (classes,)):
         raise ValueError(
             f"{name} needs an input of shape (batch, classes, ...) and one weight per class, not {x.shape} "
             f"and {getattr(weight, 'shape', None)}"
@@ -155,7 +156,8 @@ def _labelled(
     if target.shape != rows.shape[:-1]:
         raise ValueError(
             f"labels of shape {target.shape} do not fit an input of shape {_classes_second(rows).shape}; "
-            "the classes must be on axis 1, so flatten a sequence with .reshape(-1, classes)"
+            "the classes must be on axis 1, so flatten a sequence with .reshape(-1, classes). "
+            "One-hot targets must be floats"
         )
     counts = target != ignore_index
     labels = checked_indices(np.where(counts, target, 0), rows.shape[-1], "label")
