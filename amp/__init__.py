@@ -3,123 +3,120 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from amp import nn, optim
-from amp.casting import auto_cast, decorate
-from amp.checkpoint import load, save
-from amp.compat import (
-    AmpScaler,
-    GradScaler,
-    amp_decorate,
-    amp_guard,
-    autocast,
-    black_list,
-    custom_bwd,
-    custom_fwd,
-    get_autocast_dtype,
-    is_autocast_enabled,
-    is_bfloat16_supported,
-    is_float16_supported,
-    white_list,
-)
-from amp.frontends import Event, observe
-from amp.frontends.numpy.ops import (
-    abs,
-    add,
-    argmax,
-    argmin,
-    cast,
-    chunk,
-    clip,
-    clone,
-    concat,
-    cos,
-    cosh,
-    cumsum,
-    div,
-    einsum,
-    erf,
-    exp,
-    expand,
-    expm1,
-    flatten,
-    gather,
-    gelu,
-    log,
-    log1p,
-    log2,
-    log10,
-    log_softmax,
-    logsumexp,
-    masked_fill,
-    matmul,
-    max,
-    maximum,
-    mean,
-    min,
-    minimum,
-    mul,
-    neg,
-    norm,
-    pad,
-    permute,
-    pow,
-    prod,
-    reciprocal,
-    register_op,
-    relu,
-    reshape,
-    rsqrt,
-    scatter,
-    sigmoid,
-    silu,
-    sin,
-    sinh,
-    softmax,
-    split,
-    sqrt,
-    square,
-    squeeze,
-    stack,
-    std,
-    sub,
-    sum,
-    tan,
-    tanh,
-    transpose,
-    unbind,
-    unsqueeze,
-    var,
-    where,
-)
-from amp.frontends.numpy.random import manual_seed
-from amp.frontends.numpy.tape import no_grad
-from amp.frontends.numpy.tensor import Tensor, tensor
-from amp.kernels.settings import get_num_threads, set_num_threads
-from amp.policy import Decision, Policy, get_device, set_device
-from amp.scaling import check_finite, check_finite_and_unscale
-
 if TYPE_CHECKING:
     import amp.export as export
-    from amp import debugging, distributed, memory
+    from amp import debugging, distributed, memory, nn, optim
+    from amp.casting import auto_cast, decorate
+    from amp.checkpoint import load, save
+    from amp.compat import (
+        AmpScaler,
+        GradScaler,
+        amp_decorate,
+        amp_guard,
+        autocast,
+        black_list,
+        custom_bwd,
+        custom_fwd,
+        get_autocast_dtype,
+        is_autocast_enabled,
+        is_bfloat16_supported,
+        is_float16_supported,
+        white_list,
+    )
     from amp.distributed import DataParallel
+    from amp.frontends import Event, observe
+    from amp.frontends.numpy.ops import (
+        abs,
+        add,
+        argmax,
+        argmin,
+        cast,
+        chunk,
+        clip,
+        clone,
+        concat,
+        cos,
+        cosh,
+        cumsum,
+        div,
+        einsum,
+        erf,
+        exp,
+        expand,
+        expm1,
+        flatten,
+        gather,
+        gelu,
+        log,
+        log1p,
+        log2,
+        log10,
+        log_softmax,
+        logsumexp,
+        masked_fill,
+        matmul,
+        max,
+        maximum,
+        mean,
+        min,
+        minimum,
+        mul,
+        neg,
+        norm,
+        pad,
+        permute,
+        pow,
+        prod,
+        reciprocal,
+        register_op,
+        relu,
+        reshape,
+        rsqrt,
+        scatter,
+        sigmoid,
+        silu,
+        sin,
+        sinh,
+        softmax,
+        split,
+        sqrt,
+        square,
+        squeeze,
+        stack,
+        std,
+        sub,
+        sum,
+        tan,
+        tanh,
+        transpose,
+        unbind,
+        unsqueeze,
+        var,
+        where,
+    )
+    from amp.frontends.numpy.random import manual_seed
+    from amp.frontends.numpy.tape import no_grad
+    from amp.frontends.numpy.tensor import Tensor, tensor
+    from amp.kernels.settings import get_num_threads, set_num_threads
     from amp.memory import memory_optimize, recompute
+    from amp.policy import Decision, Policy, get_device, set_device
+    from amp.scaling import check_finite, check_finite_and_unscale
     from amp.tuning import diagnose, tune
 else:
-    # What a training loop does not need is imported on first use.
-    _PACKAGES = ("debugging", "distributed", "export", "memory")
-    _HOMES = {
-        "DataParallel": "distributed",
-        "memory_optimize": "memory",
-        "recompute": "memory",
-        "diagnose": "tuning",
-        "tune": "tuning",
-    }
+    # Names load on first use: ml_dtypes 0.7 alone takes most of a second to register its ufuncs.
+    _PACKAGES = ("nn", "optim", "debugging", "distributed", "export", "memory")
+    _HOMES = (
+        *("frontends.numpy.tensor", "frontends.numpy.ops", "frontends.numpy.random", "frontends.numpy.tape"),
+        *("frontends", "policy", "kernels.settings", "casting", "scaling", "compat", "checkpoint"),
+        *("memory", "tuning", "distributed"),
+    )
 
     def __getattr__(name: str) -> Any:
         if name in _PACKAGES:
             return importlib.import_module(f"amp.{name}")
-        if name in _HOMES:
-            return getattr(importlib.import_module(f"amp.{_HOMES[name]}"), name)
+        for home in _HOMES if name in __all__ else ():
+            if hasattr(module := importlib.import_module(f"amp.{home}"), name):
+                return globals().setdefault(name, getattr(module, name))
         raise AttributeError(f"module 'amp' has no attribute {name!r}")
 
     def __dir__() -> list[str]:

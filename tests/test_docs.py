@@ -1,5 +1,6 @@
 """The manual's examples run, its links resolve, and its reference is complete."""
 
+import ast
 import importlib
 import pathlib
 import re
@@ -58,3 +59,18 @@ def test_the_reference_names_the_whole_public_surface(module):
     imported = importlib.import_module(module)
     assert all(hasattr(imported, name) for name in imported.__all__)
     assert set(imported.__all__) - documented == set()
+
+
+def test_each_name_that_loads_on_first_use_is_the_one_that_type_checkers_see():
+    import amp
+
+    declared = ast.parse(pathlib.Path(amp.__file__).read_text("utf-8"))
+    imports = [
+        node
+        for node in ast.walk(declared)
+        if isinstance(node, ast.ImportFrom) and node.module.startswith("amp.")
+    ]
+    assert imports
+    for node in imports:
+        for alias in node.names:
+            assert getattr(amp, alias.name) is getattr(importlib.import_module(node.module), alias.name)

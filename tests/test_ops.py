@@ -8,6 +8,7 @@ from op_cases import CASES
 
 import amp
 import amp.nn.functional as F
+import amp.policy.vocabulary
 from amp.frontends.numpy.dispatch import REGISTRY
 
 BUILT_IN = frozenset(REGISTRY)

@@ -44,7 +44,12 @@ def test_the_thread_count_follows_affinity_and_the_environment():
 
 
 def test_importing_amp_loads_neither_torch_nor_numba():
-    assert run_python("import sys, amp; print({'torch', 'numba'} & set(sys.modules))").stdout == "set()\n"
+    assert (
+        run_python(
+            "import sys, amp; amp.nn, amp.GradScaler(); print({'torch', 'numba'} & set(sys.modules))"
+        ).stdout
+        == "set()\n"
+    )
 
 
 def test_a_launch_leaves_the_threads_of_pytorch_alone():
