@@ -13,7 +13,7 @@ import numpy as np
 
 from amp.kernels import memory, settings
 from amp.kernels.layout import ceil_div, round_up
-from amp.kernels.native.host import LANES, TILE_COLUMNS, TILE_ROWS
+from amp.kernels.native.host import LANES, TILE_ROWS
 from amp.kernels.native.kernel import kernel
 from amp.kernels.native.language import (
     NOTHING,
@@ -46,7 +46,7 @@ from amp.kernels.probabilities import exponentiate
 from amp.kernels.tiles import multiply, offsets
 from amp.support.dtypes import FLOAT32, Array, DType
 
-_BLOCK = 48 if TILE_COLUMNS == LANES else 96  # whole tiles of rows and of columns
+_BLOCK = 48  # whole tiles of rows, and whole vectors
 # A row with every key masked attends to nothing, as in PyTorch, and gives zeros.
 _finite_top = lanewise(lambda top: np.where(top == -math.inf, 0.0, top))
 _inverse_or_zero = lanewise(lambda x: np.where(x == 0, 0.0, 1 / x))
@@ -64,9 +64,9 @@ class _Plan(NamedTuple):
 
 @functools.lru_cache(maxsize=64)
 def _plan(keys: int, features: int) -> _Plan:
-    key_panels, feature_panels = ceil_div(keys, TILE_COLUMNS), ceil_div(features, TILE_COLUMNS)
+    key_panels, feature_panels = ceil_div(keys, LANES), ceil_div(features, LANES)
     by_queries, by_keys, by_features = panel_size(_BLOCK), panel_size(keys), panel_size(features)
-    score_pitch, sum_pitch = (key_panels * TILE_COLUMNS) | LANES, (feature_panels * TILE_COLUMNS) | LANES
+    score_pitch, sum_pitch = (key_panels * LANES) | LANES, (feature_panels * LANES) | LANES
     block, upright, transposed = (
         feature_panels * by_queries,
         feature_panels * by_keys,
@@ -76,7 +76,7 @@ def _plan(keys: int, features: int) -> _Plan:
     forward = [block, transposed, upright, scores, _BLOCK * sum_pitch]
     regions = SPARE + np.cumsum([0, *forward, block, upright, transposed, scores, sums, sums], dtype=np.int64)
     i = np.arange(round_up(max(keys, features, _BLOCK), TILE_ROWS))
-    tables = [i, i * score_pitch, i * TILE_COLUMNS, i // TILE_COLUMNS * by_queries + i % TILE_COLUMNS]
+    tables = [i, i * score_pitch, i * LANES, i // LANES * by_queries + i % LANES]
     sizes = by_queries, by_keys, by_features, score_pitch, sum_pitch
     return _Plan(regions, np.stack([offsets(table) for table in tables]), sizes)
 

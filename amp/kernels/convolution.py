@@ -11,7 +11,7 @@ import numpy as np
 from amp.kernels import depthwise, float64, memory
 from amp.kernels.bands import BAND_PIXELS, Geometry, Pair, pack_band, plan_bands
 from amp.kernels.layout import ceil_div, round_up
-from amp.kernels.native.host import LANES, TILE_COLUMNS, TILE_ROWS
+from amp.kernels.native.host import LANES, TILE_ROWS
 from amp.kernels.native.kernel import kernel
 from amp.kernels.native.language import NOTHING, Buffer, Floats, Ints, at, grid_of, shape, stride
 from amp.kernels.packing import (
@@ -37,8 +37,8 @@ _MOST_PARTS, _MOST_PARTIAL = 32, 1 << 20
 def _pack_filters(task: int, scratch: Floats, filters: Buffer, out: Floats, grid: int, peak: float) -> None:
     """`filters` is (groups, depth, outputs) and `out` (groups, panels, floats)."""
     group, panel = divmod(task, shape(out, 1))
-    source = at(filters, group * stride(filters, 0) + panel * TILE_COLUMNS * stride(filters, 2))
-    count, size = min(TILE_COLUMNS, shape(filters, 2) - panel * TILE_COLUMNS), shape(out, 2)
+    source = at(filters, group * stride(filters, 0) + panel * LANES * stride(filters, 2))
+    count, size = min(LANES, shape(filters, 2) - panel * LANES), shape(out, 2)
     pack_panels(
         source,
         stride(filters, 1),
@@ -69,10 +69,10 @@ def _correlate(
     )
     for left in range(0, outputs, _COLUMNS):
         width, channel = min(_COLUMNS, outputs - left), group * outputs + left
-        pitch, count = width + -width % TILE_COLUMNS + LANES, lines * out_width
-        own = at(filters, (group * shape(filters, 1) + left // TILE_COLUMNS) * panel)
+        pitch, count = width + -width % LANES + LANES, lines * out_width
+        own = at(filters, (group * shape(filters, 1) + left // LANES) * panel)
         for start in range(0, k, depth):
-            panels, length = at(own, start * TILE_COLUMNS), min(depth, k - start)
+            panels, length = at(own, start * LANES), min(depth, k - start)
             multiply(
                 scratch, pixels, count, at(taps, start), length, panels, panel, width, sums, pitch, start
             )
@@ -102,7 +102,7 @@ def _correlate_into(
     if groups > 1 and channels == outputs == 1:
         depthwise.correlate_into(out, x, filters[..., 0, 0], bias, geometry, dtype, roundings)
         return
-    packed = memory.empty((groups, ceil_div(outputs, TILE_COLUMNS), panel_size(k)), FLOAT32)
+    packed = memory.empty((groups, ceil_div(outputs, LANES), panel_size(k)), FLOAT32)
     _pack_filters(
         groups * packed.shape[1], SPARE, reshape(filters, (groups, k, outputs)), packed, *roundings[1]
     )
@@ -238,7 +238,7 @@ def _summed_over_pixels(
     if groups > 1 and channels == outputs == 1:
         return depthwise.filter_gradient(x, gradient, window, geometry, roundings)
     bands = plan_bands(len(x), channels, window, (gradient.shape[1], gradient.shape[2]), geometry)
-    k, pitch = channels * window[0] * window[1], round_up(outputs, TILE_COLUMNS) + LANES * (outputs > 64)
+    k, pitch = channels * window[0] * window[1], round_up(outputs, LANES) + LANES * (outputs > 64)
     parts = min(bands.total, _MOST_PARTS, 2 * max(1, _MOST_PARTIAL // (2 * groups * k * pitch)))
     partials, panel = (
         memory.empty((parts, groups, round_up(k, TILE_ROWS), pitch), FLOAT32),
@@ -246,7 +246,7 @@ def _summed_over_pixels(
     )
     tasks, floats = (
         parts * groups * ceil_div(outputs, _COLUMNS),
-        SPARE + bands.floats + _COLUMNS // TILE_COLUMNS * panel,
+        SPARE + bands.floats + _COLUMNS // LANES * panel,
     )
     numbers = bands.floats, bands.total, k, panel, *roundings[0], *roundings[1]
     _filter_gradient(tasks, floats, x, gradient, partials, *bands.tables, *numbers)

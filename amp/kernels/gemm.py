@@ -116,11 +116,11 @@ def _plan(batch: int, m: int, n: int, k: int, by_panels: bool, by_columns: bool,
     block_rows, block_columns = _blocks(batch, m, n, k, most_columns, threads)
     panel, strip = panel_size(depth), np.arange(_STRIP_ROWS)
     if by_panels:
-        rows, steps = strip // TILE_COLUMNS * panel + strip % TILE_COLUMNS, np.arange(depth) * TILE_COLUMNS
+        rows, steps = strip // LANES * panel + strip % LANES, np.arange(depth) * LANES
     else:
         rows, steps = strip * (depth + LANES), np.arange(depth)
-    b_start = SPARE + round_up(_STRIP_ROWS, TILE_COLUMNS) * (depth + LANES)
-    c_start = b_start + block_columns // TILE_COLUMNS * panel
+    b_start = SPARE + _STRIP_ROWS * (depth + LANES)
+    c_start = b_start + block_columns // LANES * panel
     scratch = c_start + (block_rows if k > depth else _STRIP_ROWS) * (block_columns + LANES)
     tasks = batch * ceil_div(m, block_rows) * ceil_div(n, block_columns)
     blocking = block_rows, block_columns, depth, panel, by_panels, b_start, c_start

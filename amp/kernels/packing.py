@@ -14,7 +14,7 @@ from numba.core import cgutils
 from amp.kernels import reductions
 from amp.kernels.native import formats
 from amp.kernels.native.buffers import Access, choose
-from amp.kernels.native.host import LANES, TILE_COLUMNS
+from amp.kernels.native.host import LANES
 from amp.kernels.native.lanes import FLOAT, INT64, shuffle
 from amp.kernels.native.language import (
     BFLOAT_GRID,
@@ -163,7 +163,7 @@ SPARE = LANES * _STRIP
 
 def panel_size(depth: int) -> int:
     """Floats in a panel. The odd cache line keeps neighbouring panels out of each other's cache sets."""
-    return (depth + -depth % LANES) * TILE_COLUMNS + LANES
+    return (depth + -depth % LANES) * LANES + LANES
 
 
 @inline
@@ -179,28 +179,21 @@ def pack_panels(
     grid: int,
     peak: float,
 ) -> None:
-    """Lay a `depth` by `n` matrix out as panels of TILE_COLUMNS, padded with zeros.
+    """Lay a `depth` by `n` matrix out as panels of LANES, padded with zeros.
 
     `panel` is at least `panel_size(depth)`, and `spare` has SPARE floats."""
     if depth_step == 1 and column_step != 1:
-        for j in range(0, n + -n % TILE_COLUMNS, LANES):
-            target, count = at(out, j // TILE_COLUMNS * panel + j % TILE_COLUMNS), max(0, min(LANES, n - j))
+        for j in range(0, n, LANES):
+            target, count = at(out, j // LANES * panel), min(LANES, n - j)
             for start in range(0, depth, _STRIP):
                 length, source = min(_STRIP, depth - start), at(x, j * column_step + start)
                 pack_rows(source, column_step, 1, count, length, spare, LANES, LANES * LANES, grid, peak)
                 for k in range(0, length, LANES):
                     for missing in range(count, LANES):
                         put(spare, (k + missing) * LANES, 0.0)
-                    _transpose(at(spare, k * LANES), at(target, (start + k) * TILE_COLUMNS), TILE_COLUMNS)
-    elif TILE_COLUMNS == LANES:
-        pack_rows(x, depth_step, column_step, depth, n, out, LANES, panel, grid, peak)
+                    _transpose(at(spare, k * LANES), at(target, (start + k) * LANES), LANES)
     else:
-        for j in range(0, n, TILE_COLUMNS):
-            target, count = at(out, j // TILE_COLUMNS * panel), min(TILE_COLUMNS, n - j)
-            for k in range(depth if count < TILE_COLUMNS else 0):
-                put(target, (k + 1) * TILE_COLUMNS - LANES, 0.0)
-            source = at(x, j * column_step)
-            pack_rows(source, depth_step, column_step, depth, count, target, TILE_COLUMNS, LANES, grid, peak)
+        pack_rows(x, depth_step, column_step, depth, n, out, LANES, panel, grid, peak)
 
 
 @inline

@@ -6,6 +6,7 @@ matrix and a convolution's patches are then only other tables.
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -28,6 +29,10 @@ from amp.kernels.native.language import (
 from amp.support.dtypes import Array
 
 _EVEN_SHARE = max(1, 2 * TILE_ROWS // 3)
+_HEIGHTS = sorted({TILE_ROWS, _EVEN_SHARE, max(1, TILE_ROWS // 3)}, reverse=True)
+_WIDTHS = range(TILE_COLUMNS, 0, -LANES)
+# A wide tile's step outlasts the loop's own work, and LLVM spills its sums if it may reorder several.
+_UNROLLED = 4 if TILE_COLUMNS == LANES else 1
 
 
 def offsets(values: Any) -> Array:
@@ -37,17 +42,11 @@ def offsets(values: Any) -> Array:
 
 
 def _emit_tile(
-    height: int,
-    a: Access,
-    rows: Access,
-    steps: Access,
-    depth: Any,
-    b: Access,
-    c: Access,
-    pitch: Any,
-    add: Any,
-) -> None:
-    builder, vectors = a.builder, TILE_COLUMNS // LANES
+    height: int, width: int, a: Access, rows: Access, steps: Access, depth: Any, b: Access, panel: Any,
+    c: Access, pitch: Any, add: Any,
+) -> None:  # fmt: skip
+    builder, vectors = a.builder, width // LANES
+    panels = [builder.mul(panel, INT64(part)) for part in range(vectors)]
     starts = [get(rows, INT64(row)) for row in range(height)]
     sources = [a.pointer(start, FLOAT) for start in starts]
     targets = [
@@ -61,8 +60,7 @@ def _emit_tile(
 
     def advance(k: Any) -> None:
         step = get(steps, k)
-        first = builder.mul(k, INT64(TILE_COLUMNS))
-        right = [b.load(builder.add(first, INT64(LANES * part))).value for part in range(vectors)]
+        right = [b.load(builder.add(start, builder.mul(k, INT64(LANES)))).value for start in panels]
         for row, source in enumerate(sources):
             a.check(builder.add(starts[row], step))
             left = splat(builder, builder.load(builder.gep(source, [step])))
@@ -72,9 +70,9 @@ def _emit_tile(
                     total,
                 )
 
-    unrolled = builder.and_(depth, INT64(-4))
-    with cgutils.for_range_slice(builder, INT64(0), unrolled, INT64(4)) as (k, _):
-        for extra in range(4):
+    unrolled = builder.and_(depth, INT64(-_UNROLLED))
+    with cgutils.for_range_slice(builder, INT64(0), unrolled, INT64(_UNROLLED)) as (k, _):
+        for extra in range(_UNROLLED):
             advance(builder.add(k, INT64(extra)))
     with cgutils.for_range_slice(builder, unrolled, depth, INT64(1)) as (k, _):
         advance(k)
@@ -87,48 +85,45 @@ def _emit_tile(
     choose(builder, builder.icmp_signed("!=", add, INT64(0)), lambda: write(True), lambda: write(False))
 
 
+def _least_covering(builder: Any, count: Any, sizes: Sequence[int], emit: Callable[[int], None]) -> None:
+    """Branch to the smallest of these falling sizes that covers `count`, or to the largest."""
+    if len(sizes) == 1:
+        emit(sizes[0])
+        return
+    needs_largest = builder.icmp_signed(">", count, INT64(sizes[1]))
+    choose(
+        builder, needs_largest, lambda: emit(sizes[0]), lambda: _least_covering(builder, count, sizes[1:], emit)
+    )
+
+
 @primitive(types.none)
 def _tile(
-    a: Access, rows: Access, count: Any, steps: Access, depth: Any, b: Access, c: Access, pitch: Any, add: Any
-) -> None:
-    """The shortest tile that covers `count` rows, or the tallest. All sum in the same order."""
+    m: Any, n: Any, a: Access, rows: Access, steps: Access, depth: Any, b: Access, panel: Any, c: Access,
+    pitch: Any, add: Any,
+) -> None:  # fmt: skip
+    """The smallest tile that covers `m` by `n`, or the largest. All sum in the same order."""
 
-    def among(height: int, *shorter: int) -> None:
-        def emit() -> None:
-            _emit_tile(height, a, rows, steps, depth, b, c, pitch, add)
+    def of_width(width: int) -> None:
+        operands = a, rows, steps, depth, b, panel, c, pitch, add
+        _least_covering(a.builder, m, _HEIGHTS, lambda height: _emit_tile(height, width, *operands))
 
-        if shorter:
-            choose(
-                a.builder, a.builder.icmp_signed(">", count, INT64(shorter[0])), emit, lambda: among(*shorter)
-            )
-        else:
-            emit()
-
-    among(*sorted({TILE_ROWS, _EVEN_SHARE, max(1, TILE_ROWS // 3)}, reverse=True))
+    _least_covering(a.builder, n, _WIDTHS, of_width)
 
 
 @inline
 def multiply(
-    a: Floats,
-    rows: Ints,
-    m: int,
-    steps: Ints,
-    depth: int,
-    b: Floats,
-    panel: int,
-    n: int,
-    c: Floats,
-    pitch: int,
-    add: int,
-) -> None:
+    a: Floats, rows: Ints, m: int, steps: Ints, depth: int, b: Floats, panel: int, n: int, c: Floats,
+    pitch: int, add: int,
+) -> None:  # fmt: skip
     """`c[i, j] (+)= sum(a[rows[i] + steps[k]] * b[k, j])`, with `b` in panels that start `panel` apart.
 
-    `c` needs room for whole tiles. One panel stays in the first-level cache while the rows pass over it."""
+    `c` needs room for whole tiles of rows and whole vectors. A tile's panels stay in the cache while the rows
+    pass over them."""
     for j in range(0, n, TILE_COLUMNS):
-        columns = at(b, j // TILE_COLUMNS * panel)
+        columns = at(b, j // LANES * panel)
         i = 0
         while i < m:
             # A very short tile waits on its own sums, so the last two share their rows evenly.
             height = _EVEN_SHARE if TILE_ROWS < m - i <= 2 * _EVEN_SHARE else min(TILE_ROWS, m - i)
-            _tile(a, at(rows, i), height, steps, depth, columns, at(c, i * pitch + j), pitch, add)
+            _tile(height, n - j, a, at(rows, i), steps, depth, columns, panel, at(c, i * pitch + j), pitch, add)
             i += height

@@ -20,10 +20,10 @@ LANES = 16
 def register_tile(width: int, registers: int) -> tuple[int, int]:
     """Rows and columns of the GEMM tile for `registers` vectors of `width` floats.
 
-    Accumulators take every register but one row of the right operand and two for broadcasts."""
-    columns = max(LANES, 2 * width)
-    per_row = columns // width
-    return min(12, (registers - per_row - 2) // per_row), columns
+    Accumulators take every register but one row of the right operand and two for broadcasts. Each row also
+    needs an integer register, of which x86 has few, so a large tile grows in width."""
+    per_row = max(LANES // width, registers // 8)
+    return (registers - per_row - 2) // per_row, per_row * width
 
 
 def _vector_unit() -> tuple[int, int]:
