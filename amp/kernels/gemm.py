@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-import functools
-from typing import NamedTuple
-
 import numpy as np
 
 from amp.kernels import few_rows, memory, settings
-from amp.kernels.layout import ceil_div, round_up
-from amp.kernels.native.host import LANES, TILE_COLUMNS, TILE_ROWS
+from amp.kernels.blocking import STRIP_ROWS, plan_product
+from amp.kernels.native.host import LANES
 from amp.kernels.native.kernel import kernel
 from amp.kernels.native.language import (
     NOTHING,
     Buffer,
     Floats,
     Ints,
+    Previous,
     at,
     grid_of,
     shape,
@@ -26,34 +24,30 @@ from amp.kernels.packing import (
     pack_bias,
     pack_panels,
     pack_rows,
-    panel_size,
     rounding,
     store_rows,
 )
 from amp.kernels.pointwise import broadcast_shape, contiguous, copy_into, reshape
-from amp.kernels.tiles import multiply, offsets
+from amp.kernels.tiles import multiply
 from amp.support.dtypes import FLOAT64, Array, DType
 
-# A panel of this depth and a tile's rows share a 32 KB first-level cache. Rows that come packed as panels
-# take a cache line for each step, and so get less depth.
-_DEPTH, _PANEL_DEPTH = 192, 128
-_STRIP_ROWS, _MOST_ROWS, _MOST_COLUMNS = 96, 576, 384
-# With few rows, reading the right operand sets the pace. If it is large and row-major it then goes
-# unpacked; if it is column-major, its blocks follow its columns, as (depth, columns).
-_LEAST_STREAMED, _ALONG_COLUMNS = 1 << 20, (512, 64)
-# Multiply-adds below which a second thread costs more than it saves.
-_LEAST_SHARED = 1 << 18
+# With few rows, reading the right operand sets the pace. If it is large and row-major it goes unpacked.
+_LEAST_STREAMED = 1 << 20
 
 
 @kernel
 def _gemm(
     task: int, scratch: Floats, a: Buffer, b: Buffer, bias: Buffer, out: Buffer, rows: Ints, steps: Ints,
-    block_rows: int, block_columns: int, depth: int, panel: int, by_panels: int, b_start: int, c_start: int,
-    a_grid: int, a_peak: float, b_grid: int, b_peak: float, bias_grid: int, out_grid: int,
+    block_rows: int, block_columns: int, depth: int, panel: int, by_panels: int, b_start: int, b_step: int,
+    c_start: int, a_grid: int, a_peak: float, b_grid: int, b_peak: float, bias_grid: int, out_grid: int,
+    previous: Previous,
 ) -> None:  # fmt: skip
+    """With a `b_step`, each depth of `b` is packed that far after the last, and kept for the next task."""
     m, n, k = shape(out, 2), shape(out, 3), shape(a, 3)
+    down = -(-m // block_rows)
+    task, row = divmod(task, down)
+    is_packed = b_step != 0 and previous // down == task
     task, column = divmod(task, -(-n // block_columns))
-    task, row = divmod(task, -(-m // block_rows))
     outer, inner = divmod(task, shape(out, 1))
     top, left = row * block_rows, column * block_columns
     height, width = min(block_rows, m - top), min(block_columns, n - left)
@@ -64,9 +58,10 @@ def _gemm(
     packed_a, packed_b, pitch = at(scratch, SPARE), at(scratch, b_start), block_columns + LANES
     for start in range(0, k, depth):
         length, block = min(depth, k - start), at(b, start * b_depth)
-        pack_panels(block, b_depth, b_column, length, width, packed_b, panel, scratch, b_grid, b_peak)
-        for i in range(0, height, _STRIP_ROWS):
-            count, strip = min(_STRIP_ROWS, height - i), at(a, i * a_row + start * a_depth)
+        if not is_packed:
+            pack_panels(block, b_depth, b_column, length, width, packed_b, panel, scratch, b_grid, b_peak)
+        for i in range(0, height, STRIP_ROWS):
+            count, strip = min(STRIP_ROWS, height - i), at(a, i * a_row + start * a_depth)
             if by_panels:
                 pack_panels(strip, a_depth, a_row, length, count, packed_a, panel, scratch, a_grid, a_peak)
             else:
@@ -78,53 +73,7 @@ def _gemm(
             if start + length == k:
                 biased = pack_bias(bias, left, width, bias_grid, scratch)
                 store_rows(sums, pitch, count, width, scratch, biased, at(out, i * n), n, out_grid)
-
-
-class _Plan(NamedTuple):
-    tasks: int
-    scratch: int
-    rows: Array
-    steps: Array
-    blocking: tuple[int, ...]
-
-
-def _blocks(batch: int, m: int, n: int, k: int, most_columns: int, threads: int) -> tuple[int, int]:
-    """The block of the result for one task that ends soonest, counting the packing that each repeats."""
-    if batch * m * n * k < _LEAST_SHARED:
-        threads = 1
-    least_down, least_across = ceil_div(m, _MOST_ROWS), ceil_div(n, most_columns)
-
-    def duration(block: tuple[int, int]) -> float:
-        tasks = batch * ceil_div(m, block[0]) * ceil_div(n, block[1])
-        return ceil_div(tasks, threads) * (block[0] * block[1] + 8 * (block[0] + block[1]))
-
-    candidates = (
-        (round_up(ceil_div(m, down), TILE_ROWS), round_up(ceil_div(n, across), TILE_COLUMNS))
-        for down in range(least_down, least_down + min(threads, 32))
-        for across in range(least_across, least_across + min(threads, 32))
-    )
-    return min(candidates, key=duration)
-
-
-@functools.lru_cache(maxsize=512)
-def _plan(batch: int, m: int, n: int, k: int, by_panels: bool, by_columns: bool, threads: int) -> _Plan:
-    depth, most_columns = _PANEL_DEPTH if by_panels else _DEPTH, _MOST_COLUMNS
-    if m <= few_rows.MOST_ROWS and by_columns:
-        depth, most_columns = _ALONG_COLUMNS
-    # The depth fixes the order of each sum, so unlike the blocks it must not depend on the threads.
-    depth = round_up(ceil_div(k, max(1, round(k / depth))), LANES)
-    block_rows, block_columns = _blocks(batch, m, n, k, most_columns, threads)
-    panel, strip = panel_size(depth), np.arange(_STRIP_ROWS)
-    if by_panels:
-        rows, steps = strip // LANES * panel + strip % LANES, np.arange(depth) * LANES
-    else:
-        rows, steps = strip * (depth + LANES), np.arange(depth)
-    b_start = SPARE + _STRIP_ROWS * (depth + LANES)
-    c_start = b_start + block_columns // LANES * panel
-    scratch = c_start + (block_rows if k > depth else _STRIP_ROWS) * (block_columns + LANES)
-    tasks = batch * ceil_div(m, block_rows) * ceil_div(n, block_columns)
-    blocking = block_rows, block_columns, depth, panel, by_panels, b_start, c_start
-    return _Plan(tasks, scratch, offsets(rows), offsets(steps), blocking)
+        packed_b = at(packed_b, b_step)
 
 
 def _two_batch_axes(x: Array, batch: tuple[int, ...]) -> Array:
@@ -171,7 +120,7 @@ def matmul(
         return out
     left, right = _two_batch_axes(a, batch), _two_batch_axes(b, batch)
     by_panels = a.strides[-2] == a.itemsize != a.strides[-1] and m > 1
-    plan = _plan(out.size // (m * n), m, n, k, by_panels, by_columns, settings.threads)
+    plan = plan_product(out.size // (m * n), m, n, k, by_panels, by_columns, settings.threads)
     arrays = left, right, added, out.reshape(*left.shape[:2], m, n), plan.rows, plan.steps
     _gemm(plan.tasks, plan.scratch, *arrays, *plan.blocking, *roundings)
     return out

@@ -40,7 +40,8 @@ from amp.support.dtypes import FLOAT16, LOW, Array, DType
 
 _GRIDS: dict[object, int] = {"float16": HALF_GRID, "tf32": 13, "hf32": 12}
 # Rows that a packing loop asks for ahead of itself: the hardware does not prefetch across a long stride.
-_AHEAD = 4
+# Short rows pass too quickly for so few to cover the wait.
+_AHEAD, _AHEAD_OF_SHORT, _SHORT_VECTORS = 4, 16, 8
 
 
 class Rounding(NamedTuple):
@@ -124,11 +125,13 @@ def _pack_whole(
     x: Access, row_step: Any, rows: Any, vectors: Any, out: Access, pitch: Any, jump: Any, grid: Any
 ) -> Any:
     builder = x.builder
+    is_short = builder.icmp_signed("<=", vectors, INT64(_SHORT_VECTORS))
+    ahead = builder.mul(row_step, builder.select(is_short, INT64(_AHEAD_OF_SHORT), INT64(_AHEAD)))
 
     def emit(known: Access, known_grid: Any) -> None:
         with _each_vector(builder, rows, vectors) as offset:
             source = offset(row_step, INT64(LANES))
-            prefetch(known, builder.add(source, builder.mul(row_step, INT64(_AHEAD))))
+            prefetch(known, builder.add(source, ahead))
             value = known.load(source)
             out.store(offset(pitch, jump), rounded(known, value, known_grid, value.like(0.0)))
 

@@ -92,7 +92,10 @@ def _least_covering(builder: Any, count: Any, sizes: Sequence[int], emit: Callab
         return
     needs_largest = builder.icmp_signed(">", count, INT64(sizes[1]))
     choose(
-        builder, needs_largest, lambda: emit(sizes[0]), lambda: _least_covering(builder, count, sizes[1:], emit)
+        builder,
+        needs_largest,
+        lambda: emit(sizes[0]),
+        lambda: _least_covering(builder, count, sizes[1:], emit),
     )
 
 
@@ -125,5 +128,7 @@ def multiply(
         while i < m:
             # A very short tile waits on its own sums, so the last two share their rows evenly.
             height = _EVEN_SHARE if TILE_ROWS < m - i <= 2 * _EVEN_SHARE else min(TILE_ROWS, m - i)
-            _tile(height, n - j, a, at(rows, i), steps, depth, columns, panel, at(c, i * pitch + j), pitch, add)
+            _tile(
+                height, n - j, a, at(rows, i), steps, depth, columns, panel, at(c, i * pitch + j), pitch, add
+            )
             i += height

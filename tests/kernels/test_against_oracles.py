@@ -66,6 +66,15 @@ def test_gemm_of_few_rows(m, k, n, stored, dtype):
         )
 
 
+@pytest.mark.parametrize(("k", "n"), [(70, 900), (500, 270), (2100, 70)])
+@pytest.mark.parametrize("threads", [1, 3])
+def test_gemm_whose_tasks_share_a_packed_operand(k, n, threads):
+    amp.set_num_threads(threads)
+    a, b = randn(3, 205, k, dtype=FP16), randn(3, k, n, seed=1, dtype=FP16)
+    for left, right in ((a, b), (a.mT.copy().mT, -b)):  # the second must not find the first one's panels
+        assert_rounds_to(kernels.matmul(left, right, FP16), exact(left) @ exact(right))
+
+
 def test_gemm_sums_in_fp32():
     assert amp.matmul(np.ones((1, 5000), BF16), np.ones((5000, 1), BF16)).item() == BF16.type(5000)
 

@@ -87,7 +87,7 @@ pointwise._draw_mask(1, 0, np.zeros(20, bool), 21, 0, 0.5)
 
 
 @pytest.mark.parametrize(
-    ("width", "registers", "tile"), [(8, 16, (6, 16)), (16, 32, (12, 32)), (4, 32, (6, 16)), (4, 16, (2, 16))]
+    ("width", "registers", "tile"), [(8, 16, (6, 16)), (16, 32, (6, 64)), (4, 32, (6, 16)), (4, 16, (2, 16))]
 )
 def test_the_tile_follows_the_vector_unit(width, registers, tile):
     from amp.kernels.native.host import register_tile
@@ -100,9 +100,10 @@ def test_the_tile_follows_the_vector_unit(width, registers, tile):
     ("prelude", "environment"),
     [
         ("host.TILE_ROWS, host.TILE_COLUMNS = host.register_tile(16, 32)", {}),
+        ("host.TILE_ROWS, host.TILE_COLUMNS = host.register_tile(8, 16)", {}),
         ("", {"NUMBA_CPU_NAME": "generic"}),
     ],
-    ids=["avx512-tile", "generic-cpu"],
+    ids=["avx512-tile", "avx2-tile", "generic-cpu"],
 )
 def test_products_are_right_with_the_tiles_of_other_hosts(prelude, environment):
     tests = str(pathlib.Path(__file__).with_name("test_against_oracles.py"))

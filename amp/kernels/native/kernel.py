@@ -29,6 +29,7 @@ _TYPES = {
     "Ints": INT_BUFFER,
     "int": types.int64,
     "float": types.float64,
+    "Previous": types.int64,
 }
 Launch = Callable[..., None]
 Variant = tuple[Any, ...]  # whether stores saturate, then each array's dtype; empty where any will do
@@ -52,13 +53,13 @@ def _scratch(threads: int, floats: int) -> Array:
 
 
 @intrinsic(prefer_literal=True)  # type: ignore[untyped-decorator]
-def _unpack_and_call(context: Any, name: Any, job: Any, task: Any, worker: Any) -> Any:
+def _unpack_and_call(context: Any, name: Any, job: Any, task: Any, worker: Any, previous: Any) -> Any:
     if not isinstance(name, types.StringLiteral):
         return None
     kernel, variant = _VARIANTS[name.literal_value]
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        _, job, task, worker = values
+        _, job, task, worker, previous = values
         for listener in settings.compile_listeners:
             listener(kernel.name)
 
@@ -72,14 +73,16 @@ def _unpack_and_call(context: Any, name: Any, job: Any, task: Any, worker: Any) 
             header = read(builder, word(pool.ARRAYS), tuple.__basicsize__ + 8 * position)
             buffer = Access.of_array(context, builder, kind, header, status)
             arguments.append((buffer.known_as(ord(variant[1 + position].char)) if variant else buffer).value)
-        for position, kind in enumerate(kernel.parameters[kernel.arrays :], pool.NUMBERS):
+        for position, kind in enumerate(kernel.given[kernel.arrays :], pool.NUMBERS):
             arguments.append(word(position, ir.DoubleType() if kind == types.float64 else INT64))
+        if kernel.remembers:
+            arguments.append(previous)
         body = kernel.compiled_body
         context.add_linking_libs([body.library])
         outcome, _ = context.call_internal_no_propagate(builder, body.fndesc, body.signature, arguments)
         return builder.zext(outcome.is_error, INT64)
 
-    return types.int64(name, job, task, worker), generate
+    return types.int64(name, job, task, worker, previous), generate
 
 
 class Kernel:
@@ -96,8 +99,10 @@ class Kernel:
         self.streaming = streaming
         annotations = [each.annotation for each in inspect.signature(body).parameters.values()][2:]
         self.parameters = [_TYPES[annotation] for annotation in annotations]
+        self.remembers = annotations[-1] == "Previous"
+        self.given = self.parameters[: len(annotations) - self.remembers]
         self.arrays = sum(not isinstance(kind, types.Number) for kind in self.parameters)
-        codes = "".join("d" if annotation == "float" else "q" for annotation in annotations[self.arrays :])
+        codes = "".join("d" if kind == types.float64 else "q" for kind in self.given[self.arrays :])
         self._pack = struct.Struct("q" * pool.NUMBERS + codes).pack
         self._entries: dict[Variant, int] = {}
         self._natives: list[Any] = []  # which own the code
@@ -112,11 +117,11 @@ class Kernel:
         if _VARIANTS.setdefault(name, (self, variant))[0] is not self:
             raise ValueError(f"two kernels are named {self.name!r}")
 
-        def entry(job: int, task: int, worker: int) -> int:
-            return _unpack_and_call(name, job, task, worker)  # type: ignore[no-any-return]
+        def entry(job: int, task: int, worker: int, previous: int) -> int:
+            return _unpack_and_call(name, job, task, worker, previous)  # type: ignore[no-any-return]
 
         self._launch = pool.launcher()
-        self._natives.append(native := compile_native(entry, name, 3))
+        self._natives.append(native := compile_native(entry, name, 4))
         return self._entries.setdefault(variant, native.address)
 
     def launch(self, tasks: int, scratch_floats: int, *arguments: Any) -> None:

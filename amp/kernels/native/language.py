@@ -34,6 +34,8 @@ Vector: TypeAlias = Any  # LANES floats
 Buffer: TypeAlias = Any  # an array of fp32, fp16, bf16 or bytes
 Floats: TypeAlias = Any  # an array of fp32
 Ints: TypeAlias = Any  # an array of int64
+# As a kernel's last parameter: the task of this launch that last used this scratch, or -1.
+Previous: TypeAlias = int
 
 # Stands in for an optional buffer; see `present`.
 NOTHING = np.zeros(0, np.int8)

@@ -76,33 +76,33 @@ def _relax(context: Any, spins: Any) -> Any:
 
 
 @intrinsic  # type: ignore[untyped-decorator]
-def _run_task(context: Any, job: Any, task: Any, worker: Any) -> Any:
+def _run_task(context: Any, job: Any, task: Any, worker: Any, previous: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         entry = builder.load(_word(builder, values[0], INT64(ENTRY)))
-        return builder.call(builder.inttoptr(entry, ir.FunctionType(INT64, [INT64] * 3).as_pointer()), values)
+        return builder.call(builder.inttoptr(entry, ir.FunctionType(INT64, [INT64] * 4).as_pointer()), values)
 
-    return types.int64(types.int64, types.int64, types.int64), generate
+    return types.int64(*[types.int64] * 4), generate
 
 
 @inline
 def _drain(pool: int, job: int, worker: int) -> None:
     """Take this thread's own share of the tasks, whose data its cache most likely holds, then help others."""
-    tasks, threads = _read(job, TASKS), _read(job, THREADS)
+    tasks, threads, previous = _read(job, TASKS), _read(job, THREADS), -1
     for turn in range(threads):
         share = (worker + turn) % threads
         first, stop = share * tasks // threads, (share + 1) * tasks // threads
         task = first + _add(pool, _TAKEN + share * _LINE, 1)
         while task < stop:
-            if _run_task(job, task, worker):
+            if _run_task(job, task, worker, previous):
                 _swap(pool, _FAILED, 1)
-            task = first + _add(pool, _TAKEN + share * _LINE, 1)
+            previous, task = task, first + _add(pool, _TAKEN + share * _LINE, 1)
 
 
 def _launch(job: int) -> int:
     pool, failed = _read(job, POOL), 0
     if not pool or _swap(pool, _BUSY, 1):
         for task in range(_read(job, TASKS)):
-            failed |= _run_task(job, task, 0)
+            failed |= _run_task(job, task, 0, task - 1)
         return int(failed)
     for share in range(_read(job, THREADS)):
         _swap(pool, _TAKEN + share * _LINE, 0)
