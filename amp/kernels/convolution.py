@@ -13,7 +13,18 @@ from amp.kernels.bands import BAND_PIXELS, Geometry, Pair, pack_band, plan_bands
 from amp.kernels.layout import ceil_div, round_up
 from amp.kernels.native.host import LANES, TILE_ROWS
 from amp.kernels.native.kernel import kernel
-from amp.kernels.native.language import NOTHING, Buffer, Floats, Ints, at, grid_of, shape, stride
+from amp.kernels.native.language import (
+    NOTHING,
+    Buffer,
+    Floats,
+    Ints,
+    at,
+    grid_of,
+    in_pairs,
+    present,
+    shape,
+    stride,
+)
 from amp.kernels.packing import (
     SPARE,
     Rounding,
@@ -23,6 +34,7 @@ from amp.kernels.packing import (
     rounding,
     store_rows,
 )
+from amp.kernels.pairs import LEAST_PAIRED, can_pair, with_partner
 from amp.kernels.pointwise import contiguous, copy, copy_into, elementwise, reshape
 from amp.kernels.reductions import reduce
 from amp.kernels.tiles import multiply
@@ -34,33 +46,26 @@ _MOST_PARTS, _MOST_PARTIAL = 32, 1 << 20
 
 
 @kernel
-def _pack_filters(task: int, scratch: Floats, filters: Buffer, out: Floats, grid: int, peak: float) -> None:
+def _pack_filters(
+    task: int, scratch: Floats, filters: Buffer, partner: Buffer, out: Floats, grid: int, peak: float
+) -> None:
     """`filters` is (groups, depth, outputs) and `out` (groups, panels, floats)."""
     group, panel = divmod(task, shape(out, 1))
-    source = at(filters, group * stride(filters, 0) + panel * LANES * stride(filters, 2))
+    depth, down, across = shape(filters, 1), stride(filters, 1), stride(filters, 2)
+    source = at(in_pairs(filters, partner), group * stride(filters, 0) + panel * LANES * across)
     count, size = min(LANES, shape(filters, 2) - panel * LANES), shape(out, 2)
-    pack_panels(
-        source,
-        stride(filters, 1),
-        stride(filters, 2),
-        shape(filters, 1),
-        count,
-        at(out, task * size),
-        size,
-        scratch,
-        grid,
-        peak,
-    )
+    pack_panels(source, down, across, depth, count, at(out, task * size), size, scratch, grid, peak)
 
 
 @kernel
 def _correlate(
-    task: int, scratch: Floats, x: Buffer, filters: Floats, bias: Buffer, out: Buffer, layout: Ints,
-    pixels: Ints, taps: Ints,
+    task: int, scratch: Floats, x: Buffer, partner: Buffer, filters: Floats, bias: Buffer, out: Buffer,
+    layout: Ints, pixels: Ints, taps: Ints,
     band_floats: int, k: int, depth: int, grid: int, peak: float, bias_grid: int, out_grid: int,
 ) -> None:  # fmt: skip
     groups, panel, out_height, out_width = shape(filters, 0), shape(filters, 2), shape(out, 1), shape(out, 2)
     index, group = divmod(task, groups)
+    x, paired = in_pairs(x, partner), present(partner)
     image, first_row, lines = pack_band(x, layout, index, group, out_height, scratch, grid, peak)
     outputs, own_bias, sums = (
         shape(out, 3) // groups,
@@ -72,10 +77,8 @@ def _correlate(
         pitch, count = width + -width % LANES + LANES, lines * out_width
         own = at(filters, (group * shape(filters, 1) + left // LANES) * panel)
         for start in range(0, k, depth):
-            panels, length = at(own, start * LANES), min(depth, k - start)
-            multiply(
-                scratch, pixels, count, at(taps, start), length, panels, panel, width, sums, pitch, start
-            )
+            steps, panels, length = at(taps, start), at(own, start * LANES), min(depth, k - start)
+            multiply(scratch, pixels, count, steps, length, panels, panel, width, sums, pitch, start, paired)
         biased = pack_bias(bias, channel, width, bias_grid, own_bias)
         for line in range(lines):
             later, row = divmod(first_row + line, out_height)
@@ -102,13 +105,16 @@ def _correlate_into(
     if groups > 1 and channels == outputs == 1:
         depthwise.correlate_into(out, x, filters[..., 0, 0], bias, geometry, dtype, roundings)
         return
+    paired = groups == 1 and channels >= LEAST_PAIRED and can_pair(channels, dtype, *roundings)
+    channels, k = channels >> paired, k >> paired
     packed = memory.empty((groups, ceil_div(outputs, LANES), panel_size(k)), FLOAT32)
-    _pack_filters(
-        groups * packed.shape[1], SPARE, reshape(filters, (groups, k, outputs)), packed, *roundings[1]
-    )
+    halves = with_partner(filters, 3, paired)
+    matrices = (half if half is NOTHING else reshape(half, (groups, k, outputs)) for half in halves)
+    _pack_filters(groups * packed.shape[1], SPARE, *matrices, packed, *roundings[1])
     bands = plan_bands(len(x), channels, (tall, wide), (out.shape[1], out.shape[2]), geometry)
     floats = bands.floats + (bands.pixels + TILE_ROWS + 1) * (_COLUMNS + LANES)
-    arrays = x, packed, NOTHING if bias is None else contiguous(bias), out, *bands.tables
+    added = NOTHING if bias is None else contiguous(bias)
+    arrays = *with_partner(x, 3, paired), packed, added, out, *bands.tables
     sizes = bands.floats, k, ceil_div(k, ceil_div(k, _DEPTH))
     grids = 0 if bias is None else grid_of(bias.dtype, dtype), grid_of(out.dtype, dtype)
     _correlate(bands.total * groups, floats, *arrays, *sizes, *roundings[0], *grids)
@@ -175,81 +181,49 @@ def convolve_transposed(
 
 @kernel
 def _filter_gradient(
-    task: int, scratch: Floats, x: Buffer, gradient: Buffer, partials: Floats, layout: Ints, pixels: Ints,
-    taps: Ints,
-    band_floats: int, bands: int, k: int, panel: int, grid: int, peak: float, gradient_grid: int,
-    gradient_peak: float,
+    task: int, scratch: Floats, x: Buffer, x_partner: Buffer, g: Buffer, g_partner: Buffer,
+    partials: Floats, layout: Ints, pixels: Ints, taps: Ints,
+    band_floats: int, bands: int, k: int, panel: int, grid: int, peak: float, g_grid: int, g_peak: float,
 ) -> None:  # fmt: skip
-    """`partials` is (parts, groups, taps, outputs), padded. Taps are now the tile's rows, and pixels its
-    depth."""
-    parts, groups, pitch, channels = (
-        shape(partials, 0),
-        shape(partials, 1),
-        shape(partials, 3),
-        shape(gradient, 3),
-    )
-    outputs, out_height, out_width = channels // groups, shape(gradient, 1), shape(gradient, 2)
-    slot, block = divmod(task, -(-outputs // _COLUMNS))
+    """`partials` is (parts, groups, taps, outputs), padded. The tile's rows are taps, its depth pixels."""
+    x, g, paired = in_pairs(x, x_partner), in_pairs(g, g_partner), present(x_partner)
+    parts, groups, pitch = shape(partials, 0), shape(partials, 1), shape(partials, 3)
+    out_height, out_width, channels = shape(g, 1), shape(g, 2), shape(g, 3)
+    outputs = channels // groups
+    slot, column = divmod(task, -(-outputs // _COLUMNS))
     part, group = divmod(slot, groups)
-    left, first = block * _COLUMNS, part * bands // parts
+    left, first = column * _COLUMNS, part * bands // parts
     width, sums = min(_COLUMNS, outputs - left), at(partials, slot * stride(partials, 1) + left)
     band, panels = at(scratch, SPARE), at(scratch, SPARE + band_floats)
     for index in range(first, (part + 1) * bands // parts):
         image, row, lines = pack_band(x, layout, index, group, out_height, band, grid, peak)
-        source = at(gradient, (image * out_height + row) * out_width * channels + group * outputs + left)
+        source = at(g, (image * out_height + row) * out_width * channels + group * outputs + left)
         for start in range(0, lines * out_width, BAND_PIXELS):
-            depth = min(BAND_PIXELS, lines * out_width - start)
-            pack_panels(
-                at(source, start * channels),
-                channels,
-                1,
-                depth,
-                width,
-                panels,
-                panel,
-                scratch,
-                gradient_grid,
-                gradient_peak,
-            )
-            multiply(
-                band,
-                taps,
-                k,
-                at(pixels, start),
-                depth,
-                panels,
-                panel,
-                width,
-                sums,
-                pitch,
-                index - first + start,
-            )
+            depth, block = min(BAND_PIXELS, lines * out_width - start), at(source, start * channels)
+            pack_panels(block, channels, 1, depth, width, panels, panel, scratch, g_grid, g_peak)
+            steps, adds = at(pixels, start), index - first + start
+            multiply(band, taps, k, steps, depth, panels, panel, width, sums, pitch, adds, paired)
 
 
 def _summed_over_pixels(
-    x: Array, gradient: Array, window: Pair, geometry: Geometry, roundings: tuple[Rounding, Rounding]
+    x: Array, gradient: Array, window: Pair, geometry: Geometry, dtype: DType, arithmetic: str | None
 ) -> Array:
     """In fp32, as (groups, taps by channels, outputs)."""
-    groups, channels, outputs = (
-        geometry.groups,
-        x.shape[3] // geometry.groups,
-        gradient.shape[3] // geometry.groups,
-    )
+    groups = geometry.groups
+    roundings = rounding(x, dtype, arithmetic), rounding(gradient, dtype, arithmetic)
+    channels, outputs = x.shape[3] // groups, gradient.shape[3] // groups
     if groups > 1 and channels == outputs == 1:
         return depthwise.filter_gradient(x, gradient, window, geometry, roundings)
-    bands = plan_bands(len(x), channels, window, (gradient.shape[1], gradient.shape[2]), geometry)
+    paired = can_pair(len(x), dtype, *roundings)
+    operands = *with_partner(x, 0, paired), *with_partner(gradient, 0, paired)
+    bands = plan_bands(len(x) >> paired, channels, window, (gradient.shape[1], gradient.shape[2]), geometry)
     k, pitch = channels * window[0] * window[1], round_up(outputs, LANES) + LANES * (outputs > 64)
     parts = min(bands.total, _MOST_PARTS, 2 * max(1, _MOST_PARTIAL // (2 * groups * k * pitch)))
-    partials, panel = (
-        memory.empty((parts, groups, round_up(k, TILE_ROWS), pitch), FLOAT32),
-        panel_size(BAND_PIXELS),
-    )
-    tasks, floats = (
-        parts * groups * ceil_div(outputs, _COLUMNS),
-        SPARE + bands.floats + _COLUMNS // LANES * panel,
-    )
+    partials = memory.empty((parts, groups, round_up(k, TILE_ROWS), pitch), FLOAT32)
+    tasks, panel = parts * groups * ceil_div(outputs, _COLUMNS), panel_size(BAND_PIXELS)
+    floats = SPARE + bands.floats + _COLUMNS // LANES * panel
     numbers = bands.floats, bands.total, k, panel, *roundings[0], *roundings[1]
-    _filter_gradient(tasks, floats, x, gradient, partials, *bands.tables, *numbers)
+    _filter_gradient(tasks, floats, *operands, partials, *bands.tables, *numbers)
     return reduce("sum", partials, (0,))[0, :, :k, :outputs]
 
 
@@ -267,7 +241,6 @@ def weight_gradient(
     weight_shape = gradient.shape[3], x.shape[3] // geometry.groups, *window
     if not x.size or not gradient.size:
         return memory.zeros(weight_shape, stored)
-    roundings = rounding(x, dtype, arithmetic), rounding(gradient, dtype, arithmetic)
-    sums = _summed_over_pixels(contiguous(x), contiguous(gradient), window, geometry, roundings)
+    sums = _summed_over_pixels(contiguous(x), contiguous(gradient), window, geometry, dtype, arithmetic)
     by_tap = elementwise("round", dtype, sums).reshape(geometry.groups, *window, weight_shape[1], -1)
     return copy(by_tap.transpose(0, 4, 3, 1, 2), stored).reshape(weight_shape)

@@ -16,6 +16,8 @@ from amp.kernels.native.language import (
     Previous,
     at,
     grid_of,
+    in_pairs,
+    present,
     shape,
     stride,
 )
@@ -27,6 +29,7 @@ from amp.kernels.packing import (
     rounding,
     store_rows,
 )
+from amp.kernels.pairs import LEAST_PAIRED, can_pair, with_partner
 from amp.kernels.pointwise import broadcast_shape, contiguous, copy_into, reshape
 from amp.kernels.tiles import multiply
 from amp.support.dtypes import FLOAT64, Array, DType
@@ -37,13 +40,15 @@ _LEAST_STREAMED = 1 << 20
 
 @kernel
 def _gemm(
-    task: int, scratch: Floats, a: Buffer, b: Buffer, bias: Buffer, out: Buffer, rows: Ints, steps: Ints,
+    task: int, scratch: Floats, a: Buffer, a_partner: Buffer, b: Buffer, b_partner: Buffer, bias: Buffer,
+    out: Buffer, rows: Ints, steps: Ints,
     block_rows: int, block_columns: int, depth: int, panel: int, by_panels: int, b_start: int, b_step: int,
     c_start: int, a_grid: int, a_peak: float, b_grid: int, b_peak: float, bias_grid: int, out_grid: int,
     previous: Previous,
 ) -> None:  # fmt: skip
     """With a `b_step`, each depth of `b` is packed that far after the last, and kept for the next task."""
     m, n, k = shape(out, 2), shape(out, 3), shape(a, 3)
+    a, b, paired = in_pairs(a, a_partner), in_pairs(b, b_partner), present(a_partner)
     down = -(-m // block_rows)
     task, row = divmod(task, down)
     is_packed = b_step != 0 and previous // down == task
@@ -69,7 +74,7 @@ def _gemm(
                     strip, a_row, a_depth, count, length, packed_a, depth + LANES, LANES, a_grid, a_peak
                 )
             sums = at(scratch, c_start + (i * pitch if k > depth else 0))
-            multiply(packed_a, rows, count, steps, length, packed_b, panel, width, sums, pitch, start)
+            multiply(packed_a, rows, count, steps, length, packed_b, panel, width, sums, pitch, start, paired)
             if start + length == k:
                 biased = pack_bias(bias, left, width, bias_grid, scratch)
                 store_rows(sums, pitch, count, width, scratch, biased, at(out, i * n), n, out_grid)
@@ -108,7 +113,8 @@ def matmul(
         return copy_into(out, np.zeros((), dtype) if bias is None else bias)
     added = NOTHING if bias is None else contiguous(bias)
     grids = 0 if bias is None else grid_of(bias.dtype, dtype), grid_of(out.dtype, dtype) * round_result
-    roundings = *rounding(a, dtype, arithmetic), *rounding(b, dtype, arithmetic), *grids
+    a_rounding, b_rounding = rounding(a, dtype, arithmetic), rounding(b, dtype, arithmetic)
+    roundings = *a_rounding, *b_rounding, *grids
     by_columns = b.strides[-1] != b.itemsize
     if (
         m <= few_rows.MOST_ROWS
@@ -120,7 +126,9 @@ def matmul(
         return out
     left, right = _two_batch_axes(a, batch), _two_batch_axes(b, batch)
     by_panels = a.strides[-2] == a.itemsize != a.strides[-1] and m > 1
-    plan = plan_product(out.size // (m * n), m, n, k, by_panels, by_columns, settings.threads)
-    arrays = left, right, added, out.reshape(*left.shape[:2], m, n), plan.rows, plan.steps
+    paired = k >= LEAST_PAIRED and can_pair(k, dtype, a_rounding, b_rounding)
+    operands = *with_partner(left, 3, paired), *with_partner(right, 2, paired)
+    plan = plan_product(out.size // (m * n), m, n, k >> paired, by_panels, by_columns, settings.threads)
+    arrays = *operands, added, out.reshape(*left.shape[:2], m, n), plan.rows, plan.steps
     _gemm(plan.tasks, plan.scratch, *arrays, *plan.blocking, *roundings)
     return out

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -14,7 +15,7 @@ from numba.core import cgutils
 from amp.kernels import reductions
 from amp.kernels.native import formats
 from amp.kernels.native.buffers import Access, choose
-from amp.kernels.native.host import LANES
+from amp.kernels.native.host import LANES, MULTIPLIES_PAIRS
 from amp.kernels.native.lanes import FLOAT, INT64, shuffle
 from amp.kernels.native.language import (
     BFLOAT_GRID,
@@ -24,9 +25,12 @@ from amp.kernels.native.language import (
     Floats,
     at,
     grid_of,
+    has_partner,
     head,
     inline,
     load,
+    pair,
+    partner,
     prefetch,
     present,
     primitive,
@@ -42,6 +46,10 @@ _GRIDS: dict[object, int] = {"float16": HALF_GRID, "tf32": 13, "hf32": 12}
 # Rows that a packing loop asks for ahead of itself: the hardware does not prefetch across a long stride.
 # Short rows pass too quickly for so few to cover the wait.
 _AHEAD, _AHEAD_OF_SHORT, _SHORT_VECTORS = 4, 16, 8
+
+Cases = list[tuple[formats.Float32, int]]  # of a stored format and a grid
+_BFLOAT_CASES: Cases = [(formats.BFLOAT16, EXACT), (formats.FLOAT32, BFLOAT_GRID)]
+_CASES = [*_BFLOAT_CASES, (formats.FLOAT16, EXACT), (formats.FLOAT32, EXACT), (formats.FLOAT32, HALF_GRID)]
 
 
 class Rounding(NamedTuple):
@@ -96,15 +104,13 @@ def _transpose(source: Access, target: Access, pitch: Any) -> None:
                 builder.store(line, target.pointer(slot, FLOAT, eight), align=4)
 
 
-def _for_each_plain_case(x: Access, grid: Any, emit: Callable[[Access, Any], None]) -> Any:
+def _for_each_plain_case(x: Access, grid: Any, cases: Cases, emit: Callable[[Access, Any], None]) -> Any:
     """Emit a loop of its own for each usual pairing of format and grid, and return whether one ran.
 
     With both as constants the loop has no branch. Saturation and rare pairings are left to the caller."""
     builder = x.builder
     ran = cgutils.alloca_once_value(builder, cgutils.false_bit)
     builder.store(cgutils.false_bit, ran)
-    cases = [(formats.FLOAT16, EXACT), (formats.BFLOAT16, EXACT)]
-    cases += [(formats.FLOAT32, each) for each in (EXACT, HALF_GRID, BFLOAT_GRID)]
     for stored, known_grid in cases:
         applies = builder.and_(x.holds(stored), builder.icmp_signed("==", grid, INT64(known_grid)))
         with builder.if_then(applies):
@@ -128,14 +134,27 @@ def _pack_whole(
     is_short = builder.icmp_signed("<=", vectors, INT64(_SHORT_VECTORS))
     ahead = builder.mul(row_step, builder.select(is_short, INT64(_AHEAD_OF_SHORT), INT64(_AHEAD)))
 
-    def emit(known: Access, known_grid: Any) -> None:
+    def fetch(known: Access, known_grid: Any, source: Any) -> Any:
+        prefetch(known, builder.add(source, ahead))
+        value = known.load(source)
+        return rounded(known, value, known_grid, value.like(0.0))
+
+    def emit(known: Access, known_grid: Any, paired: bool = False) -> None:
         with _each_vector(builder, rows, vectors) as offset:
             source = offset(row_step, INT64(LANES))
-            prefetch(known, builder.add(source, ahead))
-            value = known.load(source)
-            out.store(offset(pitch, jump), rounded(known, value, known_grid, value.like(0.0)))
+            value = fetch(known, known_grid, source)
+            if paired:
+                value = formats.pair(value, fetch(known.partner(), known_grid, source))
+            out.store(offset(pitch, jump), value)
 
-    return _for_each_plain_case(x, grid, emit)
+    if not MULTIPLIES_PAIRS:
+        return _for_each_plain_case(x, grid, _CASES, emit)
+    return choose(
+        builder,
+        x.has_partner(),
+        lambda: _for_each_plain_case(x, grid, _BFLOAT_CASES, functools.partial(emit, paired=True)),
+        lambda: _for_each_plain_case(x, grid, _CASES, emit),
+    )
 
 
 @inline
@@ -155,7 +174,11 @@ def pack_rows(
         source, target = row * row_step, row * pitch + whole * jump
         for i in range(whole * LANES, length, LANES):
             prefetch(x, source + _AHEAD * row_step + i * step)
-            put(out, target, rounded(x, load(x, source + i * step, length - i, step), grid, peak))
+            value = rounded(x, load(x, source + i * step, length - i, step), grid, peak)
+            if has_partner(x):
+                second = load(partner(x), source + i * step, length - i, step)
+                value = pair(value, rounded(x, second, grid, 0.0))
+            put(out, target, value)
             target += jump
 
 
@@ -234,7 +257,7 @@ def _store_whole(
             )
             known.store(offset(row_step, lanes), rounded(known, value, known_grid, value.like(0.0)))
 
-    return _for_each_plain_case(out, grid, emit)
+    return _for_each_plain_case(out, grid, _CASES, emit)
 
 
 @inline

@@ -15,8 +15,8 @@ from numba import types
 from numba.core import cgutils
 
 from amp.kernels.native.buffers import Access, choose
-from amp.kernels.native.host import LANES, TILE_COLUMNS, TILE_ROWS
-from amp.kernels.native.lanes import FLOAT, FLOATS, INT64, Lanes, call, splat
+from amp.kernels.native.host import LANES, MULTIPLIES_PAIRS, TILE_COLUMNS, TILE_ROWS
+from amp.kernels.native.lanes import FLOAT, FLOATS, INT64, INTS, Lanes, call, splat
 from amp.kernels.native.language import (
     Floats,
     Ints,
@@ -41,9 +41,19 @@ def offsets(values: Any) -> Array:
     return np.concatenate([flat, np.full(TILE_ROWS, flat[0] if flat.size else 0)])
 
 
+def _add_product(builder: Any, total: Any, left: Any, right: Any) -> Any:
+    return call(builder, f"llvm.fmuladd.v{LANES}f32", FLOATS, left, right, total)
+
+
+def _add_products_of_pairs(builder: Any, total: Any, left: Any, right: Any) -> Any:
+    """Two multiply-adds in fp32, which treat whatever is subnormal as zero."""
+    pairs = builder.bitcast(left, INTS), builder.bitcast(right, INTS)
+    return call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", FLOATS, total, *pairs)
+
+
 def _emit_tile(
-    height: int, width: int, a: Access, rows: Access, steps: Access, depth: Any, b: Access, panel: Any,
-    c: Access, pitch: Any, add: Any,
+    height: int, width: int, accumulate: Callable[..., Any], a: Access, rows: Access, steps: Access,
+    depth: Any, b: Access, panel: Any, c: Access, pitch: Any, add: Any,
 ) -> None:  # fmt: skip
     builder, vectors = a.builder, width // LANES
     panels = [builder.mul(panel, INT64(part)) for part in range(vectors)]
@@ -65,10 +75,7 @@ def _emit_tile(
             a.check(builder.add(starts[row], step))
             left = splat(builder, builder.load(builder.gep(source, [step])))
             for total, column in zip(sums[row * vectors :], right, strict=False):
-                builder.store(
-                    call(builder, f"llvm.fmuladd.v{LANES}f32", FLOATS, left, column, builder.load(total)),
-                    total,
-                )
+                builder.store(accumulate(builder, builder.load(total), left, column), total)
 
     unrolled = builder.and_(depth, INT64(-_UNROLLED))
     with cgutils.for_range_slice(builder, INT64(0), unrolled, INT64(_UNROLLED)) as (k, _):
@@ -102,21 +109,31 @@ def _least_covering(builder: Any, count: Any, sizes: Sequence[int], emit: Callab
 @primitive(types.none)
 def _tile(
     m: Any, n: Any, a: Access, rows: Access, steps: Access, depth: Any, b: Access, panel: Any, c: Access,
-    pitch: Any, add: Any,
+    pitch: Any, add: Any, paired: Any,
 ) -> None:  # fmt: skip
     """The smallest tile that covers `m` by `n`, or the largest. All sum in the same order."""
 
-    def of_width(width: int) -> None:
-        operands = a, rows, steps, depth, b, panel, c, pitch, add
-        _least_covering(a.builder, m, _HEIGHTS, lambda height: _emit_tile(height, width, *operands))
+    builder = a.builder
 
-    _least_covering(a.builder, n, _WIDTHS, of_width)
+    def emit(accumulate: Callable[..., Any]) -> None:
+        operands = accumulate, a, rows, steps, depth, b, panel, c, pitch, add
+
+        def of_width(width: int) -> None:
+            _least_covering(builder, m, _HEIGHTS, lambda height: _emit_tile(height, width, *operands))
+
+        _least_covering(builder, n, _WIDTHS, of_width)
+
+    if MULTIPLIES_PAIRS:
+        in_pairs = builder.icmp_signed("!=", paired, INT64(0))
+        choose(builder, in_pairs, lambda: emit(_add_products_of_pairs), lambda: emit(_add_product))
+    else:
+        emit(_add_product)
 
 
 @inline
 def multiply(
     a: Floats, rows: Ints, m: int, steps: Ints, depth: int, b: Floats, panel: int, n: int, c: Floats,
-    pitch: int, add: int,
+    pitch: int, add: int, paired: bool = False,
 ) -> None:  # fmt: skip
     """`c[i, j] (+)= sum(a[rows[i] + steps[k]] * b[k, j])`, with `b` in panels that start `panel` apart.
 
@@ -128,7 +145,6 @@ def multiply(
         while i < m:
             # A very short tile waits on its own sums, so the last two share their rows evenly.
             height = _EVEN_SHARE if TILE_ROWS < m - i <= 2 * _EVEN_SHARE else min(TILE_ROWS, m - i)
-            _tile(
-                height, n - j, a, at(rows, i), steps, depth, columns, panel, at(c, i * pitch + j), pitch, add
-            )
+            sums = at(c, i * pitch + j)
+            _tile(height, n - j, a, at(rows, i), steps, depth, columns, panel, sums, pitch, add, paired)
             i += height

@@ -14,15 +14,16 @@ import amp
 import amp.nn.functional as F
 
 
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 @pytest.mark.parametrize("name", MODELS)
-def test_results_do_not_depend_on_the_thread_count(name):
+def test_results_do_not_depend_on_the_thread_count(name, dtype):
     x, y = batch(name, 0.125)
     results = []
     for threads in (1, 2, 5):
         amp.set_num_threads(threads)
         amp.manual_seed(0)
         model = MODELS[name]()
-        with amp.auto_cast():
+        with amp.auto_cast(dtype=dtype):
             loss = F.cross_entropy(model(x), y)
         loss.backward()
         amp.optim.AdamW(model.parameters()).step()

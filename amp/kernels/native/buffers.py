@@ -17,14 +17,15 @@ from numba.core import cgutils
 from numba.extending import models, register_model
 
 from amp.kernels.native import formats
-from amp.kernels.native.host import IS_X86, LANES
+from amp.kernels.native.host import IS_X86, LANES, MULTIPLIES_PAIRS
 from amp.kernels.native.lanes import FLOAT, FLOATS, INT8, INT32, INT64, Lanes, splat
 
 # Offsets in NumPy's array and dtype structs, which its C API exposes through macros and so cannot move.
 # Reading them here saves a microsecond of Python per array and launch.
 _DATA, _NDIM, _SHAPE, _STRIDES, _DTYPE = (object.__basicsize__ + 8 * word for word in (0, 1, 2, 3, 5))
 _DTYPE_CHAR = object.__basicsize__ + 9
-_FIELDS = ("address", "format", "shift", "header", "status", "first", "end")
+_FIELDS = ("address", "format", "shift", "header", "status", "partner", "first", "end")
+_NO_PARTNER = INT64(-(1 << 63))
 _LOG_SIZES = {formats.FLOAT16.code: 1, formats.BFLOAT16.code: 1, formats.FLOAT32.code: 2}
 _STORED = (formats.FLOAT16, formats.FLOAT32, formats.BFLOAT16, formats.BYTE)
 
@@ -109,7 +110,7 @@ class Access:
             shift = builder.select(
                 builder.icmp_signed("==", fields.format, INT64(code)), INT64(log_size), shift
             )
-        fields.shift = shift
+        fields.shift, fields.partner = shift, _NO_PARTNER
         if numba.config.BOUNDSCHECK:
             self._find_bounds()
         return self
@@ -121,6 +122,26 @@ class Access:
         if not saturates:
             known.fields.status = INT64(0)
         return known
+
+    def paired_with(self, other: Access, is_there: Any) -> Access:
+        """This buffer, knowing how far away `other` lies, which has the same format and strides."""
+        builder, own, theirs = self.builder, self.fields, other.fields
+        own.partner = builder.select(is_there, builder.sub(theirs.address, own.address), _NO_PARTNER)
+        for bound, beyond in (("first", "<"), ("end", ">")) if numba.config.BOUNDSCHECK else ():
+            near, far = getattr(own, bound), getattr(theirs, bound)
+            widens = builder.and_(is_there, builder.icmp_unsigned(beyond, far, near))
+            setattr(own, bound, builder.select(widens, far, near))
+        return self
+
+    def has_partner(self) -> Any:
+        if not MULTIPLIES_PAIRS:
+            return cgutils.false_bit
+        return self.builder.icmp_signed("!=", self.fields.partner, _NO_PARTNER)
+
+    def partner(self) -> Access:
+        other = Access(self.context, self.builder, self.kind, self.value)
+        other.fields.address = self.builder.add(self.fields.address, self.fields.partner)
+        return other
 
     def _find_bounds(self) -> None:
         builder, fields = self.builder, self.fields

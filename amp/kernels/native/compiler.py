@@ -17,8 +17,7 @@ from amp.kernels.native import host
 
 @functools.cache
 def _digest() -> str:
-    """Numba keys its cache on one file. A kernel also depends on its helpers, the host and the bounds
-    checks."""
+    """Numba keys its cache on one file. A kernel also depends on its helpers, the host and bounds checks."""
     settings = (
         host.CPU_NAME,
         sorted(host.FEATURES),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 from llvmlite import ir
@@ -82,7 +83,12 @@ def keep_mantissa(x: Lanes, dropped: Lanes) -> Lanes:
     """Rounded to fewer mantissa bits in fp32's range: bf16 drops 16, TF32 13 and HF32 12."""
     one = dropped.like(1)
     bits = x.bits() + (((x.bits() >> dropped) & 1) + ((one << (dropped - 1)) - 1))
-    return (x != x).select(x, (bits & (dropped.like(-1) << dropped)).as_floats())
+    return (x != x).select(math.nan, (bits & (dropped.like(-1) << dropped)).as_floats())
+
+
+def pair(first: Lanes, second: Lanes) -> Lanes:
+    """Two values on bf16's grid in each lane, the first in its low half."""
+    return ((first.bits() >> 16) | second.bits()).as_floats()
 
 
 def quantise(x: Lanes, peak: Lanes) -> Lanes:

@@ -12,8 +12,12 @@ IS_ARM: bool = TRIPLE.startswith(("aarch64", "arm64"))
 # Without these instructions LLVM calls a runtime helper that Numba does not link, which segfaults.
 CONVERTS_HALF = IS_ARM or {"f16c", "avx"} <= FEATURES
 
+# AVX512-BF16 multiplies two bf16 values in each lane. AMD's cores, which alone have SSE4a, issue it as often
+# as an fp32 multiply-add. By published timings Intel's take four times as long, and are faster without it.
+MULTIPLIES_PAIRS = {"avx512bf16", "avx512f", "avx", "sse4a"} <= FEATURES
+
 # Kernels work on 16 floats at a time on every host, and LLVM splits that into the registers there are.
-# Sums then take the same order everywhere, and two AVX2 registers hide each other's latency.
+# Reductions then take the same order everywhere, and two AVX2 registers hide each other's latency.
 LANES = 16
 
 

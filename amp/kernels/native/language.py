@@ -136,6 +136,22 @@ def present(buffer: Access) -> Any:
     return buffer.builder.icmp_signed("!=", buffer.fields.format, INT64(ord(NOTHING.dtype.char)))
 
 
+@primitive(ANY_BUFFER)
+def in_pairs(buffer: Access, other: Access) -> Any:
+    """The buffer, marked so that packing pairs its values with those of `other`, if that is `present`."""
+    return buffer.paired_with(other, present(other))
+
+
+@primitive(types.boolean)
+def has_partner(buffer: Access) -> Any:
+    return buffer.has_partner()
+
+
+@primitive(ANY_BUFFER)
+def partner(buffer: Access) -> Any:
+    return buffer.partner()
+
+
 @primitive(types.boolean)
 def holds_float32(buffer: Access) -> Any:
     return buffer.holds(formats.FLOAT32)
@@ -252,6 +268,7 @@ def has_nan(x: Lanes) -> Any:
 
 
 full = lanewise(lambda x: x)
+pair = lanewise(formats.pair)
 total = lanewise(lambda x: x.fold(operator.add))
 largest = lanewise(lambda x: x.fold(np.maximum))
 sqrt = lanewise(np.sqrt)
