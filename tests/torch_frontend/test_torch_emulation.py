@@ -43,10 +43,9 @@ def assert_rounded_once(got, exact, dtype):
 @pytest.mark.parametrize("frozen", [None, 0, 1])
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("name", PRODUCTS)
-def test_values_and_gradients_are_rounded_once(name, dtype, frozen):
+def test_values_and_gradients_are_rounded_once(name, dtype, frozen, monkeypatch):
     function, shapes = PRODUCTS[name]
-    if emulation.cpu_multiplies(dtype):
-        pytest.skip("this CPU runs PyTorch's own 16-bit kernels")
+    monkeypatch.setattr(emulation, "cpu_multiplies", lambda dtype: False)
     inputs = [torch.randn(shape).to(dtype).requires_grad_(at != frozen) for at, shape in enumerate(shapes)]
     exact_inputs = [each.detach().double().requires_grad_() for each in inputs]
     with amp.auto_cast(dtype=dtype):
