@@ -117,15 +117,13 @@ def _product_of_others(x: Array, y: Array, dim: Axes) -> Any:
     return np.where(zeros == (x == 0), nonzero.prod(dim, keepdims=True) / nonzero, 0)
 
 
-def _without_gradient(function: Callable[..., Any]) -> Op:
-    def define(call: Call, x: Array, dim: Axes, keepdim: bool) -> Result:
-        single = function in (np.argmax, np.argmin)
-        axis = (dim[0] if len(dim) == 1 else None) if single else dim
-        if axis is None and len(dim) != x.ndim:
-            raise ValueError(f"{function.__name__} takes one axis or all of them, not {dim}")
-        return np.asarray(function(widened(x), axis=axis, keepdims=keepdim)), None
-
-    return Op("compare", lambda call, x, function, **options: define(call, x, **options), view=True)
+@op("compare", view=True)
+def _search(call: Call, x: Array, function: Callable[..., Any], dim: Axes, keepdim: bool) -> Result:
+    single = function in (np.argmax, np.argmin)
+    axis = (dim[0] if len(dim) == 1 else None) if single else dim
+    if axis is None and len(dim) != x.ndim:
+        raise ValueError(f"{function.__name__} takes one axis or all of them, not {dim}")
+    return np.asarray(function(widened(x), axis=axis, keepdims=keepdim)), None
 
 
 def _with_room(x: Any) -> Any:
@@ -158,7 +156,7 @@ sum = _public(Op("sum", lambda call, x, dim, keepdim: _total(call, x, dim, keepd
 mean = _public(Op("mean", lambda call, x, dim, keepdim: _total(call, x, dim, keepdim, _count(x, dim))))
 max, min = _public(_extreme("max")), _public(_extreme("min"))
 argmax, argmin, all, any = (
-    _public(_without_gradient(each), function=each) for each in (np.argmax, np.argmin, np.all, np.any)
+    _public(_search, function=each) for each in (np.argmax, np.argmin, np.all, np.any)
 )
 prod = _public(
     _reduction("prod", lambda x, dim: x.prod(dim, keepdims=True), _product_of_others, integers=True),
