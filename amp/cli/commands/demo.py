@@ -44,7 +44,7 @@ def demo(
     ] = None,
     as_json: options.Json = False,
 ) -> None:
-    """Train a small byte-level GPT on real text in mixed precision, and again in fp32 to compare."""
+    """Train a small GPT on text in 16 bits, and in fp32 to compare."""
     chosen = options.build_policy(policy, device, dtype, level, white, black)
     profile = chosen.profile
     chosen.require_support(profile)

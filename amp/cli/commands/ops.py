@@ -57,7 +57,7 @@ def ops(
     module: Annotated[str | None, typer.Option(help="Decide as inside the module with this path.")] = None,
     as_json: options.Json = False,
 ) -> None:
-    """Show what each op runs in on each device, given 16-bit inputs, and why."""
+    """Show the dtype of each op on each device, for 16-bit inputs."""
 
     def on(name: str | None) -> Policy:
         return options.build_policy(policy, name, dtype, level, white, black)
