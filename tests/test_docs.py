@@ -4,6 +4,9 @@ import ast
 import importlib
 import pathlib
 import re
+import shlex
+import subprocess
+import sys
 
 import pytest
 from helpers import run_python
@@ -23,6 +26,28 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
     assert run_python("\n".join([*examples(page), "print('reached the end')"])).stdout.endswith(
         "reached the end\n"
     )
+
+
+def commands(name):
+    (page,) = (page for page in PAGES if page.name == name)
+    blocks = re.findall(r"^```sh\n(.*?)^```", page.read_text("utf-8"), re.DOTALL | re.MULTILINE)
+    lines = (shlex.split(line, comments=True) for line in "".join(blocks).splitlines())
+    return [words for words in lines if words[0] == "amp"]
+
+
+@pytest.mark.slow
+def test_the_commands_run(tmp_path):
+    """In a reader's order. The other pages' commands need a data set or CANN's files."""
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    for name in ("README.md", "diagnose.md", "policy.md", "distributed.md"):
+        assert commands(name)
+        for words in commands(name):
+            result = subprocess.run(
+                [sys.executable, "-m", *words], cwd=tmp_path, capture_output=True, text=True
+            )
+            finds_harm = words[1] == "diagnose" and "--policy" not in words
+            assert result.returncode == finds_harm, (words, result.stderr)
+            assert "Traceback" not in result.stderr
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -63,19 +63,20 @@ def transformers_name(key):
 
 
 @pytest.mark.download
-def test_hub_weights_give_the_logits_of_transformers_resnet():
+@pytest.mark.parametrize(
+    ("name", "sizes"),
+    [
+        ("ResNet18", {"hidden_sizes": [64, 128, 256, 512], "depths": [2] * 4, "layer_type": "basic"}),
+        ("ResNet50", {}),
+    ],
+)
+def test_hub_weights_give_the_logits_of_transformers_resnet(name, sizes):
     import torch
     from transformers import ResNetConfig, ResNetForImageClassification
 
-    model = MODELS["ResNet18"](1000).eval()
-    assert load_pretrained(model, "timm/resnet18.a1_in1k") == "loaded timm/resnet18.a1_in1k"
-    sizes = {
-        "hidden_sizes": [64, 128, 256, 512],
-        "depths": [2] * 4,
-        "layer_type": "basic",
-        "num_labels": 1000,
-    }
-    peer = ResNetForImageClassification(ResNetConfig(**sizes)).eval()
+    model, weights = MODELS[name](1000).eval(), f"timm/{name.lower()}.a1_in1k"
+    assert load_pretrained(model, weights) == f"loaded {weights}"
+    peer = ResNetForImageClassification(ResNetConfig(num_labels=1000, **sizes)).eval()
     peer.load_state_dict(
         {transformers_name(key): torch.tensor(each) for key, each in model.state_dict().items()}
     )
