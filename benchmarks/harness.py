@@ -19,6 +19,9 @@ _TURN_SECONDS, _SLOW_SECONDS, _SLOW_ROUNDS = 0.1, 0.6, 2
 _SETTLE_SECONDS = 0.03
 # OpenBLAS's threads spin for about this long after their last call.
 _BLAS_SETTLE_SECONDS = 0.2
+# A turn from which a hypervisor took more than this share is taken again. A parallel op waits for its slowest
+# thread, so such a turn can be several times slower.
+MOST_STOLEN, _ATTEMPTS = 0.03, 6
 
 
 class Timing(NamedTuple):
@@ -26,6 +29,12 @@ class Timing(NamedTuple):
     spread: float  # the interquartile range of the turns' medians, over the median
     speed: float  # the median over rounds of the first contender's time over this one's
     first_result: float | None  # of the first call, before anything has trained
+    stolen: float  # the median share of a turn that went to other virtual machines
+
+
+class Turn(NamedTuple):
+    stolen: float
+    seconds: float
 
 
 def cpu_name() -> str:
@@ -52,13 +61,29 @@ def use_threads(threads: int) -> None:
         os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:threads])
 
 
-def _turn(function: Callable[[], Any]) -> float:
+def _stolen_seconds() -> float:
+    """For each CPU, since boot. Only Linux tells."""
+    stat = Path("/proc/stat")
+    ticks = int(stat.read_text().split()[8]) if stat.exists() else 0
+    return ticks and ticks / os.sysconf("SC_CLK_TCK") / (os.cpu_count() or 1)
+
+
+def _attempt(function: Callable[[], Any]) -> Turn:
     seconds: list[float] = []
+    stolen = _stolen_seconds()
     while sum(seconds) < _TURN_SECONDS or (len(seconds) < 2 and seconds[0] < _SLOW_SECONDS):
         start = time.perf_counter()
         function()
         seconds.append(time.perf_counter() - start)
-    return statistics.median(seconds)
+    return Turn((_stolen_seconds() - stolen) / sum(seconds), statistics.median(seconds))
+
+
+def _turn(function: Callable[[], Any]) -> Turn:
+    """The least disturbed attempt, whatever its time."""
+    attempts = [_attempt(function)]
+    while attempts[-1].stolen > MOST_STOLEN and len(attempts) < _ATTEMPTS:
+        attempts.append(_attempt(function))
+    return min(attempts, key=lambda attempt: attempt.stolen)
 
 
 def _serve(module: str, pipe: Connection) -> None:
@@ -105,17 +130,20 @@ class Arena:
             label: self._ask(label, module, (case, settings)) for label, (module, settings) in entries.items()
         }
         check(first)
-        turns: dict[str, list[float]] = {label: [] for label in entries}
+        turns: dict[str, list[Turn]] = {label: [] for label in entries}
         for number in range(rounds):
             for label in list(entries)[:: -1 if number % 2 else 1]:
-                if number < _SLOW_ROUNDS or min(turns[label]) < _SLOW_SECONDS:
+                if number < _SLOW_ROUNDS or min(turn.seconds for turn in turns[label]) < _SLOW_SECONDS:
                     turns[label].append(self._ask(label, entries[label][0], None))
         baseline = next(iter(turns.values()))
-        return {label: _summary(seconds, baseline, first[label]) for label, seconds in turns.items()}
+        return {label: _summary(own, baseline, first[label]) for label, own in turns.items()}
 
 
-def _summary(seconds: list[float], baseline: list[float], first_result: float | None) -> Timing:
+def _summary(turns: list[Turn], baseline: list[Turn], first_result: float | None) -> Timing:
     """Ratios within a round, so that drift in the machine's speed cancels."""
-    low, median, high = statistics.quantiles(seconds, n=4, method="inclusive")
-    speed = statistics.median(theirs / ours for theirs, ours in zip(baseline, seconds, strict=False))
-    return Timing(1000 * median, (high - low) / median, speed, first_result)
+    low, median, high = statistics.quantiles([turn.seconds for turn in turns], n=4, method="inclusive")
+    speed = statistics.median(
+        theirs.seconds / ours.seconds for theirs, ours in zip(baseline, turns, strict=False)
+    )
+    stolen = statistics.median(turn.stolen for turn in turns)
+    return Timing(1000 * median, (high - low) / median, speed, first_result, stolen)

@@ -16,7 +16,7 @@ from typing import Any
 
 import chart
 import workloads
-from harness import Arena, Entry, cpu_name, use_threads
+from harness import MOST_STOLEN, Arena, Entry, cpu_name, use_threads
 
 from amp.policy import builtin_profiles
 
@@ -113,8 +113,11 @@ def main() -> None:
             timings = arena.race(case, present, options.rounds, check)
             report[section][title] = {label: each._asdict() for label, each in timings.items()}
             print(f"\n{section}: {title}")
-            for label, (ms, spread, speed, _) in timings.items():
-                print(f"  {label:18}{ms:11.3f} ms  ±{spread / 2:5.1%}  speed {speed:6.3f}", flush=True)
+            for label, (ms, spread, speed, _, stolen) in timings.items():
+                caveat = f"  ({stolen:.0%} stolen by the host)" * (stolen > MOST_STOLEN)
+                print(
+                    f"  {label:18}{ms:11.3f} ms  ±{spread / 2:5.1%}  speed {speed:6.3f}{caveat}", flush=True
+                )
     for label in ("amp fp16", "amp bf16") if "steps" in report else ():
         speeds = [race[label]["speed"] for race in report["steps"].values() if label in race]
         print(f"{label}: geometric mean speed {statistics.geometric_mean(speeds or [1]):.2f}")
