@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import argparse
+import functools
 import json
+import multiprocessing
 import os
 import statistics
 import subprocess
@@ -11,6 +13,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 
 import workloads
 
@@ -22,13 +25,16 @@ CONTENDERS = {
     "amp fp16, mpi": ("amp", "mpi"),
     "DDP fp32, gloo": ("torch", "gloo"),
 }
-WARM_UP, STEPS = 3, 12
+ROUNDS, STEPS = 15, 3
 
 
-def amp_step(share: float) -> Callable[[], None]:
+@functools.cache
+def amp_step(share: float, parallel: bool) -> Callable[[], None]:
     from amp_models import MODELS
 
-    model, (x, y) = amp.DataParallel(MODELS["cnn"]()), workloads.batch("cnn", share)
+    model, (x, y) = MODELS["cnn"](), workloads.batch("cnn", share)
+    if parallel:
+        model = amp.DataParallel(model)
     optimizer, scaler = amp.optim.AdamW(model.parameters()), amp.GradScaler(init_loss_scaling=1024)
 
     def step() -> None:
@@ -42,12 +48,13 @@ def amp_step(share: float) -> Callable[[], None]:
     return step
 
 
-def torch_step(share: float) -> Callable[[], None]:
+@functools.cache
+def torch_step(share: float, parallel: bool) -> Callable[[], None]:
     import torch
     from torch_models import MODELS
 
     model, (x, y) = MODELS["cnn"](), map(torch.from_numpy, workloads.batch("cnn", share))
-    if dist.get_world_size() > 1:
+    if parallel:
         model = torch.nn.parallel.DistributedDataParallel(model)
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
 
@@ -59,27 +66,42 @@ def torch_step(share: float) -> Callable[[], None]:
     return step
 
 
+def turn(library: str, share: float, parallel: bool) -> float:
+    step, seconds = (amp_step if library == "amp" else torch_step)(share, parallel), []
+    for _ in range(STEPS):
+        start = time.perf_counter()
+        step()
+        seconds.append(time.perf_counter() - start)
+    return statistics.median(seconds)
+
+
 def work(library: str) -> None:
-    """Print the job's images per second: with a whole batch on each rank, then with one batch split."""
-    ranks, speeds = dist.init_parallel_env().world_size, []
-    for share in dict.fromkeys([1, 1 / ranks]):
-        step, seconds = (amp_step if library == "amp" else torch_step)(share), []
-        for _ in range(WARM_UP + STEPS):
-            start = time.perf_counter()
-            step()
-            seconds.append(time.perf_counter() - start)
-        slowest = dist.all_reduce(statistics.median(seconds[WARM_UP:]), "max")
-        speeds.append(ranks * len(workloads.batch("cnn", share)[1]) / slowest)
-    print(json.dumps(speeds))
+    """Both ranks and one alone take turns in one job, so that drift in the machine's speed cancels."""
+    ranks, images = dist.init_parallel_env().world_size, len(workloads.batch("cnn", 1)[1])
+    rounds = []
+    # A rank's scaler waits for the other ranks, so the lone run needs a process outside the group.
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as outside:
+        for _ in range(1 + ROUNDS):
+            split, whole = (dist.all_reduce(turn(library, share, True), "max") for share in (1 / ranks, 1))
+            if dist.get_rank() == 0:
+                alone = outside.submit(turn, library, 1, False).result()
+                rounds.append((images / alone, ranks * images / whole, ranks * alone / whole, alone / split))
+            else:
+                time.sleep(STEPS * whole)  # waiting in MPI's barrier would spin, and slow the lone run
+            dist.barrier()
+    if rounds:
+        names = "one_rank_images_per_s", "two_ranks_images_per_s", "speedup", "speedup_on_one_split_batch"
+        medians = map(statistics.median, zip(*rounds[1:], strict=True))  # the first round warms up
+        print(json.dumps(dict(zip(names, medians, strict=True))))
 
 
-def measure(library: str, backend: str, ranks: int) -> list[float]:
+def measure(library: str, backend: str) -> dict[str, float]:
     with tempfile.TemporaryDirectory() as logs:
-        flags = f"--nproc_per_node={ranks}", f"--backend={backend}", f"--log_dir={logs}"
+        flags = "--nproc_per_node=2", f"--backend={backend}", f"--log_dir={logs}"
         command = [sys.executable, "-m", "amp", "launch", *flags, __file__, "--worker", library]
         environment = {**os.environ, "OMP_NUM_THREADS": "1"}
         output = subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=True).stdout
-    return list(json.loads(output.splitlines()[-1]))
+    return dict(json.loads(output.splitlines()[-1]))
 
 
 def main() -> None:
@@ -89,15 +111,7 @@ def main() -> None:
     options = parser.parse_args()
     if options.worker:
         return work(options.worker)
-    results = {}
-    for name, contender in CONTENDERS.items():
-        (one,), (whole, split) = measure(*contender, 1), measure(*contender, 2)
-        results[name] = {
-            "one_rank_images_per_s": one,
-            "two_ranks_images_per_s": whole,
-            "speedup": whole / one,
-            "speedup_on_one_split_batch": split / one,
-        }
+    results = {name: measure(*contender) for name, contender in CONTENDERS.items()}
     if options.json:
         print(json.dumps(results, indent=2))
         return
