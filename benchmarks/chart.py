@@ -5,7 +5,12 @@ from __future__ import annotations
 from typing import Any
 
 _ROW, _LABELS, _PANEL, _TOP = 22, 150, 220, 58
-_NAMES = {"torch fp16": "torch autocast fp16", "torch bf16": "torch autocast bf16"}
+_NAMES = {
+    "torch+amp fp16": "amp on torch fp16",
+    "torch+amp bf16": "amp on torch bf16",
+    "torch fp16": "torch autocast fp16",
+    "torch bf16": "torch autocast bf16",
+}
 
 
 def draw(steps: dict[str, dict[str, Any]]) -> str:
@@ -31,7 +36,7 @@ def draw(steps: dict[str, dict[str, Any]]) -> str:
         )
         for panel, race in enumerate(races):
             x, speed = _LABELS + panel * _PANEL, race[label]["speed"]
-            colour = "#1f6feb" if label.startswith("amp") else "#9aa4af"
+            colour = "#1f6feb" if "amp" in label else "#9aa4af"
             parts.append(
                 f'<rect x="{x}" y="{y}" width="{speed * unit:.1f}" height="{_ROW - 5}" fill="{colour}"/>'
             )

@@ -22,9 +22,35 @@ import workloads
 import amp
 
 REPEATS = 5
+PRETRAINED = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def pretrained(dtype: str, tokens: int, scale: float) -> dict[str, Callable[[], Any]]:
+    """With every default, on rows of 128 tokens of the licence."""
+    import torch
+    import transformers
+
+    transformers.logging.disable_progress_bar()
+    text = (Path(__file__).parents[1] / "LICENSE").read_text("utf-8")
+    ids = transformers.AutoTokenizer.from_pretrained(PRETRAINED)(" ".join(text.split())).input_ids
+    batch = torch.tensor(ids[: tokens if scale else 8]).reshape(-1, min(128, tokens) if scale else 8)
+    model = transformers.AutoModelForCausalLM.from_pretrained(PRETRAINED, dtype=torch.float32)
+
+    def loss_fn(model: Any, batch: Any) -> Any:
+        return model(batch, labels=batch).loss
+
+    def step() -> None:
+        loss_fn(model, batch).backward()
+        model.zero_grad()
+
+    policy = amp.Policy("gpu", dtype)
+    return {"step": step, "diagnose": lambda: amp.diagnose(model, loss_fn, [batch], policy=policy)}
 
 
 def contenders(frontend: str, name: str, scale: float = 1) -> dict[str, Callable[[], Any]]:
+    if name not in workloads.NAMES:
+        dtype, tokens = name.split()
+        return pretrained(dtype, int(tokens), scale)
     batch: Any = workloads.batch(name, scale)
     if frontend == "torch":
         import torch
@@ -45,14 +71,14 @@ def contenders(frontend: str, name: str, scale: float = 1) -> dict[str, Callable
         loss_fn(model, batch).backward()
         model.zero_grad()
 
-    return {"step": step, "diagnose": lambda: amp.diagnose(model, loss_fn, [batch], loss_scale=1024)}
+    return {"step": step, "diagnose": lambda: amp.diagnose(model, loss_fn, [batch])}
 
 
 def seconds(frontend: str, name: str) -> dict[str, float]:
     """The best of a few interleaved runs, after one that compiles."""
     runs = contenders(frontend, name)
     times: dict[str, list[float]] = {key: [] for key in runs}
-    for _ in range(REPEATS + 1):
+    for _ in range((REPEATS if name in workloads.NAMES else 2) + 1):
         for key, run in runs.items():
             start = time.perf_counter()
             run()
@@ -93,13 +119,18 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--json", action="store_true", help="print the figures as JSON")
     parser.add_argument("--no-memory", action="store_true", help="measure only time")
+    parser.add_argument(
+        "--pretrained", type=int, metavar="TOKENS", help=f"measure {PRETRAINED}, on up to 128 or a multiple"
+    )
     parser.add_argument("--peak-of", nargs=3, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.peak_of:
         return _print_peak(*arguments.peak_of)
     rows = []
-    for frontend in ("numpy", "torch") if importlib.util.find_spec("torch") else ("numpy",):
-        for name in workloads.NAMES:
+    frontends = ("numpy", "torch") if importlib.util.find_spec("torch") else ("numpy",)
+    names = [f"{dtype} {arguments.pretrained}" for dtype in ("float16", "bfloat16")]
+    for frontend in ("torch",) if arguments.pretrained else frontends:
+        for name in names if arguments.pretrained else workloads.NAMES:
             times = seconds(frontend, name)
             row: dict[str, Any] = {"frontend": frontend, "workload": name}
             row |= {f"{key}_ms": 1000 * value for key, value in times.items()}

@@ -15,7 +15,8 @@ from typing import Any, NamedTuple
 
 # A contender is a module with `prepare(case, **settings)`, which returns the function to time.
 Entry = tuple[str, dict[str, Any]]
-_TURN_SECONDS, _SLOW_SECONDS, _SLOW_ROUNDS = 0.1, 0.6, 2
+_TURN_SECONDS, _SLOW_SECONDS, _SLOW_ROUNDS = 0.1, 2.5, 2
+_REPEATED_SECONDS = 0.3  # a shorter call is made twice in a turn, since the first finds the caches cold
 _SETTLE_SECONDS = 0.03
 # OpenBLAS's threads spin for about this long after their last call.
 _BLAS_SETTLE_SECONDS = 0.2
@@ -71,7 +72,7 @@ def _stolen_seconds() -> float:
 def _attempt(function: Callable[[], Any]) -> Turn:
     seconds: list[float] = []
     stolen = _stolen_seconds()
-    while sum(seconds) < _TURN_SECONDS or (len(seconds) < 2 and seconds[0] < _SLOW_SECONDS):
+    while sum(seconds) < _TURN_SECONDS or (len(seconds) < 2 and seconds[0] < _REPEATED_SECONDS):
         start = time.perf_counter()
         function()
         seconds.append(time.perf_counter() - start)

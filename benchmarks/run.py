@@ -1,6 +1,7 @@
 """Speed of amp's kernels and training steps against NumPy, PyTorch and JAX, where they are installed.
 
-python benchmarks/run.py [kernels] [steps] [profiles] [scaling] [--json FILE] [--chart FILE.svg]
+python benchmarks/run.py [models] [compiled] [kernels] [steps] [profiles] [scaling]
+                         [--json FILE] [--chart FILE.svg]
 """
 
 from __future__ import annotations
@@ -9,8 +10,10 @@ import argparse
 import importlib.metadata
 import importlib.util
 import json
+import re
 import statistics
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,11 +24,34 @@ from harness import MOST_STOLEN, Arena, Entry, cpu_name, use_threads
 from amp.policy import builtin_profiles
 
 LOW = {"fp16": "float16", "bf16": "bfloat16"}
+# How far a 16-bit loss may be from fp32's. Fifty untrained layers of batch norm magnify rounding.
+_ROUNDING = {"resnet": 2e-2}
 Race = tuple[str, str, dict[str, Entry]]  # a title, the case, and the contenders with the baseline first
 
 
 def entry(library: str, **settings: Any) -> Entry:
     return f"contenders.with_{library}", settings
+
+
+def models() -> Iterator[Race]:
+    entries = {"torch fp32": entry("torch")}
+    entries |= {
+        f"torch+amp {short}": entry("torch", dtype=dtype, caster="amp") for short, dtype in LOW.items()
+    }
+    entries["torch bf16"] = entry("torch", dtype="bfloat16")
+    entries["torch compiled fp32"] = entry("torch", compiled=True)
+    return (
+        (name, name, entries) for name in workloads.REAL_NAMES if importlib.util.find_spec("transformers")
+    )
+
+
+def compiled() -> Iterator[Race]:
+    entries = {"torch compiled bf16": entry("torch", dtype="bfloat16", compiled=True)}
+    entries["torch+amp compiled bf16"] = entry("torch", dtype="bfloat16", caster="amp", compiled=True)
+    entries["torch+amp bf16"] = entry("torch", dtype="bfloat16", caster="amp")
+    return (
+        (name, name, entries) for name in workloads.REAL_NAMES if importlib.util.find_spec("transformers")
+    )
 
 
 def kernels() -> Iterator[Race]:
@@ -57,6 +83,9 @@ def steps() -> Iterator[Race]:
         for name in ("amp", "torch")
         for short, dtype in LOW.items()
     }
+    entries |= {
+        f"torch+amp {short}": entry("torch", dtype=dtype, caster="amp") for short, dtype in LOW.items()
+    }
     entries["jax bf16"] = entry("jax", dtype="bfloat16")
     return ((name, name, entries) for name in workloads.NAMES)
 
@@ -74,15 +103,27 @@ def scaling() -> Iterator[Race]:
         yield from ((f"{name} {short}", name, entries) for name in workloads.NAMES)
 
 
-def require_same_loss(losses: dict[str, float]) -> None:
+def require_same_loss(case: str, losses: dict[str, float]) -> None:
     baseline = next(iter(losses.values()))
     for label, loss in losses.items():
-        if not abs(loss / baseline - 1) <= (1e-4 if "fp32" in label else 2e-3):
+        if "dropout" in case and "compiled" in label:  # Inductor draws masks of its own
+            continue
+        if not abs(loss / baseline - 1) <= (1e-4 if "fp32" in label else _ROUNDING.get(case, 2e-3)):
             raise SystemExit(f"the contenders disagree on the loss from the same weights: {losses}")
 
 
+def print_means(section: str, races: dict[str, Any]) -> None:
+    """The two forms of `bert` count as one workload."""
+    for label in next(iter(races.values()), ()):
+        by_workload: dict[str, list[float]] = {}
+        for title, race in races.items():
+            by_workload.setdefault(title.split()[0], []).append(race[label]["speed"])
+        mean = statistics.geometric_mean(map(statistics.geometric_mean, by_workload.values()))
+        print(f"{section}, {label}: geometric mean speed {mean:.2f}")
+
+
 def main() -> None:
-    sections = {each.__name__: each for each in (kernels, steps, profiles, scaling)}
+    sections = {each.__name__: each for each in (models, compiled, kernels, steps, profiles, scaling)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("sections", nargs="*", default=list(sections), help="which to run; all by default")
     parser.add_argument("--threads", type=int, default=2)
@@ -107,20 +148,23 @@ def main() -> None:
             present = {
                 label: each
                 for label, each in entries.items()
-                if label.split()[0] in installed and label not in options.skip
+                if re.split("[ +]", label)[0] in installed and label not in options.skip
             }
-            check = require_same_loss if section in ("steps", "profiles") else lambda _: None
+            check = (
+                partial(require_same_loss, case)
+                if section in ("models", "compiled", "steps", "profiles")
+                else lambda _: None
+            )
             timings = arena.race(case, present, options.rounds, check)
             report[section][title] = {label: each._asdict() for label, each in timings.items()}
             print(f"\n{section}: {title}")
             for label, (ms, spread, speed, _, stolen) in timings.items():
-                caveat = f"  ({stolen:.0%} stolen by the host)" * (stolen > MOST_STOLEN)
+                caveat = f"  ({stolen:.0%} stolen by the host)" if stolen > MOST_STOLEN else ""
                 print(
-                    f"  {label:18}{ms:11.3f} ms  ±{spread / 2:5.1%}  speed {speed:6.3f}{caveat}", flush=True
+                    f"  {label:24}{ms:11.3f} ms  ±{spread / 2:5.1%}  speed {speed:6.3f}{caveat}", flush=True
                 )
-    for label in ("amp fp16", "amp bf16") if "steps" in report else ():
-        speeds = [race[label]["speed"] for race in report["steps"].values() if label in race]
-        print(f"{label}: geometric mean speed {statistics.geometric_mean(speeds or [1]):.2f}")
+    for section in report.keys() & {"models", "compiled", "steps"}:
+        print_means(section, report[section])
     if options.json:
         options.json.write_text(json.dumps(report, indent=2))
     if options.chart and "steps" in report:

@@ -1,96 +1,59 @@
-"""The PyTorch front end against PyTorch's fp32 and its CPU autocast: step time, saved bytes, cost per op.
+"""The PyTorch front end against `torch.autocast`: bytes saved for backward, peak resident size, cost per op.
 
-python benchmarks/torch_frontend.py [--json] [--skip-autocast]
+python benchmarks/torch_frontend.py [memory] [ops] [--json]
 """
 
 from __future__ import annotations
 
 import argparse
 import json
-import statistics
-import time
+import multiprocessing
+import re
 import timeit
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
-from functools import partial
+from contextlib import AbstractContextManager
+from pathlib import Path
 from typing import Any
 
 import torch
 import torch.nn.functional as F
+import workloads
+from contenders.with_torch import forward_pass, prepare
 from torch.overrides import TorchFunctionMode
-from torch_models import MODELS
-from workloads import batch
 
 import amp
 
 Context = Callable[[], AbstractContextManager[Any]]
-DTYPES = {"float16": torch.float16, "bfloat16": torch.bfloat16}
-ROUNDS = 15
 
 
-class Run:
-    """One step is forward, cross-entropy, backward, unscale and fused AdamW."""
+def saved_bytes(name: str, caster: str) -> int:
+    """Of the distinct buffers on the tape, leaving out the parameters, which exist anyway."""
+    (model, loss_of), storages = forward_pass(name, "bfloat16", caster), {}
 
-    def __init__(self, name: str, context: Context, scaler: Any) -> None:
-        torch.manual_seed(0)
-        self.model = MODELS[name]()
-        self.optimizer = torch.optim.AdamW(self.model.parameters(), lr=1e-4, fused=True)
-        self.x, self.y = map(torch.from_numpy, batch(name))
-        self.context, self.scaler = context, scaler
+    def note(tensor: torch.Tensor) -> torch.Tensor:
+        storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
+        return tensor.detach()
 
-    def loss(self) -> torch.Tensor:
-        with self.context():
-            return F.cross_entropy(self.model(self.x), self.y)
-
-    def step_ms(self) -> float:
-        start = time.perf_counter()
-        self.scaler.scale(self.loss()).backward()
-        self.scaler.step(self.optimizer)
-        self.scaler.update()
-        self.optimizer.zero_grad()
-        return (time.perf_counter() - start) * 1e3
-
-    def saved_bytes(self) -> int:
-        """Of the distinct buffers on the tape, leaving out the parameters, which exist anyway."""
-        storages = {}
-
-        def note(tensor: torch.Tensor) -> torch.Tensor:
-            storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
-            return tensor.detach()
-
-        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-            self.loss()
-        weights = {parameter.untyped_storage().data_ptr() for parameter in self.model.parameters()}
-        return sum(storage.nbytes() for address, storage in storages.items() if address not in weights)
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        loss_of()
+    weights = {parameter.untyped_storage().data_ptr() for parameter in model.parameters()}
+    return sum(storage.nbytes() for address, storage in storages.items() if address not in weights)
 
 
-def measure_workload(name: str, time_autocast: bool) -> list[dict[str, Any]]:
-    runs = {"fp32": Run(name, nullcontext, torch.amp.GradScaler("cpu", enabled=False))}
-    for dtype in DTYPES:
-        runs[dtype] = Run(name, partial(amp.auto_cast, dtype=dtype), amp.GradScaler(init_scale=1024.0))
-    # Interleaved, so that drift in the machine's speed reaches all alike. The first rounds warm up.
-    rounds = [{key: run.step_ms() for key, run in runs.items()} for _ in range(ROUNDS + 3)][3:]
-    ms = {key: statistics.median(each[key] for each in rounds) for key in runs}
-    rows = []
-    for dtype, native in DTYPES.items():
-        peer = Run(name, partial(torch.autocast, "cpu", native), torch.amp.GradScaler("cpu", 1024.0))
-        peer_bytes = peer.saved_bytes()
-        peer_ms = min(peer.step_ms() for _ in range(2)) if time_autocast else None
-        rows.append(
-            {
-                "workload": name,
-                "dtype": dtype,
-                "amp_ms": ms[dtype],
-                "fp32_ms": ms["fp32"],
-                "autocast_ms": peer_ms,
-                "time_over_fp32": ms[dtype] / ms["fp32"],
-                "speedup_over_autocast": peer_ms and peer_ms / ms[dtype],
-                "saved_bytes": runs[dtype].saved_bytes(),
-                "autocast_saved_bytes": peer_bytes,
-                "skipped_steps": runs[dtype].scaler.skipped_steps,
-            }
-        )
-    return rows
+def _resident(field: str) -> int:
+    return 1024 * int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+
+
+def measure_memory(name: str, caster: str) -> dict[str, int]:
+    """In a fresh process, over two steps, since the optimizer's state exists only in the second (Linux)."""
+    step = prepare(name, dtype="bfloat16", caster=caster)
+    with amp.auto_cast(caster == "amp"):  # loads Numba and LLVM, once for the process
+        before = _resident("VmRSS")
+        F.linear(torch.ones(1), torch.ones(1, 1))
+    libraries = _resident("VmRSS") - before
+    step()
+    step()
+    return {"peak": _resident("VmHWM"), "libraries": libraries, "saved": saved_bytes(name, caster)}
 
 
 class Forwarding(TorchFunctionMode):
@@ -113,7 +76,7 @@ def measure_overheads(context: Context = amp.auto_cast) -> dict[str, float]:
         torch.ones(4),
     )
     attend = F.scaled_dot_product_attention
-    cases = {  # under auto_cast, and what plain PyTorch runs for the same dtypes (fp32 for an emulated op)
+    cases = {  # under auto_cast, and what plain PyTorch runs for the same dtypes (fp32 for a product)
         "passed through (relu)": (lambda: torch.relu(x),) * 2,
         "passed through (add)": (lambda: x + x,) * 2,
         "passed through (cat)": (lambda: torch.cat([half, half], dim=1),) * 2,
@@ -121,21 +84,22 @@ def measure_overheads(context: Context = amp.auto_cast) -> dict[str, float]:
         "passed through (masked_fill)": (lambda: half.masked_fill(mask, -1e4),) * 2,
         "passed through (embedding)": (lambda: F.embedding(tokens, weight),) * 2,
         "passed through (layer_norm)": (lambda: F.layer_norm(x, (4,), bias, bias),) * 2,
-        "passed through (batch_norm, eval)": (lambda: F.batch_norm(half, mean, variance, bias, bias),) * 2,
+        "primitive (batch_norm, eval)": (lambda: F.batch_norm(half, mean, variance, bias, bias),) * 2,
         "cast (exp)": (lambda: torch.exp(half), lambda: torch.exp(half.float())),
         "cast (stack)": (lambda: torch.stack([half, x]), lambda: torch.stack([half.float(), x])),
-        "emulated (linear)": (lambda: F.linear(x, weight, bias),) * 2,
-        "emulated (conv2d)": (lambda: F.conv2d(image, kernel),) * 2,
-        "emulated (attention)": (lambda: attend(heads, heads, heads), lambda: attend(*[wide_heads] * 3)),
-        "emulated (masked attention)": (
+        "primitive (linear)": (lambda: F.linear(x, weight, bias),) * 2,
+        "primitive (conv2d)": (lambda: F.conv2d(image, kernel),) * 2,
+        "primitive (attention)": (lambda: attend(heads, heads, heads), lambda: attend(*[wide_heads] * 3)),
+        "primitive (masked attention)": (
             lambda: attend(heads, heads, heads, attn_mask=mask),
             lambda: attend(*[wide_heads] * 3, attn_mask=mask),
         ),
-        "emulated (layer_norm)": (
+        "primitive (layer_norm)": (
             lambda: F.layer_norm(half, (4,), bias, bias),
             lambda: F.layer_norm(x, (4,), bias, bias),
         ),
-        "guarded (batch_norm, training)": (lambda: F.batch_norm(half, mean, variance, bias, bias, True),) * 2,
+        "primitive (batch_norm, training)": (lambda: F.batch_norm(half, mean, variance, bias, bias, True),)
+        * 2,
     }
 
     def microseconds(function: Callable[[], object]) -> float:
@@ -153,26 +117,31 @@ def measure_overheads(context: Context = amp.auto_cast) -> dict[str, float]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument(
-        "--skip-autocast", action="store_true", help="do not time PyTorch's slow CPU autocast"
+        "sections", nargs="*", default=["memory", "ops"], help="which to run; both by default"
     )
-    options = parser.parse_args()
-    rows = [row for name in MODELS for row in measure_workload(name, not options.skip_autocast)]
-    added, floor = measure_overheads(), measure_overheads(Forwarding)
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    options, report = parser.parse_args(), {}
+    if set(options.sections) - {"memory", "ops"}:
+        parser.error("the sections are memory and ops")
+    with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as processes:
+        for name in (*workloads.REAL_NAMES, *workloads.NAMES) if "memory" in options.sections else ():
+            processes.apply(measure_memory, (name, "amp"))  # fills the kernel cache
+            report[name] = {
+                caster: processes.apply(measure_memory, (name, caster)) for caster in ("amp", "torch")
+            }
+    added, floor = (
+        measure_overheads(each) if "ops" in options.sections else {} for each in (amp.auto_cast, Forwarding)
+    )
     if options.json:
-        costs = {"added_us": added, "empty_mode_us": floor}
-        print(json.dumps({"threads": torch.get_num_threads(), "steps": rows, **costs}, indent=2))
+        print(json.dumps({"memory": report, "added_us": added, "empty_mode_us": floor}, indent=2))
         return
-    print("workload  dtype      amp ms  fp32 ms  / fp32  autocast / amp  saved MB  autocast's")
-    for row in rows:
-        speedup = f"{row['speedup_over_autocast']:.1f}" if row["autocast_ms"] else "-"
-        print(
-            f"{row['workload']:9} {row['dtype']:9} {row['amp_ms']:7.1f} {row['fp32_ms']:8.1f} "
-            f"{row['time_over_fp32']:7.2f} {speedup:>15} {row['saved_bytes'] / 1e6:9.2f} "
-            f"{row['autocast_saved_bytes'] / 1e6:11.2f}"
+    for name, runs in report.items():
+        cells = (
+            f"{key} {runs['amp'][key] / 1e6:.1f} / {runs['torch'][key] / 1e6:.1f}" for key in runs["amp"]
         )
+        print(f"{name}, in MB under amp / autocast: {', '.join(cells)}")
     for label, cost in added.items():
         print(f"added per op, {label}: {cost:.1f} µs (an empty function mode: {floor[label]:.1f})")
 

@@ -1,4 +1,4 @@
-"""The sizes and the seeded batches of the three workloads, for every contender."""
+"""The sizes and the seeded batches of the workloads, for every contender."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 NAMES = ("mlp", "cnn", "gpt")
+REAL_NAMES = ("llama", "bert", "bert dropout", "resnet")  # of real_models.py
 VOCABULARY, WIDTH, HEADS, CONTEXT = 256, 256, 4, 128
 # So small that hundreds of steps on one batch do not drive the gradients into the subnormals.
 LEARNING_RATE = 1e-5

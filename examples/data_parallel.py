@@ -11,12 +11,14 @@ import amp.distributed as dist
 import amp.nn.functional as F
 from amp import nn
 
-STEPS, BAD_STEP = 40, 10
+STEPS = 40
+BAD_STEP = 10
 
 
 def main() -> None:
     dist.init_parallel_env()
-    rank, last_rank = dist.get_rank(), dist.get_world_size() - 1
+    rank = dist.get_rank()
+    last_rank = dist.get_world_size() - 1
     amp.manual_seed(0)
     model = amp.DataParallel(nn.Sequential(nn.Linear(16, 64), nn.GELU(), nn.Linear(64, 4)))
     optimizer = amp.optim.AdamW(model.parameters(), lr=1e-2)

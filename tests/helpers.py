@@ -35,7 +35,8 @@ def assert_same_bits(actual, expected):
 
 
 def run_python(code, *, check=True, timeout=240, **environment):
-    env = {**os.environ, "PYTHONPATH": os.path.dirname(__file__), **environment}
+    here = os.path.dirname(__file__)
+    env = {**os.environ, "PYTHONPATH": os.pathsep.join([here, os.path.dirname(here)]), **environment}
     result = subprocess.run(
         [sys.executable, "-c", code], env=env, capture_output=True, text=True, timeout=timeout
     )

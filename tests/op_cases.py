@@ -156,6 +156,11 @@ case("adaptive_avg_pool2d", lambda m, F, x: F.adaptive_avg_pool2d(x, (4, None)),
 case("adaptive_max_pool2d", lambda m, F, x: F.adaptive_max_pool2d(x, (2, 3)), IMAGE)
 case("adaptive_max_pool2d", lambda m, F, x: F.adaptive_max_pool2d(x, 1), randn(1, 2, 19, 18))
 case("interpolate", lambda m, F, x: F.interpolate(x, scale_factor=1.7), IMAGE)
+# Factors that round down to a kept or a doubled length, along one axis or both.
+case("interpolate", lambda m, F, x: F.interpolate(x, scale_factor=1.1, mode="linear"), IMAGE[0])
+for factors in [(1.1, 1.1), (2.1, 2.1), (1.1, 2.1), (0.6, 1.1)]:
+    for mode in ("nearest", "bilinear"):
+        case("interpolate", lambda m, F, x, f=factors, mode=mode: F.interpolate(x, None, f, mode), IMAGE)
 case("interpolate", lambda m, F, x: F.interpolate(x, (13, 4), mode="bilinear"), IMAGE)
 case("interpolate", lambda m, F, x: F.interpolate(x, 11, mode="linear", align_corners=True), IMAGE[0])
 

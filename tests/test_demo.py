@@ -33,6 +33,13 @@ def test_a_short_run_learns_and_obeys_the_lists(capsys, tmp_path):
     }
 
 
+def test_a_short_run_under_a_recipe_says_that_it_is_emulated(capsys):
+    options = "--recipe", "mxfp8", "--keep-16bit", "*@head"
+    report = json.loads(run(capsys, "--steps", 20, "--json", *options)[1])
+    assert (report["recipe"], report["emulated"], report["held_out_loss"] < 3.5) == ("mxfp8", True, True)
+    assert (report["op_counts"]["mxfp8"], report["op_counts"]["float16"]["linear"]) == ({"linear": 8}, 1)
+
+
 def test_a_text_reads_the_same_however_it_was_saved(capsys, tmp_path):
     text, losses = "Größe is German for size.\n" * 20, set()
     for encoding, newline in [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n")]:
@@ -49,6 +56,9 @@ def test_a_text_reads_the_same_however_it_was_saved(capsys, tmp_path):
     [
         (["--device", "xpu4"], "did you mean 'xpu"),
         (["--dtype", "float15"], "did you mean 'float16'"),
+        (["--recipe", "mxfp9"], "did you mean 'mxfp8'"),
+        (["--recipe", "mxfp8", "--device", "gpu-hopper"], "gpu-hopper lacks the recipe mxfp8"),
+        (["--keep-16bit", "*@head"], "add --recipe"),
         (["--level", "O3"], "O2"),
         (["--black", "geluu"], "did you mean 'gelu'"),
         (["--black", "gelu", "--white", "gelu"], "both"),
@@ -78,3 +88,9 @@ def test_the_default_run_beats_a_bigram_table_and_tracks_fp32(capsys, options):
     report = json.loads(run(capsys, "--json", *options)[1])
     assert report["held_out_loss"] < 2.0
     assert report["held_out_loss"] == pytest.approx(report["fp32"]["held_out_loss"], rel=0.02)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("recipe", ["fp8-delayed", "mxfp8", "hif8"])
+def test_an_8_bit_recipe_tracks_fp32(capsys, recipe):
+    assert abs(json.loads(run(capsys, "--json", "--recipe", recipe)[1])["loss_gap"]) < 0.02

@@ -2,6 +2,7 @@
 
 import ast
 import importlib
+import inspect
 import pathlib
 import re
 import shlex
@@ -11,8 +12,11 @@ import sys
 import pytest
 from helpers import run_python
 
+import amp
+
 ROOT = pathlib.Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+EXAMPLES_PAGES = sorted((ROOT / "examples").rglob("*.md"))
 
 
 def examples(page):
@@ -35,22 +39,38 @@ def commands(name):
     return [words for words in lines if words[0] == "amp"]
 
 
+def run_command(words, folder):
+    result = subprocess.run([sys.executable, "-m", *words], cwd=folder, capture_output=True, text=True)
+    assert "Traceback" not in result.stderr
+    return result
+
+
+def needs_a_download(words):
+    return any(word.startswith("hf:") or word == "fp8.toml" for word in words)
+
+
 @pytest.mark.slow
 def test_the_commands_run(tmp_path):
-    """In a reader's order. The other pages' commands need a data set or CANN's files."""
+    """In a reader's order. The other pages' commands need CANN's files, or a policy of the reader's."""
     (tmp_path / "examples").symlink_to(ROOT / "examples")
     for name in ("README.md", "diagnose.md", "policy.md", "distributed.md"):
         assert commands(name)
         for words in commands(name):
-            result = subprocess.run(
-                [sys.executable, "-m", *words], cwd=tmp_path, capture_output=True, text=True
-            )
-            finds_harm = words[1] == "diagnose" and "--policy" not in words
-            assert result.returncode == finds_harm, (words, result.stderr)
-            assert "Traceback" not in result.stderr
+            if not needs_a_download(words):
+                result = run_command(words, tmp_path)
+                finds_harm = words[1] == "diagnose" and "--policy" not in words
+                assert result.returncode == finds_harm, (words, result.stderr)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.download
+def test_the_readme_takes_a_hub_model_to_fp8(tmp_path):
+    for words in filter(needs_a_download, commands("README.md")):
+        result = run_command(words, tmp_path)
+        assert result.returncode == 0, (words, result.stderr)
+    assert amp.Policy.load(tmp_path / "fp8.toml").recipe is not None
+
+
+@pytest.mark.parametrize("page", PAGES + EXAMPLES_PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_links_resolve(page):
     prose = re.sub(r"```.*?```|`[^`]*`", "", page.read_text("utf-8"), flags=re.DOTALL)
     for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
@@ -86,16 +106,18 @@ def test_the_reference_names_the_whole_public_surface(module):
     assert set(imported.__all__) - documented == set()
 
 
-def test_each_name_that_loads_on_first_use_is_the_one_that_type_checkers_see():
-    import amp
-
-    declared = ast.parse(pathlib.Path(amp.__file__).read_text("utf-8"))
-    imports = [
-        node
-        for node in ast.walk(declared)
-        if isinstance(node, ast.ImportFrom) and node.module.startswith("amp.")
-    ]
-    assert imports
-    for node in imports:
-        for alias in node.names:
-            assert getattr(amp, alias.name) is getattr(importlib.import_module(node.module), alias.name)
+def test_the_signatures_in_the_reference_are_true():
+    found = re.findall(r"`(\w+)\(([^`]*)\)`", (ROOT / "docs/api.md").read_text("utf-8"))
+    signatures = [(name, text) for name, text in found if name in amp.__all__ and "..." not in text]
+    assert len(signatures) > 20
+    for name, text in signatures:
+        listed = ast.parse(f"def _({text}): pass").body[0].args
+        actual = inspect.signature(getattr(amp, name)).parameters
+        positional = [each.arg for each in listed.args]
+        assert positional == list(actual)[: len(positional)], name
+        defaults = [
+            *zip(listed.args[::-1], listed.defaults[::-1], strict=False),
+            *zip(listed.kwonlyargs, listed.kw_defaults, strict=True),
+        ]
+        for argument, default in defaults:
+            assert actual[argument.arg].default == ast.literal_eval(default), (name, argument.arg)

@@ -299,3 +299,11 @@ def test_a_flat_sequential_is_recomputed_in_runs_of_layers():
     assert report.after.activations < 0.5 * report.before.activations
     for actual, expected in zip(history(copy.deepcopy(model)), history(build()), strict=True):
         assert_same_bits(actual, expected)
+
+
+def test_arrays_in_reference_cycles_do_not_pile_up():
+    pool = BufferPool()
+    for _ in range(64):  # pages that are never touched take no memory
+        cycle = [pool.lend((1 << 26,), np.dtype(np.uint8), None, 1 << 26)]
+        cycle.append(cycle)
+    assert pool.peak <= 1 << 30

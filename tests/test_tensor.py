@@ -77,10 +77,10 @@ def test_an_unsupported_numpy_call_raises_and_never_detaches(call):
         call(amp.tensor(X, requires_grad=True))
 
 
-def test_plain_arrays_give_plain_arrays_under_the_policy():
+def test_plain_arrays_give_an_array_in_16_bits_and_a_plain_one_in_fp32():
     with amp.auto_cast(dtype="bfloat16", device="gpu"):
         product, total = amp.matmul(X, X.T), amp.sum(X.astype(BF16))
-    assert (type(product), product.dtype, type(total), total.dtype) == (np.ndarray, BF16, np.ndarray, FP32)
+    assert (type(product), product.dtype, type(total), total.dtype) == (amp.Array, BF16, np.ndarray, FP32)
 
 
 def test_scalars_neither_promote_nor_get_rounded():

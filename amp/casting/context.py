@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
+import functools
 import os
+import sys
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from typing import Any, NamedTuple, TypeVar
 
-from amp.frontends.protocol import Undo, attach_all, available
+from amp.frontends.paths import running
+from amp.frontends.protocol import attach_all, available
 from amp.policy import Policy, active, devices, status
 from amp.policy.active import Region
+from amp.support.blocks import Undos, undos_of, watched_exit
 from amp.support.dtypes import FLOAT16, as_float_dtype
 from amp.support.files import PathLike
-from amp.support.messages import warn
+from amp.support.foreign import PADDLE_WAY_OUT, refuse_paddle
+from amp.support.messages import warn, warn_once
 from amp.support.resumable import wrap
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -22,7 +28,7 @@ class _Entry(NamedTuple):
     owner: auto_cast
     region: Region
     outer: Region | None
-    detach: Undo
+    undos: Undos
     frontends: int  # how many were attached
 
 
@@ -30,12 +36,32 @@ class _Entry(NamedTuple):
 _entries: ContextVar[tuple[_Entry, ...]] = ContextVar("amp_entries", default=())
 
 
+def _leave(region: Region) -> None:
+    entries = list(_entries.get())
+    place = next((index for index, entry in enumerate(entries) if entry.region is region), None)
+    if place is None:
+        return
+    outer = entries.pop(place).outer
+    if place < len(entries):  # out of order: the next block now returns to where this one would have
+        entries[place] = entries[place]._replace(outer=outer)
+    else:
+        active.current.set(outer)
+    _entries.set(tuple(entries))
+
+
+def is_being_traced() -> bool:
+    """By `torch.compile`, which cannot follow context variables."""
+    torch = sys.modules.get("torch")
+    return torch is not None and torch.compiler.is_dynamo_compiling()
+
+
 class auto_cast:
     """Run ops in the precision that the policy chooses, as a `with` block or a decorator.
 
-    `policy`, a `Policy` or the path of a policy file, stands in for the lists, level, dtype and
-    `use_promote`. `model` is the module that scoped entries' paths start from. A nested context
-    inherits only the device and `model`.
+    `policy`, a `Policy` or the path of a policy file, stands in for the lists, level, dtype,
+    `use_promote` and recipe. `model` is the module that scoped entries' paths start from. `recipe`
+    quantises the linear layers that `keep_16bit` does not name. A nested context inherits only the
+    device and `model`.
     """
 
     def __init__(
@@ -50,7 +76,10 @@ class auto_cast:
         device: PathLike | None = None,
         policy: Policy | PathLike | None = None,
         model: Any = None,
+        recipe: PathLike | None = None,
+        keep_16bit: Iterable[str] | None = None,
     ) -> None:
+        refuse_paddle(enable, model)
         if isinstance(enable, str) or callable(enable):
             raise TypeError(
                 f"enable must be True or False, not {enable!r}; write auto_cast(device=...) to name a "
@@ -61,7 +90,8 @@ class auto_cast:
         if not enable:
             as_float_dtype(dtype)  # any float will do while casting is off
             dtype = FLOAT16
-        settings = Policy(None, dtype, level, custom_white_list, custom_black_list, use_promote)
+        lists = custom_white_list, custom_black_list
+        settings = Policy(None, dtype, level, *lists, use_promote, recipe=recipe, keep_16bit=keep_16bit)
         self.policy = settings if policy is None else _given_policy(policy, settings)
         self.enable = bool(enable)
         self.model = model
@@ -69,6 +99,17 @@ class auto_cast:
         if self.enable and self.device is not None:
             self.policy.require_support(devices.get_profile(self.device))
         self._matched: set[str] = set()
+        self._ran_recipe = False
+        self._saw_op = False  # in any entry: a decorated generator enters once for each item
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        if is_being_traced():
+            from amp.casting.compiled import DeferredBlock
+
+            return DeferredBlock(cls, args, kwargs)
+        return super().__new__(cls)
+
+    functools.update_wrapper(__new__, __init__, assigned=())  # for `help` and `inspect.signature`
 
     def _open(self, outer: Region | None) -> Region:
         profile = outer.profile if self.device is None and outer is not None else None
@@ -79,54 +120,93 @@ class auto_cast:
             self.policy.require_support(profile)
         region = Region(self.policy if casts else None, profile, self.model, matched=self._matched)
         if outer is not None:
+            outer.saw_op = True  # the inner block answers for itself
             region.status = outer.status
             if self.model is None:
                 region.model, region.paths = outer.model, outer.paths
         return region
 
     def __enter__(self) -> auto_cast:
+        undos = undos_of(self)
         outer = active.current.get()
         region = self._open(outer)
-        with active.resumed(region):  # a front end attaches for the region that is current
-            entry = _Entry(self, region, outer, attach_all(), len(available()))
-        _entries.set((*_entries.get(), entry))
-        active.current.set(region)
+        try:
+            undos.append(functools.partial(_leave, region))
+            _entries.set((*_entries.get(), _Entry(self, region, outer, undos, len(available()))))
+            active.current.set(region)
+            undos.assign(running, running.get())  # a module that is interrupted may not get to leave
+            attach_all(undos)
+        except BaseException:
+            undos.run()
+            raise
         if region.policy is not None:
             status.latest.set(region.status)
         return self
 
+    @watched_exit
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
-        entries = list(_entries.get())
-        mine = [index for index, entry in enumerate(entries) if entry.owner is self]
+        mine = [entry for entry in _entries.get() if entry.owner is self]
         if not mine:
             return  # a generator that was paused inside the block is being closed from another context
-        entry = entries.pop(mine[-1])
-        if mine[-1] < len(entries):  # out of order: the next block now returns to where this one would have
-            entries[mine[-1]] = entries[mine[-1]]._replace(outer=entry.outer)
-        else:
-            active.current.set(entry.outer)
-        _entries.set(tuple(entries))
-        entry.detach()
+        entry = mine[-1]
+        entry.undos.run()
+        self._saw_op = self._saw_op or not entry.region.is_idle
+        self._ran_recipe = self._ran_recipe or entry.region.ran_recipe
+        if entry.outer is not None and entry.region.ran_recipe:
+            entry.outer.ran_recipe = True
+        if (imposed := active.imposed_region()) is not None:  # whose entries the block's ops matched
+            imposed.matched |= entry.region.matched
         if error_type is None and entry.region.policy is not None and len(mine) == 1:
             self._warn_of_unmatched_entries()
             if len(available()) > entry.frontends:
                 warn("torch was first imported inside auto_cast, so its ops were not cast; import it earlier")
+            elif not self._saw_op:
+                _warn_of_idle_block()
+            elif not (self._ran_recipe or entry.region.is_idle):
+                _warn_of_idle_recipe(entry.region.policy)
 
     def _warn_of_unmatched_entries(self) -> None:
         for entry in sorted(self.policy.scoped_entries - self._matched):
             warn(
                 f"the list entry {entry!r} matched no op. Paths are those of named_modules(), "
-                "relative to model= or else to the outermost module called"
+                "relative to model= or else to the outermost module called, or the key paths of the nest "
+                "given to amp.asarray"
             )
 
     def __call__(self, function: Function) -> Function:
-        return wrap(function, self)
+        return wrap(function, self, self._entrance)
+
+    def _entrance(self) -> AbstractContextManager[Any]:
+        """Dynamo enters only a context that was made in the code which it traces."""
+        if is_being_traced():
+            from amp.casting.compiled import DeferredBlock
+
+            return DeferredBlock(self, (), {})
+        return self
+
+
+def _warn_of_idle_block() -> None:
+    message = (
+        "amp saw no op in this auto_cast block, so nothing was cast. Python cannot intercept plain NumPy "
+        "arrays: wrap the weights once, before the block, with `params = amp.asarray(params)`"
+    )
+    warn_once(
+        f"{message}. If the block holds Paddle code: {PADDLE_WAY_OUT}" if "paddle" in sys.modules else message
+    )
+
+
+def _warn_of_idle_recipe(policy: Policy) -> None:
+    if policy.recipe is not None and not (policy.keep_16bit or policy.custom_black_list):
+        warn_once(
+            f"nothing in this block was quantised by {policy.recipe}. A recipe is for linear layers whose "
+            "shapes the hardware takes; Policy.explain(op, shapes=...) gives the reason for an op"
+        )
 
 
 def _given_policy(policy: Policy | PathLike, settings: Policy) -> Policy:
     if settings != Policy():
         raise ValueError(
-            "policy= already holds the lists, level, dtype and use_promote; pass those alone, "
+            "policy= already holds the lists, level, dtype, use_promote and recipe; pass those alone, "
             "or change the policy with dataclasses.replace"
         )
     return as_policy(policy)

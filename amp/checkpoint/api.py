@@ -8,11 +8,12 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
-from amp.checkpoint import encoding
-from amp.checkpoint.fit import is_model, require_fit
-from amp.frontends.protocol import available, find_frontend
+from amp.checkpoint import amax_histories, encoding, masters
+from amp.checkpoint.fit import is_model, require_fit, with_ties_filled
+from amp.frontends.protocol import available, find_frontend, stored_array
+from amp.scaling.ledger import parameters_of
 from amp.support.files import PathLike
-from amp.support.nests import leaves, map_leaves
+from amp.support.nests import children, dotted, leaves, map_leaves
 
 _RANDOM = "amp.random_state"
 
@@ -36,16 +37,39 @@ def _require_path(path: object, example: str) -> None:
         raise TypeError(f"expected a path, not {type(path).__name__}; write {example}")
 
 
+def _state_of(value: Any) -> Any:
+    if not _is_stateful(value):
+        return value
+    if is_model(value):
+        _refuse_shards(value.parameters(), "save")
+        return masters.exact_state(value)
+    return value.state_dict()
+
+
+def _refuse_shards(nest: Any, verb: str) -> None:
+    for value in leaves(nest):
+        if (frontend := find_frontend(value)) is not None and frontend.is_sharded(value):
+            raise TypeError(
+                f"amp.{verb} works on one file, and each rank holds only a part of this state. Use "
+                f"torch.distributed.checkpoint.{verb}, which takes the scaler too"
+            )
+
+
 def save(state: Any, path: PathLike) -> None:
     """Write a nest of arrays, numbers, models, optimizers and scalers to a safetensors file, atomically.
 
     A dict that holds an object with a `state_dict()` is a training checkpoint, and gets the random state too.
     """
     _require_path(path, "save({'model': model}, 'run.safetensors')")
-    plain = map_leaves(lambda leaf: leaf.state_dict() if _is_stateful(leaf) else leaf, state)
+    plain = map_leaves(_state_of, state)
+    _refuse_shards(plain, "save")
+    version = 1  # the oldest that holds it
     if isinstance(state, Mapping) and _holds_stateful(state):
         plain[_RANDOM] = {frontend.name: frontend.random_state() for frontend in available()}
-    encoding.write(plain, path)
+        if histories := amax_histories.gather(state):
+            plain[amax_histories.KEY] = histories
+            version = 2
+    encoding.write(plain, path, version)
 
 
 def load(path: PathLike, into: Any = None) -> Any:
@@ -57,32 +81,41 @@ def load(path: PathLike, into: Any = None) -> Any:
     _require_path(path, "load('run.safetensors', into={'model': model})")
     if into is not None and not _holds_stateful(into):
         raise TypeError("into= holds nothing with a load_state_dict(); pass a model or a dict of objects")
+    for target in filter(_is_stateful, leaves(into)):
+        _refuse_shards(target.parameters() if is_model(target) else parameters_of(target), "load")
     saved = encoding.read(path)
     random = saved.pop(_RANDOM, {}) if isinstance(saved, dict) else {}
+    histories = saved.pop(amax_histories.KEY, {}) if isinstance(saved, dict) else {}
     if into is not None:
         with _blaming(path, "into="):
-            parts = list(_parts(into, saved, ""))
+            amax_histories.require_fit(into, histories)
+            pairs = masters.pair_with_weights(saved)
+            parts = [_made_ready(part, pairs) for part in _parts(into, saved, "")]
         _restore(path, parts, random)
+        if random:  # a training checkpoint
+            amax_histories.restore(into, histories)
     return saved
-
-
-def _children(nest: Any) -> Mapping[Any, Any]:
-    if isinstance(nest, list | tuple):
-        return dict(enumerate(nest))
-    return nest if isinstance(nest, Mapping) else {}
 
 
 def _parts(into: Any, saved: Any, name: str) -> Iterator[_Part]:
     """Each object with a state in the nest `into`, with its part of `saved`."""
     if _is_stateful(into):
-        yield _Part(name or type(into).__name__, into, _as_tensors_of(into, saved))
+        yield _Part(name or type(into).__name__, into, saved)
         return
-    held = _children(saved)
-    for key, item in _children(into).items():
+    held = children(saved)
+    for key, item in children(into).items():
         if _holds_stateful(item):
             if key not in held:
                 raise ValueError(f"it holds no {key!r}, only {list(held)[:8]}")
-            yield from _parts(item, held[key], f"{name}.{key}" if name else str(key))
+            yield from _parts(item, held[key], dotted(name, key))
+
+
+def _made_ready(part: _Part, pairs: Mapping[int, Any]) -> _Part:
+    if is_model(part.target):
+        state = masters.with_masters(part.target, with_ties_filled(part.target, part.state), pairs)
+    else:
+        state = masters.in_table_layout(part.state)
+    return part._replace(state=_as_tensors_of(part.target, state))
 
 
 def _as_tensors_of(target: Any, state: Any) -> Any:
@@ -93,7 +126,8 @@ def _as_tensors_of(target: Any, state: Any) -> Any:
         source = find_frontend(leaf)
         if frontend is None or source is None or source is frontend:
             return leaf
-        return frontend.from_numpy(source.to_numpy(leaf))
+        has_no_fp8 = frontend.name == "numpy"
+        return frontend.from_numpy(stored_array(leaf, "an entry") if has_no_fp8 else source.to_numpy(leaf))
 
     return map_leaves(convert, state)
 

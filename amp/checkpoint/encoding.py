@@ -7,19 +7,30 @@ import json
 import math
 import os
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 from amp.frontends.protocol import available, find_frontend
-from amp.support.dtypes import Array
+from amp.support.dtypes import NDArray
 from amp.support.files import PathLike, replacing
 
-FORMAT_VERSION = 1
-_VERSION, _TREE, _CHECKSUM = "amp.format_version", "amp.tree", "amp.sha256"
+FORMAT_VERSION = 2  # which added the histories of delayed scaling
+_VERSION = "amp.format_version"
+_TREE = "amp.tree"
+_CHECKSUM = "amp.sha256"
+_FP8 = {
+    "F8_E4M3": ml_dtypes.float8_e4m3fn,
+    "F8_E5M2": ml_dtypes.float8_e5m2,
+    "F8_E8M0": ml_dtypes.float8_e8m0fnu,
+    "F8_E4M3FNUZ": ml_dtypes.float8_e4m3fnuz,
+    "F8_E5M2FNUZ": ml_dtypes.float8_e5m2fnuz,
+}
 
 
-def _encode(value: Any, path: str, arrays: dict[str, Array]) -> Any:
+def _encode(value: Any, path: str, arrays: dict[str, NDArray]) -> Any:
     """JSON in which every container is tagged, so that tuples and integer keys come back as they were."""
     if isinstance(value, np.generic):
         value = value.item()
@@ -49,7 +60,7 @@ def _encode(value: Any, path: str, arrays: dict[str, Array]) -> Any:
     return {"array": path} if frontend.name == "numpy" else {"array": path, "frontend": frontend.name}
 
 
-def _decode(node: Any, arrays: Mapping[str, Array]) -> Any:
+def _decode(node: Any, arrays: Mapping[str, NDArray]) -> Any:
     if not isinstance(node, dict):
         return node
     if "array" in node:
@@ -64,7 +75,7 @@ def _decode(node: Any, arrays: Mapping[str, Array]) -> Any:
     return [_decode(item, arrays) for item in node["list"]]
 
 
-def _checksum(tree: str, arrays: Mapping[str, Array]) -> str:
+def _checksum(tree: str, arrays: Mapping[str, NDArray]) -> str:
     digest = hashlib.sha256(tree.encode())
     for name, array in sorted(arrays.items()):
         digest.update(json.dumps([name, array.dtype.name, array.shape]).encode())
@@ -72,18 +83,39 @@ def _checksum(tree: str, arrays: Mapping[str, Array]) -> str:
     return digest.hexdigest()
 
 
-def write(state: Any, path: PathLike) -> None:
+def write(state: Any, path: PathLike, version: int = 1) -> None:
     from safetensors import SafetensorError
     from safetensors.numpy import save_file
 
-    arrays: dict[str, Array] = {}
+    arrays: dict[str, NDArray] = {}
     tree = json.dumps(_encode(state, "", arrays))
-    metadata = {_VERSION: str(FORMAT_VERSION), _TREE: tree, _CHECKSUM: _checksum(tree, arrays)}
+    metadata = {_VERSION: str(version), _TREE: tree, _CHECKSUM: _checksum(tree, arrays)}
     with replacing(path) as scratch:
         try:
             save_file(arrays, scratch, metadata)
         except SafetensorError as error:
             raise OSError(f"cannot write {os.fspath(path)}: {error}") from None
+
+
+def _arrays(file: Any, name: str) -> dict[str, NDArray]:
+    """The library's NumPy reader lacks fp8, so those tensors come from its reader of plain bytes."""
+    from safetensors import deserialize
+
+    stored = {key: file.get_slice(key).get_dtype() for key in file.keys()}  # noqa: SIM118
+    for key, dtype in stored.items():
+        if dtype.partition("_")[0] in ("F4", "F6"):
+            raise ValueError(f"checkpoint {name} packs {key!r} as {dtype}, which NumPy lacks; save it wider")
+    raw = {}
+    if not _FP8.keys().isdisjoint(stored.values()):
+        raw = dict(deserialize(Path(name).read_bytes()))  # type: ignore[no-untyped-call]
+    arrays = {}
+    for key, dtype in stored.items():
+        entry = raw.pop(key, {})
+        if dtype in _FP8:
+            arrays[key] = np.frombuffer(entry["data"], _FP8[dtype]).reshape(entry["shape"])
+        else:
+            arrays[key] = file.get_tensor(key)
+    return arrays
 
 
 def read(path: PathLike) -> Any:
@@ -96,7 +128,7 @@ def read(path: PathLike) -> Any:
     try:
         with safe_open(name, "numpy") as file:
             metadata = file.metadata() or {}
-            arrays = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
+            arrays = _arrays(file, name)
     except (SafetensorError, TypeError, AttributeError) as error:
         raise ValueError(
             f"checkpoint {name} is truncated, damaged or not a safetensors file ({error}); "
@@ -111,7 +143,8 @@ def read(path: PathLike) -> Any:
             f"({FORMAT_VERSION}); upgrade amp"
         )
     try:
-        if version == str(FORMAT_VERSION) and metadata[_CHECKSUM] == _checksum(metadata[_TREE], arrays):
+        is_known = version in map(str, range(1, FORMAT_VERSION + 1))
+        if is_known and metadata[_CHECKSUM] == _checksum(metadata[_TREE], arrays):
             return _decode(json.loads(metadata[_TREE]), arrays)
     except (KeyError, TypeError, ValueError, RecursionError):
         pass

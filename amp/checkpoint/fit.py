@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+from amp.frontends.masters import require_ties_kept
+from amp.frontends.protocol import find_frontend, same_values
 from amp.scaling.ledger import parameters_of
 
 _MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer", "square_avg", "sum")
@@ -14,11 +16,33 @@ def is_model(target: Any) -> bool:
     return hasattr(target, "named_parameters")
 
 
+def names_by_parameter(model: Any) -> list[list[str]]:
+    """A tied weight has several."""
+    frontend = find_frontend(model)
+    names: dict[int, list[str]] = {}
+    for name, parameter in () if frontend is None else frontend.named_parameters(model):
+        names.setdefault(id(parameter), []).append(name)
+    return list(names.values())
+
+
+def with_ties_filled(model: Any, state: Any) -> Any:
+    """safetensors and transformers store a tied weight under only one of its names."""
+    if not isinstance(state, Mapping):
+        return state
+    filled = dict(state)
+    for names in names_by_parameter(model):
+        if stored := [name for name in names if name in state]:
+            filled.update({name: state[stored[0]] for name in names if name not in state})
+    return filled
+
+
 def require_fit(target: Any, state: Any) -> None:
     if not isinstance(state, Mapping):
         raise ValueError(f"expected a state dict, and found {type(state).__name__}")
     if is_model(target):
         _require_model_fit(target.state_dict(), state)
+        if (frontend := find_frontend(target)) is not None:
+            require_ties_kept(frontend.named_parameters(target), state, same_values)
     elif hasattr(target, "param_groups"):
         _require_optimizer_fit(target, state)
 
@@ -30,7 +54,8 @@ def _require_shape(key: str, expected: Any, found: Any) -> None:
 
 
 def _require_model_fit(own: Mapping[str, Any], state: Mapping[str, Any]) -> None:
-    missing, extra = [key for key in own if key not in state], [key for key in state if key not in own]
+    missing = [key for key in own if key not in state]
+    extra = [key for key in state if key not in own]
     if nested := [key for key in extra if isinstance(state[key], Mapping)]:
         raise ValueError(
             f"the file holds the parts {nested[:8]}; name one, as in into={{{nested[0]!r}: ...}}"

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
 
@@ -20,32 +22,63 @@ White = Annotated[
 Black = Annotated[
     list[str] | None, typer.Option("--black", help="Keep in fp32: op or op@module. Repeat, or use commas.")
 ]
+Recipe = Annotated[
+    str | None,
+    typer.Option("--recipe", help="Quantise linear layers: a recipe from `amp devices`, or a file."),
+]
+Keep16Bit = Annotated[
+    list[str] | None,
+    typer.Option("--keep-16bit", help="Leave out of the recipe: op or op@module. Repeat, or use commas."),
+]
 PolicyFile = Annotated[
     Path | None, typer.Option("--policy", help="A policy file, which the other options override.")
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 
 
-def _entries(given: list[str] | None) -> list[str]:
+def _entries(given: Sequence[str] | None) -> list[str]:
     return [entry for option in given or () for entry in option.split(",") if entry.strip()]
 
 
-def build_policy(
-    file: Path | None,
-    device: str | None,
-    dtype: str | None,
-    level: str | None,
-    white: list[str] | None,
-    black: list[str] | None,
-) -> Policy:
-    """The file's policy, or the default one, with the options on top."""
-    base = Policy() if file is None else Policy.load(file)
-    added = Policy(custom_white_list=_entries(white), custom_black_list=_entries(black))
-    return Policy(
-        base.device if device is None else device,
-        base.dtype if dtype is None else dtype,
-        base.level if level is None else level,
-        (base.custom_white_list - added.custom_black_list) | added.custom_white_list,
-        (base.custom_black_list - added.custom_white_list) | added.custom_black_list,
-        base.use_promote,
-    )
+@dataclass(frozen=True)
+class PolicyOptions:
+    """What was given on the command line, apart from the device."""
+
+    file: Path | None = None
+    dtype: str | None = None
+    level: str | None = None
+    white: Sequence[str] | None = None
+    black: Sequence[str] | None = None
+    recipe: str | None = None
+    keep_16bit: Sequence[str] | None = None
+
+    @property
+    def are_given(self) -> bool:
+        return any(vars(self).values())
+
+    def on(self, device: str | None) -> Policy:
+        """The file's policy, or the default one, with the options on top."""
+        base = Policy() if self.file is None else Policy.load(self.file)
+        added = Policy(
+            custom_white_list=_entries(self.white),
+            custom_black_list=_entries(self.black),
+            keep_16bit=_entries(self.keep_16bit),
+        )
+        white = added.custom_white_list
+        black = added.custom_black_list
+        kept = added.keep_16bit
+        policy = Policy(
+            device=base.device if device is None else device,
+            dtype=base.dtype if self.dtype is None else self.dtype,
+            level=base.level if self.level is None else self.level,
+            custom_white_list=(base.custom_white_list - black) | white,
+            custom_black_list=(base.custom_black_list - white - kept) | black,
+            use_promote=base.use_promote,
+            recipe=base.recipe if self.recipe is None else self.recipe,
+            keep_16bit=(base.keep_16bit - black) | kept,
+        )
+        if kept and policy.recipe is None:
+            raise ValueError("--keep-16bit leaves layers out of a recipe, and there is none; add --recipe")
+        if self.recipe is not None and policy.level == "O0":
+            raise ValueError("O0 casts nothing, so --recipe would do nothing; use another --level")
+        return policy

@@ -1,8 +1,9 @@
-"""`FILE.py:FUNCTION`, the argument from which `diagnose` and `tune` get a model, a loss and batches."""
+"""`FILE.py:FUNCTION` or `hf:NAME`, from which `diagnose` and `tune` get a model, a loss and batches."""
 
 from __future__ import annotations
 
 import ast
+import functools
 import sys
 import traceback
 import types
@@ -12,18 +13,40 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+import webencodings
 
+from amp.cli import hub
 from amp.cli.terminal import progress
+from amp.policy import Policy, devices
 from amp.support.files import MEGABYTE
 from amp.support.messages import unknown
 
 Target = Annotated[
     str,
     typer.Argument(
-        metavar="FILE.py:FUNCTION", help="A function that returns (model, loss_fn, batches). The file is run."
+        metavar="FILE.py:FUNCTION|hf:NAME",
+        help="A function that returns (model, loss_fn, batches), where the model is a module or a nest of "
+        "NumPy weights. The file is run. Or a Hugging Face model, by its hub name or its folder.",
     ),
 ]
-Tolerance = Annotated[float, typer.Option(help="The largest acceptable relative gradient error.")]
+Tolerance = Annotated[
+    float | None,
+    typer.Option(
+        help="The largest acceptable relative error of the gradients, or else of the loss or the outputs. "
+        "The default depends on the dtype, and on how sensitive the model is in fp32."
+    ),
+]
+Inference = Annotated[
+    bool, typer.Option("--inference", help="Judge the function's outputs, with no loss and no gradients.")
+]
+Text = Annotated[
+    list[str] | None,
+    typer.Option("--text", help="For hf: a sample, or a file with one on each line. Repeat for more."),
+]
+Images = Annotated[Path | None, typer.Option("--images", help="For hf: a folder of images to classify.")]
+RemoteCode = Annotated[
+    bool, typer.Option("--trust-remote-code", help="For hf: run the Python code that comes with the model.")
+]
 Html = Annotated[Path | None, typer.Option("--html", help="Also write the report as one HTML page.")]
 
 _LARGEST_SOURCE = 16 * MEGABYTE
@@ -47,9 +70,10 @@ def _parse(path: Path) -> ast.Module:
         raise FileNotFoundError(f"there is no file {path}; check the path")
     if path.stat().st_size > _LARGEST_SOURCE:
         raise ValueError(f"{path} is over the limit of {_LARGEST_SOURCE // MEGABYTE} MB for a Python file")
-    raw = path.read_bytes()  # Python itself reads a UTF-8 BOM, CRLF and a coding line
+    raw = path.read_bytes()
     try:
-        return ast.parse(raw.decode("utf-16") if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else raw, str(path))
+        text, encoding = webencodings.decode(raw, "utf-8", errors="surrogateescape")
+        return ast.parse(raw if encoding.name == "utf-8" else text, str(path))  # bytes may have a coding line
     except (SyntaxError, UnicodeError) as error:
         raise ValueError(f"{path} is not valid Python: {error}") from None
 
@@ -74,32 +98,59 @@ def _load(path: Path, name: str) -> tuple[Any, Any, Any]:
     return model, loss_fn, batches
 
 
+def token_multiple(policy: Policy) -> int:
+    """What the number of tokens must be a multiple of, for the policy's recipe to take a layer."""
+    return 1 if policy.quantisation is None else policy.quantisation.multiples.tokens
+
+
 @contextmanager
-def loaded(target: str) -> Iterator[tuple[Any, Any, Any, Callable[[str, int, int], None]]]:
+def chosen(policy: Policy, *, has_settings: bool) -> Iterator[Policy | None]:
+    """The policy; or None, on its device, if the options name nothing else and the model's dtype may rule."""
+    if has_settings:
+        yield policy
+        return
+    before = devices.chosen_device()
+    devices.set_device(policy.device or before)
+    try:
+        yield None
+    finally:
+        devices.set_device(before)
+
+
+@contextmanager
+def loaded(
+    target: str, request: hub.Request
+) -> Iterator[tuple[Any, Any, Any, Callable[[str, int, int], None]]]:
     """The model, loss function and batches, and a progress bar's callback.
 
     What the user's code prints goes to standard error, and what it raises is reported with its line."""
     file, _, name = target.rpartition(":")
-    if not file or not name.isidentifier():
-        raise ValueError(f"expected FILE.py:FUNCTION, as in model.py:build, not {target!r}")
-    path, arguments = Path(file).expanduser(), sys.argv
+    path = Path(file).expanduser()
+    arguments = sys.argv
+    if target.startswith(hub.PREFIX):
+        load = functools.partial(hub.load, target.removeprefix(hub.PREFIX), request)
+    elif not file or not name.isidentifier():
+        raise ValueError(f"expected FILE.py:FUNCTION, as in model.py:build, or hf:NAME, not {target!r}")
+    elif request.texts or request.images or request.trust_remote_code:
+        raise ValueError("--text, --images and --trust-remote-code are for hf:NAME; a script has its batches")
+    else:
+        load = functools.partial(_load, path, name)
     sys.argv = [str(path)]  # a script that parses its own options must not see ours
     try:
         with redirect_stdout(sys.stderr):
-            subject = _load(path, name)
+            subject = load()
             with progress() as bars:
                 task = bars.add_task("starting", total=None)
-                yield (
-                    *subject,
-                    lambda what, done, total: bars.update(
-                        task, description=what, completed=done, total=total
-                    ),
-                )
+
+                def advance(activity: str, done: int, total: int) -> None:
+                    bars.update(task, description=activity, completed=done, total=total)
+
+                yield (*subject, advance)
     except (Exception, SystemExit) as error:
         frames = [each for each in traceback.extract_tb(error.__traceback__) if each.filename == str(path)]
         if frames:
             raise ValueError(f"{path}, line {frames[-1].lineno}: {type(error).__name__}: {error}") from error
-        if isinstance(error, ValueError | TypeError | OSError):
+        if isinstance(error, ValueError | TypeError | OSError | ModuleNotFoundError):
             raise
         raise ValueError(f"the step failed: {type(error).__name__}: {error}") from error
     finally:

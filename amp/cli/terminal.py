@@ -41,6 +41,12 @@ def complain(kind: str, message: object) -> None:
     console(stderr=True).print(Text.assemble((f"{kind}: ", "bold red"), lines), soft_wrap=True)
 
 
+def print_result(result: object, ok: bool) -> None:
+    """A report's text, with its first line in colour."""
+    verdict, _, rest = str(result).partition("\n")
+    console().print(Text.assemble((verdict, "bold green" if ok else "bold red"), "\n", rest), soft_wrap=True)
+
+
 def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]], title: str | None = None) -> None:
     table = Table(
         title=title and Text(printable(title), "bold"),

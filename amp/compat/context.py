@@ -7,7 +7,7 @@ from dataclasses import replace
 from amp.casting import auto_cast, decorate
 from amp.policy import Profile, active, devices
 from amp.policy.active import Region
-from amp.support.dtypes import BFLOAT16, FLOAT16
+from amp.support.dtypes import BFLOAT16, FLOAT16, FLOAT32, as_float_dtype
 from amp.support.files import PathLike
 
 amp_guard = auto_cast
@@ -18,6 +18,7 @@ class autocast(auto_cast):
     """PyTorch's spelling of `auto_cast`.
 
     `dtype=None` inherits the enclosing region's, else is bf16 on `"cpu"` and fp16 elsewhere.
+    `dtype=float32` widens the ops that would be lowered, as it does on CUDA.
     No cast is ever cached, so `cache_enabled` changes nothing.
     """
 
@@ -26,7 +27,10 @@ class autocast(auto_cast):
     ) -> None:
         on_cpu = devices.get_profile(device_type).name == "cpu"
         default = BFLOAT16 if on_cpu else FLOAT16
-        super().__init__(enabled, dtype=default if dtype is None else dtype, device=device_type)
+        self._widens = dtype is not None and as_float_dtype(dtype) == FLOAT32
+        super().__init__(
+            enabled, dtype=default if dtype is None or self._widens else dtype, device=device_type
+        )
         self._inherits_dtype = dtype is None
         if not enabled:
             self.device = None  # off is off on any device, and what is nested inside keeps the outer one
@@ -35,6 +39,8 @@ class autocast(auto_cast):
         region = super()._open(outer)
         if self._inherits_dtype and region.policy and outer is not None and outer.policy is not None:
             region.policy = replace(region.policy, dtype=outer.policy.dtype)
+        if self._widens and region.policy and region.profile:
+            region.policy = active.in_dtype(region.policy, region.profile, FLOAT32)
         return region
 
 
@@ -56,6 +62,7 @@ def is_bfloat16_supported(device: PathLike | None = None) -> bool:
 
 
 def is_autocast_enabled(device_type: str | None = None) -> bool:
+    """Whether this thread is in a block that casts. The answer is the same for every `device_type`."""
     region = active.current.get()
     return region is not None and region.policy is not None
 

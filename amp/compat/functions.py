@@ -4,11 +4,16 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
+import numpy as np
+
 from amp.casting import auto_cast
+from amp.casting.context import is_being_traced
 from amp.compat.context import is_autocast_enabled
-from amp.support.dtypes import CASTABLE, as_float_dtype
+from amp.frontends.protocol import pytorch
+from amp.support.dtypes import as_float_dtype
 
 
 def custom_fwd(
@@ -21,25 +26,29 @@ def custom_fwd(
     dtype = None if cast_inputs is None else as_float_dtype(cast_inputs)
     if fwd is None:
         return functools.partial(custom_fwd, cast_inputs=dtype)
-    from torch import Tensor
-
-    from amp.frontends.torch import installation, sentinel, tensors
+    frontend = pytorch()
+    target = None if dtype is None else frontend.from_numpy(np.empty(0, dtype)).dtype
 
     def cast(value: Any) -> Any:
         if type(value) in (list, tuple):
             return type(value)(map(cast, value))
         if type(value) is dict:
             return {key: cast(item) for key, item in value.items()}
-        if dtype is not None and isinstance(value, Tensor) and tensors.numpy_dtype(value) in CASTABLE:
-            return value.to(tensors.TORCH_FLOATS[dtype])
-        return value
+        is_float = hasattr(value, "is_floating_point") and value.is_floating_point()
+        return value.to(target) if is_float and value.dtype.itemsize <= 4 else value  # fp64 is never cast
 
     @functools.wraps(fwd)
     def forward(ctx: Any, *args: Any, **kwargs: Any) -> Any:
-        if dtype is not None and is_autocast_enabled() and not sentinel.is_lowered():
+        if is_being_traced():  # and so is backward, right away and under the same block
+            ctx.amp_uncast = target is not None and not frontend.is_autocast_suspended()
+            if not ctx.amp_uncast:
+                return fwd(ctx, *args, **kwargs)
+            with auto_cast(False):
+                return fwd(ctx, *cast(args), **cast(kwargs))
+        if target is not None and is_autocast_enabled() and not frontend.is_autocast_suspended():
             with auto_cast(False):
                 return forward(ctx, *cast(args), **cast(kwargs))
-        ctx.amp_resume = installation.capture(observed=False)
+        ctx.amp_resume = frontend.capture_region()
         return fwd(ctx, *args, **kwargs)
 
     return forward
@@ -52,6 +61,9 @@ def custom_bwd(bwd: Callable[..., Any] | None = None, *, device_type: str | None
 
     @functools.wraps(bwd)
     def backward(ctx: Any, *grads: Any) -> Any:
+        if is_being_traced():
+            with auto_cast(False) if ctx.amp_uncast else nullcontext():
+                return bwd(ctx, *grads)
         if not hasattr(ctx, "amp_resume"):
             raise RuntimeError(
                 "custom_bwd has no policy to restore; decorate forward(ctx, ...) with amp.custom_fwd"

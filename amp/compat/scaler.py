@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import numbers
 import os
 from collections.abc import Mapping
 from dataclasses import fields, replace
@@ -48,7 +49,9 @@ _ARGUMENTS = {
 
 def _settings(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
     names_device = bool(args) and (isinstance(args[0], str | os.PathLike) or hasattr(args[0], "type"))
-    order = _TORCH_ORDER if names_device else _PADDLE_ORDER
+    order: tuple[str, ...] = _TORCH_ORDER if names_device else _PADDLE_ORDER
+    if args and isinstance(args[0], numbers.Real) and args[0] not in (False, True):
+        order = _TORCH_ORDER[1:]  # that of torch.cuda.amp.GradScaler, which starts with the scale
     if len(args) > len(order):
         raise TypeError(f"GradScaler takes at most {len(order)} positional arguments: {', '.join(order)}")
     settings: dict[str, Any] = {}
@@ -75,7 +78,7 @@ class GradScaler(LossScaler):
     incr_every_n_steps=2000, decr_every_n_nan_or_inf=1, use_dynamic_loss_scaling=True)`.
 
     PyTorch's form: `GradScaler(device, init_scale=65536.0, growth_factor=2.0, backoff_factor=0.5,
-    growth_interval=2000, enabled=True)`.
+    growth_interval=2000, enabled=True)`, or the same without `device`.
 
     Both take `min_scale=1.0`, `max_scale` and `device`, whose check applies to plain arrays.
     """
@@ -88,7 +91,8 @@ class GradScaler(LossScaler):
         enabled = settings.get("enabled", True)
         if enabled not in (True, False):
             raise TypeError(f"enable must be True or False, not {enabled!r}; pass a scale as init_scale=")
-        state, rule = ScaleState(**_part(ScaleState, settings)), ScaleRule(**_part(ScaleRule, settings))
+        state = ScaleState(**_part(ScaleState, settings))
+        rule = ScaleRule(**_part(ScaleRule, settings))
         if "scale" not in given:
             state = ScaleState(min(max(state.scale, rule.min_scale), rule.max_scale))
         elif state.scale > rule.max_scale or ("min_scale" in given and state.scale < rule.min_scale):
@@ -141,12 +145,15 @@ class GradScaler(LossScaler):
         )
 
     def is_enabled(self) -> bool:
+        """Whether it scales and checks at all."""
         return self._enabled
 
     def is_use_dynamic_loss_scaling(self) -> bool:
+        """Whether `update` moves the scale."""
         return self._rule.dynamic
 
     def get_init_loss_scaling(self) -> float:
+        """The scale that it started from. `get_scale` gives the current one."""
         return self._initial_scale
 
     def set_init_loss_scaling(self, new_init_loss_scaling: float) -> None:
@@ -155,36 +162,47 @@ class GradScaler(LossScaler):
         self._initial_scale = self._state.scale
 
     def get_growth_factor(self) -> float:
+        """What the scale is multiplied by after enough clean steps."""
         return self._rule.growth_factor
 
     def set_growth_factor(self, new_factor: float) -> None:
+        """Set what the scale is multiplied by after enough clean steps, above 1."""
         self._rule = replace(self._rule, growth_factor=new_factor)
 
     def get_backoff_factor(self) -> float:
+        """What the scale is multiplied by after overflow."""
         return self._rule.backoff_factor
 
     def set_backoff_factor(self, new_factor: float) -> None:
+        """Set what the scale is multiplied by after overflow, between 0 and 1."""
         self._rule = replace(self._rule, backoff_factor=new_factor)
 
     def get_growth_interval(self) -> int:
+        """How many clean steps in a row make the scale grow."""
         return self._rule.growth_interval
 
     def set_growth_interval(self, new_interval: int) -> None:
+        """Set how many clean steps in a row make the scale grow."""
         self._rule = replace(self._rule, growth_interval=new_interval)
 
     def get_decr_every_n_nan_or_inf(self) -> int:
+        """How many overflows in a row make the scale shrink."""
         return self._rule.backoff_interval
 
     def set_decr_every_n_nan_or_inf(self, new_decr_every_n_nan_or_inf: int) -> None:
+        """Set how many overflows in a row make the scale shrink."""
         self._rule = replace(self._rule, backoff_interval=new_decr_every_n_nan_or_inf)
 
     def set_incr_ratio(self, new_incr_ratio: float) -> None:
+        """Paddle's name for `set_growth_factor`."""
         self.set_growth_factor(new_incr_ratio)
 
     def set_decr_ratio(self, new_decr_ratio: float) -> None:
+        """Paddle's name for `set_backoff_factor`."""
         self.set_backoff_factor(new_decr_ratio)
 
     def set_incr_every_n_steps(self, new_incr_every_n_steps: int) -> None:
+        """Paddle's name for `set_growth_interval`."""
         self.set_growth_interval(new_incr_every_n_steps)
 
     is_enable = is_enabled

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import enum
 import functools
+import weakref
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from contextvars import ContextVar
+from glob import escape as glob_escape
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -16,7 +18,8 @@ from amp.debugging.places import place, source_lines
 from amp.debugging.summary import float_array, summarise, summarise_all
 from amp.frontends import Event, frontend_of, observe
 from amp.policy import entries
-from amp.support.dtypes import FLOAT16, LARGEST, Array
+from amp.policy.vocabulary import OPS
+from amp.support.dtypes import FLOAT16, LARGEST, NDArray
 from amp.support.files import PathLike
 from amp.support.nests import leaves
 
@@ -25,13 +28,15 @@ _REMEMBERED_CALLS = 1 << 16
 
 
 class DebugMode(enum.Enum):
+    """What the tensor checker reports, and whether an inf or NaN raises."""
+
     CHECK_NAN_INF_AND_ABORT = 0  # raise
     CHECK_NAN_INF = 1  # print
     CHECK_ALL_FOR_OVERFLOW = 2  # also print what fp16 could not hold
     CHECK_ALL = 3  # print every tensor
 
 
-def _statistics(array: Array) -> tuple[Array, Array]:
+def _statistics(array: NDArray) -> tuple[NDArray, NDArray]:
     with np.errstate(all="ignore"):
         values = array.astype(np.float64)
         counts = [np.isnan(values).sum(), np.isinf(values).sum(), (values == 0).sum()]
@@ -39,7 +44,7 @@ def _statistics(array: Array) -> tuple[Array, Array]:
         return np.array(counts, np.int64), np.array(extremes, np.float32)
 
 
-def _describe(name: str, array: Array) -> str:
+def _describe(name: str, array: NDArray) -> str:
     (nans, infinities, zeros), (highest, lowest, mean) = _statistics(array)
     return (
         f"{name}: {array.dtype.name} {array.shape} has {nans} NaN, {infinities} inf and {zeros} zeros; "
@@ -47,7 +52,7 @@ def _describe(name: str, array: Array) -> str:
     )
 
 
-def _is_reported(array: Array, mode: DebugMode) -> bool:
+def _is_reported(array: NDArray, mode: DebugMode) -> bool:
     summary = summarise(array)
     too_large = mode is DebugMode.CHECK_ALL_FOR_OVERFLOW and summary.peak > LARGEST[FLOAT16]
     return not summary.finite or too_large or mode is DebugMode.CHECK_ALL
@@ -58,9 +63,10 @@ def check_numerics(
     op_type: str = "",
     var_name: str = "tensor",
     debug_mode: DebugMode = DebugMode.CHECK_NAN_INF_AND_ABORT,
-) -> tuple[Array, Array]:
+) -> tuple[NDArray, NDArray]:
     """Return the arrays `[NaNs, infs, zeros]` and `[max, min, mean]`. An inf or NaN raises, or prints."""
-    mode, array = DebugMode(debug_mode), frontend_of(tensor).to_numpy(tensor)
+    mode = DebugMode(debug_mode)
+    array = frontend_of(tensor).to_numpy(tensor)
     if float_array(array) is not None and _is_reported(array, mode):
         message = _describe(f"{op_type} {var_name}".strip(), array)
         if mode is DebugMode.CHECK_NAN_INF_AND_ABORT:
@@ -114,10 +120,28 @@ class TensorCheckerConfig:
         self.current_step_id = 0
 
 
+def _has_only_infinities(tensor: Any) -> bool:
+    """Whether it holds an inf, and no NaN."""
+    array = float_array(tensor) if tensor is not None else None
+    return array is not None and array.ndim > 0 and summarise(array).peak == np.inf
+
+
+def _way_past(event: Event) -> str:
+    """An infinity, such as that of log(0) or of a mask, is often meant."""
+    if not any(map(_has_only_infinities, event.outputs)):
+        return ""
+    op = event.op if event.op in OPS else entries.ANY_OP
+    glob = glob_escape(event.module or "")
+    entry = f"{op}@{glob}" if glob else op
+    return "" if entry == entries.ANY_OP else f". If the infinity is meant, add {entry!r} to skipped_op_list"
+
+
 class _Checker:
     def __init__(self, config: TensorCheckerConfig) -> None:
         self._config = config
         self._sources: dict[int, list[str]] = {}  # a backward op is reported at its forward's line
+        # Infinities that skipped ops made, and that later ops only passed on.
+        self._excused: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
     def _covers(self, event: Event) -> bool:
         def listed(chosen: frozenset[str]) -> bool:
@@ -126,8 +150,18 @@ class _Checker:
         checked, skipped = self._config.checked_op_list, self._config.skipped_op_list
         return (not checked or listed(checked)) and not listed(skipped)
 
+    def _only_passes_on(self, event: Event) -> bool:
+        if event.saturated or not any(id(each) in self._excused for each in event.inputs):
+            return False
+        others = (each for each in event.inputs if id(each) not in self._excused)
+        return all(each.finite for each in summarise_all(others)) and any(
+            map(_has_only_infinities, event.outputs)
+        )
+
     def __call__(self, event: Event) -> None:
-        if not self._covers(event):
+        if not self._covers(event) or self._only_passes_on(event):
+            if self._config.skipped_op_list:
+                self._excused.update({id(each): each for each in event.outputs if _has_only_infinities(each)})
             return
         if event.phase == "forward":
             self._sources[event.call] = source_lines(self._config.stack_height_limit)
@@ -144,15 +178,18 @@ class _Checker:
         if found:
             inherited = not all(each.finite for each in summarise_all(event.inputs))
             lines = [f"  at {line}" for line in self._sources.get(event.call, ())]
-            self._report("\n".join([found[0] + "; so did its input" * inherited, *found[1:], *lines]))
+            headline = f"{found[0]}; so did its input" if inherited else found[0]
+            self._report("\n".join([headline, *found[1:], *lines]), event)
 
-    def _report(self, message: str) -> None:
+    def _report(self, message: str, event: Event) -> None:
         config = self._config
         if config.output_dir is not None:
             with open(Path(config.output_dir, "tensor_checker.log"), "a", encoding="utf-8") as log:
                 print(message, file=log)
         if config.debug_mode is DebugMode.CHECK_NAN_INF_AND_ABORT:
-            raise RuntimeError(f"{message}\namp.diagnose tells whether it does harm, and what cures it")
+            raise RuntimeError(
+                f"{message}\namp.diagnose tells whether it does harm, and what cures it{_way_past(event)}"
+            )
         if config.output_dir is None:
             print(message)
 
@@ -176,6 +213,7 @@ def enable_tensor_checker(checker_config: TensorCheckerConfig) -> None:
 
 
 def disable_tensor_checker() -> None:
+    """End what `enable_tensor_checker` began in this thread."""
     if (stack := _checking.get()) is not None:
         _checking.set(None)
         stack.close()

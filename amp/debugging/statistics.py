@@ -29,6 +29,7 @@ class OperatorStats:
     def __init__(self) -> None:
         self.calls: Counter[Key] = Counter()
         self.flops: Counter[Key] = Counter()
+        self.unseen_flops: Counter[str] = Counter()  # inside ops that amp cannot see into, by op
 
     def __call__(self, event: Event) -> None:
         dtype = event.decision.dtype
@@ -36,12 +37,14 @@ class OperatorStats:
         key = Key(event.op, event.module, name if name in _COLUMNS else "other", event.phase)
         self.calls[key] += 1
         self.flops[key] += event.flops
+        if event.unseen_flops:
+            self.unseen_flops[event.op] += event.unseen_flops
 
     @property
     def low_precision_share(self) -> float:
         """The share of matrix FLOPs that ran in 16 bits; 0 if there were none."""
         low = sum(flops for key, flops in self.flops.items() if key.dtype in _LOW_NAMES)
-        return low / (self.flops.total() or 1)
+        return low / (self.flops.total() + self.unseen_flops.total() or 1)
 
     def table(self, by: str = "op") -> str:
         """Forward calls in each dtype, and the matrix FLOPs of both phases, for each `"op"` or `"module"`."""
@@ -57,7 +60,11 @@ class OperatorStats:
         for name, row in sorted(rows.items()):
             counts = "".join(f"{row[column]:>8}" for column in _COLUMNS)
             lines.append(f"{name:<{width}}{counts}{row['FLOPs']:>20,}")
-        return "\n".join([*lines, f"{self.low_precision_share:.1%} of matrix FLOPs ran in 16 bits"])
+        lines.append(f"{self.low_precision_share:.1%} of matrix FLOPs ran in 16 bits")
+        if unseen := self.unseen_flops.total():
+            names = printable(", ".join(sorted(self.unseen_flops)))
+            lines.append(f"{unseen:,} FLOPs ran unseen, inside {names}, and count as not cast")
+        return "\n".join(lines)
 
     def __str__(self) -> str:
         return self.table()

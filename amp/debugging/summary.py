@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from amp.frontends.protocol import Frontend, find_frontend
-from amp.support.dtypes import FLOATS, Array, DType
+from amp.support.dtypes import FLOATS, DType, NDArray
 
 SAMPLE_SIZE = 256
 _CHUNK = 1 << 17  # small enough that the second pass finds it in the cache
@@ -24,14 +24,14 @@ class Summary(NamedTuple):
     finite: bool
     peak: float  # the largest magnitude
     highest: float  # the largest positive value, or 0
-    sample: Array  # the same positions in every tensor of this shape
+    sample: NDArray  # the same positions in every tensor of this shape
 
     @property
     def size(self) -> int:
         return math.prod(self.shape)
 
 
-def float_array(value: Any) -> Array | None:
+def float_array(value: Any) -> NDArray | None:
     """The values of a float tensor of either front end; None for anything else, or for an empty one."""
     kind = type(value)
     if kind not in _owners:
@@ -46,7 +46,7 @@ def float_array(value: Any) -> Array | None:
 
 
 @functools.lru_cache(maxsize=1024)
-def _positions(shape: tuple[int, ...]) -> tuple[Array, ...]:
+def _positions(shape: tuple[int, ...]) -> tuple[NDArray, ...]:
     size = math.prod(shape)
     if size <= SAMPLE_SIZE:
         return np.unravel_index(np.arange(size), shape)
@@ -54,7 +54,13 @@ def _positions(shape: tuple[int, ...]) -> tuple[Array, ...]:
     return np.unravel_index((np.arange(SAMPLE_SIZE) * 0.6180339887498949 % 1 * size).astype(np.intp), shape)
 
 
-def _extremes(array: Array) -> tuple[float, float]:
+def sample_of(array: NDArray) -> NDArray:
+    values = array if array.ndim else array.reshape(1)
+    sample: NDArray = values[_positions(values.shape)]
+    return sample
+
+
+def _extremes(array: NDArray) -> tuple[float, float]:
     """Floats of one sign order like their bits, and NumPy is far faster on integers than on 16-bit floats."""
     signed, unsigned = _INTEGERS[array.itemsize]
     pieces = [array]
@@ -70,17 +76,16 @@ def _extremes(array: Array) -> tuple[float, float]:
     return peak, highest
 
 
-def summarise(array: Array, *, finite_part: bool = False) -> Summary:
+def summarise(array: NDArray, *, finite_part: bool = False) -> Summary:
     """With `finite_part`, the extremes of a tensor that holds inf or NaN are those of its other values."""
     values = array if array.ndim else array.reshape(1)
     peak, highest = _extremes(values)
     finite = math.isfinite(peak)
-    with np.errstate(invalid="ignore"):
-        if finite_part and not finite:
+    if finite_part and not finite:
+        with np.errstate(invalid="ignore"):
             rest = values[np.isfinite(values)]
-            peak, highest = _extremes(rest) if rest.size else (0.0, 0.0)
-        sample = values[_positions(values.shape)]
-    return Summary(array.dtype, array.shape, finite, peak, highest, sample)
+        peak, highest = _extremes(rest) if rest.size else (0.0, 0.0)
+    return Summary(array.dtype, array.shape, finite, peak, highest, sample_of(values))
 
 
 def summarise_all(values: Iterable[Any], *, finite_part: bool = False) -> list[Summary]:

@@ -9,13 +9,19 @@ import numpy as np
 from amp import nn
 from amp.nn import functional as F
 
-BYTES, CONTEXT, WIDTH, HEADS, BLOCKS = 256, 32, 128, 4, 2
+BYTES = 256
+CONTEXT = 32
+WIDTH = 128
+HEADS = 4
+BLOCKS = 2
 
 
 class Block(nn.Module):
     def __init__(self) -> None:
-        self.attention_norm, self.mlp_norm = nn.LayerNorm(WIDTH), nn.LayerNorm(WIDTH)
-        self.qkv, self.projection = nn.Linear(WIDTH, 3 * WIDTH), nn.Linear(WIDTH, WIDTH)
+        self.attention_norm = nn.LayerNorm(WIDTH)
+        self.mlp_norm = nn.LayerNorm(WIDTH)
+        self.qkv = nn.Linear(WIDTH, 3 * WIDTH)
+        self.projection = nn.Linear(WIDTH, WIDTH)
         self.mlp = nn.Sequential(nn.Linear(WIDTH, 4 * WIDTH), nn.GELU(), nn.Linear(4 * WIDTH, WIDTH))
 
     def forward(self, x: Any) -> Any:
@@ -28,13 +34,14 @@ class Block(nn.Module):
 
 class ByteGPT(nn.Module):
     def __init__(self) -> None:
-        self.tokens, self.positions = nn.Embedding(BYTES, WIDTH), nn.Embedding(CONTEXT, WIDTH)
+        self.tokens = nn.Embedding(BYTES, WIDTH)
+        self.positions = nn.Embedding(CONTEXT, WIDTH)
         self.blocks = nn.Sequential(*(Block() for _ in range(BLOCKS)))
-        self.norm, self.head = nn.LayerNorm(WIDTH), nn.Linear(WIDTH, BYTES)
+        self.norm = nn.LayerNorm(WIDTH)
+        self.head = nn.Linear(WIDTH, BYTES)
+        # At unit size the embeddings would drown the blocks for most of a short run.
         for table in (self.tokens, self.positions):
-            table.weight.numpy()[...] *= (
-                0.1  # at unit size they would drown the blocks for most of a short run
-            )
+            table.weight.numpy()[...] *= 0.1
 
     def forward(self, tokens: Any) -> Any:
         x = self.tokens(tokens) + self.positions(np.arange(tokens.shape[1]))

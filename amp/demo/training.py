@@ -22,11 +22,12 @@ from amp.frontends.numpy.tape import no_grad
 from amp.nn import functional as F
 from amp.policy import Policy
 from amp.policy.vocabulary import OPS
-from amp.support.dtypes import Array
+from amp.support.dtypes import NDArray
 from amp.support.files import MEGABYTE, read_text
 
 ROWS, PEAK_RATE = 32, 4e-3
-_SHORTEST, _LONGEST = 10 * (CONTEXT + 1), 256 * MEGABYTE
+_SHORTEST = 10 * (CONTEXT + 1)
+_LONGEST = 256 * MEGABYTE
 _MOST_HELD_OUT_ROWS = 2048
 
 
@@ -36,10 +37,10 @@ class Run:
     skipped_steps: int
     loss_scale: float
     step_ms: float  # the median
-    op_counts: dict[str, dict[str, int]]  # of one forward pass: by dtype, then by op
+    op_counts: dict[str, dict[str, int]]  # of one forward pass: by dtype or recipe, then by op
 
 
-def load_text(path: Path | None) -> Array:
+def load_text(path: Path | None) -> NDArray:
     """The bytes of a text file, or of the language reference that ships with Python."""
     if path is None:
         from pydoc_data.topics import topics
@@ -54,12 +55,12 @@ def load_text(path: Path | None) -> Array:
     return data
 
 
-def _loss(model: nn.Module, text: Array, starts: Array) -> Any:
+def _loss(model: nn.Module, text: NDArray, starts: NDArray) -> Any:
     windows = text[starts[:, None] + np.arange(CONTEXT + 1)]
     return F.cross_entropy(model(windows[:, :-1]).reshape(-1, BYTES), windows[:, 1:].reshape(-1))
 
 
-def _held_out_loss(model: nn.Module, text: Array, casting: auto_cast) -> float:
+def _held_out_loss(model: nn.Module, text: NDArray, casting: auto_cast) -> float:
     starts = np.arange(0, len(text) - CONTEXT, CONTEXT)
     starts = starts[:: -(-len(starts) // _MOST_HELD_OUT_ROWS)]
     with no_grad(), casting:
@@ -67,31 +68,34 @@ def _held_out_loss(model: nn.Module, text: Array, casting: auto_cast) -> float:
         return float(sum(_loss(model, text, part).item() * len(part) for part in parts) / len(starts))
 
 
-def _count_ops(model: nn.Module, text: Array, casting: auto_cast) -> dict[str, dict[str, int]]:
+def _count_ops(model: nn.Module, text: NDArray, casting: auto_cast) -> dict[str, dict[str, int]]:
     counts: dict[str, Counter[str]] = {}
 
     def count(event: Event) -> None:
         if OPS[event.op].kind != "view":
-            counts.setdefault(str(event.decision.dtype), Counter())[event.op] += 1
+            counts.setdefault(str(event.decision.recipe or event.decision.dtype), Counter())[event.op] += 1
 
     with no_grad(), casting, observe(count):
-        _loss(model, text, np.zeros(1, np.int64))
+        _loss(model, text, np.zeros(ROWS, np.int64))
     return {dtype: dict(counts[dtype].most_common()) for dtype in sorted(counts)}
 
 
-def train(text: Array, policy: Policy, steps: int, on_step: Callable[[float], None]) -> Run:
+def train(text: NDArray, policy: Policy, steps: int, on_step: Callable[[float], None]) -> Run:
     """Train on the first nine tenths. Every policy gets the same initial weights and the same batches."""
     cut = len(text) - len(text) // 10
     manual_seed(0)
-    model, batches, casting = ByteGPT(), np.random.default_rng(0), auto_cast(policy=policy)
+    model = ByteGPT()
+    batches = np.random.default_rng(0)
+    casting = auto_cast(policy=policy)
     optimizer = optim.AdamW(model.parameters(), betas=(0.9, 0.99))
     decorate(model, optimizer, policy.level, policy.dtype)
-    scaler, seconds = GradScaler(policy.level != "O0"), []
+    scaler = GradScaler(policy.level != "O0")
+    seconds = []
     for step in range(steps):
         started = time.perf_counter()
-        optimizer.param_groups[0]["lr"] = PEAK_RATE * min(
-            (step + 1) / (0.1 * steps), (steps - step) / (0.9 * steps)
-        )
+        warming = (step + 1) / (0.1 * steps)
+        cooling = (steps - step) / (0.9 * steps)
+        optimizer.param_groups[0]["lr"] = PEAK_RATE * min(warming, cooling)
         with casting:
             loss = _loss(model, text, batches.integers(cut - CONTEXT, size=ROWS))
         scaler.scale(loss).backward()

@@ -12,14 +12,14 @@ from amp.distributed.world import Group
 from amp.frontends.numpy import writes
 from amp.frontends.numpy.tensor import Parameter
 from amp.kernels import memory
-from amp.support.dtypes import Array, DType
+from amp.support.dtypes import DType, NDArray
 
 
 class Bucket(NamedTuple):
     dtype: DType
     parameters: list[Parameter]
 
-    def parts(self, flat: Array) -> list[Array]:
+    def parts(self, flat: NDArray) -> list[NDArray]:
         ends = itertools.accumulate(each.size for each in self.parameters)
         return [
             flat[end - each.size : end].reshape(each.shape)
@@ -34,7 +34,8 @@ def plan(parameters: Sequence[tuple[Parameter, DType]], limit: float, last_limit
     for parameter, dtype in parameters:
         bucket, room = filling.get(dtype, (None, 0.0))
         if bucket is None or room <= 0:
-            bucket, room = Bucket(dtype, []), limit if dtype in filling else last_limit
+            bucket = Bucket(dtype, [])
+            room = limit if dtype in filling else last_limit
             buckets.append(bucket)
         bucket.parameters.append(parameter)
         filling[dtype] = bucket, room - parameter.size * dtype.itemsize
@@ -49,7 +50,7 @@ class Reduction:
         self._group = group
         self._touched = touched  # the parameters with a new gradient since the last averaging
         self._pending = [set(map(id, bucket.parameters)) for bucket in buckets]
-        self._sent: list[tuple[Array, Wait]] = []
+        self._sent: list[tuple[NDArray, Wait]] = []
 
     def ready(self, parameter: object) -> None:
         for pending in self._pending:

@@ -13,12 +13,14 @@ from amp.distributed.engine import SUMMABLE
 from amp.distributed.world import Group, gather_arrays, get_group
 from amp.frontends.protocol import frontend_of
 from amp.policy.documents import choice
-from amp.support.dtypes import FLOAT32, FLOATS, LOW, Array
+from amp.support.dtypes import FLOAT32, FLOATS, LOW, NDArray
 
 _CALL_BYTES = 256
 
 
 class ReduceOp(enum.StrEnum):
+    """How a collective combines the ranks' values."""
+
     SUM = "sum"
     AVG = "avg"
     MAX = "max"
@@ -33,7 +35,7 @@ def _is_number(value: Any) -> bool:
     return isinstance(value, int | float | np.generic)
 
 
-def _values(value: Any) -> Array:
+def _values(value: Any) -> NDArray:
     plain = _is_number(value) or isinstance(value, np.ndarray)
     array = np.asarray(value) if plain else frontend_of(value).to_numpy(value)
     if array.dtype.kind not in "biufc" and array.dtype not in FLOATS:
@@ -53,7 +55,7 @@ def _agree(call: str, group: Group) -> None:
             )
 
 
-def _in_place(value: Any, call: str, group: Group, change: Callable[[Array], object]) -> Any:
+def _in_place(value: Any, call: str, group: Group, change: Callable[[NDArray], object]) -> Any:
     array = _values(value)
     if not array.flags.writeable:
         raise ValueError("the result is written in place, and this array is read-only; pass a copy")
@@ -75,11 +77,12 @@ def _in_place(value: Any, call: str, group: Group, change: Callable[[Array], obj
 
 def all_reduce(value: Any, op: str = ReduceOp.SUM, group: Group | None = None) -> Any:
     """Combine the ranks' values in place, and return the result. An inf or NaN on any rank reaches all."""
-    team, name = group or get_group(), choice("reduction", op, [each.value for each in ReduceOp])
+    team = group or get_group()
+    name = choice("reduction", op, [each.value for each in ReduceOp])
     if name == "avg" and (dtype := _values(value).dtype) not in FLOATS:
         raise TypeError(f"an average does not fit in {dtype}; convert to a float first")
 
-    def reduce(flat: Array) -> None:
+    def reduce(flat: NDArray) -> None:
         if name == "avg":  # first, as an fp16 sum can overflow where the mean does not
             kernels.elementwise("div", flat.dtype, flat, float(team.world_size), out=flat)
         if name in ("sum", "avg") and flat.dtype in SUMMABLE:
@@ -110,14 +113,18 @@ def all_gather(value: Any, tensor: Any = None, group: Group | None = None) -> li
     gathered, own = ([], value) if tensor is None else (value, tensor)
     if not isinstance(gathered, list):
         raise TypeError("call all_gather(value), or all_gather(a_list, value) to fill a list")
-    team, array = group or get_group(), _values(own)
+    team = group or get_group()
+    array = _values(own)
     _agree(f"all_gather on {array.dtype} of shape {array.shape}", team)
     rows = gather_arrays(array, team)
     if _is_number(own):
         gathered[:] = rows.tolist()
+    elif isinstance(own, np.ndarray):
+        gathered[:] = [rows[position, ...] for position in range(len(rows))]
     else:
-        convert = np.asarray if isinstance(own, np.ndarray) else frontend_of(own).from_numpy
-        gathered[:] = [convert(rows[position, ...]) for position in range(len(rows))]
+        tensors = [frontend_of(own).from_numpy(rows[position, ...]) for position in range(len(rows))]
+        on_host = str(getattr(own, "device", "cpu")) == "cpu"
+        gathered[:] = tensors if on_host else [each.to(own.device) for each in tensors]
     return gathered
 
 

@@ -20,6 +20,7 @@ from amp.frontends.numpy.tensor import Tensor
 from amp.nn.module import Module
 from amp.support.dtypes import FLOATS, DType, as_float_dtype
 from amp.support.files import MEGABYTE
+from amp.support.foreign import refuse_paddle
 from amp.support.nests import leaves, map_leaves
 
 
@@ -35,7 +36,7 @@ def _require_same(entries: list[str], group: Group) -> None:
 
 
 def _describe(name: str, tensor: Tensor) -> str:
-    master = ", with a master copy" * (getattr(tensor, "master", None) is not None)
+    master = "" if getattr(tensor, "master", None) is None else ", with a master copy"
     return f"{name} ({tensor.dtype} of shape {tensor.shape}{master})"
 
 
@@ -59,6 +60,7 @@ class DataParallel(Module):
         comm_dtype: object = None,
     ) -> None:
         if not isinstance(layers, Module):
+            refuse_paddle(layers)
             raise TypeError(
                 f"DataParallel takes a module of amp.nn, not {type(layers).__name__}; "
                 "wrap a PyTorch model in torch.nn.parallel.DistributedDataParallel"

@@ -7,19 +7,19 @@ from typing import Protocol
 
 import numpy as np
 
-from amp.support.dtypes import FLOATS, Array
+from amp.support.dtypes import FLOATS, NDArray
 
 Wait = Callable[[], object]
 SUMMABLE = FLOATS | {np.dtype(np.int32), np.dtype(np.int64)}
 
 
 class Engine(Protocol):
-    def start_sum(self, array: Array) -> Wait:
+    def start_sum(self, array: NDArray) -> Wait:
         """Begin summing in place. The dtype is one of `SUMMABLE`."""
 
-    def broadcast(self, raw: Array, source: int) -> None: ...
+    def broadcast(self, raw: NDArray, source: int) -> None: ...
 
-    def all_gather(self, raw: Array, rows: Array) -> None:
+    def all_gather(self, raw: NDArray, rows: NDArray) -> None:
         """Fill one row for each rank. Like `broadcast` it takes bytes, so any dtype travels."""
 
     def subgroup(self, ranks: Sequence[int]) -> Engine | None:
@@ -31,13 +31,13 @@ class Engine(Protocol):
 class Alone:
     """A group of one rank, which needs no library."""
 
-    def start_sum(self, array: Array) -> Wait:
+    def start_sum(self, array: NDArray) -> Wait:
         return lambda: None
 
-    def broadcast(self, raw: Array, source: int) -> None:
+    def broadcast(self, raw: NDArray, source: int) -> None:
         pass
 
-    def all_gather(self, raw: Array, rows: Array) -> None:
+    def all_gather(self, raw: NDArray, rows: NDArray) -> None:
         rows[0] = raw
 
     def subgroup(self, ranks: Sequence[int]) -> Engine | None:

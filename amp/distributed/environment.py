@@ -1,15 +1,19 @@
-"""A process's place in its job, from the variables of PyTorch's, Paddle's or MPI's launcher."""
+"""A process's place in its job, from the variables of PyTorch's, Paddle's, MPI's or Slurm's launcher."""
 
 from __future__ import annotations
 
+import importlib.util
 import math
 import os
 from typing import NamedTuple
 
+from amp.distributed import slurm
 from amp.policy.documents import choice
 
 BACKENDS = ("auto", "gloo", "mpi", "nccl", "hccl")
 DEFAULT_TIMEOUT = 600.0
+MPI_RANKS = ("PMI_RANK", "OMPI_COMM_WORLD_RANK")
+_RANKS = ("RANK", "PADDLE_TRAINER_ID", *MPI_RANKS)
 
 
 class Address(NamedTuple):
@@ -36,14 +40,23 @@ def _number(default: int, *names: str) -> int:
     return default
 
 
+def _is_set(*names: str) -> bool:
+    return any(os.environ.get(name, "").strip() for name in names)
+
+
 def started_by_mpiexec() -> bool:
-    return "PMI_RANK" in os.environ or "OMPI_COMM_WORLD_RANK" in os.environ
+    """`srun` sets MPI's variables for any program, and a launcher that it starts passes them on."""
+    if (_is_set("RANK") and _is_set("MASTER_ADDR")) or _is_set("PADDLE_TRAINER_ID"):
+        return False
+    return _is_set(*MPI_RANKS) and not (slurm.is_task() and importlib.util.find_spec("mpi4py") is None)
 
 
 def backend_name(given: str | None) -> str:
     name = "auto" if given is None else str(given).strip().lower()
     if name == "auto":
         name = os.environ.get("PADDLE_DISTRI_BACKEND", "").strip().lower() or "auto"
+    if name == "xccl":  # Paddle's name for the library of whichever plug-in device there is
+        return "auto"
     if name == "bkcl":
         raise ValueError("Kunlun's bkcl exists only inside Paddle; use gloo, which runs on the CPU")
     return choice("backend", name, BACKENDS)
@@ -64,18 +77,30 @@ class ParallelEnv:
     """What the launcher told this process. Without a launcher it is rank 0 of 1."""
 
     def __init__(self) -> None:
-        self.rank = _number(0, "RANK", "PADDLE_TRAINER_ID", "PMI_RANK", "OMPI_COMM_WORLD_RANK")
-        self.world_size = _number(1, "WORLD_SIZE", "PADDLE_TRAINERS_NUM", "PMI_SIZE", "OMPI_COMM_WORLD_SIZE")
+        rank, size = 0, 1
+        if slurm.is_task():
+            rank = _number(0, "SLURM_PROCID")
+            size = _number(1, "SLURM_STEP_NUM_TASKS", "SLURM_NTASKS")
+        self.rank = _number(rank, *_RANKS)
+        self.world_size = _number(
+            size, "WORLD_SIZE", "PADDLE_TRAINERS_NUM", "PMI_SIZE", "OMPI_COMM_WORLD_SIZE"
+        )
         if self.rank >= self.world_size:
             raise ValueError(
                 f"rank {self.rank} is outside a world of {self.world_size}; set RANK and WORLD_SIZE "
-                "together, or start the job with amp launch"
+                "together, or start the job with amp launch or srun"
             )
+        local_rank, local_size = self.rank, self.world_size
+        # A launcher under `srun` is one task, whose variables all its ranks inherit.
+        if slurm.is_task() and (rank, size) == (self.rank, self.world_size):
+            local_rank = _number(rank, "SLURM_LOCALID")
+            local_size = slurm.tasks_on_this_node() or size
         self.local_rank = _number(
-            self.rank, "LOCAL_RANK", "PADDLE_LOCAL_RANK", "MPI_LOCALRANKID", "OMPI_COMM_WORLD_LOCAL_RANK"
+            local_rank,
+            *("LOCAL_RANK", "PADDLE_LOCAL_RANK", "MPI_LOCALRANKID", "OMPI_COMM_WORLD_LOCAL_RANK"),
         )
         self.local_size = _number(
-            self.world_size,
+            local_size,
             *("LOCAL_WORLD_SIZE", "PADDLE_LOCAL_SIZE", "MPI_LOCALNRANKS", "OMPI_COMM_WORLD_LOCAL_SIZE"),
         )
         self.device_id = _number(self.local_rank, *(f"FLAGS_selected_{kind}pus" for kind in "gxn"))
@@ -88,6 +113,8 @@ class ParallelEnv:
         for name in ("PADDLE_MASTER", "PADDLE_TRAINER_ENDPOINTS"):
             if text := os.environ.get(name):
                 return Address.parse(text.partition(",")[0], name)
+        if text := slurm.meeting_point():
+            return Address.parse(text, "MASTER_ADDR:MASTER_PORT")
         raise ValueError(
             f"this is rank {self.rank} of {self.world_size}, but nothing says where the ranks meet; "
             "set MASTER_ADDR and MASTER_PORT, or start the job with amp launch"

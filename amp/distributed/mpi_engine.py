@@ -12,7 +12,7 @@ import numpy as np
 from amp import kernels
 from amp.distributed.engine import Engine, Wait
 from amp.distributed.environment import ParallelEnv
-from amp.support.dtypes import LOW, Array, DType
+from amp.support.dtypes import LOW, DType, NDArray
 from amp.support.extras import require
 
 
@@ -36,17 +36,17 @@ class MpiEngine:
     def __init__(self, communicator: Any) -> None:
         self._communicator = communicator
 
-    def start_sum(self, array: Array) -> Wait:
+    def start_sum(self, array: NDArray) -> Wait:
         values, op = (
             (array.view(np.uint16), _sum_of(array.dtype)) if array.dtype in LOW else (array, _mpi().SUM)
         )
         request = self._communicator.Iallreduce(_mpi().IN_PLACE, values, op)
         return lambda: request.Wait()
 
-    def broadcast(self, raw: Array, source: int) -> None:
+    def broadcast(self, raw: NDArray, source: int) -> None:
         self._communicator.Bcast(raw, source)
 
-    def all_gather(self, raw: Array, rows: Array) -> None:
+    def all_gather(self, raw: NDArray, rows: NDArray) -> None:
         self._communicator.Allgather(raw, rows)
 
     def subgroup(self, ranks: Sequence[int]) -> Engine | None:

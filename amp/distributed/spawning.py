@@ -38,7 +38,9 @@ class Spawned:
     """The running ranks. After `join()`, `results` holds what each returned."""
 
     def __init__(self, context: Any, meeting: Any, folder: tempfile.TemporaryDirectory[str]) -> None:
-        self._context, self._meeting, self._folder = context, meeting, folder
+        self._context = context
+        self._meeting = meeting
+        self._folder = folder
         self.processes = context.processes
         self.results: list[Any] = []
         self.return_queues: list[queue.SimpleQueue[Any]] = [queue.SimpleQueue() for _ in self.processes]
@@ -86,7 +88,8 @@ def spawn(
         for kind, each in given.items()
         if each is not None
     }
-    count = nprocs if nprocs != -1 else None if ids else settings.get_num_threads()
+    default_count = None if ids else settings.get_num_threads()
+    count = default_count if nprocs == -1 else nprocs
     node = layout.plan_node(ids, count, backend=backend, timeout=timeout)
     if node.backend == "mpi":
         raise ValueError("MPI ranks are started by mpiexec; use amp launch --backend mpi, or spawn on gloo")

@@ -14,7 +14,7 @@ from amp.distributed import store
 from amp.distributed.engine import Engine, Wait
 from amp.distributed.environment import ParallelEnv
 from amp.frontends.torch.tensors import from_numpy
-from amp.support.dtypes import Array
+from amp.support.dtypes import NDArray
 
 dist = store.torch_distributed()
 _DEVICE_TYPES = {"nccl": "cuda", "hccl": "npu"}
@@ -40,14 +40,14 @@ class TorchEngine:
             ) from error
 
     # The group's own methods: the functions of torch.distributed would show up in auto_cast as ops.
-    def start_sum(self, array: Array) -> Wait:
+    def start_sum(self, array: NDArray) -> Wait:
         work = self._group.allreduce([from_numpy(array)])
         return lambda: self._finish(work)
 
-    def broadcast(self, raw: Array, source: int) -> None:
+    def broadcast(self, raw: NDArray, source: int) -> None:
         self._finish(self._group.broadcast(from_numpy(raw), source))
 
-    def all_gather(self, raw: Array, rows: Array) -> None:
+    def all_gather(self, raw: NDArray, rows: NDArray) -> None:
         self._finish(self._group.allgather([[from_numpy(row) for row in rows]], [from_numpy(raw)]))
 
     def subgroup(self, ranks: Sequence[int]) -> Engine | None:

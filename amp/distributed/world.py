@@ -16,7 +16,7 @@ from amp.distributed import environment, mpi_engine, store
 from amp.distributed.engine import Alone, Engine
 from amp.distributed.environment import ParallelEnv
 from amp.scaling.scaler import set_flag_reducer
-from amp.support.dtypes import Array
+from amp.support.dtypes import NDArray
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,13 +31,16 @@ class Group:
 
     @property
     def world_size(self) -> int:
+        """The number of ranks in the group."""
         return len(self.ranks)
 
     def is_member(self) -> bool:
+        """Whether this process is one of them."""
         return self.rank >= 0
 
     @property
     def engine(self) -> Engine:
+        """What carries the group's collectives. Only a member has it."""
         if self._engine is None:
             raise ValueError(
                 f"rank {get_rank()} is not in the group {list(self.ranks)}; test group.is_member() first"
@@ -49,7 +52,7 @@ _ALONE = Group(0, (0,), 0, "none", Alone())
 _groups: list[Group] = []
 
 
-def gather_arrays(array: Array, group: Group) -> Array:
+def gather_arrays(array: NDArray, group: Group) -> NDArray:
     """Every rank's array, stacked."""
     raw = np.require(array, requirements=["C", "W"]).reshape(-1).view(np.uint8)
     rows = np.empty((group.world_size, raw.size), np.uint8)
@@ -94,7 +97,8 @@ def init_parallel_env(backend: str | None = None, *, timeout: float | None = Non
     `backend` is auto, gloo, mpi, nccl or hccl. `timeout` is how many seconds a rank waits for another;
     MPI has none. Without a launcher the job is this one process.
     """
-    name, seconds = environment.backend_name(backend), environment.timeout_seconds(timeout)
+    name = environment.backend_name(backend)
+    seconds = environment.timeout_seconds(timeout)
     if _groups:
         if backend is not None and name not in ("auto", get_backend()):
             raise RuntimeError(f"this process already runs on {get_backend()}, so it cannot start {name}")
@@ -116,6 +120,7 @@ def destroy_process_group() -> None:
 
 
 def is_initialized() -> bool:
+    """Whether this process has joined its job."""
     return bool(_groups)
 
 
@@ -130,6 +135,7 @@ def get_group(id: int = 0) -> Group:
 
 
 def get_backend() -> str:
+    """The name of the backend that the ranks talk over."""
     return get_group().backend
 
 
@@ -139,6 +145,7 @@ def get_rank(group: Group | None = None) -> int:
 
 
 def get_world_size(group: Group | None = None) -> int:
+    """The number of ranks in `group`, or in the job. Before joining, what the launcher said."""
     return (group or _groups[0]).world_size if group or _groups else ParallelEnv().world_size
 
 

@@ -7,7 +7,8 @@ import os
 from typing import Any
 
 from amp.casting.context import as_policy
-from amp.export.lists import Behaviour, Translation, behaviour_off_the_lists, plan_for
+from amp.export.shares import Shares, note_on_widening, read_shares
+from amp.export.translation import Behaviour, Translation, behaviour_off_the_lists, classify
 from amp.policy import Policy
 from amp.support.files import MEGABYTE, PathLike, read_text
 
@@ -35,19 +36,26 @@ def _read_built_in(path: PathLike) -> dict[str, Behaviour]:
 
 
 def to_ascend(
-    policy: Policy | PathLike, *, widen: bool = False, ops_info: PathLike | None = None
+    policy: Policy | PathLike,
+    *,
+    widen: bool = False,
+    ops_info: PathLike | None = None,
+    shares: Shares | None = None,
 ) -> Translation:
     """Edits that turn CANN's built-in lists into the policy's.
 
     Those lists vary by chip and release, so every white and black op is named. Taking an op off a list is
     only legal if it is on it, which takes `ops_info`: the installation's `aic-<soc>-ops-info.json`.
     An entry that CANN cannot express raises, unless `widen` allows more ops in fp32 in its place.
+    `shares` is as for `to_paddle`.
     """
-    plan = plan_for(as_policy(policy), "Ascend", widen)
+    classified = classify(as_policy(policy), "Ascend", widen)
+    if classified.was_widened:
+        classified.notes.append(note_on_widening("Ascend", classified.classes, shares or read_shares(policy)))
     built_in = {} if ops_info is None else _read_built_in(ops_info)
     changes = {
         name: wanted
-        for name, wanted in sorted(plan.classes.items())
+        for name, wanted in sorted(classified.classes.items())
         if wanted != built_in.get(name, Behaviour.FOLLOWS)
     }
     settings: dict[str, Any] = {}
@@ -61,17 +69,21 @@ def to_ascend(
         if any(edits.values()):
             settings[key] = {action: names for action, names in edits.items() if names}
 
-    if ops_info is None and Behaviour.FOLLOWS in plan.classes.values():
-        plan.notes.append(
+    if ops_info is None and Behaviour.FOLLOWS in classified.classes.values():
+        classified.notes.append(
             "ops that follow their inputs in the policy keep CANN's built-in class, which may be white or "
             "black; to make them gray, pass CANN's aic-<soc>-ops-info.json as --ops-info"
         )
-    if plan.policy.level == "O0":
-        plan.notes.append("no op runs in 16 bits: precision_mode=must_keep_origin_dtype says so with no list")
+    if classified.policy.level == "O0":
+        classified.notes.append(
+            "no op runs in 16 bits: precision_mode=must_keep_origin_dtype says so with no list"
+        )
     else:
-        if behaviour_off_the_lists(plan.policy) != Behaviour.FOLLOWS:
-            plan.notes.append(
+        if behaviour_off_the_lists(classified.policy) != Behaviour.FOLLOWS:
+            classified.notes.append(
                 "CANN has no levels, so op types that this file omits keep their built-in class"
             )
-        plan.notes.append(f"the file takes effect with precision_mode_v2=mixed_{plan.policy.dtype.name}")
-    return Translation(settings, plan.notes)
+        classified.notes.append(
+            f"the file takes effect with precision_mode_v2=mixed_{classified.policy.dtype.name}"
+        )
+    return Translation(settings, classified.notes)

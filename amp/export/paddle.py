@@ -3,8 +3,18 @@
 from __future__ import annotations
 
 from amp.casting.context import as_policy
-from amp.export.lists import Behaviour, Translation, behaviour_off_the_lists, joined, plan_for, table
+from amp.export.shares import Shares, note_on_widening, read_shares
+from amp.export.translation import (
+    Behaviour,
+    Classification,
+    Translation,
+    behaviour_off_the_lists,
+    classify,
+    joined,
+    table,
+)
 from amp.policy import Policy
+from amp.support.dtypes import FLOAT16
 from amp.support.files import PathLike
 
 _TARGET = "Paddle"
@@ -14,29 +24,45 @@ def _built_in(name: str, policy: Policy) -> Behaviour:
     lists = table(_TARGET)["built_in"]
     if policy.level == "O0":
         return Behaviour.BLACK
-    if name in lists["white"]:
+    if name in lists["white"] or (policy.dtype == FLOAT16 and name in lists["white_in_float16"]):
         return Behaviour.WHITE
     if name in lists["black_at_o1_and_o2"] or (policy.level == "O1" and name in lists["black_at_o1"]):
         return Behaviour.BLACK
     return behaviour_off_the_lists(policy)
 
 
-def to_paddle(policy: Policy | PathLike, *, widen: bool = False) -> Translation:
+def classes_in_paddle(classified: Classification) -> dict[str, Behaviour]:
+    """A custom list moves an op to the other list, never off both. fp32 is the safe stand-in for that."""
+    return {
+        name: Behaviour.BLACK if wanted == Behaviour.FOLLOWS != _built_in(name, classified.policy) else wanted
+        for name, wanted in classified.classes.items()
+    }
+
+
+def to_paddle(policy: Policy | PathLike, *, widen: bool = False, shares: Shares | None = None) -> Translation:
     """Keyword arguments for `paddle.amp.auto_cast` that turn Paddle's own lists into the policy's.
 
-    An entry that Paddle cannot express raises, unless `widen` allows more ops in fp32 in its place.
+    An entry that Paddle cannot express raises, unless `widen` allows more ops in fp32 in its place. A note
+    then says how much 16-bit work is left, going by `shares`: a tuning's, or those in a tuned policy's file.
     """
-    plan = plan_for(as_policy(policy), _TARGET, widen)
-    policy = plan.policy
-    changes = {name: wanted for name, wanted in plan.classes.items() if wanted != _built_in(name, policy)}
-    # A custom list moves an op to the other list, never off both. fp32 is the safe stand-in for that.
+    classified = classify(as_policy(policy), _TARGET, widen)
+    if classified.was_widened:
+        classified.notes.append(
+            note_on_widening(_TARGET, classes_in_paddle(classified), shares or read_shares(policy))
+        )
+    policy = classified.policy
+    changes = {
+        name: wanted for name, wanted in classified.classes.items() if wanted != _built_in(name, policy)
+    }
     if stuck := [name for name, wanted in changes.items() if wanted == Behaviour.FOLLOWS]:
-        plan.notes.append(
+        classified.notes.append(
             "Paddle cannot take an op off its lists, so these will run in fp32 where the policy "
             f"follows their inputs: {joined(stuck)}"
         )
     if policy.level == "O2":
-        plan.notes.append(f"for 16-bit weights, call paddle.amp.decorate(level='O2', dtype='{policy.dtype}')")
+        classified.notes.append(
+            f"for 16-bit weights, call paddle.amp.decorate(level='O2', dtype='{policy.dtype}')"
+        )
     settings = {
         "custom_white_list": sorted(name for name, wanted in changes.items() if wanted == Behaviour.WHITE),
         "custom_black_list": sorted(
@@ -48,4 +74,4 @@ def to_paddle(policy: Policy | PathLike, *, widen: bool = False) -> Translation:
         "dtype": policy.dtype.name,
         "use_promote": policy.use_promote,
     }
-    return Translation(settings, plan.notes)
+    return Translation(settings, classified.notes)

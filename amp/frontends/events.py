@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from amp.formats.recipes import Counts
 from amp.frontends.protocol import attach_all
 from amp.policy import Decision, Policy, active
+from amp.support.blocks import Block, Undos, assigned
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,6 +29,9 @@ class Event:
     flops: int = 0  # of this phase's matrix products; 0 for other ops
     saturated: bool = False  # a saturating device clamped a value in this op or in its casts
     options: Mapping[str, Any] = field(default_factory=dict)  # settings such as `dim` (NumPy front end)
+    unseen_flops: int = 0  # of products inside an op that amp cannot see into, which `flops` leaves out
+    # Under a recipe, what this phase clipped and flushed in its "input", "weight" and "gradient".
+    counts: Mapping[str, Counts] = field(default_factory=dict)
 
 
 Observer = Callable[[Event], None]
@@ -35,27 +39,27 @@ observers: ContextVar[tuple[Observer, ...]] = ContextVar("amp_observers", defaul
 next_call = itertools.count().__next__
 
 
-@contextmanager
-def observe(observer: Observer) -> Iterator[None]:
+def observe(observer: Observer) -> Block:
     """Send every op of this thread or task to `observer`. Run forward and backward inside the block."""
-    detach = attach_all()
-    observers.set((*observers.get(), observer))
-    try:
-        yield
-    finally:
+    return Block(_start_observing, observer)
+
+
+def _start_observing(undos: Undos, observer: Observer) -> None:
+    attach_all(undos)
+    earlier = observers.get().count(observer)
+
+    def stop() -> None:  # blocks may end out of order
         remaining = list(observers.get())
-        if observer in remaining:
+        if remaining.count(observer) > earlier:
             remaining.remove(observer)
         observers.set(tuple(remaining))
-        detach()
+
+    undos.append(stop)
+    observers.set((*observers.get(), observer))
 
 
 def emit(event: Event, audience: Iterable[Observer]) -> None:
     """Tell the observers. The ops that they run themselves are neither cast nor observed."""
-    token = observers.set(())
-    try:
-        with active.resumed(None):
-            for observer in audience:
-                observer(event)
-    finally:
-        observers.reset(token)
+    with assigned(observers, ()), active.resumed(None):
+        for observer in audience:
+            observer(event)

@@ -1,4 +1,4 @@
-"""Which module is running, and its dotted path."""
+"""Where an op is: the dotted path of the running module, or the key path of the weight that it reads."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from typing import Any
 
 from amp.frontends.protocol import frontend_of
 from amp.policy.active import Region
+from amp.support.nests import dotted
 
 
 def paths_under(root: Any) -> dict[int, str]:
@@ -19,7 +20,7 @@ def paths_under(root: Any) -> dict[int, str]:
         if id(module) not in paths:
             paths[id(wrapped)] = paths[id(module)] = path
             for name, child in module.named_children():
-                visit(child, f"{path}.{name}" if path else name)
+                visit(child, dotted(path, name))
 
     visit(root, "")
     return paths
@@ -47,6 +48,20 @@ class Frame:
         while frame is not None and id(frame.module) not in paths:
             frame = frame.caller
         return None if frame is None else paths[id(frame.module)]
+
+
+class KeyPath(Frame):
+    """A weight's place in its nest, which stands in for a module in a program that has none."""
+
+    __slots__ = ("shape", "text")
+
+    def __init__(self, text: str, shape: tuple[int, ...]) -> None:
+        super().__init__(None, None)
+        self.text = text
+        self.shape = shape  # of the whole weight
+
+    def path(self, region: Region | None) -> str:
+        return self.text
 
 
 running: ContextVar[Frame | None] = ContextVar("amp_module", default=None)

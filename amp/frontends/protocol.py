@@ -6,11 +6,12 @@ import functools
 import importlib
 import sys
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager
-from typing import Any, Protocol
+from contextlib import AbstractContextManager, ExitStack
+from typing import Any, Protocol, cast
 
 from amp.policy.status import Latch
-from amp.support.dtypes import Array, DType
+from amp.support.blocks import Undos
+from amp.support.dtypes import FLOAT8S, FLOAT32, DType, NDArray
 
 Undo = Callable[[], None]
 
@@ -24,28 +25,43 @@ class Frontend(Protocol):
     def owns(self, value: object) -> bool:
         """Whether `value` is a tensor, a module or an optimizer of this front end."""
 
-    def attach(self) -> Undo:
-        """Start intercepting this thread's ops. Calls nest, and may be undone in any order."""
+    def attach(self, undos: Undos | None = None) -> Undo:
+        """Start intercepting this thread's ops, until the result or `undos` is run. Calls may overlap."""
 
-    def dtype(self, tensor: Any) -> DType: ...
+    def dtype(self, tensor: Any) -> DType:
+        """The tensor's dtype, as NumPy's."""
 
-    def to_numpy(self, tensor: Any) -> Array:
+    def to_numpy(self, tensor: Any) -> NDArray:
         """The values in their own dtype, off the tape; shared, not copied, where they are on the CPU."""
 
-    def from_numpy(self, array: Array) -> Any: ...
+    def from_numpy(self, array: NDArray) -> Any:
+        """A tensor with the array's values and dtype."""
 
     def unwrap(self, module: Any) -> Any:
-        """The module inside any data-parallel or compile wrappers."""
+        """The module inside any data-parallel, compile, checkpoint or peft wrappers."""
+
+    def named_parameters(self, model: Any) -> list[tuple[str, Any]]:
+        """With a shared parameter under each of its names."""
+
+    def is_sharded(self, tensor: Any) -> bool:
+        """Whether this rank holds only a part of it, which is all that `all_finite` and `unscale` see."""
+
+    def any_rank(self, flags: list[bool], tensors: Sequence[Any]) -> list[bool]:
+        """The flags, ORed over the ranks that the sharded ones among these tensors live on."""
 
     def scale(self, loss: Any, factor: float, on_backward: Callable[[], Latch]) -> Any:
         """`loss * factor` in at least fp32, seen by no policy or observer.
 
         Backward calls `on_backward` on reaching it, and reports that pass's saturation to the latch."""
 
-    def all_finite(self, tensors: Sequence[Any]) -> bool: ...
+    def all_finite(self, tensors: Sequence[Any]) -> bool:
+        """Whether none of the tensors holds an inf or NaN."""
 
     def unscale(self, tensors: Sequence[Any], inverse: float) -> bool:
         """Multiply in place, each buffer once, and return whether the stored results are finite."""
+
+    def refuse_underflow(self, tensors: Sequence[Any], inverse: float) -> None:
+        """Raise if `unscale` would flush values of these hand-written gradients that the scale has saved."""
 
     def gradients_to_unscale(self, parameters: Sequence[Any]) -> list[Any]:
         """Each parameter's gradient, in a form that `unscale` can write without losing small values."""
@@ -53,31 +69,93 @@ class Frontend(Protocol):
     def on_gradient(self, parameter: Any, callback: Callable[[Any], None]) -> Undo:
         """Call `callback(parameter)` whenever backward has added to its gradient."""
 
-    def is_norm_layer(self, module: Any) -> bool: ...
+    def is_norm_layer(self, module: Any) -> bool:
+        """Whether `decorate` keeps this module in fp32."""
+
+    def require_lowerable(
+        self, models: Sequence[Any], given_optimizers: Sequence[Any], dtype: DType, updates: str
+    ) -> None:
+        """Raise if these could not train with weights in `dtype`."""
 
     def lower_parameters(
-        self, parameters: Sequence[Any], dtype: DType, *, master: bool, master_grad: bool
+        self,
+        parameters: Sequence[Any],
+        dtype: DType,
+        *,
+        master: bool,
+        master_grad: bool,
+        stochastic: bool = False,
     ) -> None:
-        """Store the parameters in `dtype`, keeping their identity. With `master`, copy them to fp32 first."""
+        """Store the parameters in `dtype`, keeping their identity. With `master`, copy them to fp32 first.
 
-    def use_master_weights(self, optimizer: Any) -> None:
-        """Make the optimizer keep fp32 state, and update the master copies of lowered parameters."""
+        With `stochastic`, optimizers round their updates at random."""
 
-    def save_as(self, model: Any, dtype: DType) -> None:
-        """Make `model.state_dict()` give its float entries in `dtype`."""
+    def remember_storage(self, tensors: Sequence[Any]) -> Undo:
+        """A function that gives the tensors back their memory, dtype, gradients and masters of now."""
+
+    def has_master(self, parameter: Any) -> bool:
+        """Whether the parameter has an fp32 master copy."""
+
+    def showing_masters(
+        self, models: Sequence[Any], parameters: Sequence[Any]
+    ) -> AbstractContextManager[None]:
+        """A block in which these 16-bit parameters of the models are fp32. Its edits are kept."""
+
+    def keep_masters(self, model: Any, updates: str, undos: ExitStack) -> None:
+        """Make a lowered model load into its masters, and take them into its copies."""
+
+    def plan_refresh(self, model: Any, changing: Sequence[Any]) -> list[Callable[[], None]]:
+        """What the model's data-parallel wrappers must do once these parameters have another dtype."""
+
+    def save_as(self, model: Any, dtype: DType) -> Undo:
+        """Make `model.state_dict()` give its float entries in `dtype`, from the masters."""
 
     def random_state(self) -> Any:
         """The state of the generators, as a nest of arrays and numbers."""
 
-    def set_random_state(self, state: Any) -> None: ...
+    def set_random_state(self, state: Any) -> None:
+        """Put the generators back to what `random_state` gave."""
 
-    def grad_mode(self, enabled: bool) -> AbstractContextManager[Any]: ...
+    def grad_mode(self, enabled: bool) -> AbstractContextManager[Any]:
+        """A block in which ops are, or are not, recorded for backward."""
+
+
+class ArrayFrontend(Frontend, Protocol):
+    """What only NumPy needs: its programs have no modules."""
+
+    def wrap_weights(self, nest: Any) -> Any:
+        """`amp.asarray`."""
+
+
+class PyTorchFrontend(Frontend, Protocol):
+    """What only PyTorch needs: it has an autocast, custom autograd functions and wrappers of its own."""
+
+    def cast(self, value: Any, dtype: DType) -> Any:
+        """A tensor that a policy could cast, in `dtype` and on the tape; anything else as it is."""
+
+    def is_autocast_suspended(self) -> bool:
+        """Whether the model has switched casting off with PyTorch's own `autocast(enabled=False)`."""
+
+    def capture_region(self) -> Callable[[], AbstractContextManager[Any]]:
+        """A context that puts the casting of now back in force, unobserved, in a backward pass."""
+
+    def share_master(self, parameter: Any, stand_in: Any) -> None:
+        """Give `stand_in` the master copy of `parameter`, if that has one."""
 
 
 @functools.cache
 def _load(name: str) -> Frontend:
     frontend: Frontend = importlib.import_module(f"amp.frontends.{name}.frontend").FRONTEND
     return frontend
+
+
+def numpy_frontend() -> ArrayFrontend:
+    return cast(ArrayFrontend, _load("numpy"))
+
+
+def pytorch() -> PyTorchFrontend:
+    """Imports torch, so it is for code that was handed one of PyTorch's objects."""
+    return cast(PyTorchFrontend, _load("torch"))
 
 
 def available() -> list[Frontend]:
@@ -90,6 +168,7 @@ def find_frontend(value: object) -> Frontend | None:
 
 
 def frontend_of(value: object) -> Frontend:
+    """The front end that owns an array, a tensor, a module or an optimizer."""
     if (frontend := find_frontend(value)) is None:
         raise TypeError(
             f"expected an array, tensor, module or optimizer of amp or PyTorch, not {type(value).__name__}"
@@ -97,11 +176,18 @@ def frontend_of(value: object) -> Frontend:
     return frontend
 
 
-def stored_array(value: Any, name: str) -> Array:
-    """The values of a state-dict entry, which may be a tensor of either front end."""
+def stored_array(value: Any, name: str) -> NDArray:
+    """The values of a state-dict entry, which may be a tensor of either front end. fp8 becomes fp32."""
     if (frontend := find_frontend(value)) is None or not hasattr(value, "shape"):
         raise TypeError(f"{name!r} must be an array or a tensor, not {type(value).__name__}")
-    return frontend.to_numpy(value)
+    array = frontend.to_numpy(value)
+    return array.astype(FLOAT32) if array.dtype in FLOAT8S else array
+
+
+def same_values(first: Any, second: Any) -> bool:
+    """Whether two state-dict entries are equal, with a NaN equal to a NaN."""
+    one, other = stored_array(first, "an entry"), stored_array(second, "an entry")
+    return one.shape == other.shape and bool(((one == other) | ((one != one) & (other != other))).all())
 
 
 def by_frontend(values: Iterable[Any]) -> dict[Frontend, list[Any]]:
@@ -114,11 +200,6 @@ def by_frontend(values: Iterable[Any]) -> dict[Frontend, list[Any]]:
     return groups
 
 
-def attach_all() -> Undo:
-    undos = [frontend.attach() for frontend in available()]
-
-    def detach() -> None:
-        for undo in reversed(undos):
-            undo()
-
-    return detach
+def attach_all(undos: Undos) -> None:
+    for frontend in available():
+        frontend.attach(undos)

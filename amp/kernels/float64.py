@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import numpy as np
 
-from amp.support.dtypes import FLOAT64, Array
+from amp.support.dtypes import FLOAT64, LARGEST, NDArray
 
 if TYPE_CHECKING:
-    from amp.kernels.bands import Geometry, Pair
-    from amp.kernels.taps import Taps
+    from amp.kernels.images.bands import Geometry, Pair
+    from amp.kernels.images.taps import Taps
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -23,7 +23,7 @@ def twin(function: Function) -> Function:
     plain = globals()[function.__name__]
 
     @functools.wraps(function)
-    def dispatch(first: Array, *rest: Any) -> Any:
+    def dispatch(first: NDArray, *rest: Any) -> Any:
         if first.dtype != FLOAT64:
             return function(first, *rest)
         with np.errstate(all="ignore"):
@@ -32,28 +32,30 @@ def twin(function: Function) -> Function:
     return cast(Function, dispatch)
 
 
-def softmax_statistics(x: Array) -> tuple[Any, Any]:
+def softmax_statistics(x: NDArray) -> tuple[Any, Any]:
     tops = x.max(-1, initial=-np.inf)
     return tops, np.log(np.exp(x - tops[..., None]).sum(-1))
 
 
-def softmax(x: Array, _: object, logarithm: bool) -> Any:
+def softmax(x: NDArray, _: object, logarithm: bool) -> Any:
     tops, log_sums = softmax_statistics(x)
     logs = x - tops[..., None] - log_sums[..., None]
     return logs if logarithm else np.exp(logs)
 
 
-def softmax_backward(y: Array, gradient: Array, _: object, logarithm: bool) -> Any:
+def softmax_backward(y: NDArray, gradient: NDArray, _: object, logarithm: bool) -> Any:
     if logarithm:
         return gradient - np.exp(y) * gradient.sum(-1, keepdims=True)
     return y * (gradient - (gradient * y).sum(-1, keepdims=True))
 
 
-def cross_entropy_backward(x: Array, statistics: object, labels: Array, factors: Array, _: object) -> Any:
+def cross_entropy_backward(
+    x: NDArray, statistics: object, labels: NDArray, factors: NDArray, _: object
+) -> Any:
     return (softmax(x, None, False) - (np.arange(x.shape[-1]) == labels[..., None])) * factors[..., None]
 
 
-def layer_norm(x: Array, weight: Any, bias: Any, _: object, centre: bool, eps: float) -> tuple[Any, Any]:
+def layer_norm(x: NDArray, weight: Any, bias: Any, _: object, centre: bool, eps: float) -> tuple[Any, Any]:
     mean = x.mean(-1, keepdims=True) * centre
     inverse = (np.square(x - mean).mean(-1, keepdims=True) + eps) ** -0.5
     out = (x - mean) * inverse * (1 if weight is None else weight) + (0 if bias is None else bias)
@@ -61,9 +63,10 @@ def layer_norm(x: Array, weight: Any, bias: Any, _: object, centre: bool, eps: f
 
 
 def layer_norm_backward(
-    x: Array, gradient: Array, weight: Any, statistics: Array, _: object, centre: bool
+    x: NDArray, gradient: NDArray, weight: Any, statistics: NDArray, _: object, centre: bool
 ) -> Any:
-    normal, leading = (x - statistics[..., :1]) * statistics[..., 1:], tuple(range(x.ndim - 1))
+    normal = (x - statistics[..., :1]) * statistics[..., 1:]
+    leading = tuple(range(x.ndim - 1))
     scaled = gradient * (1 if weight is None else weight)
     inner = (
         scaled - scaled.mean(-1, keepdims=True) * centre - normal * (scaled * normal).mean(-1, keepdims=True)
@@ -71,18 +74,33 @@ def layer_norm_backward(
     return inner * statistics[..., 1:], (gradient * normal).sum(leading), gradient.sum(leading)
 
 
-def channel_sums(x: Array, other: Array | None, centre: Array) -> tuple[Any, Any]:
+def channel_sums(x: NDArray, other: NDArray | None, centre: NDArray) -> tuple[Any, Any]:
     centred = x - centre[:, None]
     factor = centred if other is None else other
     return factor.sum(1), (factor * centred).sum(1)
 
 
-def channel_affine(x: Array, centre: Array, slope: Array, offset: Array, _: object, *other: Array) -> Any:
+def channel_affine(
+    x: NDArray, centre: NDArray, slope: NDArray, offset: NDArray, _: object, *other: NDArray
+) -> Any:
     out = (x - centre[:, None]) * slope[:, None] + offset[:, None]
     return out + other[0] * other[1][:, None] if other else out
 
 
-def sum_by_index(rows: Array, indices: Array, slots: int, _: object) -> Array:
+def blend_statistics(
+    batch: NDArray, mean: NDArray, variance: NDArray, rate: float, correction: float
+) -> bool:
+    pairs = (mean, batch[:, 0] + batch[:, 1]), (variance, batch[:, 2] * correction)
+    with np.errstate(all="ignore"):
+        blended = [(old, old.astype(FLOAT64) * (1 - rate) + new * rate) for old, new in pairs]
+    if not all(np.abs(new).max() <= LARGEST[old.dtype] for old, new in blended):
+        return False
+    for old, new in blended:
+        old[...] = new
+    return True
+
+
+def sum_by_index(rows: NDArray, indices: NDArray, slots: int, _: object) -> NDArray:
     out = np.zeros((slots, rows.shape[1]))
     np.add.at(out, indices, rows)
     return out
@@ -96,14 +114,14 @@ def _pairs(rows: Taps, columns: Taps) -> Iterator[tuple[Any, Any, float, float]]
                 yield np.s_[:, row, column], np.s_[:, i, j], row_weight, column_weight
 
 
-def resample(x: Array, rows: Taps, columns: Taps, _: object) -> Array:
+def resample(x: NDArray, rows: Taps, columns: Taps, _: object) -> NDArray:
     out = np.zeros((len(x), rows.outputs, columns.outputs, x.shape[3]))
     for target, source, row_weight, column_weight in _pairs(rows, columns):
         out[target] += x[source] * (row_weight * column_weight)
     return out
 
 
-def max_pool(x: Array, rows: Taps, columns: Taps, _: object) -> tuple[Array, Array]:
+def max_pool(x: NDArray, rows: Taps, columns: Taps, *_: object) -> tuple[NDArray, NDArray]:
     out = np.full((len(x), rows.outputs, columns.outputs, x.shape[3]), -np.inf)
     winners = np.full(out.shape, -1.0)
     for target, source, row_weight, column_weight in _pairs(rows, columns):
@@ -112,18 +130,21 @@ def max_pool(x: Array, rows: Taps, columns: Taps, _: object) -> tuple[Array, Arr
     return out, winners
 
 
-def max_pool_backward(gradient: Array, winners: Array, rows: Taps, columns: Taps, _: object) -> Array:
+def max_pool_backward(gradient: NDArray, winners: NDArray, rows: Taps, columns: Taps, *_: object) -> NDArray:
     out = np.zeros((len(gradient), rows.inputs, columns.inputs, gradient.shape[3]))
     for target, source, row_weight, column_weight in _pairs(rows, columns):
         out[source] += np.where(winners[target] == row_weight + column_weight, gradient[target], 0)
     return out
 
 
-def _taps(image: Array, result: Array, window: Any, geometry: Geometry) -> Iterator[tuple[Any, Array, Array]]:
+def _taps(
+    image: NDArray, result: NDArray, window: Any, geometry: Geometry
+) -> Iterator[tuple[Any, NDArray, NDArray]]:
     """Each tap of the weight, with the views of the image and of the result that it joins, split by group."""
 
     def overlap(axis: int, tap: int) -> tuple[slice, slice]:
-        step, start = geometry.stride[axis], tap * geometry.dilation[axis] - geometry.padding[axis]
+        step = geometry.stride[axis]
+        start = tap * geometry.dilation[axis] - geometry.padding[axis]
         first = max(0, -(start // step))
         stop = max(first, min(result.shape[axis + 1], -((start - image.shape[axis + 1]) // step)))
         return slice(start + first * step, start + stop * step, step), slice(first, stop)
@@ -136,11 +157,11 @@ def _taps(image: Array, result: Array, window: Any, geometry: Geometry) -> Itera
         yield np.s_[..., i, j], image[:, rows, columns], result[:, out_rows, out_columns]
 
 
-def _by_group(weight: Array, geometry: Geometry) -> Array:
+def _by_group(weight: NDArray, geometry: Geometry) -> NDArray:
     return weight.reshape(geometry.groups, len(weight) // geometry.groups, *weight.shape[1:])
 
 
-def convolve(x: Array, weight: Array, bias: Any, size: Pair, geometry: Geometry, *_: object) -> Any:
+def convolve(x: NDArray, weight: NDArray, bias: Any, size: Pair, geometry: Geometry, *_: object) -> Any:
     out = np.zeros((len(x), *size, len(weight)))
     for tap, image, result in _taps(x, out, weight.shape[2:], geometry):
         result += np.einsum("nhwgi,goi->nhwgo", image, _by_group(weight, geometry)[tap], optimize=True)
@@ -148,7 +169,7 @@ def convolve(x: Array, weight: Array, bias: Any, size: Pair, geometry: Geometry,
 
 
 def convolve_transposed(
-    x: Array, weight: Array, bias: Any, size: Pair, geometry: Geometry, *_: object
+    x: NDArray, weight: NDArray, bias: Any, size: Pair, geometry: Geometry, *_: object
 ) -> Any:
     out = np.zeros((len(x), *size, weight.shape[1] * geometry.groups))
     for tap, image, result in _taps(out, x, weight.shape[2:], geometry):
@@ -156,7 +177,7 @@ def convolve_transposed(
     return out if bias is None else out + bias
 
 
-def weight_gradient(x: Array, gradient: Array, window: Pair, geometry: Geometry, *_: object) -> Array:
+def weight_gradient(x: NDArray, gradient: NDArray, window: Pair, geometry: Geometry, *_: object) -> NDArray:
     out = np.zeros((gradient.shape[3], x.shape[3] // geometry.groups, *window))
     for tap, image, result in _taps(x, gradient, window, geometry):
         _by_group(out, geometry)[tap] = np.einsum("nhwgo,nhwgi->goi", result, image, optimize=True)

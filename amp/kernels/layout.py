@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from amp.support.dtypes import Array
+from amp.support.dtypes import NDArray
 
 
 def ceil_div(count: int, size: int) -> int:
@@ -28,6 +28,6 @@ def dense_strides(shape: Sequence[int], order: Sequence[int], itemsize: int) -> 
     return tuple(strides)
 
 
-def is_dense(array: Array) -> bool:
+def is_dense(array: NDArray) -> bool:
     """Whether the elements fill one run of memory from the first, in any order of axes."""
     return array.flags.c_contiguous or array.transpose(memory_order(array.strides)).flags.c_contiguous

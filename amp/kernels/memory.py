@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
+import functools
+import gc
 import math
 import mmap
 import os
@@ -12,11 +15,15 @@ from typing import Any
 
 import numpy as np
 
-from amp.support.dtypes import Array, DType
+from amp.kernels.settings import runtime
+from amp.support.dtypes import DType, NDArray
 
 # Below this, malloc already recycles memory.
 SMALLEST_POOLED = 1 << 16
-_PAGE, _HUGE_PAGE = mmap.PAGESIZE, 1 << 21
+_LEAST_COLLECTED = 1 << 29
+_PAGE = mmap.PAGESIZE
+_HUGE_PAGE = 1 << 21
+LEAST_HUGE = 2 * _HUGE_PAGE  # holds a whole huge page, wherever it starts
 
 
 def pages(size: int) -> mmap.mmap:
@@ -29,6 +36,19 @@ def pages(size: int) -> mmap.mmap:
         with contextlib.suppress(OSError):
             block.madvise(mmap.MADV_HUGEPAGE)  # packing strides across more pages than the TLB holds
     return block
+
+
+@functools.cache
+def _madvise() -> Any:
+    advise = ctypes.CDLL(None).madvise
+    advise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+    return advise
+
+
+def advise_huge_pages(address: int, size: int) -> None:
+    """For memory from `malloc`, which is often fresh. A fault for every small page adds up."""
+    if hasattr(mmap, "MADV_HUGEPAGE"):
+        _madvise()(address - address % _PAGE, size, mmap.MADV_HUGEPAGE)
 
 
 class BufferPool:
@@ -44,24 +64,32 @@ class BufferPool:
         self.slack = slack
         self.in_use = self.idle = self.peak = 0
         self._most_in_use = 0
+        self._collects_at = _LEAST_COLLECTED
         self._idle: dict[int, list[mmap.mmap]] = {}  # by size; the last of each is the warmest
-        self._loans: dict[int, tuple[weakref.ref[Array], mmap.mmap]] = {}
-        self._returned: list[weakref.ref[Array]] = []  # a weakref callback may fire under the lock
+        self._loans: dict[int, tuple[weakref.ref[NDArray], mmap.mmap]] = {}
+        self._returned: list[weakref.ref[NDArray]] = []  # a weakref callback may fire under the lock
         self._give_back = self._returned.append
         self._reset_lock()
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._reset_lock)
 
     def _reset_lock(self) -> None:
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
+        self._is_counted = False
 
-    def _collect(self) -> None:
+    def _take_back(self) -> None:
+        """Every change starts here. One that an interrupt or a fork cut short leaves the counts in doubt."""
+        was_counted, self._is_counted = self._is_counted, False
+        if not was_counted:
+            self._returned += [loan for loan, _ in self._loans.values() if loan() is None]
+            self.in_use = sum(len(block) for _, block in self._loans.values())
+            self.idle = sum(size * len(blocks) for size, blocks in self._idle.items())
         while self._returned:
-            block = self._loans.pop(id(self._returned.pop()))[1]
-            size = len(block)
-            self.in_use -= size
-            self.idle += size
-            self._idle.setdefault(size, []).append(block)
+            if (loan := self._loans.pop(id(self._returned.pop()), None)) is not None:
+                size = len(loan[1])
+                self.in_use -= size
+                self.idle += size
+                self._idle.setdefault(size, []).append(loan[1])
 
     def _drop_idle(self, allowed: float) -> None:
         while self.idle > max(0, allowed):
@@ -82,10 +110,25 @@ class BufferPool:
         self.idle += size
         return fresh
 
-    def lend(self, shape: tuple[int, ...], dtype: DType, strides: tuple[int, ...] | None, size: int) -> Array:
-        size += -size % _PAGE
+    def _collect_garbage(self) -> None:
+        """Python counts objects and not bytes, so arrays in reference cycles can pile up by the gigabyte.
+
+        Each collection waits until twice what outlived the last one is in use."""
+        if gc.isenabled():
+            gc.collect()
         with self._lock:
-            self._collect()
+            self._take_back()
+            self._collects_at = max(self._collects_at, 2 * self.in_use)
+            self._is_counted = True
+
+    def lend(
+        self, shape: tuple[int, ...], dtype: DType, strides: tuple[int, ...] | None, size: int
+    ) -> NDArray:
+        size += -size % _PAGE
+        if self.in_use + size > self._collects_at and not self._idle.get(size):
+            self._collect_garbage()
+        with self._lock:
+            self._take_back()
             if self.idle > self.idle_limit:
                 self._drop_idle(self.idle_limit)
             block = (self._idle.get(size) or self._nearest(size)).pop()
@@ -93,44 +136,49 @@ class BufferPool:
             self.in_use += len(block)
             if self.in_use > self.peak:
                 self.peak = self.in_use
-            array: Array = np.ndarray(shape, dtype, block, 0, strides)
+            array: NDArray = np.ndarray(shape, dtype, block, 0, strides)
             loan = weakref.ref(array, self._give_back)
             self._loans[id(loan)] = loan, block
+            self._is_counted = True
             return array
 
     def reset_peak(self) -> int:
         """Start measuring `peak` afresh, and return the bytes now in use."""
         with self._lock:
-            self._collect()
+            self._take_back()
             self._most_in_use, self.peak = max(self._most_in_use, self.peak), self.in_use
+            self._is_counted = True
             return self.in_use
 
     def release(self) -> None:
         """Give every idle block back to the system."""
         with self._lock:
-            self._collect()
+            self._take_back()
             self._drop_idle(0)
             self._most_in_use = self.peak = self.in_use
+            self._is_counted = True
 
 
 POOL = BufferPool()
 
 
-def empty(shape: tuple[int, ...], dtype: DType, strides: tuple[int, ...] | None = None) -> Array:
+def empty(shape: tuple[int, ...], dtype: DType, strides: tuple[int, ...] | None = None) -> NDArray:
     """An uninitialised array. `strides` must lay it out without gaps."""
+    if (borrowed := runtime.get()) is not None:
+        return borrowed.allocate(shape, dtype, strides)
     size = math.prod(shape) * dtype.itemsize
     if size < SMALLEST_POOLED:
         return np.ndarray(shape, dtype, None, 0, strides if size else None)
     return POOL.lend(shape, dtype, strides, size)
 
 
-def zeros(shape: tuple[int, ...], dtype: DType) -> Array:
+def zeros(shape: tuple[int, ...], dtype: DType) -> NDArray:
     array = empty(shape, dtype)
     array.reshape(-1).view(np.uint8).fill(0)
     return array
 
 
-def owner(array: Array) -> Any:
+def owner(array: NDArray) -> Any:
     """The array that all views of this memory keep alive."""
     while isinstance(array.base, np.ndarray):
         array = array.base

@@ -1,4 +1,4 @@
-"""What a launch reads from its surroundings: the thread count, and whether stores saturate."""
+"""A launch's surroundings: whose threads and memory it uses, and whether stores saturate."""
 
 from __future__ import annotations
 
@@ -7,31 +7,59 @@ import operator
 import os
 from collections.abc import Callable
 from contextvars import ContextVar
+from typing import NamedTuple, Self
+
+from amp.support.blocks import Block, assigned, undos_of, watched_exit
+from amp.support.cpus import usable_cpus
+from amp.support.dtypes import DType, NDArray
 
 MOST_THREADS = 1024
 
 
 def _default_threads() -> int:
-    available = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    available = min(available, MOST_THREADS)
+    available = min(usable_cpus(), MOST_THREADS)
     requested = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
     return min(int(requested), available) if requested.isdecimal() and int(requested) else available
 
 
-threads = _default_threads()
+_threads = _default_threads()
 
 
 def set_num_threads(count: int) -> None:
-    """Set how many threads the kernels use. Results do not depend on it."""
-    global threads
+    """Set how many threads the kernels use on NumPy's arrays. Results do not depend on it."""
+    global _threads
     if not 1 <= operator.index(count) <= MOST_THREADS:
         raise ValueError(f"the thread count must be from 1 to {MOST_THREADS}, not {count}")
-    threads = operator.index(count)
+    _threads = operator.index(count)
 
 
 def get_num_threads() -> int:
     """The kernels' threads: the CPUs this process may use, or `OMP_NUM_THREADS` if that is fewer."""
-    return threads
+    return _threads
+
+
+class OpenMP(NamedTuple):
+    """The addresses of two functions of an OpenMP library that is already loaded."""
+
+    parallel: int  # GOMP_parallel
+    thread_number: int  # omp_get_thread_num
+
+
+class Runtime(NamedTuple):
+    """Another library's threads and allocator, which kernels use while they work on its tensors."""
+
+    threads: Callable[[], int]
+    allocate: Callable[[tuple[int, ...], DType, tuple[int, ...] | None], NDArray]  # as `memory.empty`
+    openmp: OpenMP | None  # None for amp's own pool
+
+
+runtime: ContextVar[Runtime | None] = ContextVar("amp_runtime", default=None)
+
+
+def thread_count() -> int:
+    """Of a launch made now."""
+    borrowed = runtime.get()
+    return _threads if borrowed is None else min(borrowed.threads(), MOST_THREADS)
 
 
 class Saturation:
@@ -45,15 +73,26 @@ class Saturation:
     def happened(self) -> bool:
         return bool(self._word.value)
 
-    def __enter__(self) -> Saturation:
-        self._token = saturation.set(self)
+    @happened.setter
+    def happened(self, value: bool) -> None:
+        self._word.value = value
+
+    def __enter__(self) -> Self:
+        self._undos = undos_of(self)
+        self._undos.assign(saturation, self)
         return self
 
+    @watched_exit
     def __exit__(self, *_: object) -> None:
-        saturation.reset(self._token)
+        self._undos.run()
 
 
 saturation: ContextVar[Saturation | None] = ContextVar("amp_saturation", default=None)
 
-# Told a kernel's name when the disk cache lacks it, just before it compiles.
+
+def without_saturation() -> Block:
+    return assigned(saturation, None)
+
+
+# Told a kernel's name when the disk cache lacks it, just before it compiles. With none, standard error is.
 compile_listeners: list[Callable[[str], None]] = []

@@ -19,7 +19,8 @@ from amp.memory.planning import Block
 from amp.memory.recomputing import arrays_in
 from amp.nn import Module
 from amp.policy.vocabulary import OPS
-from amp.support.dtypes import Array
+from amp.support.blocks import assigned
+from amp.support.dtypes import NDArray
 
 # Work is counted, not timed, so that every rank and every run gets the same plan. A core does about this
 # many floating-point operations in the time that it moves one byte.
@@ -81,7 +82,7 @@ class _Meter:
 
 
 class _Recorder:
-    def __init__(self, meter: _Meter, given: list[Array]) -> None:
+    def __init__(self, meter: _Meter, given: list[NDArray]) -> None:
         self.meter = meter
         self.trace = Trace()
         self.works: list[float] = []
@@ -89,11 +90,11 @@ class _Recorder:
         self.sizes: list[int] = []  # by buffer
         self.keepers: dict[int, list[int]] = {}  # by buffer: the ops that keep it
         self.calls: dict[int, list[tuple[int, int, set[int]]]] = {}  # by module: its ops and input buffers
-        self._numbers: dict[int, tuple[weakref.ref[Array], int]] = {}
+        self._numbers: dict[int, tuple[weakref.ref[NDArray], int]] = {}
         for array in given:
             self.sizes[self._number(array)] = 0
 
-    def _number(self, array: Array) -> int:
+    def _number(self, array: NDArray) -> int:
         memory = owner(array)
         if id(memory) not in self._numbers or self._numbers[id(memory)][0]() is not memory:
             self._numbers[id(memory)] = weakref.ref(memory), len(self.sizes)
@@ -101,14 +102,15 @@ class _Recorder:
         return self._numbers[id(memory)][1]
 
     def on_node(self, node: tape.Node) -> None:
-        for array in tape.saved_arrays(node.backward or node.restore):
+        for array in tape.saved_arrays(node.backward) if node.restore is None else node.restore.saved:
             number = self._number(array)
             if number not in self.keepers:
                 self.trace.activations += self.sizes[number]
             self.keepers.setdefault(number, []).append(len(self.works))
 
     def on_event(self, event: Event) -> None:
-        peak, demands = self.meter.peak(), self.trace.demands
+        peak = self.meter.peak()
+        demands = self.trace.demands
         if event.phase == "forward":
             self.positions[event.call] = len(demands)
             demands.append(peak)
@@ -119,7 +121,8 @@ class _Recorder:
         self.meter.now()
 
     def on_module(self, module: Module, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        start, inputs = len(self.works), set(map(self._number, arrays_in((args, kwargs))))
+        start = len(self.works)
+        inputs = set(map(self._number, arrays_in((args, kwargs))))
         result = forward(*args, **kwargs)
         self.calls.setdefault(id(module), []).append((start, len(self.works), inputs))
         return result
@@ -129,7 +132,8 @@ class _Recorder:
         alone."""
         if any(len(self.calls.get(id(module), ())) != 1 for module in modules):
             return None
-        (start, _, inputs), (_, stop, _) = self.calls[id(modules[0])][0], self.calls[id(modules[-1])][0]
+        start, _, inputs = self.calls[id(modules[0])][0]
+        _, stop, _ = self.calls[id(modules[-1])][0]
         own = [each for each, ops in self.keepers.items() if start <= ops[0] and ops[-1] < stop]
         newly_kept = [each for each in inputs if self.keepers.get(each, [-1])[-1] < start]
         freed = sum(self.sizes[each] for each in own if each not in inputs)
@@ -145,15 +149,13 @@ def measure(model: Module, loss_fn: Callable[[Any, Any], Any], batch: Any) -> Tr
         recorder = _Recorder(meter, given)
         for module in spied.values():
             module.call_through = functools.partial(recorder.on_module, module)
-        token = tape.collector.set(recorder.on_node)
         try:
-            with observe(recorder.on_event):
+            with assigned(tape.collector, recorder.on_node), observe(recorder.on_event):
                 loss = loss_fn(model, batch)
                 if not isinstance(loss, Tensor) or loss.size != 1 or not loss.requires_grad:
                     raise ValueError(f"loss_fn must return a scalar tensor with a gradient, not {loss!r:.80}")
                 loss.backward()
         finally:
-            tape.collector.reset(token)
             for module in spied.values():
                 del module.call_through
         trace = recorder.trace

@@ -34,6 +34,8 @@ class MemoryUse:
 
 @dataclass(frozen=True)
 class MemoryReport:
+    """A step's memory before and after `memory_optimize`, and what it recomputes to save that."""
+
     before: MemoryUse
     after: MemoryUse
     recomputed: tuple[str, ...]  # module paths; `path[2:5]` is a run of a Sequential's layers
@@ -68,15 +70,16 @@ def _resident(model: Module, optimizer: Optimizer | None) -> MemoryUse:
 
 
 def _search(
-    plain: Trace, room: float, attempt: Callable[[planning.Plan], Trace]
-) -> tuple[planning.Plan, Trace]:
-    """The first plan that is measured to fit in `room`, else the one with the smallest peak."""
-    tried = {planning.Plan(): plain}
-    floor, limit = planning.smallest_limit(plain.demands, plain.blocks), room
+    plain: Trace, room: float, attempt: Callable[[planning.Schedule], Trace]
+) -> tuple[planning.Schedule, Trace]:
+    """The first schedule that is measured to fit in `room`, else the one with the smallest peak."""
+    tried = {planning.Schedule(): plain}
+    floor = planning.smallest_limit(plain.demands, plain.blocks)
+    limit = room
     for remaining in reversed(range(_ATTEMPTS if plain.peak > room else 0)):
         limit = max(limit, floor) if remaining else floor
-        plan = planning.cheapest(plain.demands, plain.blocks, int(limit)) or planning.Plan()
-        trace = tried[plan] = tried.get(plan) or attempt(plan)
+        schedule = planning.cheapest(plain.demands, plain.blocks, int(limit)) or planning.Schedule()
+        trace = tried[schedule] = tried.get(schedule) or attempt(schedule)
         if trace.peak <= room or limit == floor:
             break
         limit -= trace.peak - room
@@ -105,31 +108,32 @@ def memory_optimize(
         isinstance(budget, bool) or not isinstance(budget, numbers.Real) or not 0 <= budget < math.inf
     ):
         raise ValueError(f"budget must be a number of bytes, such as 2e9, or None; not {budget!r}")
-    # Ranks may try different numbers of plans, so their trial steps must not average gradients.
-    alone, model = getattr(model, "no_sync", nullcontext), model.unwrapped()
+    # Ranks may try different numbers of schedules, so their trial steps must not average gradients.
+    without_sync = getattr(model, "no_sync", nullcontext)
+    model = model.unwrapped()
     resident = _resident(model, optimizer)
     chosen = tuple(places.recomputed(model))
 
-    def attempt(plan: planning.Plan) -> Trace:
-        places.recompute_only(model, plan.places)
-        with alone():
+    def attempt(schedule: planning.Schedule) -> Trace:
+        places.recompute_only(model, schedule.places)
+        with without_sync():
             return measure(model, loss_fn, batch)
 
     def use(trace: Trace) -> MemoryUse:
         return replace(resident, activations=trace.activations, peak=resident.peak + trace.peak)
 
     try:
-        attempt(planning.Plan())  # the first step also loads kernels and fills caches
-        plain = attempt(planning.Plan())
-        plan, trace = _search(plain, (budget or 0) - resident.peak, attempt)
-        chosen = plan.places
+        attempt(planning.Schedule())  # the first step also loads kernels and fills caches
+        plain = attempt(planning.Schedule())
+        schedule, trace = _search(plain, (budget or 0) - resident.peak, attempt)
+        chosen = schedule.places
     finally:
         places.recompute_only(model, chosen)
     report = MemoryReport(
         use(plain),
         use(trace),
         tuple(map(str, chosen)),
-        plan.work / plain.work,
+        schedule.work / plain.work,
         None if budget is None else int(budget),
     )
     if not report.fits:

@@ -37,7 +37,8 @@ class _RecomputedRuns:
     def __call__(self, forward: Callable[..., Any], x: Any) -> Any:
         layers, done = list(forward.__self__.children()), 0  # type: ignore[attr-defined]
         for start, stop in self.bounds:
-            x, done = recompute(_in_turn, layers[start:stop], _in_turn(layers[done:start], x)), stop
+            x = recompute(_in_turn, layers[start:stop], _in_turn(layers[done:start], x))
+            done = stop
         return _in_turn(layers[done:], x)
 
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import contextvars
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, NoReturn, TypeVar
 
 import numpy as np
@@ -19,18 +19,19 @@ from amp.frontends.numpy.backward import require_unchanged
 from amp.frontends.numpy.storage import Storage
 from amp.frontends.numpy.tape import Node
 from amp.frontends.protocol import find_frontend
-from amp.support.dtypes import Array
+from amp.support.blocks import assigned
+from amp.support.dtypes import NDArray
+from amp.support.nests import children
 
 Result = TypeVar("Result")
 _inside: contextvars.ContextVar[bool] = contextvars.ContextVar("amp_recomputed", default=False)
 
 
-def arrays_in(nest: Any) -> list[Array]:
+def arrays_in(nest: Any) -> list[NDArray]:
     """Unlike `nests.leaves`, this never consumes an iterator that the function is about to read."""
     if isinstance(nest, Storage | np.ndarray):
         return [nest.numpy() if isinstance(nest, Storage) else nest]
-    items = nest.values() if isinstance(nest, Mapping) else nest if isinstance(nest, list | tuple) else ()
-    return [array for item in items for array in arrays_in(item)]
+    return [array for item in children(nest).values() for array in arrays_in(item)]
 
 
 def require_numpy_frontend(value: Any, feature: str) -> None:
@@ -56,7 +57,7 @@ class _Segment:
         self._keys: list[int] = []
         self._nodes: list[tuple[weakref.ref[Node], tuple[Any, ...]]] = []
 
-    def run_first(self, kept: list[Array]) -> Any:
+    def run_first(self, kept: list[NDArray]) -> Any:
         """`kept` holds the inputs, and gains the weights as they are used."""
         draw, outer = random.source.get(), tape.collector.get()
 
@@ -71,19 +72,16 @@ class _Segment:
         def strip(node: Node) -> None:
             self._nodes.append((weakref.ref(node), _signature(node)))
             kept.extend(parent.numpy() for parent in node.parents if isinstance(parent, Storage))
-            node.backward, node.restore = None, restore
+            node.backward, node.restore = None, tape.Restore(restore, kept)
             if outer is not None:
                 outer(node)
 
-        tokens = random.source.set(record_key), tape.collector.set(strip), _inside.set(True)
-        try:
+        with assigned(random.source, record_key), assigned(tape.collector, strip), assigned(_inside, True):
             return self._run()
-        finally:
-            for token in tokens:
-                token.var.reset(token)  # type: ignore[arg-type]
 
     def _run_again(self) -> list[Node]:
-        keys, nodes = self._keys[::-1], list[Node]()
+        keys = self._keys[::-1]
+        nodes = list[Node]()
         random.source.set(lambda: keys.pop() if keys else _diverged())
         tape.collector.set(nodes.append)
         tape.replaying.set(True)
@@ -98,7 +96,7 @@ class _Segment:
             _diverged()
         for twin in twins:
             if twin.clock != writes.clock:
-                require_unchanged(twin.backward, twin.clock, twin.call.op)
+                require_unchanged(tape.saved_arrays(twin.backward), twin.clock, twin.call.op)
         for (reference, _), twin in zip(self._nodes, twins, strict=True):
             if (node := reference()) is not None and node.restore is not None:
                 node.backward, node.clock, node.restore = twin.backward, twin.clock, None

@@ -10,15 +10,19 @@ from amp.nn.module import Module
 
 
 class ModuleList(Module):
+    """A list of modules whose parameters are trained and saved."""
+
     def __init__(self, modules: Iterable[Module] = ()) -> None:
         self.extend(modules)
 
     def append(self, module: Module) -> Self:
+        """Add a module at the end, and return the list."""
         names = map(str, itertools.count(len(self)))  # a slice keeps its names, so the next may be taken
         self.add_module(next(name for name in names if name not in vars(self)), module)
         return self
 
     def extend(self, modules: Iterable[Module]) -> Self:
+        """Add each module at the end, and return the list."""
         for module in modules:
             self.append(module)
         return self

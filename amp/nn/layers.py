@@ -16,7 +16,8 @@ from amp.nn.module import Module
 
 def _weight_and_bias(shape: tuple[int, ...], outputs: int, bias: bool) -> tuple[Parameter, Parameter | None]:
     """Uniform within 1 / sqrt(fan-in)."""
-    bound, generator = 1 / math.sqrt(max(1, math.prod(shape[1:]))), random.generator()
+    bound = 1 / math.sqrt(max(1, math.prod(shape[1:])))
+    generator = random.generator()
 
     def uniform(*size: int) -> Parameter:
         return Parameter((generator.random(size, np.float32) * 2 - 1) * bound)
@@ -25,6 +26,8 @@ def _weight_and_bias(shape: tuple[int, ...], outputs: int, bias: bool) -> tuple[
 
 
 class Linear(Module):
+    """`x @ weight.T + bias`, with a weight of shape (out_features, in_features)."""
+
     def __init__(self, in_features: int, out_features: int, bias: bool = True) -> None:
         self.out_features, self.in_features = sizes(
             (out_features, in_features), 2, "each count of features", 0
@@ -36,8 +39,12 @@ class Linear(Module):
 
 
 class Embedding(Module):
+    """A table of vectors, looked up by index. The row `padding_idx` starts at zero and gets no gradient."""
+
     def __init__(self, num_embeddings: int, embedding_dim: int, padding_idx: int | None = None) -> None:
-        self.num_embeddings, self.embedding_dim, self.padding_idx = num_embeddings, embedding_dim, padding_idx
+        self.num_embeddings = num_embeddings
+        self.embedding_dim = embedding_dim
+        self.padding_idx = padding_idx
         self.weight = Parameter(
             random.generator().standard_normal((num_embeddings, embedding_dim), np.float32)
         )
@@ -58,11 +65,13 @@ class _Convolution(Module):
     ) -> None:  # fmt: skip
         if groups < 1 or in_channels % groups or out_channels % groups:
             raise ValueError(f"groups={groups} must divide both {in_channels} and {out_channels} channels")
-        self.in_channels, self.out_channels = in_channels, out_channels
+        self.in_channels = in_channels
+        self.out_channels = out_channels
         self.kernel_size = sizes(kernel_size, self._rank, "kernel_size", 1)
         self.stride = sizes(stride, self._rank, "stride", 1)
         self.padding = padding if isinstance(padding, str) else sizes(padding, self._rank, "padding", 0)
-        self.dilation, self.groups = sizes(dilation, self._rank, "dilation", 1), groups
+        self.dilation = sizes(dilation, self._rank, "dilation", 1)
+        self.groups = groups
         first, second = (in_channels, out_channels) if self._transposed else (out_channels, in_channels)
         self.weight, self.bias = _weight_and_bias(
             (first, second // groups, *self.kernel_size), out_channels, bias
@@ -74,10 +83,14 @@ class _Convolution(Module):
 
 
 class Conv1d(_Convolution):
+    """A convolution over (N, C, L)."""
+
     _rank = 1
 
 
 class Conv2d(_Convolution):
+    """A convolution over (N, C, H, W)."""
+
     _rank = 2
 
 
@@ -106,8 +119,12 @@ class _TransposedConvolution(_Convolution):
 
 
 class ConvTranspose1d(_TransposedConvolution):
+    """A transposed convolution over (N, C, L)."""
+
     _rank = 1
 
 
 class ConvTranspose2d(_TransposedConvolution):
+    """A transposed convolution over (N, C, H, W)."""
+
     _rank = 2

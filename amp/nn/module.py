@@ -9,21 +9,21 @@ from typing import Any, NamedTuple, Self
 
 from amp import kernels
 from amp.frontends import paths
+from amp.frontends.masters import require_ties_kept, warn_of_overflow
 from amp.frontends.numpy import tape
 from amp.frontends.numpy.frontend import Member
 from amp.frontends.numpy.tensor import Parameter, Tensor
-from amp.frontends.protocol import stored_array
-from amp.support.dtypes import FLOATS, Array, DType, as_float_dtype
+from amp.frontends.protocol import same_values, stored_array
+from amp.support.blocks import assigned
+from amp.support.dtypes import FLOATS, LOW, DType, NDArray, as_float_dtype
+from amp.support.foreign import refuse_paddle
 from amp.support.messages import warn_once
+from amp.support.nests import dotted
 
 
 class Incompatible(NamedTuple):
     missing_keys: list[str]
     unexpected_keys: list[str]
-
-
-def _joined(prefix: str, name: str) -> str:
-    return f"{prefix}.{name}" if prefix else name
 
 
 class Module(Member):
@@ -48,16 +48,14 @@ class Module(Member):
         super().__setattr__(name, value)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """Compute the result. Call the module and not this method, so that scoped entries see its path."""
         raise NotImplementedError(f"{type(self).__name__} needs a forward method")
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        token = paths.running.set(paths.Frame(self, paths.running.get()))
-        try:
+        with assigned(paths.running, paths.Frame(self, paths.running.get())):
             if self.call_through is not None:
                 return self.call_through(self.forward, *args, **kwargs)
             return self.forward(*args, **kwargs)
-        finally:
-            paths.running.reset(token)
 
     def unwrapped(self) -> Module:
         """A wrapper returns the module inside it, so that paths and saved names leave the wrapper out."""
@@ -69,42 +67,49 @@ class Module(Member):
         self._buffers = {**self._buffers, name: persistent}
 
     def add_module(self, name: str, module: Module) -> None:
+        """Make `module` the attribute `name`."""
         if not isinstance(module, Module):
+            refuse_paddle(module)
             raise TypeError(f"expected a Module, not {type(module).__name__}")
         setattr(self, name, module)
 
     def named_children(self) -> Iterator[tuple[str, Module]]:
+        """The modules directly inside, with their names."""
         return ((name, value) for name, value in vars(self).items() if isinstance(value, Module))
 
     def children(self) -> Iterator[Module]:
+        """The modules directly inside."""
         return (child for _, child in self.named_children())
 
     def _walk(self, prefix: str) -> Iterator[tuple[str, Module]]:
         module = self.unwrapped()
         yield prefix, module
         for name, child in module.named_children():
-            yield from child._walk(_joined(prefix, name))
+            yield from child._walk(dotted(prefix, name))
 
     def _tensors(self) -> Iterator[tuple[str, Tensor, bool]]:
         """Every parameter and buffer under each of its names, and whether it is saved."""
         for path, module in self._walk(""):
             attributes = vars(module)
             yield from (
-                (_joined(path, name), each, True)
+                (dotted(path, name), each, True)
                 for name, each in attributes.items()
                 if isinstance(each, Parameter)
             )
             for name, saved in module._buffers.items():
                 if attributes.get(name) is not None:
-                    yield _joined(path, name), attributes[name], saved
+                    yield dotted(path, name), attributes[name], saved
 
     def named_modules(self) -> Iterator[tuple[str, Module]]:
+        """This module and all below it, each once, with their dotted paths."""
         return _first_names(self._walk(""))
 
     def modules(self) -> Iterator[Module]:
+        """This module and all below it, each once."""
         return (module for _, module in self.named_modules())
 
     def named_parameters(self) -> Iterator[tuple[str, Parameter]]:
+        """The parameters here and below, with their dotted paths. A shared one comes once."""
         named = [(name, each) for name, each, _ in self._tensors() if isinstance(each, Parameter)]
         self._warn_of_hidden({id(each) for _, each in named})
         return _first_names(named)
@@ -119,37 +124,45 @@ class Module(Member):
                     )
 
     def parameters(self) -> Iterator[Parameter]:
+        """The parameters here and below. A shared one comes once."""
         return (parameter for _, parameter in self.named_parameters())
 
     def named_buffers(self) -> Iterator[tuple[str, Tensor]]:
+        """The buffers here and below, with their dotted paths."""
         return _first_names(
             (name, each) for name, each, _ in self._tensors() if not isinstance(each, Parameter)
         )
 
     def buffers(self) -> Iterator[Tensor]:
+        """The buffers here and below."""
         return (buffer for _, buffer in self.named_buffers())
 
     def train(self, mode: bool = True) -> Self:
+        """Set `training` here and below, which dropout and batch norm follow."""
         self.training = mode
         for child in self.children():
             child.train(mode)
         return self
 
     def eval(self) -> Self:
+        """The same as `train(False)`."""
         return self.train(False)
 
     def apply(self, function: Callable[[Module], object]) -> Self:
+        """Call `function` on every module below this one, and then on this one."""
         for child in self.children():
             child.apply(function)
         function(self)
         return self
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:
+        """Freeze or unfreeze every parameter."""
         for parameter in self.parameters():
             parameter.requires_grad = requires_grad
         return self
 
     def zero_grad(self, set_to_none: bool = True) -> None:
+        """Drop every gradient, or with `set_to_none=False` zero them in place."""
         for parameter in self.parameters():
             parameter.clear_grad(set_to_none)
 
@@ -161,9 +174,10 @@ class Module(Member):
                 tensor._array, tensor.grad = kernels.copy(_most_exact(tensor), target), None
                 if isinstance(tensor, Parameter):
                     tensor.master, tensor.master_grad = None, False
+                    vars(tensor).pop("updates", None)
         return self
 
-    def state_dict(self) -> dict[str, Array]:
+    def state_dict(self) -> dict[str, NDArray]:
         """Copies of the parameters and buffers as plain arrays, under PyTorch's keys."""
         dtype = self.save_dtype or self.unwrapped().save_dtype
         return {
@@ -191,12 +205,20 @@ class Module(Member):
                 raise ValueError(
                     f"{key} has shape {array.shape} in the state, but {own[key].shape} in the model"
                 )
+        require_ties_kept(own.items(), arrays, same_values)
+        for dtype in LOW:
+            narrowed = [key for key, array in arrays.items() if own[key].dtype == dtype != array.dtype]
+            overflowing = [
+                key for key in narrowed if not kernels.all_finite([kernels.cast(arrays[key], dtype)])
+            ]
+            warn_of_overflow(overflowing, dtype.name)
         with tape.no_grad():
             for key, array in arrays.items():
                 own[key].copy_(array)
         return found
 
     def extra_repr(self) -> str:
+        """The settings that `repr` shows for a module without children."""
         settings = {
             name: each for name, each in vars(self).items() if isinstance(each, int | float | str | tuple)
         }
@@ -217,7 +239,7 @@ def _held_in(collection: Any) -> Iterator[Tensor]:
             yield from (each for _, each, _ in item._tensors() if isinstance(each, Parameter))
 
 
-def _most_exact(tensor: Tensor) -> Array:
+def _most_exact(tensor: Tensor) -> NDArray:
     return tensor.exact() if isinstance(tensor, Parameter) else tensor.numpy()
 
 

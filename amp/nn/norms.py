@@ -23,6 +23,8 @@ class _Norm(Module):
 
 
 class LayerNorm(_Norm):
+    """Brings the last axes to mean 0 and variance 1, then scales and shifts them."""
+
     def __init__(
         self,
         normalized_shape: int | Sequence[int],
@@ -31,29 +33,37 @@ class LayerNorm(_Norm):
         bias: bool = True,
     ) -> None:
         super().__init__(normalized_shape, elementwise_affine, bias)
-        self.normalized_shape, self.eps = as_shape(normalized_shape), eps
+        self.normalized_shape = as_shape(normalized_shape)
+        self.eps = eps
 
     def forward(self, x: Any) -> Any:
         return ops.layer_norm(x, self.normalized_shape, self.weight, self.bias, self.eps)
 
 
 class RMSNorm(_Norm):
+    """Divides the last axes by their root mean square, then scales them."""
+
     def __init__(
         self, normalized_shape: int | Sequence[int], eps: float | None = None, elementwise_affine: bool = True
     ) -> None:
         super().__init__(normalized_shape, elementwise_affine, False)
-        self.normalized_shape, self.eps = as_shape(normalized_shape), eps
+        self.normalized_shape = as_shape(normalized_shape)
+        self.eps = eps
 
     def forward(self, x: Any) -> Any:
         return ops.rms_norm(x, self.normalized_shape, self.weight, self.eps)
 
 
 class GroupNorm(_Norm):
+    """Brings each sample's groups of channels to mean 0 and variance 1, then scales and shifts them."""
+
     def __init__(self, num_groups: int, num_channels: int, eps: float = 1e-5, affine: bool = True) -> None:
         if num_groups < 1 or num_channels % num_groups:
             raise ValueError(f"num_groups={num_groups} must divide num_channels={num_channels}")
         super().__init__(num_channels, affine, True)
-        self.num_groups, self.num_channels, self.eps = num_groups, num_channels, eps
+        self.num_groups = num_groups
+        self.num_channels = num_channels
+        self.eps = eps
 
     def forward(self, x: Any) -> Any:
         return ops.group_norm(x, self.num_groups, self.weight, self.bias, self.eps)
@@ -74,7 +84,9 @@ class _BatchNorm(_Norm):
         track_running_stats: bool = True,
     ) -> None:
         super().__init__(num_features, affine, True)
-        self.num_features, self.eps, self.momentum = num_features, eps, momentum
+        self.num_features = num_features
+        self.eps = eps
+        self.momentum = momentum
         if track_running_stats:
             self.register_buffer("running_mean", np.zeros(num_features, np.float32))
             self.register_buffer("running_var", np.ones(num_features, np.float32))
@@ -101,8 +113,12 @@ class _BatchNorm(_Norm):
 
 
 class BatchNorm1d(_BatchNorm):
+    """Normalises each channel of (N, C) or (N, C, L) over the batch; in `eval()`, by running statistics."""
+
     _ranks = (2, 3)
 
 
 class BatchNorm2d(_BatchNorm):
+    """Normalises each channel of (N, C, H, W) over the batch; in `eval()`, by running statistics."""
+
     _ranks = (4,)

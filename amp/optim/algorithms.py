@@ -1,4 +1,4 @@
-"""SGD, Adam and AdamW: their settings, turned into the arguments of `amp.kernels.updates`."""
+"""SGD, Adam and AdamW: their settings, turned into the arguments of `amp.kernels.updates.formulas`."""
 
 from __future__ import annotations
 
@@ -6,9 +6,11 @@ import math
 from collections.abc import Iterable
 from typing import Any
 
+from amp.frontends.numpy.frontend import is_stochastic
 from amp.frontends.numpy.tensor import Tensor
+from amp.kernels.updates import formulas
 from amp.optim.base import Group, Optimizer
-from amp.support.dtypes import Array
+from amp.support.dtypes import NDArray
 
 
 def _require_settings(group: Group, *non_negative: str) -> None:
@@ -21,7 +23,10 @@ def _require_settings(group: Group, *non_negative: str) -> None:
 
 
 class SGD(Optimizer):
-    _kernel, _moments = "sgd", ("momentum_buffer",)
+    """Gradient descent with optional momentum, by the formulas of `torch.optim.SGD`."""
+
+    _kernel = "sgd"
+    _moments = ("momentum_buffer",)
 
     def __init__(
         self,
@@ -40,24 +45,20 @@ class SGD(Optimizer):
         if group["nesterov"] and (not group["momentum"] or group["dampening"]):
             raise ValueError("nesterov needs a momentum and no dampening")
 
-    def _plan(self, parameter: Tensor, group: Group) -> tuple[tuple[Array, ...], tuple[float, ...]]:
-        momentum = group["momentum"]
-        if not momentum:
-            return (), (group["lr"], 0.0, 0.0, group["weight_decay"], 1.0, 0.0, 0.0)
-        intake = 1 - group["dampening"] if "momentum_buffer" in self.state.get(parameter, ()) else 1.0
-        shares = (1.0, momentum) if group["nesterov"] else (0.0, 1.0)
-        return (self._moment(parameter, "momentum_buffer"),), (
-            group["lr"],
-            momentum,
-            intake,
-            group["weight_decay"],
-            *shares,
-            0.0,
+    def _plan(self, parameter: Tensor, group: Group) -> tuple[tuple[NDArray, ...], tuple[float, ...]]:
+        settings = formulas.sgd_settings(
+            group, is_first="momentum_buffer" not in self.state.get(parameter, ())
         )
+        if is_stochastic(parameter):  # whose random bits follow from the count
+            self._count_step(parameter)
+        return (self._moment(parameter, "momentum_buffer"),) if group["momentum"] else (), settings
 
 
 class Adam(Optimizer):
-    _kernel, _moments = "adam", ("exp_avg", "exp_avg_sq")
+    """Adam, by the formulas of `torch.optim.Adam`: weight decay is added to the gradient."""
+
+    _kernel = "adam"
+    _moments = ("exp_avg", "exp_avg_sq")
     _decoupled = False
 
     def __init__(
@@ -75,28 +76,14 @@ class Adam(Optimizer):
         if len(group["betas"]) != 2 or not all(0 <= beta < 1 for beta in group["betas"]):
             raise ValueError(f"betas must be two numbers from 0 to below 1, not {group['betas']!r}")
 
-    def _plan(self, parameter: Tensor, group: Group) -> tuple[tuple[Array, ...], tuple[float, ...]]:
+    def _plan(self, parameter: Tensor, group: Group) -> tuple[tuple[NDArray, ...], tuple[float, ...]]:
         moments = self._moment(parameter, "exp_avg"), self._moment(parameter, "exp_avg_sq")
-        state, lr, (first, second), decay = (
-            self.state[parameter],
-            group["lr"],
-            group["betas"],
-            group["weight_decay"],
-        )
-        step = state["step"] = state.get("step", 0) + 1
-        l2, shrink = (0.0, 1 - lr * decay) if self._decoupled else (decay, 1.0)
-        return moments, (
-            lr / (1 - first**step),
-            1 - first,
-            1 - second,
-            (1 - second**step) ** -0.5,
-            group["eps"],
-            l2,
-            shrink,
-        )
+        return moments, formulas.adam_settings(group, self._count_step(parameter), decoupled=self._decoupled)
 
 
 class AdamW(Adam):
+    """Adam with weight decay that shrinks the weights directly, as in `torch.optim.AdamW`."""
+
     _decoupled = True
 
     def __init__(

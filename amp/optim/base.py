@@ -8,23 +8,29 @@ from typing import Any
 import numpy as np
 
 from amp import kernels
+from amp.frontends.masters import IN_STATE, require_masters_fit, split_masters
 from amp.frontends.numpy import writes
-from amp.frontends.numpy.frontend import Member
+from amp.frontends.numpy.frontend import Member, is_stochastic
 from amp.frontends.numpy.storage import is_writable
 from amp.frontends.numpy.tensor import Tensor
 from amp.frontends.protocol import stored_array
 from amp.kernels import memory
-from amp.support.dtypes import FLOAT32, FLOAT64, Array, DType
+from amp.kernels.updates import formulas
+from amp.support.dtypes import BFLOAT16, FLOAT32, FLOAT64, DType, NDArray
+from amp.support.foreign import refuse_paddle
 
 Group = dict[str, Any]
-MASTER_KEY = "master_weight"
 
 
 def _state_dtype(parameter: Tensor) -> DType:
+    if is_stochastic(parameter):
+        return BFLOAT16
     return FLOAT64 if parameter.dtype == FLOAT64 else FLOAT32
 
 
 class Optimizer(Member):
+    """The base of the optimizers for `amp.Tensor`s. It updates a parameter's master copy if there is one."""
+
     _kernel: str
     _moments: tuple[str, ...]
 
@@ -43,18 +49,24 @@ class Optimizer(Member):
     def _validate(self, group: Group) -> None:
         raise NotImplementedError
 
-    def _plan(self, parameter: Tensor, group: Group) -> tuple[tuple[Array, ...], tuple[float, ...]]:
+    def _plan(self, parameter: Tensor, group: Group) -> tuple[tuple[NDArray, ...], tuple[float, ...]]:
         """Count the step, and return the parameter's moments and the kernel's settings."""
         raise NotImplementedError
 
     def _parameters(self) -> list[Tensor]:
         return [parameter for group in self.param_groups for parameter in group["params"]]
 
-    def _moment(self, parameter: Tensor, name: str) -> Array:
+    def _count_step(self, parameter: Tensor) -> int:
+        state = self.state.setdefault(parameter, {})
+        step: int = state.get("step", 0) + 1
+        state["step"] = step
+        return step
+
+    def _moment(self, parameter: Tensor, name: str) -> NDArray:
         state = self.state.setdefault(parameter, {})
         if name not in state:
             state[name] = memory.zeros(parameter.shape, _state_dtype(parameter))
-        moment: Array = state[name]
+        moment: NDArray = state[name]
         if moment.dtype != _state_dtype(parameter):  # the model was converted after the first step
             moment = state[name] = kernels.cast(moment, _state_dtype(parameter))
         return moment
@@ -69,6 +81,7 @@ class Optimizer(Member):
         )
 
     def add_param_group(self, param_group: Group) -> None:
+        """Add a dict of `params`, with any settings that differ from the defaults."""
         given = param_group["params"]
         group = {
             **self.defaults,
@@ -77,6 +90,7 @@ class Optimizer(Member):
         }
         for parameter in group["params"]:
             if not isinstance(parameter, Tensor) or not parameter.is_leaf:
+                refuse_paddle(parameter)
                 raise TypeError(
                     f"amp.optim updates leaf amp.Tensors, not {type(parameter).__name__}; "
                     "PyTorch models use torch.optim"
@@ -88,6 +102,7 @@ class Optimizer(Member):
         self.param_groups.append(group)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
+        """Drop every gradient, or with `set_to_none=False` zero them in place."""
         for parameter in self._parameters():
             parameter.clear_grad(set_to_none)
 
@@ -96,21 +111,21 @@ class Optimizer(Member):
         loss = None if closure is None else closure()
         for group in self.param_groups:
             self._validate(group)
+        members = [(parameter, group) for group in self.param_groups for parameter in group["params"]]
         due = [
-            (parameter, gradient, group)
-            for group in self.param_groups
-            for parameter in group["params"]
+            (parameter, gradient, group, position)
+            for position, (parameter, group) in enumerate(members)
             if (gradient := parameter.grad) is not None
         ]
-        for parameter, _, _ in due:
+        for parameter, *_ in due:
             self._require_updatable(parameter)
-        updates = [self._update(*each) for each in due]
-        kernels.apply_updates(self._kernel, updates)
+        kernels.apply_updates(self._kernel, [self._update(*each) for each in due])
         return loss
 
     def _require_updatable(self, parameter: Tensor) -> None:
         """The kernel checks no bounds and no permissions, and `state` is the user's to set."""
-        weight, state = parameter.numpy(), self.state.get(parameter, {})
+        weight = parameter.numpy()
+        state = self.state.get(parameter, {})
         if not is_writable(weight):
             raise ValueError("a parameter is read-only or broadcast; make it with amp.tensor, which copies")
         for name in self._moments:
@@ -118,12 +133,17 @@ class Optimizer(Member):
             if type(moment) is not np.ndarray or moment.shape != weight.shape or not is_writable(moment):
                 raise ValueError(f"the optimizer's {name} must be a writable array of shape {weight.shape}")
 
-    def _update(self, parameter: Tensor, grad: Tensor, group: Group) -> kernels.Update:
-        weight, gradient, master = parameter.numpy(), grad.numpy(), getattr(parameter, "master", None)
+    def _update(self, parameter: Tensor, grad: Tensor, group: Group, position: int) -> kernels.Update:
+        weight = parameter.numpy()
+        gradient = grad.numpy()
+        master = getattr(parameter, "master", None)
         if FLOAT64 in (weight.dtype, gradient.dtype):
             gradient = kernels.cast(gradient, _state_dtype(parameter))
         moments, settings = self._plan(parameter, group)
         writes.record(weight)
+        if is_stochastic(parameter):
+            keys = formulas.rounding_keys(group, self.state[parameter]["step"], position)
+            return kernels.Update(weight, gradient, None, moments, settings, keys)
         if master is None:
             return kernels.Update(weight, gradient, None, moments, settings)
         return kernels.Update(master, gradient, weight, moments, settings)
@@ -138,7 +158,7 @@ class Optimizer(Member):
                 for name, value in self.state.get(parameter, {}).items()
             }
             if getattr(parameter, "master", None) is not None:
-                own[MASTER_KEY] = parameter.master.copy()  # type: ignore[attr-defined]
+                own[IN_STATE] = parameter.exact()  # type: ignore[attr-defined]
             if own:
                 state[position] = own
         positions = iter(range(len(parameters)))
@@ -149,6 +169,7 @@ class Optimizer(Member):
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Read the state of this optimizer or of PyTorch's. A bad one changes nothing."""
+        state_dict, saved_masters = split_masters(state_dict)
         saved_groups = state_dict.get("param_groups", [])
         counts = [[len(group["params"]) for group in groups] for groups in (saved_groups, self.param_groups)]
         if counts[0] != counts[1]:
@@ -166,18 +187,22 @@ class Optimizer(Member):
             each: self._read(state_dict["state"].get(key, {}), each)
             for key, each in zip(keys, self._parameters(), strict=True)
         }
+        require_masters_fit(saved_masters, self._parameters())
+        masters = {
+            position: kernels.copy(stored_array(values, IN_STATE), FLOAT32)
+            for position, values in saved_masters.items()
+        }
 
         for group, saved in zip(self.param_groups, saved_groups, strict=True):
             group.update(saved, params=group["params"])
-        for parameter, state in states.items():
-            master = state.pop(MASTER_KEY, None)
-            if master is not None and getattr(parameter, "master", None) is not None:
-                parameter.master = master  # type: ignore[attr-defined]
+        for position, parameter in enumerate(self._parameters()):
+            if position in masters and getattr(parameter, "master", None) is not None:
+                parameter.master = masters[position]  # type: ignore[attr-defined]
         self.state = {parameter: state for parameter, state in states.items() if state}
 
     def _read(self, saved: Mapping[str, Any], parameter: Tensor) -> dict[str, Any]:
         state: dict[str, Any] = {"step": int(saved["step"])} if "step" in saved else {}
-        for name in (*self._moments, MASTER_KEY):
+        for name in self._moments:
             if saved.get(name) is not None:
                 state[name] = kernels.copy(stored_array(saved[name], name), _state_dtype(parameter))
                 if state[name].shape != parameter.shape:

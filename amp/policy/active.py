@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
-from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from amp.policy import devices
 from amp.policy.decision import Decision, decide
-from amp.policy.devices import Profile
 from amp.policy.policy import Policy
+from amp.policy.profile_files import Profile
 from amp.policy.status import StatusFlag
-from amp.support.dtypes import DType
+from amp.support.blocks import Block, assigned
+from amp.support.dtypes import FLOAT32, DType
 from amp.support.messages import warn_once
 
 
@@ -45,6 +44,14 @@ class Caster:
 _caster = functools.lru_cache(maxsize=64)(Caster)
 
 
+@functools.lru_cache(maxsize=64)
+def in_dtype(policy: Policy, profile: Profile, dtype: DType) -> Policy:
+    """The policy for a region that names another dtype. In fp32 it widens what it would have lowered."""
+    if dtype != FLOAT32:
+        return replace(policy, dtype=dtype)
+    return Policy(policy.device, policy.dtype, custom_black_list=profile.white | profile.black)
+
+
 @dataclass(eq=False)
 class Region:
     """One entry into `auto_cast`. Tape nodes keep it, so it outlives its `with` block."""
@@ -55,7 +62,18 @@ class Region:
     status: StatusFlag = field(default_factory=StatusFlag)  # shared with the regions nested inside
     matched: set[str] = field(default_factory=set)  # the scoped entries that an op has matched
     paths: dict[int, str] | None = None  # the module paths under `model`, found on first use
+    saw_op: bool = False  # besides those that asked for a caster
+    ran_recipe: bool = False  # here or in a region inside
     _casters: dict[str, Caster] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if self.policy is not None and (ruling := _imposed.get()) is not None:
+            self.policy, self.profile = ruling.policy, ruling.profile
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether no op has come its way."""
+        return not (self.saw_op or self._casters)
 
     def caster(self, location: str = "cpu") -> Caster:
         """The policy for data on a PyTorch device type. Only a region that casts has one."""
@@ -64,6 +82,13 @@ class Region:
             profile = self.profile or devices.profile_of_location(location)
             caster = self._casters[location] = _caster(self.policy, profile)
         return caster
+
+    def caster_in(self, dtype: DType, location: str) -> Caster:
+        """The same, inside a region of the model's own that names a dtype."""
+        usual = self.caster(location)
+        if dtype == usual.policy.dtype:
+            return usual
+        return _caster(in_dtype(usual.policy, usual.profile, dtype), usual.profile)
 
     def decide(
         self, op: str, dtypes: tuple[DType, ...], module: str | None, location: str = "cpu"
@@ -75,13 +100,17 @@ class Region:
 
 
 current: ContextVar[Region | None] = ContextVar("amp_region", default=None)
+_imposed: ContextVar[Region | None] = ContextVar("amp_imposed", default=None)
+imposed_region = _imposed.get
 
 
-@contextmanager
-def resumed(region: Region | None) -> Iterator[None]:
+def imposed() -> Block:
+    """Within the block, a region that would cast takes the policy and device of the current one instead.
+
+    That is how a program with an `auto_cast` of its own is replayed under another policy, or in fp32."""
+    return Block(lambda undos: undos.assign(_imposed, current.get()))
+
+
+def resumed(region: Region | None) -> Block:
     """Run under a region that was captured earlier, as a recomputation must."""
-    token = current.set(region)
-    try:
-        yield
-    finally:
-        current.reset(token)
+    return assigned(current, region)

@@ -2,16 +2,25 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
+from amp.formats.recipes import Recipe
+from amp.formats.records import Precision
 from amp.policy import entries
-from amp.policy.devices import Profile
+from amp.policy.profile_files import Profile
 from amp.policy.vocabulary import OPS, OpInfo
 from amp.support.dtypes import FLOAT32, FLOAT64, FLOATS, LOW, DType, widest
+from amp.support.messages import warn_once
 
 if TYPE_CHECKING:
     from amp.policy.policy import Policy
+
+# The ops that a linear layer is written with.
+RECIPE_OPS = frozenset({"linear", "matmul"})
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,6 +32,17 @@ class Decision:
     rule: str  # "white", "black", "promote", "level", "kernel", "float64" or "uncast"
     arithmetic: str | None = None  # how the device rounds the operands of a matrix product
     scoped: frozenset[str] = frozenset()  # every scoped entry that matched, whether or not it won
+    recipe: Recipe | None = None  # how the factors are quantised; the result is still in `dtype`
+
+    @property
+    def precision(self) -> Precision:
+        """The formats of the operands, the result and the gradient. Only a decision on floats has them."""
+        return precision_of(self.dtype or FLOAT32, self.arithmetic)
+
+
+@functools.cache
+def precision_of(dtype: DType, arithmetic: str | None) -> Precision:
+    return Precision(dtype, operand=arithmetic, gradient=arithmetic)
 
 
 def uncast(dtypes: tuple[DType, ...], reason: str) -> Decision:
@@ -44,7 +64,8 @@ def decide(
         for entry in listed
         if entries.matches(entry, op, module)
     ]
-    scoped = frozenset(entry for _, _, entry, _ in matched if "@" in entry)
+    kept = sorted(entry for entry in policy.keep_16bit if entries.matches(entry, op, module))
+    scoped = frozenset(entry for entry in (*(match[2] for match in matched), *kept) if "@" in entry)
     if not floats:
         return Decision(None, "no input is a float", "uncast", scoped=scoped)
     if info.kind == "view":
@@ -54,7 +75,8 @@ def decide(
 
     if matched:
         _, _, entry, colour = max(matched)
-        rule, reason = colour, f"{entry!r} is on the custom {colour} list"
+        rule = colour
+        reason = f"{entry!r} is on the custom {colour} list"
     else:
         rule, reason = _default_rule(policy, profile, info)
     if FLOAT64 in floats:
@@ -71,7 +93,42 @@ def decide(
     if dtype in LOW and (dtype not in profile.dtypes or op in profile.missing_kernels.get(dtype, ())):
         reason = f"{reason}, but {profile.name} has no {dtype.name} kernel for it"
         dtype, rule = FLOAT32, "kernel"
-    return Decision(dtype, reason, rule, profile.arithmetic.get((info.kind, dtype)), scoped)
+    recipe = policy.quantisation if op in RECIPE_OPS and dtype in LOW else None
+    if recipe is not None and kept:
+        reason = f"{reason}; {kept[0]!r} is on keep_16bit, so it stays out of {recipe.name}"
+        recipe = None
+    elif recipe is not None:
+        reason = f"{reason}; its factors are quantised by {recipe.name}"
+    elif policy.quantisation is not None and dtype in LOW and info.kind in ("matmul", "conv"):
+        reason = f"{reason}; {policy.quantisation.name} is for linear layers only"
+    return Decision(dtype, reason, rule, profile.arithmetic.get((info.kind, dtype)), scoped, recipe)
+
+
+def without_recipe(decision: Decision, cause: str) -> Decision:
+    return replace(decision, recipe=None, reason=f"{decision.reason.rpartition('; its factors')[0]}; {cause}")
+
+
+def for_shapes(
+    decision: Decision, op: str, left: Sequence[int], right: Sequence[int], *, warns: bool = False
+) -> Decision:
+    """The decision for factors of these shapes. What the hardware would refuse leaves the recipe."""
+    if (recipe := decision.recipe) is None:
+        return decision
+    if len(right) != 2 or not left or 0 in (*left, *right):
+        return without_recipe(decision, f"this is no linear layer's product, so {recipe.name} does not apply")
+    out_features, in_features = right if op == "linear" else reversed(right)
+    sizes = math.prod(left[:-1]), in_features, out_features
+    for name, size, multiple in zip(recipe.multiples._fields, sizes, recipe.multiples, strict=True):
+        if size % multiple:
+            cause = f"{recipe.name} needs {name} to be a multiple of {multiple}, not {size}"
+            if warns:
+                warn_once(
+                    f"{cause}, so {op} with a weight of {tuple(right)} stays in 16 bits. Pad that size, or "
+                    "put the layer on keep_16bit",
+                    key=f"{recipe.name} refuses {name}",
+                )
+            return without_recipe(decision, f"{cause}, so it stays in 16 bits")
+    return decision
 
 
 def _default_rule(policy: Policy, profile: Profile, info: OpInfo) -> tuple[str, str]:
@@ -79,7 +136,8 @@ def _default_rule(policy: Policy, profile: Profile, info: OpInfo) -> tuple[str, 
     if op in profile.white:
         return "white", f"{op} is on the white list of {profile.name}"
     if op in (profile.black_at_o2 if level == "O2" else profile.black):
-        return "black", f"{op} is on the black list of {profile.name}" + " at O2" * (level == "O2")
+        at_level = " at O2" if level == "O2" else ""
+        return "black", f"{op} is on the black list of {profile.name}{at_level}"
     if info.default_list:
         return info.default_list, f"{op} was registered as {info.default_list}"
     if level == "OD":

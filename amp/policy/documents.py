@@ -1,41 +1,60 @@
-"""The TOML reading that policy files and profile files share."""
+"""The TOML reading that policy, profile and recipe files share."""
 
 from __future__ import annotations
 
 import os
 import re
 import tomllib
-import unicodedata
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 from amp.support.files import PathLike
 from amp.support.messages import unknown
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # of policy and profile files. 2 added recipes, and profiles that extend another
 _TYPE_NAMES = {str: "a string in quotes", list: "a list in brackets", dict: "a table", bool: "true or false"}
+_MOST_KEY_PARTS = 8
+_DEEP_KEY = re.compile(rf"(?:\.[^.=,\n]*+){{{_MOST_KEY_PARTS}}}")
+# A closing quote is optional, so that no text is searched twice.
+_STRING_OR_COMMENT = re.compile(
+    r'"""(?:[^"\\]|\\.|"(?!""))*+"{0,5}'
+    r"|'''(?:[^']|'(?!''))*+'{0,5}"
+    r'|"(?:[^"\\\n]|\\.)*+"?'
+    r"|'[^'\n]*+'?"
+    r"|#[^\n]*+",
+    re.DOTALL,
+)
 
 
 @contextmanager
-def parsing(text: str, path: PathLike, kind: str, keys: Collection[str]) -> Iterator[dict[str, Any]]:
+def parsing(
+    text: str, path: PathLike, kind: str, keys: Collection[str], newest: int = FORMAT_VERSION
+) -> Iterator[dict[str, Any]]:
     """Yield the top table of a file's text. Any error that the block raises about it names the file."""
-    try:
-        document = {key.lower(): value for key, value in _distinct(tomllib.loads(text)).items()}
+    with blaming(kind, path):
+        _refuse_deep_keys(text)
+        try:
+            document = {key.lower(): value for key, value in _distinct(tomllib.loads(text)).items()}
+        except tomllib.TOMLDecodeError as error:
+            raise ValueError(f"not valid TOML: {error}") from None
         if not document:
             raise ValueError("the file is empty")
-        version = document.pop("format_version", FORMAT_VERSION)
+        version = document.pop("format_version", newest)
         if type(version) is not int or version < 1:
             raise ValueError(f"format_version must be a whole number from 1, not {version!r}")
-        if version > FORMAT_VERSION:
+        if version > newest:
             raise ValueError(
-                f"format version {version} is newer than this release reads ({FORMAT_VERSION}); upgrade amp"
+                f"format version {version} is newer than this release reads ({newest}); upgrade amp"
             )
         yield table(document, keys)
-    except tomllib.TOMLDecodeError as error:
-        raise ValueError(
-            f"{kind} {os.fspath(path)}: not valid TOML: {error}{_lookalike(text, error)}"
-        ) from None
+
+
+@contextmanager
+def blaming(kind: str, path: PathLike) -> Iterator[None]:
+    try:
+        yield
     except RecursionError:
         raise ValueError(f"{kind} {os.fspath(path)}: brackets are nested too deeply") from None
     except (ValueError, TypeError) as error:
@@ -44,11 +63,33 @@ def parsing(text: str, path: PathLike, kind: str, keys: Collection[str]) -> Iter
         raise type(error)(f"{kind} {os.fspath(path)}: {error}") from None
 
 
-def _lookalike(text: str, error: tomllib.TOMLDecodeError) -> str:
-    """Text pasted from a web page brings no-break spaces and curly quotes, which nobody sees."""
-    place = re.search(r"line (\d+), column (\d+)", str(error))
-    found = text.split("\n")[int(place[1]) - 1][int(place[2]) - 1 :][:1] if place else ""
-    return "" if found.isascii() else f"; retype the {unicodedata.name(found, 'character').lower()} there"
+def is_path(name: str) -> bool:
+    """Whether a device or a recipe is given as a file, and not by the name of a built-in one."""
+    return name.lower().endswith(".toml") or os.sep in name or "/" in name
+
+
+def beside(folder: Path, name: str) -> str:
+    """A name as it is, or a path that a file in `folder` holds, which Windows may have written."""
+    return os.fspath(folder / Path(name.strip().replace("\\", "/")).expanduser()) if is_path(name) else name
+
+
+def _refuse_deep_keys(text: str) -> None:
+    """The parser's time and memory grow with the square of a dotted key's length."""
+    bare = _STRING_OR_COMMENT.sub(lambda found: "\n" * found[0].count("\n"), text)
+    if deep := _DEEP_KEY.search(bare):
+        line = bare.count("\n", 0, deep.start()) + 1
+        raise ValueError(
+            f"line {line}: a key has over {_MOST_KEY_PARTS} dotted parts, which no setting has; "
+            "a module's path goes in quotes"
+        )
+
+
+def toml_string(text: str) -> Any:
+    """For tomlkit, which by itself leaves in the characters that drive a terminal or reorder a line."""
+    import tomlkit
+
+    escaped = (c if c.isprintable() else f"\\U{ord(c):08X}" for c in re.sub(r'(["\\])', r"\\\1", text))
+    return tomlkit.value(f'"{"".join(escaped)}"')
 
 
 def _distinct(raw: dict[str, Any]) -> dict[str, Any]:

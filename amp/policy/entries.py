@@ -40,7 +40,9 @@ def split(entry: str) -> tuple[str, str]:
 
 def covers(glob: str, module: str) -> bool:
     """Whether the glob matches the module's path, or the path of a module that holds it."""
-    return fnmatchcase(module, glob) or fnmatchcase(module, glob + ".*")
+    # Paths leave peft's wrappers out, but an entry copied from named_modules() has their names in front.
+    spellings = (glob, glob.removeprefix("base_model.model."))
+    return any(fnmatchcase(module, each) or fnmatchcase(module, each + ".*") for each in spellings)
 
 
 def matches(entry: str, op: str, module: str | None) -> bool:

@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Iterable
 from contextvars import ContextVar
 
+from amp.support.blocks import Block, Undos
 from amp.support.messages import printable, warn_once
 
 
@@ -62,8 +63,23 @@ latest: ContextVar[StatusFlag | None] = ContextVar("amp_status", default=None)
 _listening: ContextVar[tuple[weakref.ref[Latch], ...]] = ContextVar("amp_latches", default=())
 
 
+def set_aside() -> Block:
+    """For a trial run: no scaler from before the block hears of its overflows, and its flag is forgotten."""
+
+    def begin(undos: Undos) -> None:
+        undos.assign(latest, latest.get())
+        undos.assign(_listening, ())
+
+    return Block(begin)
+
+
 def _listeners() -> list[Latch]:
     return [latch for reference in _listening.get() if (latch := reference()) is not None]
+
+
+def listening() -> tuple[weakref.ref[Latch], ...]:
+    """The latches of the scalers that have scaled a hand-written gradient. Each dies at its `update()`."""
+    return _listening.get()
 
 
 def listen(latch: Latch) -> None:

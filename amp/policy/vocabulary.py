@@ -16,10 +16,18 @@ class OpInfo:
     kind: str | None = None  # see ops.toml
     aliases: tuple[str, ...] = ()
     default_list: str | None = None  # "white" or "black" for a user's op, which no profile knows
+    traits: frozenset[str] = frozenset()  # see ops.toml
 
 
 OPS: dict[str, OpInfo] = {}
 _SPELLINGS: dict[str, tuple[str, ...]] = {}
+_UNLISTABLE: list[OpInfo] = []  # known by their traits only
+# Ops that only Paddle runs. A list may name them, for the export, and a user's op may still take the name.
+_PADDLE_ONLY = frozenset({
+    "c_softmax_with_multi_label_cross_entropy", "fake_quantize_dequantize_abs_max",
+    "fake_quantize_dequantize_moving_average_abs_max", "fused_feedforward", "fused_rotary_position_embedding",
+    "hsigmoid_loss", "log_loss", "scale", "swiglu",
+})  # fmt: skip
 
 
 def _add(info: OpInfo) -> None:
@@ -38,8 +46,19 @@ def resolve(spelling: object) -> tuple[str, ...]:
     if not isinstance(spelling, str):
         raise TypeError(f"an op is named by a string such as 'gelu', not by {spelling!r}")
     names = lookup(spelling.strip().lower())
+    if not names and spelling.strip().lower() in _PADDLE_ONLY:
+        return (spelling.strip().lower(),)
     if not names:
         raise unknown("op", spelling, _SPELLINGS, "`amp ops` lists them all.")
+    return names
+
+
+def having(trait: str) -> frozenset[str]:
+    """The ops with a trait of ops.toml."""
+    known = [*OPS.values(), *_UNLISTABLE]
+    names = frozenset(info.name for info in known if trait in info.traits)
+    if not names:
+        raise unknown("trait", trait, {each for info in known for each in info.traits})
     return names
 
 
@@ -54,4 +73,10 @@ def add_user_op(name: str, list_class: str | None) -> None:
 
 
 for _name, _fields in tomllib.loads(Path(__file__).with_name("ops.toml").read_text("utf-8")).items():
-    _add(OpInfo(_name, _fields.get("kind"), tuple(_fields.get("aliases", ()))))
+    _aliases = tuple(_fields.get("aliases", ()))
+    _traits = frozenset(_fields.get("traits", ()))
+    _info = OpInfo(_name, _fields.get("kind"), _aliases, traits=_traits)
+    if _fields.get("listable", True):
+        _add(_info)
+    else:
+        _UNLISTABLE.append(_info)

@@ -31,18 +31,27 @@ def unscale_all(tensors: Iterable[Any], scale: float) -> bool:
     return all(verdicts)
 
 
+def any_shard(flags: list[bool], tensors: Iterable[Any]) -> list[bool]:
+    """The flags, ORed over the ranks that share any of these tensors. Each of those ranks must call it."""
+    for frontend, group in by_frontend(tensors).items():
+        flags = frontend.any_rank(flags, group)
+    return flags
+
+
 def check_finite(arrays: Any, *, device: PathLike | None = None) -> bool:
     """Whether every value in an array, a tensor or a nest of them is finite.
 
     On a device that saturates, the status flag of the latest `auto_cast` run must be clear too.
     """
     clean = status_is_clean(device)
-    values = (np.asarray(leaf) if isinstance(leaf, int | float) else leaf for leaf in leaves(arrays))
-    return all(frontend.all_finite(group) for frontend, group in by_frontend(values).items()) and clean
+    values = [np.asarray(leaf) if isinstance(leaf, int | float) else leaf for leaf in leaves(arrays)]
+    finite = all(frontend.all_finite(group) for frontend, group in by_frontend(values).items())
+    return not any_shard([not (finite and clean)], values)[0]
 
 
 def check_finite_and_unscale(arrays: Any, scale: float, *, device: PathLike | None = None) -> bool:
     """Divide by `scale` in place, in fp32, and return `check_finite` of the stored result."""
     factor = as_scale(scale, "scale")
     clean = status_is_clean(device)
-    return unscale_all(leaves(arrays), factor) and clean
+    values = list(leaves(arrays))
+    return not any_shard([not (unscale_all(values, factor) and clean)], values)[0]

@@ -6,7 +6,8 @@ import functools
 from dataclasses import dataclass, field
 from typing import Any
 
-from amp.frontends.numpy.storage import Storage
+import numpy as np
+
 from amp.frontends.protocol import Undo, by_frontend, frontend_of
 from amp.policy import status
 from amp.policy.status import Latch, StatusFlag
@@ -24,7 +25,10 @@ def parameters_of(optimizer: Any) -> list[Any]:
 
 def _buffer(gradient: Any) -> Any:
     """What to know a gradient by: two `amp.Tensor`s may wrap one array."""
-    return gradient.numpy() if isinstance(gradient, Storage) else gradient
+    if isinstance(gradient, np.ndarray):
+        return gradient
+    frontend = frontend_of(gradient)
+    return frontend.to_numpy(gradient) if frontend.name == "numpy" else gradient
 
 
 @dataclass
@@ -46,18 +50,25 @@ class Ledger:
     listens: bool = False  # whether the latch takes the overflows of hand-written gradients
     earlier_run: StatusFlag | None = field(default_factory=status.latest.get)  # none of this iteration's
     verdicts: dict[int, Verdict] = field(default_factory=dict)
+    unscaling: Any = None  # the optimizer whose gradients are being divided; still set, that was cut short
+    stepping: bool = False  # likewise, for an optimizer's step
+    restarted: set[int] = field(default_factory=set)  # the optimizers that began again with no `update()`
     _unscaled: dict[int, Any] = field(default_factory=dict)
     _mixed: set[int] = field(default_factory=set)
     _unwatched: list[Verdict] = field(default_factory=list)
     _watches: list[Undo] = field(default_factory=list)
 
-    def unscale_parameters(self, parameters: list[Any], scale: float) -> bool:
+    def unscale_parameters(self, optimizer: Any, parameters: list[Any], scale: float) -> bool:
         if self._mixed and any(id(_buffer(parameter.grad)) in self._mixed for parameter in parameters):
             raise RuntimeError(_MIXED)
         groups = by_frontend(parameters).items()
-        return self.unscale(
-            [each for end, group in groups for each in end.gradients_to_unscale(group)], scale
-        )
+        gradients = [each for end, group in groups for each in end.gradients_to_unscale(group)]
+        self.unscaling = optimizer
+        try:
+            return self.unscale(gradients, scale)
+        except (TypeError, ValueError):  # a refusal, which comes before any write
+            self.unscaling = None
+            raise
 
     def unscale(self, gradients: list[Any], scale: float) -> bool:
         """Unscale each gradient once, even if two optimizers share it."""
@@ -70,6 +81,12 @@ class Ledger:
 
     def has_unscaled(self, gradients: list[Any]) -> bool:
         return bool(gradients) and all(id(_buffer(each)) in self._unscaled for each in gradients)
+
+    def has_started_over(self, optimizer: Any) -> bool:
+        """Whether all its gradients are new since its verdict, and come from a scaled backward pass."""
+        gradients = [each.grad for each in parameters_of(optimizer) if each.grad is not None]
+        is_new = not any(id(_buffer(each)) in self._unscaled for each in gradients)
+        return is_new and self.verdicts[id(optimizer)].touched
 
     def record(self, verdict: Verdict) -> None:
         self.verdicts[id(verdict.owner)] = verdict
@@ -84,11 +101,12 @@ class Ledger:
             )
         self.factor, self.settled = factor, True
         while self._unwatched:
-            verdict = self._unwatched.pop()
+            verdict = self._unwatched[-1]
             for parameter in parameters_of(verdict.owner):
                 if parameter.requires_grad:
                     touch = functools.partial(self._touch, verdict)
                     self._watches.append(frontend_of(parameter).on_gradient(parameter, touch))
+            self._unwatched.pop()
         return self.latch
 
     def _touch(self, verdict: Verdict, parameter: Any) -> None:

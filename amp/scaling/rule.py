@@ -44,6 +44,8 @@ def _as_count(value: Any, name: str, least: int) -> int:
 
 @dataclass(frozen=True)
 class ScaleRule:
+    """The settings by which a loss scale grows and shrinks."""
+
     growth_factor: float = 2.0
     backoff_factor: float = 0.5
     growth_interval: int = 2000  # clean steps in a row before the scale grows
@@ -74,6 +76,8 @@ class ScaleRule:
 
 @dataclass(frozen=True)
 class ScaleState:
+    """A loss scale, with the counts of steps that decide its next move."""
+
     scale: float = 65536.0
     clean_streak: int = 0
     overflow_streak: int = 0
@@ -90,7 +94,8 @@ class ScaleState:
 
 def advance(state: ScaleState, rule: ScaleRule, finite: bool) -> ScaleState:
     """The state after one step. A scale that was set outside the bounds only ever moves towards them."""
-    scale, skipped = state.scale, state.skipped_steps + (not finite)
+    scale = state.scale
+    skipped = state.skipped_steps + (not finite)
     if not rule.dynamic:
         return ScaleState(scale, 0, 0, skipped)
     if finite:

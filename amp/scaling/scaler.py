@@ -9,19 +9,24 @@ from typing import Any
 
 import numpy as np
 
-from amp.frontends.protocol import frontend_of
+from amp.frontends.protocol import by_frontend, frontend_of
 from amp.policy import devices, status
 from amp.policy.status import Latch
-from amp.scaling.finite import status_is_clean
+from amp.scaling.finite import any_shard, status_is_clean
 from amp.scaling.ledger import Ledger, Verdict, parameters_of
 from amp.scaling.rule import ScaleRule, ScaleState, advance
 from amp.support.files import PathLike
+from amp.support.foreign import refuse_paddle
 from amp.support.messages import warn
 from amp.support.nests import leaves, map_leaves
 
 # Skips in a row, at a scale that cannot drop, before the user is told.
 _PATIENCE = 10
 _TWICE = "unscale_() or step() has already unscaled these gradients; call update() first"
+_NO_UPDATE = (
+    "the last iteration ended without update(), so it did not move the loss scale. "
+    "That is harmless after an interrupt; otherwise call scaler.update() after scaler.step()"
+)
 _reduce_flags: Callable[[list[bool]], list[bool]] = list
 
 
@@ -32,6 +37,8 @@ def set_flag_reducer(reducer: Callable[[list[bool]], list[bool]] | None) -> None
 
 
 class LossScaler:
+    """Scales a loss, unscales its gradients, skips the steps that overflow, and moves the scale by a rule."""
+
     def __init__(
         self, state: ScaleState, rule: ScaleRule, *, enabled: bool = True, device: PathLike | None = None
     ) -> None:
@@ -56,12 +63,14 @@ class LossScaler:
         return self._state.skipped_steps + (self._skipped and bool(self._ledger.verdicts))
 
     def get_scale(self) -> float:
+        """The current scale, or 1 while disabled."""
         return self._state.scale if self._enabled else 1.0
 
     def scale(self, outputs: Any) -> Any:
         """The loss, or each value of a nest, times the scale, in at least fp32."""
         if not self._enabled:
             return outputs
+        self._drop_interrupted_step()
         verdicts = self._ledger.verdicts.values()
         if not self._rule.dynamic and verdicts and all(verdict.stepped for verdict in verdicts):
             self.update()  # a fixed scale needs no call from the user
@@ -89,26 +98,54 @@ class LossScaler:
         """
         if not self._enabled:
             return True
+        if self._ledger.unscaling is not None:
+            warn("unscale_() was interrupted and left the gradients partly scaled, so this step is dropped")
+            self._drop_interrupted_step()
         ledger = self._ledger
         if id(optimizer) in ledger.verdicts:
-            raise RuntimeError(_TWICE)
+            # Once is an interrupt. A loop with no `update()` would never move the scale, nor free a gradient.
+            if id(optimizer) in ledger.restarted or not ledger.has_started_over(optimizer):
+                raise RuntimeError(_TWICE)
+            warn(_NO_UPDATE)
+            del ledger.verdicts[id(optimizer)]
+            ledger.restarted.add(id(optimizer))
         flagged = ledger.latch.overflowed
         has_optimizer = hasattr(optimizer, "param_groups")
         if has_optimizer:
             gradients = [each for each in parameters_of(optimizer) if each.grad is not None]
-            finite = not gradients or ledger.unscale_parameters(gradients, self._factor_in_gradients())
+            finite = not gradients or ledger.unscale_parameters(
+                optimizer, gradients, self._factor_in_gradients()
+            )
         else:
             gradients = list(leaves(optimizer))
             if ledger.has_unscaled(gradients):
                 raise RuntimeError(_TWICE)
-            finite = ledger.unscale(gradients, ledger.factor or self._state.scale)
+            scale = ledger.factor or self._state.scale
+            for frontend, group in by_frontend(gradients).items():
+                frontend.refuse_underflow(group, 1 / scale)
+            finite = ledger.unscale(gradients, scale)
             flagged = flagged or (not ledger.listens and self._latest_run_overflowed())
-        flagged, overflowed, has_gradients = _reduce_flags([flagged, not finite, bool(gradients)])
+        tensors = parameters_of(optimizer) if has_optimizer else gradients
+        flagged, overflowed, has_gradients = self._any_rank([flagged, not finite, bool(gradients)], tensors)
         ledger.latch.overflowed = flagged  # a status flag does not say whose gradient overflowed
         finite = not (has_gradients and (flagged or overflowed))
         ledger.record(Verdict(optimizer, finite, has_gradients, stepped=not has_optimizer))
         self._skipped = not all(each.finite for each in ledger.verdicts.values())
+        ledger.unscaling = None
         return finite
+
+    def _any_rank(self, flags: list[bool], tensors: list[Any]) -> list[bool]:
+        return _reduce_flags(any_shard(flags, tensors))
+
+    def _drop_interrupted_step(self) -> None:
+        """After Ctrl-C in `unscale_` or `step`, the next iteration starts afresh."""
+        ledger = self._ledger
+        if ledger.unscaling is not None or ledger.stepping:
+            owners = [ledger.unscaling, *(verdict.owner for verdict in ledger.verdicts.values())]
+            for parameter in (each for owner in owners for each in parameters_of(owner)):
+                parameter.grad = None
+            ledger.close()
+            self._ledger = Ledger()
 
     def _latest_run_overflowed(self) -> bool:
         """For gradients that never went through `scale()`. Only a device that saturates raises a flag."""
@@ -134,6 +171,7 @@ class LossScaler:
     def step(self, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
         """Unscale if that is still to do, then call `optimizer.step` unless a gradient overflowed."""
         if not hasattr(optimizer, "param_groups"):
+            refuse_paddle(optimizer)
             raise TypeError(
                 f"step() takes an optimizer, not {type(optimizer).__name__}; "
                 "for hand-written gradients, apply the update yourself if unscale_(gradients) returns True"
@@ -144,19 +182,28 @@ class LossScaler:
             raise RuntimeError(
                 "a closure would compute gradients that stay scaled; call backward() before step()"
             )
-        if id(optimizer) in self._ledger.verdicts and not self._ledger.verdicts[id(optimizer)].stepped:
-            self._ledger.refuse_backward_since(self._ledger.verdicts[id(optimizer)])
-        else:
-            self.unscale_(optimizer)
-        verdict = self._ledger.verdicts[id(optimizer)]
-        result = optimizer.step(*args, **kwargs) if verdict.finite and verdict.has_gradients else None
+        earlier = self._ledger.verdicts.get(id(optimizer))
+        self._ledger.stepping = True
+        try:
+            if earlier is not None and not earlier.stepped and self._ledger.unscaling is None:
+                self._ledger.refuse_backward_since(earlier)
+            else:
+                self.unscale_(optimizer)
+            verdict = self._ledger.verdicts[id(optimizer)]
+            result = optimizer.step(*args, **kwargs) if verdict.finite and verdict.has_gradients else None
+        except Exception:  # unlike an interrupt, an error is the caller's to mend before it tries again
+            self._ledger.stepping = False
+            raise
         verdict.stepped = True
+        self._ledger.stepping = False
         return result
 
     def update(self, new_scale: Any = None) -> None:
         """End the iteration and move the scale. Without a checked gradient since the last call, it stays."""
         if not self._enabled:
             return
+        if self._ledger.unscaling is not None:
+            self._drop_interrupted_step()
         state = self._state
         forced = None if new_scale is None else ScaleState(new_scale).scale
         checked = [verdict.finite for verdict in self._ledger.verdicts.values() if verdict.has_gradients]
@@ -167,6 +214,8 @@ class LossScaler:
             self._ledger = Ledger()
         else:
             self._ledger.verdicts.clear()  # between micro-batches the factor and the latch still stand
+            self._ledger.restarted.clear()
+            self._ledger.stepping = False
         if forced is not None:
             self._state = replace(self._state, scale=forced)
         if checked:

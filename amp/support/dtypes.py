@@ -10,7 +10,7 @@ import numpy as np
 from amp.support.messages import unknown
 
 DType = np.dtype[Any]
-Array = np.ndarray[Any, np.dtype[Any]]
+NDArray = np.ndarray[Any, np.dtype[Any]]
 
 FLOAT16: DType = np.dtype(np.float16)
 BFLOAT16: DType = np.dtype(ml_dtypes.bfloat16)
@@ -20,6 +20,10 @@ FLOAT64: DType = np.dtype(np.float64)
 LOW = frozenset({FLOAT16, BFLOAT16})
 CASTABLE = LOW | {FLOAT32}
 FLOATS = CASTABLE | {FLOAT64}
+# Files and PyTorch's buffers may hold these. No op computes in them.
+FLOAT8S = frozenset(
+    np.dtype(f"float8_{layout}") for layout in ("e4m3fn", "e5m2", "e8m0fnu", "e4m3fnuz", "e5m2fnuz")
+)
 LARGEST = {dtype: float(ml_dtypes.finfo(dtype).max) for dtype in FLOATS}
 SHORT_NAMES = {FLOAT16: "fp16", BFLOAT16: "bf16", FLOAT32: "fp32", FLOAT64: "fp64"}
 

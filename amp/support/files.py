@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-import codecs
 import os
 import stat
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+
+import webencodings
 
 PathLike = str | os.PathLike[str]
 MEGABYTE = 1 << 20
@@ -24,11 +25,10 @@ def read_text(path: PathLike, kind: str, limit: int = MEGABYTE) -> str:
         raise IsADirectoryError(f"{kind} {os.fspath(path)} is a folder; name a file") from None
     if len(raw) > limit:
         raise ValueError(f"{kind} {os.fspath(path)} is over the limit of {limit / MEGABYTE:g} MB")
-    encoding = "utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
     try:
-        text = raw.decode(encoding)
+        text: str = webencodings.decode(raw, "utf-8", errors="strict")[0]
     except UnicodeDecodeError as error:
-        line = raw.count(b"\n", 0, error.start) + 1
+        line = error.object.count(b"\n", 0, error.start) + 1
         raise ValueError(f"{kind} {os.fspath(path)}, line {line}: not UTF-8 text; save it as UTF-8") from None
     return text.replace("\r\n", "\n").replace("\r", "\n")
 

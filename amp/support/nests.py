@@ -10,6 +10,25 @@ import numpy as np
 _SEQUENCES = (list, tuple, ValuesView, Iterator)
 
 
+def dotted(path: str, key: object) -> str:
+    """The path of what lies under `key`. The root's path is empty."""
+    return f"{path}.{key}" if path else str(key)
+
+
+def children(nest: Any) -> Mapping[Any, Any]:
+    """What a list, tuple or mapping holds, by index or key. Anything else holds nothing."""
+    if isinstance(nest, list | tuple):
+        return dict(enumerate(nest))
+    return nest if isinstance(nest, Mapping) else {}
+
+
+def as_arguments(inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """A mapping is a call's keywords, a list or tuple its positional arguments, and anything else one."""
+    if isinstance(inputs, Mapping):
+        return (), dict(inputs)
+    return tuple(inputs) if isinstance(inputs, list | tuple) else (inputs,), {}
+
+
 def leaves(nest: Any) -> Iterator[Any]:
     """Every value of the nest but None. Iterators such as `model.parameters()` count as lists."""
     if isinstance(nest, _SEQUENCES):
@@ -26,11 +45,20 @@ def leaves(nest: Any) -> Iterator[Any]:
 
 def map_leaves(function: Callable[[Any], Any], nest: Any) -> Any:
     """A nest of the same form, with `function` applied to every value but None."""
+    return map_with_paths(lambda _, leaf: function(leaf), nest)
+
+
+def map_with_paths(function: Callable[[str, Any], Any], nest: Any, path: str = "") -> Any:
+    """Like `map_leaves`, but `function` first gets the value's dotted key path, such as `blocks.3.w`."""
+    if not isinstance(nest, (Mapping, *_SEQUENCES)):
+        return None if nest is None else function(path, nest)
+
+    def below(key: Any, item: Any) -> Any:
+        return map_with_paths(function, item, dotted(path, key))
+
     if isinstance(nest, Mapping):
-        return {key: map_leaves(function, item) for key, item in nest.items()}
-    if isinstance(nest, tuple):
-        items = [map_leaves(function, item) for item in nest]
-        return type(nest)(*items) if hasattr(nest, "_fields") else tuple(items)
-    if isinstance(nest, _SEQUENCES):
-        return [map_leaves(function, item) for item in nest]
-    return None if nest is None else function(nest)
+        return {key: below(key, item) for key, item in nest.items()}
+    if isinstance(nest, tuple) and hasattr(nest, "_fields"):
+        return type(nest)(*map(below, nest._fields, nest))
+    items = [below(place, item) for place, item in enumerate(nest)]
+    return tuple(items) if isinstance(nest, tuple) else items

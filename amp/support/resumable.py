@@ -13,6 +13,12 @@ from typing import Any, TypeVar, cast
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
+def is_resumable(function: Callable[..., Any]) -> bool:
+    """Whether its body runs only after the call has returned."""
+    kinds = inspect.isgeneratorfunction, inspect.isasyncgenfunction, inspect.iscoroutinefunction
+    return any(is_kind(function) for is_kind in kinds)
+
+
 def _drive(
     generator: Generator[Any, Any, Any], context: AbstractContextManager[Any]
 ) -> Generator[Any, Any, Any]:
@@ -37,7 +43,13 @@ def _drive(
             resume, message = inner.throw, error
 
 
-def wrap(function: Function, context: AbstractContextManager[Any]) -> Function:
+def wrap(
+    function: Function,
+    context: AbstractContextManager[Any],
+    entrance: Callable[[], AbstractContextManager[Any]] | None = None,
+) -> Function:
+    """`entrance` gives what a plain function enters in place of `context`."""
+
     def generator(*args: Any, **kwargs: Any) -> Generator[Any, Any, Any]:
         return (yield from _drive(function(*args, **kwargs), context))
 
@@ -60,7 +72,7 @@ def wrap(function: Function, context: AbstractContextManager[Any]) -> Function:
                 resume, message = inner.athrow, error
 
     def plain(*args: Any, **kwargs: Any) -> Any:
-        with context:
+        with context if entrance is None else entrance():
             return function(*args, **kwargs)
 
     if not callable(function) or isinstance(function, type | types.ModuleType):

@@ -1,33 +1,101 @@
-"""`diagnose`."""
+"""`diagnose`: each batch in fp32 and under a policy, gathered into one report."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable
-from contextlib import ExitStack
-from numbers import Real
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from typing import Any
 
 from amp.policy import Policy
 from amp.support.files import PathLike
-from amp.tuning.alone import alone
-from amp.tuning.findings import examine
-from amp.tuning.replay import LossFunction, Subject
-from amp.tuning.report import Report
-from amp.tuning.state import random_state
+from amp.support.messages import warn
+from amp.tuning.analysis import layers, serving
+from amp.tuning.analysis.findings import examine
+from amp.tuning.analysis.judge import Judge
+from amp.tuning.analysis.scales import USUAL_SCALE, first_scale
+from amp.tuning.arguments import Progress, kind_of_step, positive_or_none, replaying, silent
+from amp.tuning.replay.comparison import Comparison
+from amp.tuning.replay.inference import InferenceSubject
+from amp.tuning.replay.subject import LossFunction, Reference, Subject
+from amp.tuning.report.diagnosis import Report
 
-# Told what is being done, how many steps of it are finished, and how many there are.
-Progress = Callable[[str, int, int], None]
+SERVING_BATCHES = 4  # on which the model is also tried with no autocast
+_SAME_SCALE = 16.0  # a scaler's own ups and downs span this much, and change no verdict
 
 
-def silent(activity: str, done: int, total: int) -> None:
-    """The `Progress` that shows nothing."""
+def policy_under_test(judge: Judge, given: Policy | PathLike | None) -> Policy:
+    """With none given, a model that is served from 16-bit weights is tested as it is: with no autocast."""
+    subject = judge.subject
+    policy = subject.resolve(given)
+    if given or subject.own_policy or subject.stored_in is None or not isinstance(subject, InferenceSubject):
+        return policy
+    onward = subject.random_state()
+    policy = serving.without_autocast(judge, subject.reference(0, policy), policy)[0]
+    onward()
+    return policy
 
 
-def positive(name: str, value: Any) -> float:
-    if isinstance(value, bool) or not isinstance(value, Real) or not 0 < float(value) < math.inf:
-        raise ValueError(f"{name} must be a finite number above 0, not {value!r}")
-    return float(value)
+def add_serving_advice(report: Report, judge: Judge, references: Iterable[Reference]) -> None:
+    """For inference, add what to do with the model when it is loaded in 16 bits with no autocast."""
+    is_untested = any(each.kind == "uncast" for each in report.findings)
+    if report.policy.recipe or is_untested or not isinstance(judge.subject, InferenceSubject):
+        return
+    if sound := [each for each in references if each.run.finite]:
+        advice = serving.advise(judge, sound, report.policy)
+        report.keep_in_fp32 = advice.modules
+        report.remarks.append(advice.text)
+
+
+def _references(subject: Subject, policy: Policy, progress: Progress) -> Iterator[Reference]:
+    for batch in range(len(subject.batches)):
+        progress(f"diagnosing on {policy.profile.name}", batch, len(subject.batches))
+        yield subject.reference(batch, policy)
+
+
+def _settled(judge: Judge, reference: Reference, policy: Policy, scale: float) -> Comparison:
+    comparison = judge.settle(reference, policy, scale)
+    if comparison.scale < scale or comparison.error <= comparison.tolerance.of_one_cause:
+        return comparison
+    underflows = any(each.kind == "underflow" and each.harmful for each in examine(comparison))
+    return judge.grow(reference, comparison) if underflows else comparison
+
+
+def _judge_all(report: Report, judge: Judge, progress: Progress, *, settle: bool) -> list[float]:
+    """Fill the report, starting at its loss scale, and return the scale at which each batch ran."""
+    scales = [report.loss_scale]
+    served: list[Reference] = []
+    for reference in _references(judge.subject, report.policy, progress):
+        run = _settled if settle else Judge.compare
+        comparison = run(judge, reference, replace(report.policy, recipe=None), scales[-1])
+        findings, measured = examine(comparison), None
+        if report.policy.recipe is not None:  # what 16 bits alone break comes first
+            measure = layers.settle_and_measure if settle else layers.measure
+            comparison, measured = measure(judge, reference, report.policy, comparison)
+            if not any(each.harmful for each in findings):
+                findings = examine(comparison)
+        report.add(comparison, findings, measured)
+        scales.append(comparison.scale)
+        if isinstance(judge.subject, InferenceSubject):
+            # The batches that went wrong come first.
+            served.insert(len(served) if comparison.is_accurate else 0, reference)
+            del served[SERVING_BATCHES:]
+        del reference, comparison  # before the next batch's gradients are made
+    add_serving_advice(report, judge, served)
+    return scales[1:]
+
+
+def _remark_on_scale(report: Report, start: float) -> None:
+    if report.loss_scale > start:
+        report.remarks.append(
+            f"Gradients underflow at a loss scale of {start:.0f}, and a dynamic scaler takes thousands of "
+            f"steps to climb from there. Start from GradScaler(init_loss_scaling={report.loss_scale:.0f})."
+        )
+    elif report.loss_scale < start and report.ok:
+        report.remarks.append(
+            f"A dynamic scaler skips its first steps here, until it has come down from {start:.0f} to "
+            f"{report.loss_scale:.0f}. That does no harm."
+        )
 
 
 def diagnose(
@@ -36,22 +104,42 @@ def diagnose(
     batches: Iterable[Any],
     *,
     policy: Policy | PathLike | None = None,
-    loss_scale: float = 65536.0,
-    tolerance: float = 0.01,
+    loss_scale: float | None = None,
+    tolerance: float | None = None,
+    inference: bool = False,
     progress: Progress = silent,
 ) -> Report:
     """Run each batch's step in fp32 and under `policy`, and report what 16 bits break and what cures it.
 
-    `loss_fn(model, batch)` returns the loss. A gradient error over `tolerance` counts as harm. The model's
-    weights, buffers and gradients, and the random state, are left as they were.
+    `loss_fn(model, batch)` returns the loss. Without a `loss_scale`, the step is judged where a dynamic
+    scaler would settle. A gradient error over `tolerance` counts as harm; the default depends on the
+    dtype and on the model's own sensitivity, and does not excuse one op's gross error. The model's weights,
+    buffers and gradients, and the random state, are left as they were.
+
+    Under a policy with a recipe, `.layers` ranks the layers by the error that it causes.
+
+    With `inference`, the function returns any nest of outputs, or what `generate()` gives. Nothing is
+    differentiated, and the outputs are judged.
+
+    `model` may also be a nest of NumPy weights. `loss_fn` then returns the loss, which is judged in the
+    gradients' place, or `(loss, gradients)`. `loss_scale` reaches hand-written gradients only through a
+    third parameter named `scaler`, which is given a `GradScaler` at that scale.
     """
-    loss_scale, tolerance = positive("loss_scale", loss_scale), positive("tolerance", tolerance)
-    with alone(model), ExitStack() as undos:
-        undos.callback(random_state())
-        subject = Subject(model, loss_fn, batches)
-        report = Report(subject.resolve(policy), loss_scale, tolerance)
-        for batch in range(len(subject.batches)):
-            progress(f"diagnosing on {report.policy.profile.name}", batch, len(subject.batches))
-            comparison = subject.compare(subject.reference(batch), report.policy, loss_scale)
-            report.add(comparison, examine(comparison, tolerance))
+    loss_scale = positive_or_none("loss_scale", loss_scale)
+    tolerance = positive_or_none("tolerance", tolerance)
+    with replaying(model, loss_fn, batches, kind_of_step(inference)) as subject:
+        judge = Judge(subject, tolerance)
+        rewind = subject.random_state()
+        tested = policy_under_test(judge, policy)
+        start = loss_scale or first_scale(tested.dtype)
+        report = Report(tested, start, math.nan)
+        scales = _judge_all(report, judge, progress, settle=loss_scale is None)
+        if max(scales) > _SAME_SCALE * min(scales):  # the first batches may underflow where it has settled
+            rewind()
+            report = Report(tested, min(scales), math.nan)
+            _judge_all(report, judge, progress, settle=False)
+    if loss_scale is None and report.backward.takes_scale:
+        _remark_on_scale(report, start)
+    if loss_scale not in (None, report.loss_scale, USUAL_SCALE):
+        warn(f"loss_scale={loss_scale:g} was not applied. {report.backward.why_unscaled}")
     return report

@@ -1,89 +1,160 @@
-"""`tune`, and its result."""
+"""`tune`: it runs the searches, and says what they found or why they failed."""
 
 from __future__ import annotations
 
+import itertools
 import operator
 from collections.abc import Iterable
-from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import Any
 
+from amp.export.targets import Target, target_named
 from amp.policy import Policy
-from amp.support.files import PathLike, write_text
-from amp.support.messages import printable, warn
-from amp.tuning.alone import alone
-from amp.tuning.diagnosis import Progress, positive, silent
-from amp.tuning.findings import examine, percent
-from amp.tuning.replay import LossFunction, Subject
-from amp.tuning.report import FORMAT_VERSION, Report
-from amp.tuning.search import Search
-from amp.tuning.state import random_state
-from amp.tuning.trials import Bench, Trial
+from amp.support.dtypes import BFLOAT16, FLOAT16
+from amp.support.files import PathLike
+from amp.support.messages import warn
+from amp.tuning.analysis.findings import LEAST_SHARE, percent, recipe_name
+from amp.tuning.analysis.judge import Judge
+from amp.tuning.arguments import Progress, kind_of_step, positive_or_none, replaying, silent
+from amp.tuning.diagnosis import SERVING_BATCHES, add_serving_advice, policy_under_test
+from amp.tuning.replay.subject import LossFunction
+from amp.tuning.report.diagnosis import Report
+from amp.tuning.report.tuning import Tuning
+from amp.tuning.search.greedy import Search
+from amp.tuning.search.tiers import RecipeSearch
+from amp.tuning.search.trials import Bench, Trial
 
 _FEWEST_TRIALS = 4  # the policy as given, one cure, all in fp32, and the replay
 
 
-@dataclass(frozen=True, repr=False)
-class Tuning:
-    policy: Policy
-    loss_scale: float  # to start a GradScaler from
-    gradient_error: float  # relative L2 over all gradients, the median over batches
-    low_precision_share: float  # of matrix FLOPs
-    trials: int
-    ok: bool  # whether the last replay was free of overflow and within the tolerance
-    reasons: dict[str, str]  # of each entry that was added
-    before: Report  # of the policy as given
-    after: Report  # of the last replay
-    least_error: float | None = None  # with every op in fp32, if that was tried
+def _why_untested(report: Report) -> str:
+    uncast = next(each for each in report.findings if each.kind == "uncast")
+    return f"No policy was verified: {uncast.message}; {uncast.cure.text}."
 
-    @property
-    def verdict(self) -> str:
-        figures = (
-            f"{self.low_precision_share:.1%} of matrix FLOPs in {self.policy.dtype.name}, "
-            f"gradient error {percent(self.gradient_error)}"
+
+def _why_it_failed(search: Search, last: Trial, after: Report) -> str:
+    if search.first.casts_little and search.first.comparisons[0].exact.finite:
+        return _why_untested(after)
+    goal = f"the tolerance of {last.tolerance.value:g}"
+    if last.passes:
+        goal += f" with {LEAST_SHARE:.0%} or more of matrix FLOPs in 16 bits"
+    opening = "No policy" if search.target is None else f"No policy that {search.target.name} can express"
+    if search.ran_out:
+        return f"{opening} was found that meets {goal} before the trials ran out; raise max_trials."
+    cause = ""
+    if after.culprit is not None:
+        cause = f" {after.verdict}."
+    elif last.passes and search.target is not None:
+        cause = " Its lists have no scopes, so an op that needs fp32 in one module gets it in all."
+    elif last.passes:
+        cause = " Most of the work needs fp32."
+    elif search.least_error is not None:
+        cause = f" With every op in fp32 the error on this device is still {percent(search.least_error)}."
+    return f"{opening} meets {goal}.{cause}"
+
+
+def _try_bfloat16(search: Search) -> list[str]:
+    """Where range is what fails, bf16 may need no list at all."""
+    base, bench = search.base, search.bench
+    is_about_range = search.first.overflows and search.first.is_finite_in_fp32
+    has_bf16 = base.dtype == FLOAT16 and BFLOAT16 in base.profile.dtypes
+    can_switch = has_bf16 and bench.judge.subject.stored_in is None
+    if not (is_about_range and can_switch and bench.count < search.max_trials):
+        return []
+    policy = replace(base, dtype=BFLOAT16)
+    if search.target is not None:
+        policy = search.target.as_run(policy, {site.op for site in search.sites})[0]
+    trial = bench.run(policy, 1.0)
+    if not trial.passes or trial.casts_little:
+        return []
+    figures = f"{trial.share:.1%} of matrix FLOPs and an error of {percent(trial.error)}"
+    return [f"bfloat16 passes, with {figures}. Tune again with dtype bfloat16 (--dtype bfloat16)."]
+
+
+def _tuned(search: Search, lower: bool) -> Tuning:
+    """Between 16 bits and fp32. The search is left with the verified trial as its best."""
+    bench, first = search.bench, search.first
+    before = first.report()
+    add_serving_advice(before, bench.judge, itertools.islice(bench.references(), SERVING_BATCHES))
+    if first.is_finite_in_fp32 and not first.casts_little:
+        search.run(lower)
+    found, reasons = search.policy(search.suspected)
+    last = search.best
+    if found != last.policy or any(each.scale != last.scale for each in last.comparisons):
+        last = search.best = bench.run(found, last.scale)
+    after = last.report()
+    ok = last.passes and not last.casts_little
+    failure = "" if ok else _why_it_failed(search, last, after)
+    remarks = [] if ok else _try_bfloat16(search)
+    return Tuning(
+        policy=found,
+        loss_scale=last.scale,
+        gradient_error=after.gradient_error,
+        low_precision_share=last.share,
+        trials=bench.count,
+        ok=ok,
+        reasons={**reasons, **search.whitelisted},
+        before=before,
+        after=after,
+        least_error=search.least_error,
+        failure=failure,
+        target=None if search.target is None else search.target.name,
+        remarks=(*remarks, *before.remarks),
+    )
+
+
+def _why_the_recipe_failed(search: RecipeSearch, last: Trial, share: float | None) -> str:
+    """Empty if it did not."""
+    name = recipe_name(search.base)
+    most = search.whole.recipe_share
+    if not search.layers or (share is None and search.whole.casts_little):
+        return _why_untested(search.whole.report())
+    if share is not None and most < share:
+        return f"No policy runs {share:.1%} of matrix FLOPs in {name}: only {most:.1%} can take it."
+    if last.overflows:
+        return f"No policy was verified under {name}. {last.report().verdict}."
+    goal = f"the tolerance of {last.tolerance.value:g}"
+    if share is not None:
+        is_acceptable = last.passes or last.tolerance.is_default
+        return "" if is_acceptable else f"No policy was found that meets {goal} at that share."
+    if last.passes and last.recipe_share >= LEAST_SHARE:
+        return ""
+    return f"No policy was found that meets {goal} with {LEAST_SHARE:.0%} or more of matrix FLOPs in {name}."
+
+
+def _with_recipe(plain: Tuning, search: RecipeSearch, share: float | None) -> Tuning:
+    last, reasons = search.run(share)
+    after = last.report()
+    failure = _why_the_recipe_failed(search, last, share)
+    return replace(
+        plain,
+        policy=last.policy,
+        loss_scale=last.scale,
+        gradient_error=after.gradient_error,
+        low_precision_share=last.share,
+        trials=search.bench.count,
+        ok=not failure,
+        reasons={**reasons, **plain.reasons},
+        before=search.whole.report(),
+        after=after,
+        failure=failure,
+        remarks=(),
+        is_accurate=last.is_accurate,
+        curve=search.curve,
+    )
+
+
+def _require_settings(policy: Policy, share: float | None, target: Target | None, max_trials: int) -> None:
+    if share is not None and policy.recipe is None:
+        raise ValueError(
+            "share is that of the FLOPs in a recipe, and the policy has none; add one (--recipe)"
         )
-        if self.ok:
-            return f"Verified: {figures}"
-        cause = f" {self.after.verdict}." if self.after.culprit else ""
-        if not cause and self.least_error is not None:
-            cause = f" With every op in fp32 the error on this device is still {percent(self.least_error)}."
-        return f"No policy meets the tolerance of {self.after.tolerance:g}.{cause} The nearest: {figures}"
-
-    @property
-    def advice(self) -> str:
-        return f"Start from GradScaler(init_loss_scaling={self.loss_scale:.0f})"
-
-    def save(self, path: PathLike) -> None:
-        """Write the policy file, with each entry's reason as a comment."""
-        self.policy.save(path, reasons=self.reasons, header=f"{self.verdict}\n{self.advice}")
-
-    def save_html(self, path: PathLike) -> None:
-        """Write one self-contained page: the fix, then the diagnoses before and after it."""
-        from amp.tuning.page import render
-
-        write_text(path, render([self.before, self.after], self))
-
-    def to_dict(self) -> dict[str, Any]:
-        """What `amp tune --json` prints."""
-        names = ("ok", "verdict", "loss_scale", "gradient_error", "low_precision_share", "trials", "reasons")
-        figures = {name: getattr(self, name) for name in names}
-        return {"format_version": FORMAT_VERSION, "policy": self.after.to_dict()["policy"], **figures}
-
-    def __repr__(self) -> str:
-        lines = [self.verdict, f"({self.after.setting}, {self.trials} trials)", ""]
-        for entry, reason in self.reasons.items():
-            colour = "black" if entry in self.policy.custom_black_list else "white"
-            lines.append(f"{colour}  {printable(entry)}  # {reason}")
-        return "\n".join(
-            [*lines, *["The lists need no change."] * (self.ok and not self.reasons), self.advice]
-        )
-
-
-def _report(trial: Trial) -> Report:
-    report = Report(trial.policy, trial.scale, trial.tolerance)
-    for comparison in trial.comparisons:
-        report.add(comparison, examine(comparison, trial.tolerance))
-    return report
+    if policy.recipe is not None and target is not None:
+        raise ValueError(f"{target.name}'s lists have no recipes; leave out the target or the recipe")
+    if policy.recipe is not None and max_trials < 2 * _FEWEST_TRIALS:
+        raise ValueError(f"with a recipe max_trials must be at least {2 * _FEWEST_TRIALS}, not {max_trials}")
+    if target is not None:
+        target.as_run(policy, ())  # refuses now what no widening helps
 
 
 def tune(
@@ -92,34 +163,42 @@ def tune(
     batches: Iterable[Any],
     *,
     policy: Policy | PathLike | None = None,
-    tolerance: float = 0.01,
+    tolerance: float | None = None,
     max_trials: int = 30,
     lower: bool = False,
+    inference: bool = False,
+    target: str | None = None,
+    share: float | None = None,
     progress: Progress = silent,
 ) -> Tuning:
-    """Add to `policy` the entries that keep every batch free of overflow, with headroom, and the gradient
-    error within `tolerance`, at the least cost in 16-bit matrix FLOPs.
+    """Add to `policy` the entries that keep every batch free of overflow, with headroom, and the error
+    within `tolerance`, at the least cost in 16-bit matrix FLOPs.
 
-    `lower` also tries ops of the device's black list in 16 bits. If no policy will do, it warns, and the
+    If the policy has a recipe, the most FLOPs that the tolerance allows take it, and the other layers go on
+    `keep_16bit`. With `share`, at least that share of matrix FLOPs takes it, at the least error.
+
+    `lower` also tries ops of the device's black list in 16 bits. With a `target`, "paddle" or "ascend", only
+    policies that it can express are tried, as it will run them. If no policy will do, it warns, and the
     result's `.ok` is False. The model, in whichever mode it is, and the random state are left as they were.
+    The other arguments are as for `diagnose`.
     """
-    tolerance = positive("tolerance", tolerance)
+    tolerance = positive_or_none("tolerance", tolerance)
+    share = positive_or_none("share", share)
+    if share is not None and share > 1:
+        raise ValueError(f"share is a fraction of the matrix FLOPs, such as 0.75, not {share:g}")
     if operator.index(max_trials) < _FEWEST_TRIALS:
         raise ValueError(f"max_trials must be at least {_FEWEST_TRIALS}, not {max_trials}")
-    with alone(model), ExitStack() as undos:
-        undos.callback(random_state())
-        subject = Subject(model, loss_fn, batches)
-        base = subject.resolve(policy)
-        bench = Bench(subject, tolerance, progress)
-        search = Search(bench, base, max_trials)
-        before = _report(search.best)
-        if all(comparison.exact.finite for comparison in search.best.comparisons):
-            search.run(lower)
-        found, reasons = search.policy(search.suspected)
-        last = bench.run(found, search.best.scale)
-    reasons = {**reasons, **search.lowered}
-    figures = last.scale, last.error, last.share, bench.count
-    result = Tuning(found, *figures, last.passes, reasons, before, _report(last), search.least_error)
+    destination: Target | None = None if target is None else target_named(target)
+    with replaying(model, loss_fn, batches, kind_of_step(inference)) as subject:
+        judge = Judge(subject, tolerance)
+        base = policy_under_test(judge, policy)
+        _require_settings(base, share, destination, max_trials)
+        bench = Bench(judge, base, progress)
+        plain_trials = max_trials if base.recipe is None else max_trials // 2
+        search = Search(bench, replace(base, recipe=None), plain_trials, destination)
+        result = _tuned(search, lower)
+        if result.ok and base.recipe is not None:
+            result = _with_recipe(result, RecipeSearch(bench, search.best, base, max_trials), share)
     if not result.ok:
         warn(result.verdict)
     return result

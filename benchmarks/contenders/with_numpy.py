@@ -24,8 +24,8 @@ class _Net:
         return result
 
     def back(self, g: Any, layers: list[Any]) -> Any:
-        for backward in reversed(layers):
-            g = backward(g)
+        while layers:  # each refers to the net, so a tape that stayed would wait for the cycle collector
+            g = layers.pop()(g)
         return g
 
     def linear(self, name: str, x: Any, first: bool = False) -> Any:
@@ -170,9 +170,55 @@ def _step(name: str) -> Callable[[], float]:
     return step
 
 
-def prepare(case: str, dtype: str = "float32", shape: tuple[int, ...] = ()) -> Callable[[], Any]:
+def _mixed_step(name: str, dtype: str) -> Callable[[], float]:
+    """`_step` with the marked lines added, and nothing else changed."""
+    import amp  # casting
+
+    weights, (x, y), moments, count = workloads.weights(name), workloads.batch(name), {}, 0
+    weights = amp.asarray(weights)  # casting
+    scaler = amp.GradScaler(init_scale=workloads.LOSS_SCALE)  # scaling
+
+    @amp.auto_cast(dtype=dtype)  # casting
+    def step() -> float:
+        nonlocal count
+        net, rows, count = _Net(weights), np.arange(len(y)), count + 1
+        p = _softmax(getattr(net, name)(x))
+        loss = -np.log(p[rows, y]).mean()
+        p[rows, y] -= 1
+        p = scaler.scale(p)  # scaling
+        net.back(p / len(y), net.tape)
+        if scaler.unscale_(net.gradients):  # scaling
+            for key, gradient in net.gradients.items():
+                weights[key], *moments[key] = workloads.adamw(
+                    weights[key], gradient, *moments.get(key, (0, 0)), count
+                )
+        scaler.update()  # scaling
+        return float(loss)
+
+    return step
+
+
+def _small_ops(dtype: str, wrapped: bool, cast: bool) -> Callable[[], None]:
+    import amp
+
+    a, b = (np.ones(8, dtype) for _ in range(2))
+    a, b = amp.asarray((a, b)) if wrapped else (a, b)
+
+    def run() -> None:
+        for _ in range(workloads.SMALL_OPS):
+            a + b
+
+    return amp.auto_cast()(run) if cast else run
+
+
+def prepare(
+    case: str, dtype: str = "float32", shape: tuple[int, ...] = (), wrapped: bool = False, cast: bool = False
+) -> Callable[[], Any]:
+    """`cast` adds amp's lines to a step. A small op may also be `wrapped` without running in a block."""
     if case in workloads.NAMES:
-        return _step(case)
+        return _mixed_step(case, dtype) if cast else _step(case)
+    if case == "small op":
+        return _small_ops(dtype, wrapped, cast)
     wide = workloads.operands(case, shape)
     low = [x.astype(dtype) for x in wide]
     return {

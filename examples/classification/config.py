@@ -72,9 +72,24 @@ _SCHEMA = {
 
 
 class _Loader(yaml.SafeLoader):
+    def resolve(self, kind: type, value: Any, implicit: Any) -> str:
+        """A value stays text until its key's check reads it. YAML takes 010 for 8, and 1.10 for 1.1."""
+        tag = super().resolve(kind, value, implicit)
+        is_guess = kind is yaml.ScalarNode and not tag.endswith((":null", ":merge"))
+        return self.DEFAULT_SCALAR_TAG if is_guess else tag
+
+    def flatten_mapping(self, node: yaml.MappingNode) -> None:
+        """Drop the keys that `<<` overrides, or each merge of merges would double the list."""
+        super().flatten_mapping(node)
+        by_key = {
+            key.value if isinstance(key, yaml.ScalarNode) else key: (key, value) for key, value in node.value
+        }
+        node.value = list(by_key.values())
+
     def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
         """PyYAML would let the last of two equal keys win in silence."""
-        node, seen = super().compose_mapping_node(anchor), set()
+        node = super().compose_mapping_node(anchor)
+        seen = set()
         for key, _ in node.value:
             if isinstance(key, yaml.ScalarNode):
                 if key.value in seen:
@@ -90,7 +105,7 @@ def _parse(source: str) -> Any:
         return yaml.load(source, _Loader)
     except yaml.MarkedYAMLError as error:
         line = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
-        hint = "; indent with spaces" * ("\\t" in str(error.problem))
+        hint = "; indent with spaces" if "\\t" in str(error.problem) else ""
         raise ValueError(f"{line}not valid YAML: {error.problem}{hint}") from None
     except (yaml.YAMLError, RecursionError) as error:
         raise ValueError(f"not valid YAML: {error}") from None
@@ -100,7 +115,8 @@ def _with_value(node: Any, keys: list[str], value: Any) -> Any:
     """A changed copy, as a YAML alias may share the original with another section."""
     if not keys:
         return value
-    node, key = {} if node is None else copy.copy(node), keys[0]
+    node = {} if node is None else copy.copy(node)
+    key = keys[0]
     if isinstance(node, dict):
         node[key] = _with_value(node.get(key), keys[1:], value)
     elif not isinstance(node, list):
@@ -118,9 +134,10 @@ def _overridden(document: Any, override: str) -> Any:
         if not equals or not all(keys := path.strip().split(".")):
             raise ValueError("write it as key=value, such as TRAIN.batch_size=16")
         # Only lists and maps are parsed here. Anything else stays text until its key's check reads it.
-        is_yaml = value.strip().startswith(("[", "{", '"', "'"))
-        empty = value.strip().lower() in ("none", "null", "~")
-        return _with_value(document, keys, _parse(value) if is_yaml else None if empty else value)
+        if value.strip().startswith(("[", "{", '"', "'")):
+            return _with_value(document, keys, _parse(value))
+        is_empty = value.strip().lower() in ("none", "null", "~")
+        return _with_value(document, keys, None if is_empty else value)
     except ValueError as error:
         raise ValueError(f"-o {override}: {error}") from None
 
@@ -131,9 +148,10 @@ def _check_across_keys(config: Config) -> None:
             f"{chosen[0]} and {chosen[1]} are both true; turn one off, as in -o {chosen[0]}=False"
         )
     training = config["mode"] == "train"
-    for name in ["TRAIN"] * training + ["VALID"] * (config["validate"] or not training):
+    used = {"TRAIN": training, "VALID": config["validate"] or not training}
+    for name, is_used in used.items():
         for key in ("file_list", "transforms"):
-            if config[name][key] is None:
+            if is_used and config[name][key] is None:
                 raise ValueError(f"{name}.{key} is missing; add it")
 
 

@@ -13,10 +13,10 @@ import numpy as np
 import transforms
 from PIL import Image, ImageOps
 
-from amp.support.dtypes import Array
+from amp.support.dtypes import NDArray
 from amp.support.files import MEGABYTE, read_text
 
-Batch = tuple[Array, Array]
+Batch = tuple[NDArray, NDArray]
 _LINE = re.compile(r"(.*[^\s,;])[\s,;]+[\"']?(-?\d{1,9})(?:\.0+)?[\"']?[\s,;]*")
 _LONGEST_LINE = 4200
 
@@ -25,7 +25,8 @@ def read_file_list(path: str, folder: Path, classes: int, limit: int | None = No
     """Lines of an image's path and its class number, with spaces, a tab, a comma or a semicolon between."""
     samples: list[tuple[Path, int]] = []
     for number, raw in enumerate(read_text(path, "file list", 512 * MEGABYTE).split("\n"), 1):
-        line, where = raw.strip(), f"file list {path}, line {number}"
+        line = raw.strip()
+        where = f"file list {path}, line {number}"
         if len(samples) == limit:
             break
         if not line.strip(",; \t\x1a") or line.startswith("#"):
@@ -34,7 +35,8 @@ def read_file_list(path: str, folder: Path, classes: int, limit: int | None = No
             raise ValueError(
                 f"{where}: expected an image and a class number, as in 'a.jpg 3', not {line[:80]!r}"
             )
-        name, label = match[1].strip("\"'"), int(match[2])
+        name = match[1].strip("\"'")
+        label = int(match[2])
         if not 0 <= label < classes:
             raise ValueError(f"{where}: class {label} is not from 0 to {classes - 1}; check classes_num")
         if (
@@ -76,7 +78,7 @@ class Images:
     def __len__(self) -> int:
         return len(self.samples)
 
-    def _load(self, indices: Array, epoch: int) -> Batch:
+    def _load(self, indices: NDArray, epoch: int) -> Batch:
         images = []
         for index in indices:
             path = self.samples[index][0]
@@ -89,7 +91,7 @@ class Images:
                 )
         return np.ascontiguousarray(images), np.array([self.samples[index][1] for index in indices])
 
-    def _batches(self, parts: Iterable[Array], epoch: int) -> Iterator[Batch]:
+    def _batches(self, parts: Iterable[NDArray], epoch: int) -> Iterator[Batch]:
         if not (workers := self._settings["num_workers"]):
             yield from (self._load(part, epoch) for part in parts)
             return
@@ -109,5 +111,6 @@ class Images:
 
     def in_order(self, rank: int, ranks: int) -> Iterator[Batch]:
         """This rank's share of the images, so that each counts exactly once."""
-        own, size = np.arange(rank, len(self), ranks), max(1, self.batch_size // ranks)
+        own = np.arange(rank, len(self), ranks)
+        size = max(1, self.batch_size // ranks)
         return self._batches((own[start : start + size] for start in range(0, len(own), size)), 0)

@@ -38,11 +38,14 @@ def flag(value: Any) -> bool:
 
 
 def number(value: Any) -> float:
-    """Also `1./255.`, which PaddleClas evaluates, and `1e-6`, which YAML 1.1 takes for text."""
+    """Also `1./255.`, which PaddleClas evaluates, and `0x2A`. A leading zero changes nothing."""
     try:
-        top, slash, bottom = text(value).partition("/")
-        result = float(top) / (float(bottom) if slash else 1)
-    except (ValueError, ZeroDivisionError):
+        top, slash, bottom = text(value).replace("_", "").partition("/")
+        has_base = top.lstrip("+-").startswith(("0x", "0b"))
+        result = float(int(top, 0) if has_base else top)
+        if slash:
+            result /= float(bottom)
+    except (ValueError, ArithmeticError):
         result = math.nan
     if not math.isfinite(result):
         raise _refuse("a number", value)
@@ -53,21 +56,24 @@ def within(least: float, most: float = math.inf, whole: bool = False) -> Check:
     def check(value: Any) -> float:
         result = number(value)
         if not least <= result <= most or (whole and not result.is_integer()):
-            upper = f" to {most:g}" * math.isfinite(most)
-            raise _refuse(f"a {'whole ' * whole}number from {least:g}{upper}", value)
+            kind = "a whole number" if whole else "a number"
+            upper = f" to {most:g}" if math.isfinite(most) else ""
+            raise _refuse(f"{kind} from {least:g}{upper}", value)
         return int(result) if whole else result
 
     return check
 
 
-count, whole, amount = within(1, whole=True), within(0, whole=True), within(0)
+count = within(1, whole=True)
+whole = within(0, whole=True)
+amount = within(0)
 
 
 def byte_count(value: Any) -> int:
-    match = re.fullmatch(r"(\d+\.?\d*(?:e\+?\d{1,2})?) *([kmg]i?|)b?", text(value).lower())
+    match = re.fullmatch(r"(0x[\da-f_]+|[\d._+e]{1,30}) *([kmg]i?|)b?", text(value).lower())
     if match is None:
         raise _refuse("a size such as 300MB or 2GiB", value)
-    return int(float(match[1]) * _UNITS[match[2]])
+    return int(amount(match[1]) * _UNITS[match[2]])
 
 
 def one_of(*names: str) -> Check:

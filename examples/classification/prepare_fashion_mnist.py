@@ -11,11 +11,11 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from amp.support.dtypes import Array
+from amp.support.dtypes import NDArray
 from amp.support.files import write_text
 
 
-def read_idx(folder: Path, name: str, axes: int) -> Array:
+def read_idx(folder: Path, name: str, axes: int) -> NDArray:
     path = next((each for each in (folder / f"{name}.gz", folder / name) if each.is_file()), None)
     if path is None:
         raise FileNotFoundError(
@@ -33,7 +33,7 @@ def read_idx(folder: Path, name: str, axes: int) -> Array:
     return np.frombuffer(raw, np.uint8, offset=header).reshape(shape)
 
 
-def write_split(out: Path, split: str, images: Array, labels: Array) -> None:
+def write_split(out: Path, split: str, images: NDArray, labels: NDArray) -> None:
     (out / split).mkdir(parents=True, exist_ok=True)
     lines = []
     for index, (image, label) in enumerate(zip(images, labels, strict=True)):

@@ -32,7 +32,8 @@ def _locate(source: str) -> Path:
 
 def load_pretrained(model: amp.nn.Module, source: str) -> str:
     """Load everything but a classifier for another number of classes, and say what was done."""
-    saved, own = amp.load(_locate(source)), model.state_dict()
+    saved = amp.load(_locate(source))
+    own = model.state_dict()
     saved = saved.get("model", saved)  # a training checkpoint
     fresh = {key for key in own if key.endswith("num_batches_tracked") and key not in saved}
     new_head = getattr(saved.get("fc.bias"), "shape", None) != own["fc.bias"].shape
@@ -44,4 +45,4 @@ def load_pretrained(model: amp.nn.Module, source: str) -> str:
             "The weights must have timm's names"
         )
     model.load_state_dict(state)
-    return f"loaded {source}" + ", with a new classifier" * new_head
+    return f"loaded {source}, with a new classifier" if new_head else f"loaded {source}"

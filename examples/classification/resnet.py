@@ -42,8 +42,10 @@ class BasicBlock(nn.Module):
     expansion = 1
 
     def __init__(self, inputs: int, width: int, stride: int, pooled: bool) -> None:
-        self.conv1, self.bn1 = _conv(inputs, width, 3, stride), nn.BatchNorm2d(width)
-        self.conv2, self.bn2 = _conv(width, width, 3), _closing_norm(width)
+        self.conv1 = _conv(inputs, width, 3, stride)
+        self.bn1 = nn.BatchNorm2d(width)
+        self.conv2 = _conv(width, width, 3)
+        self.bn2 = _closing_norm(width)
         self.downsample = _shortcut(inputs, width, stride, pooled)
 
     def forward(self, x: Any) -> Any:
@@ -55,9 +57,12 @@ class Bottleneck(nn.Module):
     expansion = 4
 
     def __init__(self, inputs: int, width: int, stride: int, pooled: bool) -> None:
-        self.conv1, self.bn1 = _conv(inputs, width, 1), nn.BatchNorm2d(width)
-        self.conv2, self.bn2 = _conv(width, width, 3, stride), nn.BatchNorm2d(width)
-        self.conv3, self.bn3 = _conv(width, 4 * width, 1), _closing_norm(4 * width)
+        self.conv1 = _conv(inputs, width, 1)
+        self.bn1 = nn.BatchNorm2d(width)
+        self.conv2 = _conv(width, width, 3, stride)
+        self.bn2 = nn.BatchNorm2d(width)
+        self.conv3 = _conv(width, 4 * width, 1)
+        self.bn3 = _closing_norm(4 * width)
         self.downsample = _shortcut(inputs, 4 * width, stride, pooled)
 
     def forward(self, x: Any) -> Any:
@@ -86,7 +91,8 @@ class ResNet(nn.Module):
         self.bn1 = nn.BatchNorm2d(64)
         channels = 64
         for stage, depth in enumerate(depths):
-            layer, width = nn.Sequential(), 64 << stage
+            layer = nn.Sequential()
+            width = 64 << stage
             for position in range(depth):
                 layer.append(block(channels, width, 2 if stage and not position else 1, vd))
                 channels = width * block.expansion

@@ -25,7 +25,9 @@ def _images(config: Config, name: str) -> Images:
 
 
 def _training_images(config: Config) -> Images:
-    images, ranks, parts = _images(config, "TRAIN"), dist.get_world_size(), config["accumulate_steps"]
+    images = _images(config, "TRAIN")
+    ranks = dist.get_world_size()
+    parts = config["accumulate_steps"]
     if images.batch_size % (ranks * parts):
         raise ValueError(
             f"TRAIN.batch_size {images.batch_size} is split over {ranks} rank(s) and {parts} accumulation "
@@ -46,7 +48,7 @@ def _build(config: Config) -> Trainer:
     trainer = Trainer(model, config)
     policy = trainer.policy
     precision = "fp32" if policy.level == "O0" else f"{SHORT_NAMES[policy.dtype]} {policy.level}"
-    emulated = f", emulating {policy.device}" * (policy.level != "O0" and policy.device != "cpu")
+    emulated = "" if policy.level == "O0" or policy.device == "cpu" else f", emulating {policy.device}"
     print(
         f"{config['ARCHITECTURE']['name']}: {sum(each.size for each in model.parameters()):,} parameters, "
         f"{precision}, {dist.get_world_size()} CPU rank(s){emulated}"
@@ -61,7 +63,10 @@ def _validate(trainer: Trainer, images: Images, topk: int, label: str) -> float:
 
 
 def _train_epoch(trainer: Trainer, images: Images, config: Config, epoch: int) -> None:
-    steps, losses, shown, start = len(images) // images.batch_size, [], 0, time.perf_counter()
+    steps = len(images) // images.batch_size
+    losses = []
+    shown = 0
+    start = time.perf_counter()
     for step, batch in enumerate(images.shuffled(epoch, dist.get_rank(), dist.get_world_size()), 1):
         rate = learning_rate(config["LEARNING_RATE"], (epoch - 1) * steps + step - 1, steps, config["epochs"])
         losses.append(dist.all_reduce(trainer.step(batch, rate), "avg"))
@@ -82,14 +87,17 @@ def _train_epoch(trainer: Trainer, images: Images, config: Config, epoch: int) -
 def train(config: Config) -> None:
     images = _training_images(config)
     held_out = _images(config, "VALID") if config["validate"] else None
-    trainer, done, best = _build(config), 0, -1.0
+    trainer = _build(config)
+    done = 0
+    best = -1.0
     if config["checkpoints"]:
         saved = amp.load(config["checkpoints"], into=trainer.state)
         done, best = saved["epoch"], saved["best_top1"]
         print(f"resumed after epoch {done} of {config['epochs']}")
     if config["memory_budget"] is not None:
         print(trainer.fit_memory(next(images.shuffled(0, 0, dist.get_world_size())), config["memory_budget"]))
-    folder, writes = Path(config["model_save_dir"], config["ARCHITECTURE"]["name"]), dist.get_rank() == 0
+    folder = Path(config["model_save_dir"], config["ARCHITECTURE"]["name"])
+    writes = dist.get_rank() == 0
     if writes:
         folder.mkdir(parents=True, exist_ok=True)
 

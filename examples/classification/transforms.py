@@ -11,7 +11,7 @@ from fields import REQUIRED, Schema, flag, list_of, number, one_of, section, tex
 from PIL import Image, ImageOps
 
 from amp.policy.documents import choice
-from amp.support.dtypes import Array
+from amp.support.dtypes import NDArray
 
 Random = np.random.Generator
 _BILINEAR = Image.Resampling.BILINEAR
@@ -43,7 +43,8 @@ def _random_crop(
     aspect = math.exp(random.uniform(*sorted(map(math.log, ratio))))
     largest = min(image.width**2 / aspect, image.height**2 * aspect)
     area = random.uniform(*sorted(min(share * image.width * image.height, largest) for share in scale))
-    width, height = min(image.width, math.sqrt(area * aspect)), min(image.height, math.sqrt(area / aspect))
+    width = min(image.width, math.sqrt(area * aspect))
+    height = min(image.height, math.sqrt(area / aspect))
     left, top = random.uniform(0, image.width - width), random.uniform(0, image.height - height)
     box = left, top, min(left + width, image.width), min(top + height, image.height)
     return image.resize((size, size), _BILINEAR, box)
@@ -59,8 +60,8 @@ def _random_flip(image: Image.Image, random: Random, flip_code: int) -> Image.Im
 
 def _normalize(
     image: Image.Image, _: Random, scale: float, mean: list[float], std: list[float], **__: Any
-) -> Array:
-    values: Array = np.asarray(image, np.float32) * scale - np.array(mean, np.float32)
+) -> NDArray:
+    values: NDArray = np.asarray(image, np.float32) * scale - np.array(mean, np.float32)
     return values / np.array(std, np.float32)
 
 
@@ -119,7 +120,7 @@ def pipeline(entries: Any) -> list[Step]:
     return steps
 
 
-def apply(steps: list[Step], image: Image.Image, random: Random) -> Array:
+def apply(steps: list[Step], image: Image.Image, random: Random) -> NDArray:
     """An RGB image as fp32 of shape (3, height, width)."""
     for name, settings in steps:
         image = _STEPS[name][0](image, random, **settings)

@@ -6,6 +6,7 @@ import numpy as np
 import amp
 
 DATA = Path(__file__).parents[1] / "data"
+HEIRS = ["gpu-ada", "gpu-hopper", "gpu-blackwell", "npu-950", "pytorch"]  # beside the profiles they extend
 TRACES = json.loads((DATA / "scaler-traces.json").read_text())
 
 

@@ -93,7 +93,7 @@ def test_a_refused_entry_changes_nothing():
 
 def test_a_new_thread_starts_with_casting_off():
     seen = []
-    with amp.auto_cast():
+    with pytest.warns(UserWarning, match="saw no op"), amp.auto_cast():
         thread = threading.Thread(target=lambda: seen.append(product_dtype()))
         thread.start()
         thread.join()
@@ -240,3 +240,28 @@ def test_a_scoped_entry_that_never_matched_warns():
     with pytest.warns(UserWarning, match="'linear@decoder' matched no op") as caught:
         layers_in_fp32(tree(), custom_black_list=["linear@decoder", "linear@head"])
     assert len(caught) == 1
+
+
+def test_apply_reaches_every_kind_of_method_that_computes():
+    class Model(amp.nn.Linear):
+        def initial_state(self):
+            return product_dtype()
+
+        def init_weights(self):
+            return product_dtype()
+
+        def items(self):
+            yield product_dtype()
+
+        async def answer(self):
+            return product_dtype()
+
+        async def stream(self):
+            yield product_dtype()
+
+    async def awaited():
+        return [await model.answer(), *[each async for each in model.stream()]]
+
+    model = amp.apply(Model(2, 2), amp.Policy(dtype="bfloat16"))
+    assert [model.initial_state(), *model.items(), *asyncio.run(awaited())] == [BF16] * 4
+    assert model.init_weights() == FP32

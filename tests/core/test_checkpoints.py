@@ -255,8 +255,8 @@ def test_a_pickle_or_a_newer_format_is_refused(path):
     path.write_bytes(pickle.dumps({"w": floats(1)}))
     with pytest.raises(ValueError, match="Pickled files are never read"):
         amp.load(path)
-    save_file({}, path, {"amp.format_version": "2"})
-    with pytest.raises(ValueError, match="version 2, newer"):
+    save_file({}, path, {"amp.format_version": "3"})
+    with pytest.raises(ValueError, match="version 3, newer"):
         amp.load(path)
 
 
@@ -281,3 +281,48 @@ amp.save(numpy.ones(10**6), {str(path)!r})
     assert (result.returncode, path.read_bytes()) == (-signal.SIGXFSZ, old)
     amp.save({"w": floats(3)}, path)
     assert amp.load(path)["w"].tolist() == [3]
+
+
+@pytest.mark.parametrize("dtype", ["float8_e4m3fn", "float8_e5m2", "float8_e8m0fnu", "float8_e4m3fnuz"])
+def test_fp8_tensors_load_from_another_program_s_file_and_from_our_own(path, dtype):
+    import safetensors.torch
+    import torch
+
+    model = torch.nn.Linear(2, 2)
+    model.register_buffer("packed", torch.tensor([[0.5, 2.0], [4.0, 128.0]]).to(getattr(torch, dtype)))
+    for save in (safetensors.torch.save_file, amp.save):
+        save(model.state_dict(), path)
+        fresh = torch.nn.Linear(2, 2)
+        fresh.register_buffer("packed", torch.ones(2, 2).to(model.packed.dtype))
+        loaded = amp.load(path, into=fresh)
+        assert str(loaded["packed"].dtype).removeprefix("torch.") == dtype
+        assert fresh.packed.float().tolist() == [[0.5, 2.0], [4.0, 128.0]]
+        assert torch.equal(fresh.weight, model.weight)
+
+
+@pytest.mark.parametrize("frontend", ["numpy", "torch"])
+@pytest.mark.parametrize("level", ["O1", "O2"])
+def test_fp8_weights_load_into_a_model_of_wider_ones(path, frontend, level):
+    import safetensors.torch
+    import torch
+
+    values = [[0.5, -2.0], [448.0, 0.125]]
+    for save in (safetensors.torch.save_file, amp.save):
+        save({"weight": torch.tensor(values).to(torch.float8_e4m3fn)}, path)
+        layers = torch.nn if frontend == "torch" else amp.nn
+        model = amp.decorate(layers.Linear(2, 2, bias=False), level=level)
+        amp.load(path, into=model)
+        assert model.weight.tolist() == values
+
+
+@pytest.mark.parametrize("frontend", ["numpy", "torch"])
+@pytest.mark.parametrize("kept", ["0.weight", "1.weight"])
+def test_a_tied_weight_that_is_stored_under_one_name_loads(path, frontend, kept):
+    layers = pytest.importorskip("torch").nn if frontend == "torch" else amp.nn
+    model = layers.Sequential(layers.Embedding(5, 4), layers.Linear(4, 5, bias=False))
+    save_file({kept: randn(5, 4)}, path)
+    with pytest.raises(ValueError, match="the file lacks"):
+        amp.load(path, into=model)
+    model[1].weight = model[0].weight
+    saved = amp.load(path, into=model)
+    assert model[0].weight.tolist() == model[1].weight.tolist() == saved[kept].tolist()

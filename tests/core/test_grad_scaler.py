@@ -297,7 +297,7 @@ def test_copies_work_except_between_unscale_and_update(run, clone):
 @pytest.mark.parametrize("enable", [True, False])
 def test_an_earlier_bf16_region_does_not_switch_the_scaler_off(enable):
     with amp.auto_cast(enable, dtype="bfloat16"):
-        pass
+        amp.neg(floats(1))
     scaler = amp.GradScaler()
     weight, optimizer = weight_and_optimizer()
     iterate(scaler, weight, optimizer, np.inf)
@@ -370,10 +370,16 @@ def test_both_peers_constructors_and_accessors():
     assert (amp.AmpScaler().get_scale(), amp.AmpScaler().get_growth_interval()) == (32768, 1000)
 
 
+def test_a_scale_may_come_first_as_in_the_scaler_of_torch_cuda():
+    scaler = amp.GradScaler(4096.0, 4.0, 0.25, 7)
+    assert (scaler.get_scale(), scaler.get_growth_factor(), scaler.get_growth_interval()) == (4096, 4, 7)
+    assert not amp.GradScaler(0).is_enabled()
+
+
 @pytest.mark.parametrize(
     ("args", "kwargs", "cause"),
     [
-        ((1024.0,), {}, "init_scale="),
+        ((), {"enable": 1024.0}, "init_scale="),
         ((), {"scale": 2}, "no argument 'scale'"),
         ((True, 2.0), {"init_scale": 2}, "mean the same"),
     ],
@@ -381,3 +387,28 @@ def test_both_peers_constructors_and_accessors():
 def test_a_misspelt_constructor_call_is_explained(args, kwargs, cause):
     with pytest.raises(TypeError, match=cause):
         amp.GradScaler(*args, **kwargs)
+
+
+def test_an_iteration_that_missed_its_update_is_followed_by_one_that_trains(run):
+    scaler, weight, optimizer = run
+    scaler.step(optimizer)
+    before = weight.item()
+    optimizer.zero_grad()
+    with pytest.warns(UserWarning, match=r"ended without update\(\)"):
+        iterate(scaler, weight, optimizer, 3.0)
+    assert weight.item() == before - 3
+
+
+def test_a_loop_that_never_updates_is_stopped(run):
+    scaler, weight, optimizer = run
+
+    def iterate_without_update():
+        optimizer.zero_grad()
+        scaler.scale(weight.sum()).backward()
+        scaler.step(optimizer)
+
+    scaler.step(optimizer)
+    with pytest.warns(UserWarning, match=r"ended without update\(\)"):
+        iterate_without_update()
+    with pytest.raises(RuntimeError, match=r"call update\(\) first"):
+        iterate_without_update()

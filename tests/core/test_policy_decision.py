@@ -4,7 +4,7 @@ import csv
 import dataclasses
 
 import pytest
-from core_helpers import DATA
+from core_helpers import DATA, HEIRS
 from helpers import BF16, FP16, FP32, FP64, PROFILES, WITH_BF16
 
 import amp
@@ -97,7 +97,7 @@ def test_the_peers_names_are_aliases():
 
 
 def test_the_profiles_and_what_sets_them_apart():
-    assert {profile.name for profile in builtin_profiles()} == set(PROFILES)
+    assert {profile.name for profile in builtin_profiles()} == {*PROFILES, *HEIRS}
     assert [name for name in PROFILES if amp.is_bfloat16_supported(name)] == WITH_BF16
     assert [name for name in PROFILES if get_profile(name).saturates] == ["npu-910"]
     aliases = {"gpu:0": "gpu-ampere", "CUDA": "gpu-ampere", "xpu": "xpu3", "npu": "npu-a2"}
@@ -134,9 +134,9 @@ def test_lists_follow_the_peers(device):
         ("xpu2", FP16, "xpu2_fp16"),
         ("xpu3", FP16, "xpu3_fp16"),
         ("xpu3", BF16, "xpu3_bf16"),
-        ("npu-910", FP16, "paddle_npu_fp16"),
-        ("npu-a2", FP16, "paddle_npu_fp16"),
-        ("npu-a2", BF16, "paddle_npu_bf16"),
+        ("npu-910", FP16, None),  # what Paddle's plugin lacks is not held against the chip
+        ("npu-a2", FP16, None),
+        ("npu-a2", BF16, None),
         ("gpu", BF16, None),
     ],
 )

@@ -43,6 +43,9 @@ def test_a_profile_of_format_1_opens_whole():
         "missing_kernels": {FP16: {"erf"}, BF16: {"erf", "tanh"}},
         "arithmetic": {("matmul", FP32): "hf32", ("matmul", FP16): "int16", ("conv", FP32): "tf32"},
         "sources": {"lists": "Made up for the tests."},
+        "recipes": (),
+        "emulates_recipes": False,
+        "hardware": ("", ()),
     }
 
 
@@ -59,6 +62,7 @@ def shouted(text):
         lambda text: codecs.BOM_UTF8 + text.replace("\n", "\r\n").encode(),
         lambda text: text.replace("\n", "\r").encode(),
         lambda text: text.encode("utf-16"),
+        lambda text: codecs.BOM_UTF16_BE + text.encode("utf-16-be"),
         lambda text: ("\n\n" + text.replace("\n", " \t\n\n")).rstrip().encode(),
         lambda text: shouted(text).encode(),
         lambda text: text.replace("bfloat16", "BF16").replace("float16", "half").encode(),
@@ -67,7 +71,7 @@ def shouted(text):
         ),
         lambda text: text.replace("format_version = 1", "").encode(),
     ],
-    ids=["bom-crlf", "cr", "utf-16", "blanks", "case", "dtypes", "windows-path", "no-version"],
+    ids=["bom-crlf", "cr", "utf-16", "utf-16-be", "blanks", "case", "dtypes", "windows-path", "no-version"],
 )
 def test_a_file_as_people_save_it_reads_like_a_clean_one(folder, name, resave):
     path = folder / name
@@ -77,15 +81,19 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(folder, name, resave):
 
 
 BAD_ANYWHERE = [
-    (b"format_version = 2\nfuture_key = 1", "version 2 is newer"),
+    (b"format_version = 3\nfuture_key = 1", "version 3 is newer"),
     (b'format_version = "1"', "whole number"),
     (b"dtipe = 1", "unknown key 'dtipe'; did you mean 'dtype"),
     (b"format_version = 1\nFormat_Version = 1", "appears twice"),
     (b"# only a comment", "empty"),
     (b"level = O1", "not valid TOML.*line 1"),
-    ("\nlevel =\xa0'O1'".encode(), "line 2.*retype the no-break space"),
+    ("\nlevel =\xa0'O1'".encode(), "not valid TOML.*line 2, column 8"),
     (b"\n# caf\xe9", "line 2: not UTF-8"),
     (b"a = " + b"[" * 5000, "nested too deeply"),
+    (b"\n" + b"a." * 100_000 + b"a = 1", "line 2: a key has over 8 dotted parts"),
+    (b"[" + b"'#' . " * 100_000 + b"a]", "dotted parts"),
+    (b'a = """\n\'\\""""\nb = {' + b'"=\\"".' * 100_000 + b"a = 1}", "line 3.*dotted parts"),
+    (b'a = "' + b'\\"' * 400_000, "not valid TOML"),
     (b"#" * (2**20 + 1), "over the limit of 1 MB"),
 ]
 BAD_POLICIES = [
@@ -171,3 +179,14 @@ def test_a_write_never_replaces_a_pipe(tmp_path):
     with pytest.raises(OSError, match="not a regular file"):
         amp.Policy().save(tmp_path / "pipe")
     assert (tmp_path / "pipe").is_fifo()
+
+
+@pytest.mark.parametrize("name", ["a\x9b2Jb", "a\u202eb", "a\U000e0041b", 'a"\\b', "编码器", "a." * 40 + "b"])
+def test_any_name_is_saved_as_printable_text_and_comes_back(name, tmp_path):
+    profile = shutil.copy(FIXTURES / "profile.toml", tmp_path / "a\u202eb.toml")
+    policy = amp.Policy(profile, custom_black_list=[f"linear@{name}"])
+    policy.save(path := tmp_path / "policy.toml", reasons={f"linear@{name}": name}, header=name)
+    text = path.read_text("utf-8")
+    assert text.replace("\n", "").isprintable()
+    assert ("编码器" in text) == (name == "编码器")
+    assert amp.Policy.load(path) == policy

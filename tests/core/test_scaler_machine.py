@@ -2,6 +2,7 @@
 
 import tempfile
 import warnings
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -47,6 +48,15 @@ class Shadow:
         """None is the verdict on no gradient."""
         gradient = self.gradients[which]
         self.verdicts[which] = None if gradient is None else not (self.flagged or np.isnan(gradient))
+
+    def starts_over(self, which):
+        """Whether all its gradient has come since its verdict, as after an iteration with no update()."""
+        return which in self.mixed and self.verdicts[which] is None
+
+    def forget(self, which):
+        del self.verdicts[which]
+        self.stepped.discard(which)
+        self.mixed.discard(which)
 
     def step(self, which):
         if which not in self.verdicts:
@@ -102,24 +112,33 @@ class Training(RuleBasedStateMachine):
         self._backward(which, 1.0, factor)
         self.shadow.backward(which, np.nan)
 
+    def _starting_over(self, which):
+        self.shadow.forget(which)
+        return pytest.warns(UserWarning, match="ended without update")
+
     @rule(which=WHICH)
     def unscale(self, which):
+        warned = self._starting_over(which) if self.shadow.starts_over(which) else nullcontext()
         if which in self.shadow.verdicts:
             with pytest.raises(RuntimeError, match="already unscaled"):
                 self.scaler.unscale_(self.optimizers[which])
             return
         self.shadow.unscale(which)
-        assert self.scaler.unscale_(self.optimizers[which]) == (self.shadow.verdicts[which] is not False)
+        with warned:
+            assert self.scaler.unscale_(self.optimizers[which]) == (self.shadow.verdicts[which] is not False)
         if self.shadow.verdicts[which]:
             assert self.layers[which].weight.grad.item() == self.shadow.gradients[which]
 
     @rule(which=WHICH)
     def step(self, which):
+        starts_over = which in self.shadow.stepped and self.shadow.starts_over(which)
+        warned = self._starting_over(which) if starts_over else nullcontext()
         if which in self.shadow.stepped | self.shadow.mixed:
             with pytest.raises(RuntimeError, match=r"already unscaled|partly scaled"):
                 self.scaler.step(self.optimizers[which])
             return
-        self.scaler.step(self.optimizers[which])
+        with warned:
+            self.scaler.step(self.optimizers[which])
         self.shadow.step(which)
         assert self.scaler.skipped == (not all(self.shadow.checked))
 

@@ -3,13 +3,15 @@
 import json
 
 import pytest
-from core_helpers import DATA
+from core_helpers import DATA, HEIRS
 from helpers import PROFILES, WITH_BF16
 from rich.console import Console
 
 from amp.cli import main, terminal
 from amp.kernels import settings
 from amp.policy import get_profile
+
+DISTINCT = ["cpu", "gpu-ampere", "npu-a2", "pytorch", "xpu2", "xpu3"]
 
 
 @pytest.fixture
@@ -35,8 +37,11 @@ def test_devices_lists_every_profile_and_says_that_they_are_emulated(command):
     assert [line.split()[0] for line in table.splitlines() if "saturate" in line] == ["npu-910"]
     assert "never checked on its hardware" in table
     described = {each["name"]: each for each in command("devices", "--json")}
-    assert set(described) == set(PROFILES)
+    assert set(described) == {*PROFILES, *HEIRS}
     assert described["npu-a2"]["arithmetic"] == {"fp32 conv": "hf32"}
+    assert described["gpu-ada"]["recipes"] == ["fp8-tensorwise", "fp8-delayed", "fp8-rowwise"]
+    assert row_of(table, "nvfp4")[1] == "gpu-blackwell"
+    assert "Not emulated: Hopper's short accumulator" in command("devices", "gpu-hopper")
 
 
 def test_one_device_comes_with_its_sources_and_file(command):
@@ -46,18 +51,36 @@ def test_one_device_comes_with_its_sources_and_file(command):
 
 def test_ops_compares_the_devices(command):
     table = command("ops")
-    assert row_of(table, "op")[1:] == sorted(PROFILES)
-    assert row_of(table, "einsum")[1:] == ["white"] * 5 + ["lacks"] * 2
-    assert row_of(table, "softmax")[1:] == ["input"] + ["black"] * 6
-    assert set(command("ops", "mm", "--dtype", "bf16", "--json")["matmul"]) == set(WITH_BF16)
+    assert row_of(table, "op")[1:] == DISTINCT
+    assert row_of(table, "einsum")[1:] == ["white"] * 4 + ["lacks"] * 2
+    assert row_of(table, "softmax")[1:] == ["input"] + ["black"] * 5
+    assert "npu-a2 stands for npu-910, npu-950 too" in table
+    assert set(command("ops", "mm", "--dtype", "bf16", "--json")["matmul"]) == {*WITH_BF16, *HEIRS}
+
+
+def test_ops_shows_only_the_differences(command):
+    devices = "--device", "gpu", "--device", "pytorch"
+    assert set(command("ops", "--diff", *devices, "--json")) == {"atanh", "mean", "tanhshrink"}
+    assert row_of(command("ops", "--diff", *devices), "mean")[1:] == ["black", "input"]
+    assert "No op differs" in command("ops", "--diff", "--device", "gpu", "--device", "gpu-hopper")
+    assert "linear" not in command("ops", "--diff", "--json")
+    assert "two devices" in command("ops", "--diff", "--device", "gpu", status=2)
+
+
+def test_ops_shows_what_takes_a_recipe(command):
+    table = command("ops", "mm", "linear", "conv2d", "--recipe", "nvfp4", "--keep-16bit", "mm", "--json")
+    assert list(table["linear"]) == ["cpu", "gpu-blackwell", "pytorch"]
+    assert [row["cpu"]["recipe"] for row in table.values()] == [None, "nvfp4", None]
+    assert row_of(command("ops", "--recipe", "hif8"), "linear")[1:] == ["hif8"] * 3
+    assert "gpu-ada lacks" in command("ops", "--recipe", "hif8", "--device", "gpu-ada", status=2)
 
 
 def test_no_name_is_folded_in_80_columns(command, monkeypatch):
     ops = command("ops", "--json")
     monkeypatch.setattr(terminal, "console", lambda: Console(width=80))
     table = command("ops")
-    assert row_of(table, "op")[1:] == sorted(PROFILES)
-    assert all(len(row_of(table, op)) == 1 + len(PROFILES) for op in ops)
+    assert row_of(table, "op")[1:] == DISTINCT
+    assert all(len(row_of(table, op)) == 1 + len(DISTINCT) for op in ops)
 
 
 def test_the_compiling_line_goes_when_the_work_moves_on():

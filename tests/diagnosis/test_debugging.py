@@ -87,6 +87,22 @@ def test_the_checker_raises_at_the_first_bad_op(frontend, device, fault, scale, 
         step(subject, scale, device=device)
 
 
+def test_the_checker_says_how_to_pass_over_an_infinity_that_is_meant(frontend):
+    def masked(k, seed):
+        def forward(m, x):
+            return x + k.F.softmax(m.fc(x) + 2 * k.ops.log(k.tensor(np.tri(32, WIDTH, dtype=np.float32))), -1)
+
+        return planted.module(k, forward, fc=planted.linear(k, seed))
+
+    subject = build(frontend, {1: masked, 3: planted.forward_overflow})
+    debugging.enable_tensor_checker(TensorCheckerConfig(True))
+    with pytest.raises(RuntimeError, match=r"add 'log@blocks\.1' to skipped_op_list"):
+        step(subject)
+    debugging.enable_tensor_checker(TensorCheckerConfig(True, skipped_op_list=["log@blocks.1"]))
+    with pytest.raises(RuntimeError, match=r"^linear in blocks\.3\.fc"):
+        step(subject)
+
+
 def test_the_checker_keeps_to_its_ops_and_steps(frontend, tmp_path):
     subject = build(frontend, {2: planted.forward_overflow})
     config = TensorCheckerConfig(

@@ -145,6 +145,15 @@ def test_infinities_that_fp32_has_too_are_passed_over(frontend, device):
     assert diagnose(single(masked, frontend), amp.Policy(device)).findings == []
 
 
+def test_a_masks_fill_is_no_part_of_a_modules_range(frontend):
+    def masked(k, m, x):
+        fill = (1 - np.tri(32, planted.WIDTH, dtype=FP32)) * np.finfo(FP32).min
+        return x + k.F.softmax(m.fc(x) + k.tensor(fill), -1)
+
+    report = diagnose(single(masked, frontend), amp.Policy("gpu", custom_white_list={"add"}))
+    assert 0 < report.modules["blocks.2"].peak < 100
+
+
 def test_a_clamp_that_hides_an_overflow_does_not_excuse_it(frontend):
     def clamped(k, m, x):
         y = m.fc(x)

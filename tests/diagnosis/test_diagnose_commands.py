@@ -53,7 +53,7 @@ def run(capsys, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(
     ("function", "status", "message"),
-    [("criterion", 2, "not (output, target)"), ("uncalled", 2, "an instance"), ("doubles", 0, "got float64")],
+    [("criterion", 2, "not (output, target)"), ("uncalled", 2, "an instance"), ("doubles", 1, "got float64")],
 )
 def test_a_newcomers_mistake_is_named_once(run, function, status, message):
     code, _, errors = run("diagnose", f"odd.py:{function}")
@@ -85,6 +85,22 @@ def test_devices_are_compared(run):
     assert reports[0]["gradient_error"] is None
 
 
+def test_a_cure_can_be_pasted_from_a_narrow_terminal(run, monkeypatch):
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    monkeypatch.setenv("COLUMNS", "80")
+    out = run("diagnose", BROKEN, "--device", "gpu", "--device", "npu-910")[1]
+    assert out.count("add 'linear@features' to custom_black_list") == 2
+
+
+def test_a_policy_for_a_target_is_exported_as_it_is(run):
+    code, out, _ = run("tune", BROKEN, "--target", "paddle", "-o", "paddle.toml")
+    assert code == 1 and "--dtype bfloat16" in out and not Path("paddle.toml").exists()
+    assert run("tune", BROKEN, "--target", "paddle", "--dtype", "bfloat16", "-o", "paddle.toml")[0] == 0
+    assert run("export", "paddle.toml", "--to", "paddle")[0] == 0
+    run("tune", BROKEN, "-o", "scoped.toml")
+    assert "mixed precision is off: 99." in run("export", "scoped.toml", "--to", "paddle", "--widen")[2]
+
+
 def test_a_failed_search_keeps_the_old_policy_file(run):
     Path("policy.toml").write_text("mine")
     code, out, err = run("tune", BROKEN, "-o", "policy.toml", "--device", "npu-910", "--tolerance", "1e-7")
@@ -104,12 +120,14 @@ def test_names_stay_text(run, command):
     assert '<img src=x onerror="alert(1)">[bold]' in "".join(text)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
 def test_a_file_saved_on_windows_reads_the_same(run, encoding):
-    Path("saved.py").write_text(EXAMPLE.read_text(), encoding=encoding, newline="\r\n")
-    assert run("diagnose", "saved.py:build")[1] == run("diagnose", BROKEN)[1].replace(
-        str(EXAMPLE), "saved.py"
-    )
+    source = EXAMPLE.read_text() + "assert ord('é') == 0xE9\n"
+    Path("saved.py").write_text(f"#\n{source}", encoding="utf-8")
+    expected = run("diagnose", "saved.py:build")[1]
+    first_line = "# coding: cp1252" if encoding == "cp1252" else "#"
+    Path("saved.py").write_text(f"{first_line}\n{source}", encoding=encoding, newline="\r\n")
+    assert run("diagnose", "saved.py:build")[1] == expected and "saved.py:" in expected
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """Unmodified Hugging Face models."""
 
+import importlib
 import runpy
 import statistics
 from pathlib import Path
@@ -7,6 +8,8 @@ from pathlib import Path
 import pytest
 
 import amp
+from amp.cli import main
+from amp.export.shares import read_shares
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
@@ -55,14 +58,27 @@ def test_tuned_t5_holds_on_fresh_dropout_masks(t5):
     assert statistics.median(errors) < 0.005
 
 
-def test_distilgpt2_does_not_overflow_in_bf16():
-    name = "distilbert/distilgpt2"
-    batch = transformers.AutoTokenizer.from_pretrained(name)("The house is wonderful.", return_tensors="pt")
-    report = amp.diagnose(
-        transformers.AutoModelForCausalLM.from_pretrained(name),
-        lambda model, batch: model(**batch, labels=batch["input_ids"]).loss,
-        [batch],
-        policy=amp.Policy("gpu", "bfloat16"),
-    )
-    print(report)
-    assert report.culprit is None and not any(each.kind == "headroom" for each in report.findings)
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize("name", ["distilbert/distilgpt2", "microsoft/resnet-50"])
+def test_a_model_that_trains_well_is_healthy(name, dtype):
+    model, loss_fn, batches = importlib.import_module("healthy_models").build(name)
+    report = amp.diagnose(model, loss_fn, batches[:1], policy=amp.Policy("gpu", dtype))
+    assert report.ok and report.low_precision_share > 0.99, report
+
+
+@pytest.mark.slow
+def test_t5_tuned_in_one_line_generates_what_fp32_does(t5, tmp_path):
+    name, path = "google/flan-t5-small", tmp_path / "policy.toml"
+    with pytest.raises(SystemExit, match="0"):
+        main(["tune", f"hf:{name}", "--inference", "--device", "gpu", "-o", str(path)])
+    assert sum(read_shares(path).values()) >= 0.85
+    model, _, batches = t5
+
+    def texts():
+        return [model.eval().generate(each["input_ids"], max_new_tokens=12).tolist() for each in batches]
+
+    exact = texts()
+    with amp.auto_cast(policy=path):
+        assert texts() == exact
+    with amp.auto_cast(device="gpu"):
+        assert texts() != exact

@@ -5,9 +5,9 @@ from planted import build, linear, module, replayed_error
 
 import amp
 from amp.policy import entries
-from amp.tuning import trials
-from amp.tuning.comparison import Site
-from amp.tuning.lists import merged, with_black
+from amp.tuning.analysis.globs import merged, with_black
+from amp.tuning.replay.comparison import Site
+from amp.tuning.search import trials
 
 GPU = amp.Policy("gpu")
 
@@ -47,9 +47,10 @@ def test_underflow_is_cured_by_the_scale_where_one_will_do(frontend):
     assert result.loss_scale > 65536 and result.low_precision_share == 1
 
 
-def test_underflow_that_no_scale_cures_takes_entries(frontend):
-    subject = build(frontend, {}, loss_factor=1e-14)
-    assert verified(subject, amp.tune(*subject, policy=GPU)).policy.custom_black_list
+def test_underflow_that_takes_every_op_to_fp32_is_no_success(frontend):
+    with pytest.warns(UserWarning, match="with 10% or more of matrix FLOPs.*Most of the work needs fp32"):
+        result = amp.tune(*build(frontend, {}, loss_factor=1e-14), policy=GPU)
+    assert not result.ok and result.low_precision_share == 0 and result.gradient_error < 0.01
 
 
 def test_saturation_is_cured_too(frontend):

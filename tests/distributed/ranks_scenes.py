@@ -1,20 +1,26 @@
 """Small jobs for the launcher's tests. The first argument names the scene."""
 
+import ctypes
 import json
 import os
 import signal
+import subprocess
 import sys
 import time
 from pathlib import Path
+
+import psutil
 
 import amp
 import amp.distributed as dist
 
 
 def listening_addresses():
-    """The local addresses, in /proc's hex, on which this process and its parent listen."""
+    """The local addresses, in /proc's hex, on which this process, its keeper and their supervisor listen."""
     links = set()
-    for descriptor in (each for pid in ("self", os.getppid()) for each in Path(f"/proc/{pid}/fd").glob("*")):
+    is_launched = "PADDLE_LOG_DIR" in os.environ  # otherwise its parents are no part of the job
+    family = [os.getpid(), *(each.pid for each in psutil.Process().parents()[:2] if is_launched)]
+    for descriptor in (each for pid in family for each in Path(f"/proc/{pid}/fd").glob("*")):
         links.add(os.path.basename(os.path.realpath(descriptor)))
     rows = [
         line.split() for table in Path("/proc/net").glob("tcp*") for line in table.read_text().splitlines()
@@ -51,11 +57,25 @@ def fail(rank, how):
     time.sleep(600)
 
 
-def sleep(rank):
+def start_family(rank):
+    """A child, and a daemon that has left both its session and its parent. All ignore SIGTERM."""
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    Path(f"pid.{rank}.tmp").write_text(str(os.getpid()))
+    child = subprocess.Popen(["sleep", "600"])
+    daemon = subprocess.check_output("sleep 600 >/dev/null & echo $!", shell=True, start_new_session=True)
+    Path(f"pid.{rank}.tmp").write_text(f"{os.getpid()} {child.pid} {int(daemon)}")
     Path(f"pid.{rank}.tmp").rename(f"pid.{rank}")
-    time.sleep(600)
+
+
+def sleep(rank):
+    start_family(rank)
+    while True:
+        ctypes.PyDLL(None).sleep(600)  # with the GIL held
+
+
+def orphan(rank):
+    start_family(rank)
+    dist.barrier()
+    fail(rank, lambda: os.kill(os.getpid(), signal.SIGKILL))
 
 
 SCENES = {
@@ -66,6 +86,7 @@ SCENES = {
     "vanishes": lambda rank: fail(rank, lambda: os._exit(0)),
     "hangs": lambda rank: fail(rank, lambda: time.sleep(600)),
     "sleeps": sleep,
+    "orphans": orphan,
 }
 
 

@@ -131,6 +131,37 @@ def test_a_bad_setting_is_named(override, words):
         load_config(KUNLUN, [override])
 
 
+@pytest.mark.parametrize(
+    ("key", "typed", "expected"),
+    [
+        *[("model_save_dir", name, name) for name in ("2024_01", "1.10", "007", "no", "2024-01-05", "12:30")],
+        ("epochs", "010", 10),
+        ("epochs", "0x10", 16),
+        ("epochs", "1_000", 1000),
+        ("validate", "off", False),
+        ("model_save_dir", "~", "output"),
+    ],
+)
+def test_a_value_in_the_file_is_read_as_typed(key, typed, expected, tmp_path):
+    text, count = re.subn(rf"(?m)^{key}:.*", f"{key}: {typed}", KUNLUN.read_text())
+    assert count == 1
+    (tmp_path / "config.yaml").write_text(text)
+    assert load_config(tmp_path / "config.yaml")[key] == expected
+
+
+@pytest.mark.parametrize("typed", ["300_000_000", "3.0e+8", "0x11E1A300", "300 MB", "0.3gb"])
+def test_a_memory_budget_may_be_any_number(typed):
+    assert load_config(KUNLUN, [f"memory_budget={typed}"])["memory_budget"] == 300_000_000
+
+
+def test_merges_of_merges_do_not_multiply():
+    nested = "{level: O2, dtype: bfloat16}"
+    for depth in range(40):
+        nested = f"{{<<: [&m{depth} {nested}, *m{depth}], level: OD}}"
+    settings = load_config(KUNLUN, [f"AMP={nested}"])["AMP"]
+    assert (settings["level"], settings["dtype"]) == ("OD", "bfloat16")
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_files_from_windows_read_the_same(dataset, encoding):
     def resaved(path, text):

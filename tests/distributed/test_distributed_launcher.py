@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 import ranks_scenes
-from distributed_jobs import HERE, finish, launch, started, wait_until
+from distributed_jobs import HERE, LAUNCH, finish, launch, started, wait_until
 
 import amp.distributed as dist
 from amp.distributed import store
@@ -117,18 +117,61 @@ def test_a_hung_rank_times_out_on_gloo(tmp_path):
     assert "TimeoutError: rank 0 waited 5 s for another rank" in output
 
 
+def families(folder):
+    wait_until(lambda: all((folder / f"pid.{rank}").exists() for rank in (0, 1)))
+    return [pid for rank in (0, 1) for pid in (folder / f"pid.{rank}").read_text().split()]
+
+
 @slow
-@pytest.mark.parametrize(
-    ("backend", "number"), [("gloo", signal.SIGINT), ("mpi", signal.SIGINT), ("mpi", signal.SIGKILL)]
-)
-def test_no_worker_outlives_the_launcher(tmp_path, backend, number):
-    files, env = [tmp_path / f"pid.{rank}" for rank in (0, 1)], {**os.environ, "TMPDIR": str(tmp_path)}
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.parametrize("backend", ["gloo", "mpi"])
+def test_no_descendant_outlives_the_launcher(tmp_path, backend, number):
+    env = {**os.environ, "TMPDIR": str(tmp_path)}
     with started(tmp_path, TWO, "--backend", backend, SCENES, "sleeps", env=env) as launcher:
-        wait_until(lambda: all(file.exists() for file in files))
-        assert all(is_running(file.read_text()) for file in files)
+        pids = families(tmp_path)
+        assert sum(map(is_running, pids)) == 6
         launcher.send_signal(number)
         assert finish(launcher)[0] == (130 if number == signal.SIGINT else -number)
-    wait_until(lambda: not any(is_running(file.read_text()) for file in files))
+    wait_until(lambda: not any(map(is_running, pids)))
+
+
+@pytest.mark.parametrize("backend", ["mpi", pytest.param("gloo", marks=slow)])
+def test_the_children_of_a_killed_rank_end_before_the_launcher_does(tmp_path, backend):
+    code, output = launch(tmp_path, TWO, "--backend", backend, SCENES, "orphans")
+    assert code == 137 and "rank 1 was killed by SIGKILL" in output, output
+    assert not any(map(is_running, families(tmp_path)))
+
+
+def test_two_jobs_in_one_log_folder_each_show_their_own_lines(tmp_path):
+    (tmp_path / "chat.py").write_text(
+        "import os, sys, time\n"
+        "print('hello from', sys.argv[1]); open(sys.argv[1], 'w')\n"
+        "while not os.path.exists('second'): time.sleep(0.05)\n"
+        "print('bye from', sys.argv[1])"
+    )
+    flags = "--backend=mpi", "--log_overwrite", "chat.py"
+    with started(tmp_path, *flags, "first") as first:
+        wait_until((tmp_path / "first").exists)
+        code, output = launch(tmp_path, *flags, "second")
+        assert finish(first) == (0, "hello from first\nbye from first\n")
+    assert code == 0 and output.endswith("log/workerlog.0.job2\nhello from second\nbye from second\n"), output
+    assert (tmp_path / "log/workerlog.0").read_text() == "hello from first\nbye from first\n"
+
+
+@slow
+@pytest.mark.parametrize("command", [[sys.executable], [*LAUNCH, "--nnodes=2"]], ids=["script", "launcher"])
+def test_it_starts_under_srun_s_variables(tmp_path, command):
+    shared = {"SLURM_JOB_ID": "7", "SLURM_STEP_ID": "0", "SLURM_STEP_NODELIST": "127.0.0.[1-2]"}
+    shared |= {"SLURM_STEP_NUM_TASKS": "2", "SLURM_STEP_NUM_NODES": "2", "MASTER_PORT": str(free_port())}
+
+    def task(index):
+        env = {**os.environ, **shared, "SLURM_PROCID": index, "SLURM_NODEID": index, "SLURM_LOCALID": "0"}
+        return started(tmp_path, SCENES, "report", command=command, env=env)
+
+    with task("0") as first, task("1") as second:
+        results = finish(first), finish(second)
+    assert [code for code, _ in results] == [0, 0], results
+    assert [(each["total"], each["backend"]) for each in reports(tmp_path, 2)] == [(11, "gloo")] * 2
 
 
 @slow
@@ -153,7 +196,8 @@ def test_it_starts_under_torchrun(tmp_path):
         "--rdzv-conf=is_host=0",
         "--local-addr=127.0.0.1",
     )
-    env = {**os.environ, "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
+    srun = {"PMI_RANK": "0", "PMI_SIZE": "1", "SLURM_PROCID": "0", "SLURM_NTASKS": "1"}
+    env = {**os.environ, **srun, "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
     torchrun = [sys.executable, "-m", "torch.distributed.run"]
     code, output = launch(tmp_path, TWO, *flags, SCENES, "report", command=torchrun, env=env)
     del meeting

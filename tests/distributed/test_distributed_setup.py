@@ -11,7 +11,7 @@ from helpers import run_python
 import amp
 import amp.distributed as dist
 from amp.cli import main
-from amp.distributed import buckets, torch_engine
+from amp.distributed import buckets, environment, torch_engine
 from amp.distributed.environment import Address
 from amp.distributed.launcher import layout, rank_table, variables
 
@@ -118,6 +118,85 @@ def test_each_launcher_s_variables_are_read(names, monkeypatch):
         amp.DataParallel(amp.nn.Linear(1, 1))
     with pytest.raises(ValueError, match="set MASTER_ADDR"):
         dist.init_parallel_env("gloo")
+
+
+SRUN = (
+    "SLURM_JOB_ID=7 SLURM_STEP_ID=1 SLURM_PROCID=9 SLURM_NTASKS=16 SLURM_STEP_NUM_TASKS=11 SLURM_LOCALID=1 "
+    "SLURM_NODEID=2 SLURM_STEP_NUM_NODES=3 SLURM_STEP_TASKS_PER_NODE=4(x2),3 "
+    "SLURM_STEP_NODELIST=gpu[07-08],cpu1"
+)
+TORCHRUN = "RANK=2 WORLD_SIZE=4 LOCAL_RANK=0 LOCAL_WORLD_SIZE=2 MASTER_ADDR=127.0.0.1 MASTER_PORT=1"
+
+
+def export(monkeypatch, assignments):
+    for each in assignments.split():
+        monkeypatch.setenv(*each.split("="))
+
+
+@pytest.mark.parametrize(
+    ("assignments", "expected"),
+    [
+        (SRUN, (9, 11, 1, 3)),
+        (f"{SRUN} PMI_RANK=9 PMI_SIZE=11", (9, 11, 1, 3)),
+        (f"{SRUN} PMI_RANK=9 PMI_SIZE=11 {TORCHRUN}", (2, 4, 0, 2)),
+        ("SLURM_PROCID=1 SLURM_NTASKS=2", (1, 2, 1, 2)),
+        ("SLURM_JOB_ID=7 SLURM_PROCID=0 SLURM_NTASKS=8", (0, 1, 0, 1)),
+        ("SLURM_JOB_ID=7 SLURM_STEP_ID=4294967290 SLURM_PROCID=0 SLURM_NTASKS=8", (0, 1, 0, 1)),
+    ],
+    ids=["srun", "srun-with-pmi", "srun-torchrun", "bare", "sbatch-without-srun", "salloc-shell"],
+)
+def test_slurm_s_variables_give_the_place_unless_a_launcher_does(assignments, expected, monkeypatch):
+    export(monkeypatch, assignments)
+    place = dist.ParallelEnv()
+    assert (place.rank, place.world_size, place.local_rank, place.local_size) == expected
+
+
+def test_a_slurm_task_with_no_world_is_not_taken_for_rank_0(monkeypatch):
+    export(monkeypatch, "SLURM_PROCID=1")
+    with pytest.raises(ValueError, match="rank 1 is outside a world of 1"):
+        dist.init_parallel_env()
+    export(monkeypatch, "SLURM_NTASKS=2")
+    with pytest.raises(ValueError, match="set MASTER_ADDR"):
+        dist.init_parallel_env()
+
+
+def test_slurm_s_tasks_meet_on_the_first_node(monkeypatch):
+    export(monkeypatch, SRUN)
+    first = dist.ParallelEnv().master
+    export(monkeypatch, "SLURM_STEP_ID=2")
+    assert first.host == "gpu07" and first.port != dist.ParallelEnv().master.port
+    assert layout.plan_node({}, nnodes=3).index == 2
+    export(monkeypatch, "MASTER_PORT=99 SLURM_STEP_NODELIST=r[1-2]n[03,05]")
+    assert dist.ParallelEnv().master == ("r1n03", 99)
+
+
+def test_mpi_s_variables_choose_mpi_only_where_no_other_launcher_rules(monkeypatch):
+    export(monkeypatch, "PMI_RANK=0 PMI_SIZE=2")
+    assert environment.started_by_mpiexec()
+    with monkeypatch.context() as inner:
+        export(inner, TORCHRUN)
+        assert not environment.started_by_mpiexec()
+    export(monkeypatch, SRUN)
+    monkeypatch.setitem(sys.modules, "mpi4py", None)
+    assert not environment.started_by_mpiexec()
+
+
+def test_paddle_s_xccl_leaves_the_choice_to_the_hardware(monkeypatch):
+    export(monkeypatch, "PADDLE_DISTRI_BACKEND=xccl")
+    monkeypatch.setattr(torch_engine, "device_count", lambda backend: 2 * (backend == "hccl"))
+    assert layout.plan_node({}).backend == "hccl"
+    assert layout.plan_node({"xpus": "0"}).backend == "gloo"
+
+
+def test_all_gather_returns_tensors_on_the_device_that_they_came_from(monkeypatch):
+    import torch
+
+    from amp.frontends.torch import tensors
+
+    assert dist.all_gather(amp.nn.Parameter(np.float32([2])))[0].item() == 2
+    monkeypatch.setattr(tensors, "to_numpy", lambda tensor: np.zeros(tensor.shape, np.float32))
+    (gathered,) = dist.all_gather(torch.empty(3, device="meta"))  # which stands in for an accelerator
+    assert (gathered.device.type, gathered.shape) == ("meta", (3,))
 
 
 def test_a_missing_backend_names_its_extra(monkeypatch):

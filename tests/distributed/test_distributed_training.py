@@ -26,7 +26,10 @@ def test_numpy_front_end(numpy_job, name):
 
 
 def test_numpy_job_ends_cleanly(numpy_job):
-    assert numpy_job[1:] == (0, "")
+    complaints = [line for line in numpy_job[2].splitlines() if not line.startswith("amp: compiling")]
+    # With no name server, PyTorch's store says this of every connection.
+    complaints = [line for line in complaints if "hostname of the client socket" not in line]
+    assert (numpy_job[1], complaints) == (0, [])
 
 
 @pytest.mark.parametrize("name", checks_in(vars(ranks_torch)))

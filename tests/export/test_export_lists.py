@@ -10,7 +10,8 @@ from helpers import FP32, TARGETS
 from amp import Policy
 from amp.cli import main
 from amp.export import to_ascend, to_paddle
-from amp.export.lists import table
+from amp.export.targets import target_named
+from amp.export.translation import table
 from amp.policy.vocabulary import OPS
 
 PADDLE = json.loads(Path(__file__).with_name("paddle-lists.json").read_text())
@@ -110,6 +111,41 @@ def test_an_inexpressible_entry_is_refused_or_widened_towards_fp32(export, lists
 def test_a_black_op_with_no_name_is_refused_even_when_widening():
     with pytest.raises(ValueError, match="'masked_fill' has no known name in Paddle"):
         to_paddle(Policy(custom_black_list={"masked_fill"}), widen=True)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize("colour", ["white", "black"])
+def test_every_name_of_paddles_own_is_accepted(colour, dtype):
+    shared = {"conv2d", "max_pool2d_with_index", "mean", "reduce_mean", "square", "reduce_sum"}
+    shared |= {"matmul", "matmul_v2", "linear_v2", "fused_gemm_epilogue"}  # they go with other ops
+    shared |= {"bilinear_tensor_product"}  # which amp calls bilinear
+    names = {name for key, each in PADDLE.items() if key != "source" for name in each} - shared
+    known = {name for each in table("paddle")["names"].values() for name in each} | set(
+        table("paddle")["own"]
+    )
+    for name in sorted(names):
+        policy = Policy("gpu", dtype, **{f"custom_{colour}_list": {name}})
+        settings = to_paddle(policy, widen=name not in known or "interp" in name).settings
+        assert name not in known or in_paddle(settings, name) == colour, name
+
+
+def test_a_product_that_loses_16_bits_to_a_shared_name_is_never_silent(tmp_path):
+    (tmp_path / "chip.toml").write_text(
+        'format_version = 1\ndtypes = ["float16"]\nlists.white = ["conv2d"]\n'
+    )
+    policy = Policy(tmp_path / "chip.toml")
+    with pytest.raises(ValueError, match="conv1d, conv2d all as conv2d"):
+        to_paddle(policy)
+    assert "mixed precision is off" in " ".join(to_paddle(policy, widen=True).notes)
+    both = target_named("paddle").as_run(policy, {"conv2d"})[0]
+    assert in_paddle(to_paddle(both).settings, "conv2d") == "white"
+
+
+def test_a_recipe_is_refused_or_left_out_openly():
+    policy = Policy("cpu", "bfloat16", recipe="mxfp8", keep_16bit={"linear@head"})
+    with pytest.raises(ValueError, match="no recipes, such as mxfp8"):
+        to_paddle(policy)
+    assert to_ascend(policy, widen=True).settings == to_ascend(Policy("cpu", "bfloat16")).settings
 
 
 def test_entries_that_change_nothing_need_no_widening():

@@ -184,7 +184,7 @@ def test_what_depends_on_the_input_is_never_frozen(model, message, path):
 @pytest.mark.parametrize(
     ("model", "inputs", "message"),
     [
-        ("model.py", X, "takes an amp.nn module"),
+        ("model.py", X, "takes a module of amp.nn or PyTorch"),
         (amp.exp, 3.0, "no array"),
         (lambda x: 3, X, "must be a tensor"),
     ],
@@ -198,3 +198,12 @@ def test_a_missing_extra_is_named(path, monkeypatch):
     monkeypatch.setitem(sys.modules, "onnx", None)
     with pytest.raises(ModuleNotFoundError, match="'onnx' extra"):
         amp.export.to_onnx(amp.exp, X.astype(FP16), path)
+
+
+@pytest.mark.parametrize("frontend", ["numpy", pytest.param("torch", marks=pytest.mark.slow)])
+def test_weights_that_one_file_cannot_hold_are_refused(path, frontend, monkeypatch):
+    layers = pytest.importorskip("torch").nn if frontend == "torch" else amp.nn
+    monkeypatch.setattr(onnx.checker, "MAXIMUM_PROTOBUF", 10_000)
+    with pytest.raises(ValueError, match="exceed the 2 GB"):
+        amp.export.to_onnx(layers.Linear(8, 2048), X, path)
+    assert not path.exists()

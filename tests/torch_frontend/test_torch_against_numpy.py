@@ -6,7 +6,7 @@ import torch
 
 import amp
 from amp.frontends import frontend_of, observe
-from amp.policy.devices import builtin_profiles
+from amp.policy import builtin_profiles
 
 SETTINGS = [(profile.name, dtype.name) for profile in builtin_profiles() for dtype in profile.dtypes]
 
@@ -68,8 +68,19 @@ def test_both_front_ends_give_the_same_dtypes_and_gradients(device, dtype, level
     assert {name: each.dtype for name, each in torch_grads.items()} == {
         name: each.dtype for name, each in numpy_grads.items()
     }
+    # Ops that are not on our kernels may round the other way, which moves a gradient by a step of its terms.
+    eps = torch.finfo(getattr(torch, dtype)).eps
+    for name, gradient in numpy_grads.items():
+        expected = gradient.astype(np.float64)
+        terms = numpy_grads[
+            "stem.0.weight" if name == "stem.0.bias" else name
+        ]  # batch norm cancels that bias
+        typical = np.sqrt(np.mean(terms.astype(np.float64) ** 2))
+        np.testing.assert_allclose(
+            torch_grads[name].astype(np.float64), expected, rtol=eps, atol=2 * eps * typical
+        )
     first, second = (
         np.concatenate([grads[name].astype(np.float64).ravel() for name in numpy_grads])
         for grads in (numpy_grads, torch_grads)
     )
-    assert np.linalg.norm(first - second) <= torch.finfo(getattr(torch, dtype)).eps * np.linalg.norm(first)
+    assert np.linalg.norm(first - second) <= eps * np.linalg.norm(first)

@@ -12,7 +12,7 @@ from torch import nn
 
 import amp
 from amp.frontends import observe
-from amp.frontends.torch import emulation
+from amp.frontends.torch.plan import hardware
 
 PRODUCTS = {
     "linear": (F.linear, [(2, 3, 8), (5, 8), (5,)]),
@@ -43,9 +43,11 @@ def assert_rounded_once(got, exact, dtype):
 @pytest.mark.parametrize("frozen", [None, 0, 1])
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("name", PRODUCTS)
-def test_values_and_gradients_are_rounded_once(name, dtype, frozen, monkeypatch):
+@pytest.mark.parametrize("our_kernels", ["0", "1"])
+def test_values_and_gradients_are_rounded_once(name, dtype, frozen, our_kernels, monkeypatch):
     function, shapes = PRODUCTS[name]
-    monkeypatch.setattr(emulation, "cpu_multiplies", lambda dtype: False)
+    monkeypatch.setenv("AMP_TORCH_KERNELS", our_kernels)
+    monkeypatch.setattr(hardware, "pytorch_multiplies", lambda dtype: False)
     inputs = [torch.randn(shape).to(dtype).requires_grad_(at != frozen) for at, shape in enumerate(shapes)]
     exact_inputs = [each.detach().double().requires_grad_() for each in inputs]
     with amp.auto_cast(dtype=dtype):
@@ -66,14 +68,26 @@ def test_the_tape_holds_only_16_bit_values(name):
     inputs, saved = [torch.randn(shape).half().requires_grad_() for shape in shapes], []
     with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None), amp.auto_cast():
         function(*inputs)
+    if name == "layer_norm":  # each row's mean and deviation
+        assert saved.pop().shape == (3000, 2)
     assert {each.dtype for each in saved if each.numel()} == {torch.float16}
 
 
-def test_a_cpu_with_matrix_instructions_runs_pytorchs_kernel(monkeypatch):
-    monkeypatch.setattr(emulation, "cpu_multiplies", lambda dtype: True)
+@pytest.mark.parametrize(
+    ("capabilities", "node"),
+    [
+        ({"avx2", "avx512_bf16", "amx_bf16"}, "MmBackward0"),
+        ({"avx2", "avx512_bf16"}, "MmBackward0"),
+        ({"avx2", "avx512_bf16", "sse4a"}, "PrimitivesBackward"),
+        ({"avx2"}, "PrimitivesBackward"),
+        (set(), "EmulatedBackward"),
+    ],
+)
+def test_the_cpu_decides_whose_kernel_multiplies(capabilities, node, monkeypatch):
+    monkeypatch.setattr(hardware, "_has", capabilities.__contains__)
     x = torch.randn(4, 4, requires_grad=True)
     with observe(lambda event: None), amp.auto_cast(dtype="bfloat16"):
-        assert (x @ x).grad_fn.name() == "MmBackward0"
+        assert (x @ x).grad_fn.name() == node
 
 
 @pytest.mark.parametrize("device", ["cpu", "xpu2"])
@@ -107,7 +121,9 @@ def int16(values):
         ("cpu", lambda values: values),
     ],
 )
-def test_fp32_operands_are_rounded_as_the_device_does(device, oracle):
+@pytest.mark.parametrize("our_kernels", ["0", "1"])
+def test_fp32_operands_are_rounded_as_the_device_does(device, oracle, our_kernels, monkeypatch):
+    monkeypatch.setenv("AMP_TORCH_KERNELS", our_kernels)
     ties = 1 + torch.arange(16) * 2.0**-12
     x = torch.cat([torch.randn(1000), ties, -ties]).reshape(1, 1, -1).requires_grad_()
     seed = torch.randn(x.shape)
@@ -179,8 +195,8 @@ def test_dropout_draws_the_masks_of_fp32_in_both_passes(function, dtype):
 
 @pytest.mark.parametrize("device", ["cpu", "xpu2", "xpu3"])
 @pytest.mark.parametrize("level", ["OD", "O1", "O2"])
-def test_a_remembered_route_gives_the_bits_of_the_full_dispatcher(level, device):
-    """An observer makes every call take the full route."""
+def test_a_remembered_plan_gives_the_bits_of_the_full_dispatcher(level, device):
+    """An observer makes every call go through the dispatcher."""
     others = [(torch.exp, [(4,)]), (torch.add, [(4,), (4,)]), (torch.cdist, [(3, 4), (3, 4)])]
     others += [(lambda x: x * 0.1 + 0.1, [(4,)]), (lambda x, y: x.half() / y, [(4,), ()])]
     others += [

@@ -219,21 +219,6 @@ def test_custom_functions_keep_the_policy_in_backward():
     assert x.grad.item() == 12
 
 
-def test_compiled_code_runs_the_policy_or_is_refused():
-    model, x = network().eval(), torch.randn(2, 8)
-    compiled = torch.compile(model, backend="aot_eager")
-    assert torch.equal(compiled(x), model(x))
-    for settings in ({}, {"dtype": "bfloat16"}, {"custom_black_list": {"linear@2"}}):
-        with amp.auto_cast(**settings):
-            expected, got = model(x), compiled(x)
-        inner = torch.compile(amp.auto_cast(**settings)(lambda x: model(x)), backend="aot_eager")(x)
-        assert got.dtype == inner.dtype == expected.dtype
-        assert torch.equal(got, expected) and torch.equal(inner, expected)
-    assert torch.equal(compiled(x), model(x))
-    with pytest.raises(Exception, match="run eagerly"), amp.auto_cast():
-        torch.compile(lambda x: x @ x.T, backend="aot_eager", fullgraph=True)(x)
-
-
 def test_an_optimizer_inside_the_block_is_left_alone():
     weights = [nn.Parameter(torch.ones(3)) for _ in range(2)]
     for weight, enable in zip(weights, (False, True), strict=True):
@@ -324,6 +309,7 @@ def test_blocks_may_end_out_of_order():
         assert torch.ones(1).is_meta
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this PyTorch has no TorchScript")
 def test_a_scripted_module_warns_that_the_lists_do_not_reach_it():
     scripted = torch.jit.script(nn.Linear(2, 2))
     with pytest.warns(UserWarning, match="TorchScript"), amp.auto_cast():

@@ -2,6 +2,8 @@
 
 import copy
 import math
+import pathlib
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -145,3 +147,17 @@ def test_a_guard_that_transformers_enters_only_under_autocast_is_honoured():
         model(torch.randint(32, (2, 6)))
     scores, weighted = (e for e in events if (e.op, e.module) == ("matmul", "h.0.attn"))
     assert (scores.outputs[0].dtype, weighted.outputs[0].dtype) == (torch.float32, torch.float16)
+
+
+@pytest.mark.download
+def test_distilgpt2_learns_real_text_as_in_fp32():
+    example = runpy.run_path(str(pathlib.Path(__file__).parents[2] / "examples" / "finetune_gpt2.py"))
+    held_out, training = example["batches_of"]("\n".join(example["topics"].values()), 5).split([2, 3])
+    losses = []
+    for context in (amp.auto_cast(False), amp.auto_cast(dtype="bfloat16")):
+        model = example["AutoModelForCausalLM"].from_pretrained(example["MODEL"])
+        before = example["held_out_loss"](model, held_out)
+        example["fine_tune"](model, training, context, amp.GradScaler(False), float("inf"))
+        losses.append(example["held_out_loss"](model, held_out))
+    assert losses[0] < before
+    assert losses[1] - before == pytest.approx(losses[0] - before, rel=0.05)

@@ -71,7 +71,7 @@ def test_output_dtypes_match_the_recording(low, place):
 def test_intel_gpus_do_not_get_the_kunlun_profile():
     from amp.policy.active import Region
 
-    assert Region(amp.Policy(), None).caster("xpu").profile.name == "gpu-ampere"
+    assert Region(amp.Policy(), None).caster("xpu").profile.source == "pytorch"
     with FakeTensorMode(), amp.auto_cast():
         assert torch.softmax(torch.empty(4, dtype=torch.half, device="cuda"), 0).dtype == torch.float32
         assert torch.softmax(torch.empty(4, dtype=torch.half), 0).dtype == torch.float16

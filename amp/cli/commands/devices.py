@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Annotated, Any
 
 import typer
@@ -9,10 +10,13 @@ import typer
 from amp.cli import options
 from amp.cli.terminal import console, print_json, print_table
 from amp.policy import Profile, builtin_profiles, get_profile
+from amp.policy.recipes import builtin_recipes
 from amp.support.dtypes import SHORT_NAMES
+from amp.support.messages import printable
 
 
 def _describe(profile: Profile) -> dict[str, Any]:
+    recipes = builtin_recipes().values() if profile.emulates_recipes else profile.recipes
     return {
         "name": profile.name,
         "aliases": list(profile.aliases),
@@ -22,6 +26,7 @@ def _describe(profile: Profile) -> dict[str, Any]:
         "arithmetic": {
             f"{SHORT_NAMES[dtype]} {kind}": mode for (kind, dtype), mode in profile.arithmetic.items()
         },
+        "recipes": [each.name for each in recipes],
         "file": str(profile.path),
         "sources": dict(profile.sources),
     }
@@ -34,16 +39,27 @@ def _arithmetic(described: dict[str, Any]) -> str:
     return "; ".join(f"{mode} for {', '.join(products)}" for mode, products in by_mode.items()) or "exact"
 
 
+def _print_recipes(profiles: Sequence[Profile]) -> None:
+    own = {recipe for profile in profiles for recipe in profile.recipes}
+    rows = [
+        (recipe.name, ", ".join(each.name for each in profiles if recipe in each.recipes), recipe.description)
+        for recipe in sorted(own, key=str)
+    ]
+    if rows:
+        print_table(("recipe", "runs on", "factors"), rows)
+    if emulating := [profile.name for profile in profiles if profile.emulates_recipes]:
+        console().print(printable(f"Any recipe is emulated on: {', '.join(emulating)}."))
+
+
 def devices(
     name: Annotated[
         str | None, typer.Argument(help="Show this profile alone, with its file and sources.")
     ] = None,
     as_json: options.Json = False,
 ) -> None:
-    """List the device profiles."""
-    profiles = [
-        _describe(profile) for profile in (builtin_profiles() if name is None else [get_profile(name)])
-    ]
+    """List the device profiles and their recipes."""
+    chosen = builtin_profiles() if name is None else (get_profile(name),)
+    profiles = list(map(_describe, chosen))
     if as_json:
         print_json(profiles)
         return
@@ -53,6 +69,7 @@ def devices(
         (each["name"], ", ".join(each["dtypes"]), each["overflow"], _arithmetic(each)) for each in profiles
     ]
     print_table(("profile", "dtypes", "overflow", "matrix arithmetic"), numerics)
+    _print_recipes(chosen)
     if name is not None:
         print_table(("fact", "source"), [*profiles[0]["sources"].items(), ("file", profiles[0]["file"])])
     console().print(

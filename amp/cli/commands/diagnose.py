@@ -2,20 +2,28 @@
 
 from __future__ import annotations
 
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
-from rich.text import Text
 
-from amp.cli import options, subjects
-from amp.cli.terminal import console, print_json, print_table
+from amp.cli import hub, options, subjects
+from amp.cli.terminal import console, print_json, print_result, print_table
 from amp.support.files import write_text
+from amp.support.messages import printable
+
+if TYPE_CHECKING:
+    from amp.tuning import Report
 
 
-def show(result: object, ok: bool) -> None:
-    """A report's text, with its first line in colour."""
-    verdict, _, rest = str(result).partition("\n")
-    console().print(Text.assemble((verdict, "bold green" if ok else "bold red"), "\n", rest), soft_wrap=True)
+def _compare(reports: list[Report]) -> None:
+    """Verdicts and cures stay out of the table, whose cells fold in mid-word: they must survive a paste."""
+    rows = [report.row() for report in reports]
+    device_column, _, *figure_columns, _ = reports[0].columns
+    print_table((device_column, *figure_columns), [(device, *figures) for device, _, *figures, _ in rows])
+    for device, verdict, *_, cure in rows:
+        console().print(f"{printable(device)}  {verdict}", soft_wrap=True)
+        if cure:
+            console().print(f"  cure: {cure}", soft_wrap=True)
 
 
 def diagnose(
@@ -28,42 +36,55 @@ def diagnose(
     white: options.White = None,
     black: options.Black = None,
     policy: options.PolicyFile = None,
-    loss_scale: Annotated[float, typer.Option(help="What the loss is multiplied by.")] = 65536.0,
-    tolerance: subjects.Tolerance = 0.01,
+    recipe: options.Recipe = None,
+    keep_16bit: options.Keep16Bit = None,
+    loss_scale: Annotated[
+        float | None, typer.Option(help="What the loss is multiplied by. By default, where a scaler settles.")
+    ] = None,
+    tolerance: subjects.Tolerance = None,
+    inference: subjects.Inference = False,
+    text: subjects.Text = None,
+    images: subjects.Images = None,
+    trust_remote_code: subjects.RemoteCode = False,
     html: subjects.Html = None,
     as_json: options.Json = False,
 ) -> None:
     """Find the op that 16 bits break, and its cure. Exits 0 if nothing does harm, 1 if something does."""
     from amp import tuning
-    from amp.tuning import page, replay
-    from amp.tuning.report import COLUMNS
+    from amp.tuning.replay.subject import listed
+    from amp.tuning.report import page
 
     names: list[str | None] = [*(device or ())] or [None]
-    policies = dict.fromkeys(options.build_policy(policy, name, dtype, level, white, black) for name in names)
+    given = options.PolicyOptions(policy, dtype, level, white, black, recipe, keep_16bit)
+    policies = dict.fromkeys(map(given.on, names))
     subjects.require_writable(html, target=target)
-    with subjects.loaded(target) as (model, loss_fn, batches, progress):
-        batches = replay.listed(batches)  # a generator has to serve every device
-        reports = [
-            tuning.diagnose(
-                model,
-                loss_fn,
-                batches,
-                policy=each,
-                loss_scale=loss_scale,
-                tolerance=tolerance,
-                progress=progress,
-            )
-            for each in policies
-        ]
+    multiple = max(map(subjects.token_multiple, policies))
+    request = hub.Request(inference, tuple(text or ()), images, trust_remote_code, multiple)
+    reports = []
+    with subjects.loaded(target, request) as (model, loss_fn, batches, progress):
+        batches = listed(batches)  # a generator has to serve every device
+        for each in policies:
+            with subjects.chosen(each, has_settings=given.are_given) as tested:
+                report = tuning.diagnose(
+                    model,
+                    loss_fn,
+                    batches,
+                    policy=tested,
+                    loss_scale=loss_scale,
+                    tolerance=tolerance,
+                    inference=inference,
+                    progress=progress,
+                )
+            reports.append(report)
     if html is not None:
         write_text(html, page.render(reports))
     ok = all(report.ok for report in reports)
     if as_json:
         print_json({"ok": ok, "reports": [report.to_dict() for report in reports]})
     elif len(reports) > 1:
-        print_table(COLUMNS, [report.row() for report in reports])
+        _compare(reports)
     else:
-        show(reports[0], ok)
+        print_result(reports[0], ok)
     raise typer.Exit(0 if ok else 1)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -47,9 +48,10 @@ def launch(
         node_rank=rank,
         table=rank_table,
     )
+    notify = functools.partial(complain, "note")
     if node.notice:
-        complain("note", node.notice)
-    if failure := job.run(node, [script, *(arguments or ())], master, log_dir, log_overwrite):
+        notify(node.notice)
+    if failure := job.run(node, [script, *(arguments or ())], master, log_dir, log_overwrite, notify):
         complain("error", f"{failure.summary}, so the job was stopped. {failure.details}".strip())
         raise typer.Exit(failure.exit_code)
 

@@ -8,9 +8,8 @@ from typing import Annotated
 
 import typer
 
-from amp.cli import options, subjects
-from amp.cli.commands.diagnose import show
-from amp.cli.terminal import complain, console, print_json
+from amp.cli import hub, options, subjects
+from amp.cli.terminal import complain, console, print_json, print_result
 from amp.support.messages import printable
 
 
@@ -25,42 +24,68 @@ def tune(
     white: options.White = None,
     black: options.Black = None,
     policy: options.PolicyFile = None,
-    tolerance: subjects.Tolerance = 0.01,
+    recipe: options.Recipe = None,
+    keep_16bit: options.Keep16Bit = None,
+    tolerance: subjects.Tolerance = None,
     max_trials: Annotated[int, typer.Option(help="Stop searching after this many trials.")] = 30,
     lower: Annotated[
         bool, typer.Option("--lower", help="Also try the device's fp32 ops in 16 bits.")
     ] = False,
+    share: Annotated[
+        float | None, typer.Option(help="With a recipe: the least error with this share of FLOPs in it.")
+    ] = None,
+    framework: Annotated[
+        str | None, typer.Option("--target", help="paddle or ascend: search only what that can express.")
+    ] = None,
+    inference: subjects.Inference = False,
+    text: subjects.Text = None,
+    images: subjects.Images = None,
+    trust_remote_code: subjects.RemoteCode = False,
     html: subjects.Html = None,
     as_json: options.Json = False,
 ) -> None:
-    """Find the op lists that make the model train in 16 bits. Exits 0 if verified, 1 if none will do."""
+    """Find the op lists that make the model work in 16 bits. Exits 0 if verified, 1 if none will do."""
     from amp import tuning
+    from amp.export.targets import target_named
 
     if device and len(device) > 1:
         raise ValueError("a policy is for one device; give one --device, or compare them with `amp diagnose`")
-    base = options.build_policy(policy, device[0] if device else None, dtype, level, white, black)
+    given = options.PolicyOptions(policy, dtype, level, white, black, recipe, keep_16bit)
+    base = given.on(device[0] if device else None)
     subjects.require_writable(output, html, target=target)
-    with subjects.loaded(target) as (model, loss_fn, batches, progress), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "No policy meets")  # the verdict says it
+    if framework is not None:
+        target_named(framework)  # before a model is loaded
+    request = hub.Request(
+        inference, tuple(text or ()), images, trust_remote_code, subjects.token_multiple(base)
+    )
+    with (
+        subjects.loaded(target, request) as (model, loss_fn, batches, progress),
+        subjects.chosen(base, has_settings=given.are_given) as start,
+        warnings.catch_warnings(),
+    ):
+        warnings.filterwarnings("ignore", "No policy ")  # the verdict says it
         result = tuning.tune(
             model,
             loss_fn,
             batches,
-            policy=base,
+            policy=start,
             tolerance=tolerance,
             max_trials=max_trials,
             lower=lower,
+            inference=inference,
+            target=framework,
+            share=share,
             progress=progress,
         )
     if as_json:
         print_json(result.to_dict())
     else:
-        show(result, result.ok)
+        print_result(result, result.ok)
     if output is not None and result.ok:
         result.save(output)
         console(stderr=True).print(f"wrote {printable(output)}", soft_wrap=True)
     elif output is not None:
-        complain("error", f"{output} was not written; raise --tolerance, or see `amp diagnose`")
+        complain("error", f"{output} was not written, since no policy was verified")
     if html is not None:
         result.save_html(html)
     raise typer.Exit(0 if result.ok else 1)

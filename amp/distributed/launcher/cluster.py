@@ -21,7 +21,8 @@ class Cluster:
         if node.index == 0:
             self._store, self.master = store.host(master, node.timeout)
         else:
-            self._store, self.master = store.connect(master, node.timeout), master
+            self._store = store.connect(master, node.timeout)
+            self.master = master
         if self._store.add(f"launch/claimed/{node.index}", 1) > 1:
             raise ValueError(f"another launcher has joined as node {node.index}; give each its own --rank")
         local = node.index == 0 or store.interface_variables(master)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import fcntl
 import json
 import os
@@ -10,56 +9,24 @@ import signal
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from amp.distributed import store
+from amp.distributed import slurm, store
 from amp.distributed.environment import Address
 from amp.distributed.launcher import supervisors, variables
-from amp.distributed.launcher.bootstrap import VANISHED
+from amp.distributed.launcher.bootstrap import GRACE, STOP_SIGNALS, VANISHED
 from amp.distributed.launcher.cluster import Cluster
 from amp.distributed.launcher.layout import Node
-
-_TAIL_LINES, _TAIL_BYTES = 20, 1 << 14
-_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
+from amp.distributed.launcher.logs import Log, claimed
 
 
 class Failure(NamedTuple):
     exit_code: int
     summary: str
     details: str = ""
-
-
-class _Log:
-    """This run's part of a worker's log."""
-
-    def __init__(self, path: Path, overwrite: bool) -> None:
-        self.path = path
-        with open(path, "wb" if overwrite else "ab") as file:
-            self._start = self._echoed = file.tell()
-        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
-
-    def _since(self, position: int) -> bytes:
-        try:
-            with open(self.path, "rb") as file:
-                file.seek(position)
-                return file.read()
-        except FileNotFoundError:  # tidying up logs must not end the training
-            return b""
-
-    def echo(self) -> None:
-        if fresh := self._since(self._echoed):
-            self._echoed += len(fresh)
-            print(self._decoder.decode(fresh), end="", flush=True)
-
-    def tail(self) -> str:
-        size = self.path.stat().st_size if self.path.exists() else 0
-        lines = self._since(max(self._start, size - _TAIL_BYTES)).decode(errors="replace").splitlines()
-        return "\n".join(
-            [f"The end of {self.path}:", *lines[-_TAIL_LINES:]] if lines else [f"{self.path} is empty."]
-        )
 
 
 def _signal_name(number: int) -> str:
@@ -70,9 +37,11 @@ def _notes(folder: Path) -> dict[int, tuple[float, int]]:
     return {int(path.suffix[1:]): tuple(json.loads(path.read_text())) for path in folder.glob("ended.*")}
 
 
-class _Watch:
-    def __init__(self, folder: Path, ranks: list[str], logs: list[_Log], notes_every_exit: bool) -> None:
-        self._folder, self._ranks, self._logs = folder, ranks, logs
+class _Monitor:
+    def __init__(self, folder: Path, ranks: list[str], logs: list[Log], notes_every_exit: bool) -> None:
+        self._folder = folder
+        self._ranks = ranks
+        self._logs = logs
         self._notes_every_exit = notes_every_exit
         self._signal: int | None = None
 
@@ -89,7 +58,7 @@ class _Watch:
 
     def _first_failure(self, codes: dict[int, int]) -> Failure | None:
         notes = _notes(self._folder)
-        # A rank that left no note was killed outright, which losing a peer does not do.
+        # Without a note, the keeper itself was killed.
         failures = [(0.0, local, code) for local, code in codes.items() if local not in notes]
         failures += [(when, local, code) for local, (when, code) in notes.items() if code]
         if failures:
@@ -116,10 +85,27 @@ class _Watch:
             time.sleep(0.05)
 
 
+@contextmanager
+def _lifeline(folder: Path) -> Iterator[None]:
+    """The ranks' keepers end everything when this lock goes. They hold the other one until they have."""
+    with open(folder / "lifeline", "w") as lifeline, open(folder / "keepers", "w") as keepers:
+        fcntl.flock(lifeline, fcntl.LOCK_EX)
+        try:
+            yield
+        finally:
+            fcntl.flock(lifeline, fcntl.LOCK_UN)
+            deadline = time.monotonic() + 2 * GRACE  # a process that is stuck in a driver may never end
+            while time.monotonic() < deadline:
+                with suppress(BlockingIOError):
+                    fcntl.flock(keepers, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    break
+                time.sleep(0.05)
+
+
 def _run_workers(
     node: Node,
     environments: list[dict[str, str]],
-    logs: list[_Log],
+    logs: list[Log],
     command: Sequence[str],
     cluster: Cluster | None,
 ) -> Failure | None:
@@ -128,21 +114,21 @@ def _run_workers(
         folder = Path(
             stack.enter_context(tempfile.TemporaryDirectory(prefix="amp-launch-", ignore_cleanup_errors=True))
         )
-        fcntl.flock(stack.enter_context(open(folder / "lifeline", "w")), fcntl.LOCK_EX)
         plans = [
             {"environment": own, "log": str(log.path.resolve())}
             for own, log in zip(environments, logs, strict=True)
         ]
         (folder / "workers.json").write_text(json.dumps(plans))
-        watch = _Watch(folder, [own["RANK"] for own in environments], logs, cluster is None)
-        for number in _SIGNALS:
+        monitor = _Monitor(folder, [own["RANK"] for own in environments], logs, cluster is None)
+        for number in STOP_SIGNALS:
             stack.callback(signal.signal, number, signal.getsignal(number))
+        stack.enter_context(_lifeline(folder))
         start = supervisors.Mpiexec if node.backend == "mpi" else supervisors.elastic
         workers = start(folder, environments, command)
         stack.callback(workers.stop)
-        for number in _SIGNALS:  # after elastic's own, which raise wherever the signal lands
-            signal.signal(number, watch.on_signal)
-        return watch.until_done(workers, cluster.failure if cluster else lambda: None)
+        for number in STOP_SIGNALS:  # after elastic's own, which raise wherever the signal lands
+            signal.signal(number, monitor.on_signal)
+        return monitor.until_done(workers, cluster.failure if cluster else lambda: None)
 
 
 def _join(node: Node, master: str | None) -> Cluster | None:
@@ -151,6 +137,8 @@ def _join(node: Node, master: str | None) -> Cluster | None:
             raise ValueError("for MPI on several nodes, start the script with your cluster's mpiexec")
         supervisors.find_mpiexec()
         return None
+    if node.count > 1 and master is None and slurm.node_count() == node.count:
+        master = slurm.meeting_point()
     if node.count > 1 and master is None:
         raise ValueError(f"{node.count} nodes need --master host:port, an address of node 0")
     store.torch_distributed()
@@ -162,22 +150,34 @@ def _join(node: Node, master: str | None) -> Cluster | None:
 
 
 def run(
-    node: Node, command: Sequence[str], master: str | None, log_dir: Path, overwrite: bool
+    node: Node,
+    command: Sequence[str],
+    master: str | None,
+    log_dir: Path,
+    overwrite: bool,
+    notify: Callable[[str], None],
 ) -> Failure | None:
     """Run the script, `command[0]`, on this node's ranks. Local rank 0's log is echoed."""
     if not os.path.isfile(command[0]):
         raise FileNotFoundError(f"the script {command[0]} does not exist; check the path")
     cluster = _join(node, master)
+    if node.count == 1 and (nodes_of_step := slurm.node_count() or 1) > 1:
+        notify(
+            f"srun's {nodes_of_step} nodes each run a job of their own; --nnodes {nodes_of_step} joins them"
+        )
     failure: Failure | None = Failure(1, "the launcher could not start its workers")
     try:
         nodes = cluster.nodes() if cluster else [node.describe(store.LOOPBACK.host)]
         environments = variables.for_workers(node, nodes, cluster.master if cluster else None)
-        log_dir.mkdir(parents=True, exist_ok=True)
-        logs = [_Log(log_dir / f"workerlog.{local}", overwrite) for local in range(len(environments))]
         for own in environments:
             own["PADDLE_LOG_DIR"] = str(log_dir.resolve())
-        sys.stdout.flush()
-        failure = _run_workers(node, environments, logs, command, cluster)
+        with claimed(log_dir, len(environments), overwrite) as logs:
+            if logs[0].path.name != "workerlog.0":
+                notify(
+                    f"another job is writing to {log_dir}, so this one's logs are named like {logs[0].path}"
+                )
+            sys.stdout.flush()
+            failure = _run_workers(node, environments, logs, command, cluster)
     finally:
         if cluster:
             cluster.leave(failure.summary if failure else None)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from amp.distributed import environment
+from amp.distributed import environment, slurm
 from amp.distributed.launcher import rank_table
 from amp.policy import devices
 from amp.support.files import PathLike
@@ -79,9 +79,27 @@ def _node_index(given: int | None, count: int) -> int:
         raise ValueError(f"--nnodes must be at least 1, not {count}")
     if given in (None, -1) and count == 1:
         return 0
+    if given in (None, -1) and slurm.node_count() == count:
+        given = slurm.number("SLURM_NODEID")
     if given is None or not 0 <= given < count:
         raise ValueError(f"with {count} node(s), --rank must give this node's number, from 0 to {count - 1}")
     return given
+
+
+def _node_count(given: int | None, servers: list[rank_table.Server]) -> int:
+    if servers and given not in (None, len(servers)):
+        raise ValueError(f"--nnodes is {given}, but the rank table has {len(servers)} server(s)")
+    return len(servers) or (1 if given is None else given)
+
+
+def _device_kind(flag: str | None, backend: str) -> str:
+    if flag == "rank_table":
+        return "npu"
+    if flag not in (None, "devices"):
+        return str(flag).removesuffix("s")
+    if backend in ("gloo", "mpi"):
+        return "cpu"
+    return next(filter(_device_count, _KINDS), "cpu")  # whatever this machine has
 
 
 def plan_node(
@@ -96,21 +114,18 @@ def plan_node(
     table: PathLike | None = None,
 ) -> Node:
     """`listed` maps the device flags that were given (devices, gpus, xpus, npus) to their text."""
-    name, seconds = environment.backend_name(backend), environment.timeout_seconds(timeout)
-    if len(flags := [*listed, *["rank_table"] * (table is not None)]) > 1:
+    name = environment.backend_name(backend)
+    seconds = environment.timeout_seconds(timeout)
+    flags = list(listed) if table is None else [*listed, "rank_table"]
+    if len(flags) > 1:
         raise ValueError(f"--{flags[0]} and --{flags[1]} both choose the devices; pass one")
     servers = [] if table is None else rank_table.read(table)
-    if servers and nnodes not in (None, len(servers)):
-        raise ValueError(f"--nnodes is {nnodes}, but the rank table has {len(servers)} server(s)")
-    count = len(servers) or (1 if nnodes is None else nnodes)
+    count = _node_count(nnodes, servers)
     index = _node_index(node_rank, count)
     if per_node is not None and not 1 <= per_node <= _MOST_RANKS:
         raise ValueError(f"the ranks on a node must number from 1 to {_MOST_RANKS}, not {per_node}")
 
-    kind = "npu" if servers else flags[0].removesuffix("s") if flags else "device"
-    if kind == "device":  # whatever this machine has, unless the backend is one for CPUs
-        present = () if name in ("gloo", "mpi") else filter(_device_count, _KINDS)
-        kind = next(iter(present), "cpu")
+    kind = _device_kind(flags[0] if flags else None, name)
     available = 0 if name == "mpi" else _device_count(kind)
     if servers:
         ids = servers[index].device_ids

@@ -15,9 +15,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
+from amp.distributed.environment import MPI_RANKS
+from amp.distributed.launcher.bootstrap import GRACE
 from amp.support.extras import require
 
-GRACE = 3  # seconds between SIGTERM and SIGKILL
+_PATIENCE = 2 * GRACE  # a keeper must have the time to end its rank, before it is killed itself
 
 
 class Supervisor(Protocol):
@@ -49,7 +51,7 @@ def elastic(folder: Path, environments: list[dict[str, str]], command: Sequence[
     class Workers(api.SubprocessContext):  # type: ignore[misc,name-defined]
         failed: dict[int, int] | None = None
 
-        def close(self, death_sig: Any = None, timeout: int = GRACE) -> None:
+        def close(self, death_sig: Any = None, timeout: int = _PATIENCE) -> None:
             if self.failed is None:  # noted before the survivors are stopped, which fails them too
                 codes = {rank: each.proc.poll() for rank, each in self.subprocess_handlers.items()}
                 self.failed = {rank: code for rank, code in codes.items() if code}
@@ -83,6 +85,7 @@ class Mpiexec:
         loopback = "lo" if sys.platform == "linux" else "lo0"
         # Ranks of one machine talk through shared memory, but the network layer opens listeners anyway.
         local = {"FI_TCP_IFACE": loopback, "FI_SOCKETS_IFACE": loopback, "UCX_TLS": "self,sm"}
+        inherited = {name: value for name, value in os.environ.items() if name not in MPI_RANKS}  # srun's
         self._process = subprocess.Popen(
             [
                 find_mpiexec(),
@@ -91,7 +94,7 @@ class Mpiexec:
                 sys.executable,
                 *_arguments(folder, "mpi", command),
             ],
-            env={**local, **os.environ},
+            env={**local, **inherited},
             stdin=subprocess.DEVNULL,
             start_new_session=True,
         )
@@ -102,6 +105,6 @@ class Mpiexec:
     def stop(self) -> None:
         self._process.terminate()
         with contextlib.suppress(subprocess.TimeoutExpired):
-            self._process.wait(GRACE)
+            self._process.wait(_PATIENCE)
         self._process.kill()
         self._process.wait()

@@ -1,4 +1,4 @@
-"""A forward pass of the NumPy front end as an ONNX graph. The `onnx` package is imported on use."""
+"""A forward pass as an ONNX graph. The `onnx` package is imported on use."""
 
 from __future__ import annotations
 
@@ -6,7 +6,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from amp.casting.binding import policy_of
 from amp.casting.context import as_policy, auto_cast
+from amp.frontends.protocol import find_frontend
 from amp.nn import Module
 from amp.policy import Policy, active
 from amp.support.extras import require
@@ -17,7 +19,7 @@ __all__ = ["to_onnx"]
 
 @contextmanager
 def _evaluating(model: Any) -> Iterator[None]:
-    modes = [(module, module.training) for module in model.modules()] if isinstance(model, Module) else []
+    modes = [(module, module.training) for module in model.modules()] if hasattr(model, "modules") else []
     try:
         if modes:
             model.eval()
@@ -28,19 +30,35 @@ def _evaluating(model: Any) -> Iterator[None]:
 
 
 def to_onnx(model: Any, inputs: Any, path: PathLike, policy: Policy | PathLike | None = None) -> None:
-    """Write the forward pass of an `amp.nn` module, or of a function of tensors, with the policy's casts.
+    """Write the forward pass of a module, or of a function of amp's tensors, with the policy's casts.
 
     `inputs` is an example array, a tuple of them, or a dict of keyword arguments; the graph has their shapes
-    and dtypes. A module is traced in evaluation mode. The default policy is `Policy()`.
+    and dtypes. A module, of `amp.nn` or of PyTorch, is traced in evaluation mode. The default policy is the
+    one that `apply` has bound to it, or else `Policy()`.
     """
     require("onnx", "onnx", "amp.export.to_onnx")
-    from amp.export.onnx.trace import trace
-
-    if not isinstance(model, Module) and (hasattr(model, "named_modules") or not callable(model)):
+    frontend = find_frontend(model)
+    is_module = frontend is not None and hasattr(model, "named_modules")
+    if not is_module and (hasattr(model, "named_modules") or not callable(model)):
         raise TypeError(
-            f"to_onnx takes an amp.nn module or a function of amp tensors, not {type(model).__name__}; "
-            "a PyTorch model goes through torch.onnx.export"
+            "to_onnx takes a module of amp.nn or PyTorch, or a function of amp tensors, "
+            f"not {type(model).__name__}"
         )
-    casting = auto_cast(policy=Policy() if policy is None else as_policy(policy))
-    with replacing(path) as scratch, _evaluating(model), active.resumed(None), casting:
-        scratch.write_bytes(trace(model, inputs))
+    if policy is None:
+        policy = (policy_of(model) if is_module else None) or Policy()
+    casting = auto_cast(policy=as_policy(policy))
+    if casting.policy.recipe is not None:
+        raise ValueError(
+            f"the ONNX graph would not quantise as {casting.policy.recipe} does; "
+            "export dataclasses.replace(policy, recipe=None) for the 16-bit model"
+        )
+    with replacing(path) as scratch, _evaluating(model), active.resumed(None), casting, active.imposed():
+        if is_module and not isinstance(model, Module):
+            require("onnxscript", "onnx", "amp.export.to_onnx of a PyTorch model")
+            from amp.export.onnx.pytorch import export
+
+            export(model, inputs, scratch)
+        else:
+            from amp.export.onnx.trace import trace
+
+            scratch.write_bytes(trace(model, inputs))

@@ -12,7 +12,7 @@ import onnx
 from onnx import helper
 
 from amp import kernels
-from amp.support.dtypes import BFLOAT16, FLOAT32, FLOATS, Array, DType
+from amp.support.dtypes import BFLOAT16, FLOAT32, FLOATS, DType, NDArray
 
 # The first opset with LayerNormalization. Vendors' compilers trail the standard, so we ask for no more.
 OPSET = 17
@@ -36,13 +36,19 @@ class Value:
     name: str  # of a constant, only the wish for one
     dtype: DType
     shape: tuple[int, ...] = ()  # known for an op's operands, and not tracked inside a lowering
-    constant: Array | None = None
+    constant: NDArray | None = None
 
-    __add__, __radd__ = _operator("Add"), _operator("Add", True)
-    __sub__, __rsub__ = _operator("Sub"), _operator("Sub", True)
-    __mul__, __rmul__ = _operator("Mul"), _operator("Mul", True)
-    __truediv__, __rtruediv__ = _operator("Div"), _operator("Div", True)
-    __lt__, __gt__, __matmul__ = _operator("Less"), _operator("Greater"), _operator("MatMul")
+    __add__ = _operator("Add")
+    __radd__ = _operator("Add", True)
+    __sub__ = _operator("Sub")
+    __rsub__ = _operator("Sub", True)
+    __mul__ = _operator("Mul")
+    __rmul__ = _operator("Mul", True)
+    __truediv__ = _operator("Div")
+    __rtruediv__ = _operator("Div", True)
+    __lt__ = _operator("Less")
+    __gt__ = _operator("Greater")
+    __matmul__ = _operator("MatMul")
 
     def __neg__(self) -> Value:
         return self.graph.node("Neg", self)
@@ -132,7 +138,8 @@ class Graph:
     def _name(self, value: Value) -> str:
         if value.constant is None:
             return value.name
-        raw, shape = value.constant.tobytes(), value.constant.shape
+        raw = value.constant.tobytes()
+        shape = value.constant.shape
         key = value.name, value.dtype, shape, hashlib.blake2b(raw).digest()
         if key not in self._initializers:
             self._initializers[key] = onnx.TensorProto(
@@ -150,7 +157,8 @@ class Graph:
             name = self.unique(wish)
             self._nodes.append(helper.make_node("Identity", [self._name(value)], [name], name))
             declared.append(helper.make_tensor_value_info(name, _element_type(value.dtype), shape))
-        needed, nodes = {each.name for each in declared}, []
+        needed = {each.name for each in declared}
+        nodes = []
         for node in reversed(self._nodes):
             if node.output[0] in needed:
                 needed.update(node.input)

@@ -8,68 +8,71 @@ from typing import Any
 
 import numpy as np
 
-from amp.export.onnx import watch
+from amp.export.onnx import guard
 from amp.export.onnx.graph import BOOL, Graph, Value
+from amp.export.onnx.guard import Guard, Guarded, array_of
 from amp.export.onnx.lowerings import lower
-from amp.export.onnx.watch import Watch, Watched, array_of
 from amp.frontends import events
 from amp.frontends.numpy import tape
 from amp.frontends.numpy.storage import Storage, as_array
 from amp.frontends.numpy.tensor import Tensor, tensor
 from amp.nn import Module
-from amp.support.nests import map_leaves
+from amp.support.blocks import assigned
+from amp.support.nests import as_arguments, children, dotted, map_leaves
 
 
 def _named_leaves(nest: Any, name: str) -> Iterator[tuple[str, Any]]:
     if isinstance(nest, Mapping | list | tuple):
-        for key, item in nest.items() if isinstance(nest, Mapping) else enumerate(nest):
-            yield from _named_leaves(item, f"{name}.{key}" if name else str(key))
+        for key, item in children(nest).items():
+            yield from _named_leaves(item, dotted(name, key))
     elif nest is not None:
         yield name, nest
 
 
 class _Tracer:
     def __init__(self, model: Any) -> None:
-        self.graph, self.watch = Graph(), Watch()
+        self.graph = Graph()
+        self.guard = Guard()
         named = [*model.named_parameters(), *model.named_buffers()] if isinstance(model, Module) else []
         self._names = {id(each): name for name, each in named}
 
     def value(self, operand: Any) -> Any:
         """Numbers and None stay as they are."""
-        if isinstance(operand, Watched):
-            return self.watch.entry(operand).value
+        if isinstance(operand, Guarded):
+            return self.guard.entry(operand).value
         if operand is None or isinstance(operand, bool | int | float | np.generic):
             return operand
         return self.graph.constant(as_array(operand), name=self._names.get(id(operand), ""))
 
     def observe(self, event: events.Event) -> None:
-        key, self.watch.key = self.watch.key, None
-        options, static = dict(event.options), True
-        given = [] if key is None else key if isinstance(key, tuple) else [key]
-        computed = {place: self.value(part) for place, part in enumerate(given) if isinstance(part, Watched)}
+        key, self.guard.key = self.guard.key, None
+        options = dict(event.options)
+        static = True
+        given = key if isinstance(key, tuple) else (key,)
+        computed = {place: self.value(part) for place, part in enumerate(given) if isinstance(part, Guarded)}
         random = event.op == "dropout" or bool(options.get("dropout_p"))
-        if not (computed or random or any(isinstance(each, Watched) for each in event.inputs)):
+        if not (computed or random or any(isinstance(each, Guarded) for each in event.inputs)):
             return  # its result is a constant, already computed under the policy
         if computed:
             options["key"] = tuple(computed.get(place, part) for place, part in enumerate(options["key"]))
             static = event.op != "index" or all(part.dtype != BOOL for part in computed.values())
         (output,) = event.outputs
         if not isinstance(output, Tensor):
-            self.watch.refuse(f"{event.op} draws random numbers on a plain array; make it an amp.tensor")
+            self.guard.refuse(f"{event.op} draws random numbers on a plain array; make it an amp.tensor")
         self.graph.scope = f"{event.module}/{event.op}" if event.module else event.op
         operands = [self.value(operand) for operand in event.inputs]
         try:
             value = lower(self.graph, event, operands, options, array_of(output))
         except NotImplementedError as error:
-            self.watch.refuse(f"{error}" + (f" (in the module {event.module!r})" if event.module else ""))
-        self.watch.add(output, replace(value, shape=output.shape), static)
+            self.guard.refuse(f"{error}" + (f" (in the module {event.module!r})" if event.module else ""))
+        self.guard.add(output, replace(value, shape=output.shape), static)
 
     def declare_inputs(self, arguments: Any, name: str) -> list[Value]:
         values = []
         for path, each in _named_leaves(arguments, name):
             if isinstance(each, Tensor):
                 values.append(Value(self.graph, self.graph.unique(path), each.dtype, each.shape))
-                self.watch.add(each, values[-1])
+                self.guard.add(each, values[-1])
         if not values:
             raise TypeError("inputs holds no array; pass an example array, a tuple of them, or a dict")
         return values
@@ -80,7 +83,7 @@ class _Tracer:
             if not isinstance(each, Storage | np.ndarray):
                 raise TypeError(f"the model's result {name!r} must be a tensor, not {type(each).__name__}")
             value = self.value(each)
-            static = not isinstance(each, Watched) or self.watch.entry(each).static
+            static = not isinstance(each, Guarded) or self.guard.entry(each).static
             outputs[name] = value, [size if static else None for size in value.shape]
         if not outputs:
             raise TypeError("the model returned no tensor, so there is nothing to export")
@@ -96,21 +99,19 @@ def trace(model: Any, inputs: Any) -> bytes:
     """The serialized ONNX model of one call, under the `auto_cast` in force."""
     tracer = _Tracer(model)
     arguments = map_leaves(_as_argument, inputs)
-    by_keyword = isinstance(arguments, Mapping)
-    positional = () if by_keyword else arguments if isinstance(arguments, tuple | list) else (arguments,)
-    watching, observing = watch.current.set(tracer.watch), events.observers.set((tracer.observe,))
-    replaying = tape.replaying.set(True)  # so that the example leaves running statistics alone
+    positional, named = as_arguments(arguments)
     try:
-        declared = tracer.declare_inputs(
-            positional[0] if len(positional) == 1 else arguments, "" if by_keyword else "input"
-        )
-        with tape.no_grad():
-            results = model(**arguments) if by_keyword else model(*positional)
-        if tracer.watch.refusal is not None:
-            raise tracer.watch.refusal
-        return tracer.graph.serialize(declared, tracer.declare_outputs(results))
+        with (
+            assigned(guard.current, tracer.guard),
+            assigned(events.observers, (tracer.observe,)),
+            assigned(tape.replaying, True),  # so that the example leaves running statistics alone
+        ):
+            given = positional[0] if len(positional) == 1 else arguments
+            declared = tracer.declare_inputs(given, "" if named else "input")
+            with tape.no_grad():
+                results = model(*positional, **named)
+            if tracer.guard.refusal is not None:
+                raise tracer.guard.refusal
+            return tracer.graph.serialize(declared, tracer.declare_outputs(results))
     finally:
-        tracer.watch.release()
-        tape.replaying.reset(replaying)
-        events.observers.reset(observing)
-        watch.current.reset(watching)
+        tracer.guard.release()

@@ -20,7 +20,7 @@ from amp.kernels import memory, settings
 from amp.kernels.memory import owner
 from amp.kernels.settings import Saturation
 from amp.policy.status import Latch
-from amp.support.dtypes import Array
+from amp.support.dtypes import NDArray
 
 _finishers: ContextVar[list[Callable[[], None]]] = ContextVar("amp_finishers")
 
@@ -37,11 +37,11 @@ def _check(node: Node) -> None:
             "run the forward pass again, or pass retain_graph=True to the first backward()"
         )
     if node.clock != writes.clock:
-        require_unchanged(node.backward, node.clock, node.call.op)
+        require_unchanged(saved_arrays(node.backward), node.clock, node.call.op)
 
 
-def require_unchanged(kept: Any, time: int, user: str) -> None:
-    if any(writes.changed_since(array, time) for array in saved_arrays(kept)):
+def require_unchanged(saved: Sequence[NDArray], time: int, user: str) -> None:
+    if any(writes.changed_since(array, time) for array in saved):
         raise RuntimeError(
             f"a tensor that {user} kept for backward was changed in place afterwards; "
             "call backward() before the change, or change a clone()"
@@ -67,7 +67,7 @@ class _Pass:
     def __init__(self, root: Any, retain_graph: bool) -> None:
         self.uses = _count_uses(root)
         self.retain_graph = retain_graph
-        self.sums: dict[int, tuple[Array, bool]] = {}  # with whether nothing else shares the array
+        self.sums: dict[int, tuple[NDArray, bool]] = {}  # with whether nothing else shares the array
         self.ready: list[tuple[int, Node]] = []
         self.latches: list[Latch] = []
 
@@ -78,16 +78,14 @@ class _Pass:
         kernels.elementwise("add", target.dtype, part, patch.values, out=part)
         self.sums[id(target)] = total, True
 
-    def deliver(self, target: Any, gradient: Array | Patch | None, unshared: bool) -> None:
+    def deliver(self, target: Any, gradient: NDArray | Patch | None, unshared: bool) -> None:
         key = id(target)
         if isinstance(gradient, Patch):
             self._add_patch(target, gradient)
         elif gradient is not None:
             if key in self.sums:
-                gradient, unshared = (
-                    kernels.elementwise("add", target.dtype, self.sums[key][0], gradient),
-                    True,
-                )
+                gradient = kernels.elementwise("add", target.dtype, self.sums[key][0], gradient)
+                unshared = True
             self.sums[key] = gradient, unshared
         self.uses[key] -= 1
         if self.uses[key]:
@@ -111,7 +109,7 @@ class _Pass:
         if node.retained is not None and (tensor := node.retained()) is not None:
             tensor._accumulate(gradient, False)
         if node.backward is None and node.restore is not None:
-            node.restore()
+            node.restore.run()
         call = node.call
         if call.saturates and call.region is not None:
             with Saturation() as saturation:
@@ -121,7 +119,7 @@ class _Pass:
         else:
             self._pass_on(node, gradient, self._gradients(node, gradient), None)
 
-    def _gradients(self, node: Node, gradient: Array) -> list[Any]:
+    def _gradients(self, node: Node, gradient: NDArray) -> list[Any]:
         assert node.backward is not None
         results = [
             np.asarray(each) if isinstance(each, np.generic) else each for each in node.backward(gradient)
@@ -129,17 +127,15 @@ class _Pass:
         if not self.retain_graph:
             node.backward = node.restore = None
         results += [None] * (len(node.parents) - len(results))
-        return [
-            None
-            if parent is None
-            else kernels.cast(result, parent.dtype)
-            if type(result) is np.ndarray
-            else result
-            for parent, result in zip(node.parents, results, strict=True)
-        ]
+        for place, (parent, result) in enumerate(zip(node.parents, results, strict=True)):
+            if parent is None:
+                results[place] = None
+            elif type(result) is np.ndarray:
+                results[place] = kernels.cast(result, parent.dtype)
+        return results
 
     def _pass_on(
-        self, node: Node, gradient: Array, results: list[Any], saturation: Saturation | None
+        self, node: Node, gradient: NDArray, results: list[Any], saturation: Saturation | None
     ) -> None:
         arrays = tuple(each.values if type(each) is Patch else each for each in results)
         if node.call.observed and events.observers.get():
@@ -151,19 +147,19 @@ class _Pass:
                 self.deliver(parent, result, is_leaf and _is_unshared(array, (gradient, *arrays)))
 
 
-def _announce(call: Call, gradient: Array, results: tuple[Any, ...], saturated: bool) -> None:
+def _announce(call: Call, gradient: NDArray, results: tuple[Any, ...], saturated: bool) -> None:
     settings.saturation.set(None)  # what the observers compute does not run on the device
     call.announce("backward", (gradient,), results, saturated, {})
 
 
-def _is_unshared(array: Array, neighbours: Sequence[Array | None]) -> bool:
+def _is_unshared(array: NDArray, neighbours: Sequence[NDArray | None]) -> bool:
     """Whether a leaf can adopt the array as its gradient, and so spare a copy."""
     block = owner(array)
     whole = array.flags.carray and array.size == block.size
     return whole and sum(each is not None and owner(each) is block for each in neighbours) == 1
 
 
-def backward(root: Any, gradient: Array, retain_graph: bool) -> None:
+def backward(root: Any, gradient: NDArray, retain_graph: bool) -> None:
     """Propagate `gradient` from a node, or give it to a leaf."""
     run = _Pass(root, retain_graph)
     finishers: list[Callable[[], None]] = []

@@ -10,7 +10,10 @@ from amp.frontends import events
 from amp.frontends.paths import Frame
 from amp.policy import Decision
 from amp.policy.active import Region
-from amp.policy.decision import uncast
+from amp.policy.decision import precision_of, uncast
+from amp.primitives.base import Request
+from amp.primitives.histories import History
+from amp.primitives.quantised import Tally
 from amp.support.dtypes import DType
 
 
@@ -28,6 +31,8 @@ class Call:
     saturates: bool = False
     flops: int = 0  # a matrix product sets this
     observed: bool = True
+    history: History | None = None  # of the weight, under a recipe with delayed scaling
+    tally: Tally | None = None  # a product under a recipe sets this
 
     @classmethod
     def internal(cls, name: str, dtype: DType, needs: Sequence[bool]) -> Call:
@@ -37,6 +42,10 @@ class Call:
     @property
     def arithmetic(self) -> str | None:
         return self.decision.arithmetic
+
+    @property
+    def request(self) -> Request:
+        return Request(precision_of(self.dtype, self.decision.arithmetic), self.needs)
 
     @property
     def module(self) -> str | None:
@@ -54,4 +63,5 @@ class Call:
         policy = None if self.region is None else self.region.policy
         flops = self.flops * (1 if phase == "forward" else sum(self.needs[:2]))
         facts = self.decision, inputs, outputs, self.number, policy, flops, saturated, options
-        events.emit(events.Event(self.op, self.module, phase, *facts), events.observers.get())
+        counts = {} if self.tally is None else dict(getattr(self.tally, phase))
+        events.emit(events.Event(self.op, self.module, phase, *facts, counts=counts), events.observers.get())

@@ -12,12 +12,15 @@ from amp import kernels
 from amp.frontends import events, paths
 from amp.frontends.numpy import tape
 from amp.frontends.numpy.call import Call
+from amp.frontends.numpy.marked import Marked, in_block, mark, weight_read
 from amp.frontends.numpy.storage import Storage, as_array
 from amp.frontends.numpy.tape import Backward, Node
 from amp.kernels.settings import Saturation
 from amp.policy import active
-from amp.policy.decision import uncast
-from amp.support.dtypes import FLOAT32, FLOAT64, FLOATS, LOW, Array, DType, as_float_dtype
+from amp.policy.decision import for_shapes, uncast
+from amp.primitives.histories import History, history_of
+from amp.support.dtypes import FLOAT32, FLOAT64, FLOATS, LOW, DType, NDArray, as_float_dtype
+from amp.support.messages import warn_once
 
 # An operand's role, one letter each in `Op.roles`, whose last letter covers any further operands.
 VALUE = "v"  # counts in the decision, and is cast down to it
@@ -25,7 +28,7 @@ MATRIX = "m"  # the same, but the kernel can round it while packing, which saves
 WEIGHT = "w"  # a float that neither counts nor is lowered
 INDEX = "i"  # passed as it is
 
-# The names in the vocabulary that this front end can run.
+# The names in the vocabulary that this front end can run on tensors.
 REGISTRY: set[str] = set()
 
 _COUNTED = VALUE + MATRIX
@@ -33,42 +36,65 @@ _SCALARS = (bool, int, float, np.generic)
 _outside = functools.lru_cache(maxsize=256)(lambda dtypes: uncast(dtypes, "auto_cast is off"))
 
 
-Definition = Callable[..., tuple[Array, Backward | None]]
+Definition = Callable[..., tuple[NDArray, Backward | None]]
 
 
 class Op:
     """A definition `(call, *arrays, **options) -> (result, backward)` under its name in the vocabulary."""
 
     def __init__(
-        self, name: str, define: Definition, roles: str = VALUE, *, integers: bool = False, view: bool = False
+        self,
+        name: str,
+        define: Definition,
+        roles: str = VALUE,
+        *,
+        integers: bool = False,
+        view: bool = False,
+        for_tensors: bool = True,
     ) -> None:
         self.name = name
         self.define = define
         self.roles = roles
         self.integers = integers or view  # whether integer operands give an integer result, or fp32
         self.view = view
-        REGISTRY.add(name)
+        if for_tensors:  # the others serve `Array` alone, and have no gradient
+            REGISTRY.add(name)
 
     def __call__(self, *operands: Any, dtype: object = None, **options: Any) -> Any:
         """Operands may be tensors, arrays, numbers or None. An explicit `dtype` beats the policy."""
         roles = self.roles.ljust(len(operands), self.roles[-1])
-        values, parents, needs, counted = list(operands), [None] * len(operands), [False] * len(operands), []
-        tensor, recording = None, tape.recording.get()
+        values = list(operands)
+        parents: list[Any] = [None] * len(operands)
+        needs = [False] * len(operands)
+        counted = []
+        tensor = None
+        recording = tape.recording.get()
+        marked: list[Marked] = []
         for position, value in enumerate(operands):
             if isinstance(value, Storage):
                 if value._requires_grad and recording:
-                    parents[position], needs[position] = value._node or value, True  # type: ignore[call-overload]
+                    parents[position] = value._node or value
+                    needs[position] = True
                 tensor, value = value, value._array
             elif value is None or isinstance(value, _SCALARS):
                 continue
             else:
+                if isinstance(value, Marked):
+                    marked.append(value)
                 value = as_array(value)
             values[position] = value
             if value.ndim and roles[position] in _COUNTED:
                 counted.append(value.dtype)
+        keeps_float64 = bool(marked) and any(each.keeps_float64 for each in marked)
+        if marked and not keeps_float64 and _narrow_float64(operands, values):
+            counted = [each.dtype for each in _counted(values, roles) if getattr(each, "ndim", 0)]
         dtypes = _without_float_arrays(values, roles) if FLOATS.isdisjoint(counted) else tuple(counted)
 
-        region, frame, saturates = active.current.get(), paths.running.get(), False
+        region = active.current.get()
+        frame = paths.running.get()
+        saturates = False
+        weight = weight_read(marked) if marked else None
+        frame = weight or frame
         if region is None or region.policy is None:
             decision = _outside(dtypes)
         else:
@@ -80,8 +106,13 @@ class Op:
             saturates = caster.profile.saturates
         if dtype is not None:
             decision = uncast((as_float_dtype(dtype),), "the call names its dtype")
+        if region is not None and decision.recipe is not None:
+            decision = for_shapes(decision, self.name, np.shape(values[0]), np.shape(values[1]), warns=True)
+            region.ran_recipe |= decision.recipe is not None
         target = self._integer_dtype(values, roles) if decision.dtype is None else decision.dtype
         call = Call(self.name, target, needs, decision, region, frame, events.next_call(), saturates)
+        if decision.recipe is not None and decision.recipe.is_delayed:
+            call.history = _history(operands[1])
 
         if saturates:
             with Saturation() as saturation:
@@ -100,6 +131,12 @@ class Op:
             output = tensor._wrap(result, node)
             if self.view and result.base is not None:
                 tensor._share_with(output)
+        elif result.dtype in LOW or (marked and result.dtype in FLOATS):
+            is_same_weight = self.view and (self.name != "index" or np.may_share_memory(result, values[0]))
+            is_asked = result.dtype == FLOAT64 and (
+                keeps_float64 or FLOAT64 not in dtypes or dtype is not None
+            )
+            output = mark(result, weight if is_same_weight else None, is_asked)
         if events.observers.get():
             call.announce("forward", operands, (output,), saturates and saturation.happened, options)
         return output
@@ -112,14 +149,41 @@ class Op:
 
     def _run(
         self, call: Call, values: list[Any], parents: list[Any], roles: str, options: dict[str, Any]
-    ) -> tuple[Array, Backward | None]:
+    ) -> tuple[NDArray, Backward | None]:
         target = call.dtype
         for position, value in enumerate(() if self.view else values):
             if type(value) is np.ndarray and value.dtype != target and (role := roles[position]) != INDEX:
                 # What an op made would be kept for backward, so it is worth a copy that halves it.
-                folds = role == MATRIX and type(parents[position]) is not Node
+                is_kept = type(parents[position]) is Node and call.decision.recipe is None
+                folds = role == MATRIX and not is_kept
                 values[position] = _prepare(value, target, lower=role != WEIGHT and not folds)
         return self.define(call, *values, **options)
+
+
+def _narrow_float64(operands: tuple[Any, ...], values: list[Any]) -> bool:
+    """In a block, beside an `Array`, float64 is only what `np.zeros` gave. Returns whether there was any."""
+    narrowed = False
+    for position, value in enumerate(values):
+        is_float64 = type(value) is np.ndarray and value.dtype == FLOAT64
+        if is_float64 and in_block() and not isinstance(operands[position], Storage):
+            values[position] = kernels.cast(value, FLOAT32)
+            narrowed = True
+    return narrowed
+
+
+def _history(weight: Any) -> History | None:
+    """That of the leaf which the weight is, or is a rearrangement or a cast of."""
+    if isinstance(weight, Storage):
+        source: Any = weight._node or weight
+        while type(source) is Node and source.call.op in ("transpose", "reshape", "cast"):
+            source = source.parents[0]
+        if isinstance(source, Storage):
+            return history_of(source)
+    warn_once(
+        "delayed scaling keeps its history with a tensor that is a leaf, such as a Parameter. This weight is "
+        "none, so its layer is scaled by its current values, as under fp8-tensorwise"
+    )
+    return None
 
 
 def _report(call: Call, saturated: bool) -> None:
@@ -143,7 +207,7 @@ def _without_float_arrays(values: list[Any], roles: str) -> tuple[DType, ...]:
     return ()
 
 
-def _prepare(value: Array, target: DType, lower: bool) -> Array:
+def _prepare(value: NDArray, target: DType, lower: bool) -> NDArray:
     """Kernels widen as they load, so only narrowing needs a copy."""
     if target == FLOAT64 or target not in FLOATS:
         return kernels.cast(value, target)

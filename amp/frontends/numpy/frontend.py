@@ -2,38 +2,59 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
 
 from amp import kernels
-from amp.frontends.numpy import random, tape
+from amp.frontends.numpy import random, tape, writes
+from amp.frontends.numpy.array import gradients as by_hand
+from amp.frontends.numpy.array.wrapping import asarray
 from amp.frontends.numpy.call import Call
+from amp.frontends.numpy.marked import Marked, mark, unmarked
 from amp.frontends.numpy.storage import Storage, as_array, is_writable
-from amp.frontends.numpy.tensor import Tensor
-from amp.frontends.protocol import Frontend, Undo
+from amp.frontends.numpy.tensor import Parameter, Tensor
+from amp.frontends.protocol import ArrayFrontend, Undo
 from amp.kernels.memory import owner
 from amp.policy.status import Latch
-from amp.support.dtypes import FLOAT32, FLOATS, LOW, Array, DType, widest
+from amp.support.blocks import Undos
+from amp.support.dtypes import BFLOAT16, FLOAT8S, FLOAT32, FLOATS, LOW, DType, NDArray, widest
+from amp.support.foreign import refuse_paddle
 
 
 class Member:
     """The base of this front end's modules and optimizers, by which it knows them."""
 
 
-def _writable(tensors: Sequence[Any]) -> list[Array]:
+def is_stochastic(parameter: Any) -> bool:
+    """Whether `decorate` has asked for its updates to be rounded at random."""
+    return getattr(parameter, "updates", None) == "stochastic" and bool(parameter.dtype == BFLOAT16)
+
+
+def _arrays_of(tensors: Sequence[Any]) -> list[Any]:
+    """An `Array` keeps its marks."""
+    return [each.numpy() if isinstance(each, Storage) else each for each in tensors]
+
+
+def _writable(tensors: Sequence[Any]) -> list[NDArray]:
     """Each buffer once, after making sure that all can be scaled in place."""
-    arrays = [tensor._array if isinstance(tensor, Storage) else tensor for tensor in tensors]
+    arrays = [tensor._array if isinstance(tensor, Storage) else unmarked(tensor) for tensor in tensors]
     for array in arrays:
+        if isinstance(array, np.generic):
+            raise TypeError(
+                "a scalar cannot be unscaled in place, only float arrays; sum with keepdims=True, "
+                "or wrap it in np.array()"
+            )
         if not isinstance(array, np.ndarray) or array.dtype not in FLOATS or not array.flags.aligned:
             raise TypeError(f"only aligned float arrays can be unscaled in place, not {array!r:.60}")
         if not is_writable(array):
             raise ValueError("a read-only or broadcast array cannot be unscaled in place; pass a copy")
     if len(arrays) == 1 or len({id(owner(array)) for array in arrays}) == len(arrays):
         return arrays
-    by_owner: dict[int, list[Array]] = {}
+    by_owner: dict[int, list[NDArray]] = {}
     for array in arrays:
         by_owner.setdefault(id(owner(array)), []).append(array)
     return [
@@ -41,9 +62,9 @@ def _writable(tensors: Sequence[Any]) -> list[Array]:
     ]
 
 
-def _distinct(views: list[Array]) -> list[Array]:
+def _distinct(views: list[NDArray]) -> list[NDArray]:
     unique = {(np.lib.array_utils.byte_bounds(view), view.shape, view.strides): view for view in views}
-    reaching: list[tuple[int, Array]] = []
+    reaching: list[tuple[int, NDArray]] = []
     for key in sorted(unique):
         (start, end), view = key[0], unique[key]
         reaching = [(until, other) for until, other in reaching if until > start]
@@ -53,34 +74,63 @@ def _distinct(views: list[Array]) -> list[Array]:
     return list(unique.values())
 
 
+def _lower_again(parameter: Parameter, lowered: NDArray, keep_master: bool) -> None:
+    """A weight that stays the same is not written: a backward pass that is due would notice."""
+    exact = kernels.copy(parameter._array, FLOAT32)
+    rounded = kernels.cast(exact, lowered.dtype)
+    if rounded.shape != lowered.shape:
+        lowered = rounded
+    elif rounded.tobytes() != lowered.tobytes():
+        lowered[...] = rounded
+        writes.record(lowered)
+    parameter.master = exact if keep_master else None
+    parameter._array = lowered
+
+
 class NumpyFrontend:
     name = "numpy"
 
     def owns(self, value: object) -> bool:
-        return isinstance(value, Storage | np.ndarray | np.generic | Member)
+        if isinstance(value, Storage | np.ndarray | np.generic | Member):
+            return True
+        refuse_paddle(value)  # this front end is asked first, by every function that takes either's objects
+        return False
 
-    def attach(self) -> Undo:
+    def attach(self, undos: Undos | None = None) -> Undo:
         return lambda: None  # every op already goes through the dispatcher
 
     def dtype(self, tensor: Any) -> DType:
         dtype: DType = tensor.dtype
         return dtype
 
-    def to_numpy(self, tensor: Any) -> Array:
-        return as_array(tensor)
+    def to_numpy(self, tensor: Any) -> NDArray:
+        return tensor if type(tensor) is np.ndarray and tensor.dtype in FLOAT8S else as_array(tensor)
 
-    def from_numpy(self, array: Array) -> Tensor:
+    def from_numpy(self, array: NDArray) -> Tensor:
         return Tensor(array)
+
+    def wrap_weights(self, nest: Any) -> Any:
+        return asarray(nest)
 
     def unwrap(self, module: Any) -> Any:
         return module.unwrapped()
 
+    def named_parameters(self, model: Any) -> list[tuple[str, Any]]:
+        return [(name, each) for name, each, _ in model._tensors() if isinstance(each, Parameter)]
+
+    def is_sharded(self, tensor: Any) -> bool:
+        return False
+
+    def any_rank(self, flags: list[bool], tensors: Sequence[Any]) -> list[bool]:
+        return flags
+
     def scale(self, loss: Any, factor: float, on_backward: Callable[[], Latch]) -> Any:
         values = as_array(loss)
-        own, wide = values.dtype, widest({values.dtype, FLOAT32})
+        own = values.dtype
+        wide = widest({values.dtype, FLOAT32})
         scaled = kernels.elementwise("mul", wide, values, factor)
         if not isinstance(loss, Storage):
-            return scaled
+            return mark(scaled, None, loss.keeps_float64) if isinstance(loss, Marked) else scaled
         if not (loss.requires_grad and tape.recording.get()):
             return loss._wrap(scaled)
         call = Call.internal("loss scaling", wide, [True])
@@ -97,7 +147,16 @@ class NumpyFrontend:
         return kernels.all_finite(arrays)
 
     def unscale(self, tensors: Sequence[Any], inverse: float) -> bool:
-        return kernels.scale_in_place(_writable(tensors), inverse)
+        """A 16-bit `Array` becomes fp32. Its old memory is divided too, for any view of it that is left."""
+        buffers = _writable(tensors)
+        given = _arrays_of(tensors)
+        by_hand.warn_of_clipping(given)
+        widened = [by_hand.widen_in_place(each) for each in given if by_hand.can_widen(each)]
+        return kernels.scale_in_place([*buffers, *widened], inverse)
+
+    def refuse_underflow(self, tensors: Sequence[Any], inverse: float) -> None:
+        _writable(tensors)
+        by_hand.refuse_underflow(_arrays_of(tensors), inverse)
 
     def gradients_to_unscale(self, parameters: Sequence[Any]) -> list[Any]:
         """16-bit gradients become fp32: dividing them in place would flush what the scale was there to
@@ -105,7 +164,7 @@ class NumpyFrontend:
         widened: dict[int, tuple[Tensor, Tensor]] = {}
         for parameter in parameters:
             gradient = parameter.grad
-            if gradient.dtype in LOW:
+            if gradient.dtype in LOW and not is_stochastic(parameter):
                 if id(gradient) not in widened:
                     widened[id(gradient)] = gradient, Tensor(kernels.copy(gradient.numpy(), FLOAT32))
                 parameter.grad = widened[id(gradient)][1]
@@ -122,20 +181,64 @@ class NumpyFrontend:
     def is_norm_layer(self, module: Any) -> bool:
         return bool(module.is_norm_layer)
 
+    def require_lowerable(
+        self, models: Sequence[Any], given_optimizers: Sequence[Any], dtype: DType, updates: str
+    ) -> None:
+        """All are: `amp.optim` always keeps fp32 state, and finds a master on its parameter."""
+
     def lower_parameters(
-        self, parameters: Sequence[Any], dtype: DType, *, master: bool, master_grad: bool
+        self,
+        parameters: Sequence[Any],
+        dtype: DType,
+        *,
+        master: bool,
+        master_grad: bool,
+        stochastic: bool = False,
     ) -> None:
         for parameter in parameters:
             exact = parameter.exact()
             parameter.master = kernels.copy(exact, FLOAT32) if master else None
             parameter.master_grad = master_grad
+            parameter.updates = "stochastic" if stochastic else None
             parameter._array = kernels.copy(exact, dtype)
 
-    def use_master_weights(self, optimizer: Any) -> None:
-        """Nothing to do: `amp.optim` always keeps fp32 state, and finds a master on its parameter."""
+    def remember_storage(self, tensors: Sequence[Any]) -> Undo:
+        saved = [(each, each._array, each._grad, dict(vars(each))) for each in tensors]
 
-    def save_as(self, model: Any, dtype: DType) -> None:
+        def restore() -> None:
+            for each, array, grad, attributes in saved:
+                each._array, each._grad = array, grad
+                vars(each).clear()
+                vars(each).update(attributes)
+
+        return restore
+
+    def has_master(self, parameter: Any) -> bool:
+        return parameter.master is not None
+
+    @contextmanager
+    def showing_masters(self, models: Sequence[Any], parameters: Sequence[Any]) -> Iterator[None]:
+        saved = [(each, each._array, each.master is not None) for each in parameters]
+        try:
+            for parameter in parameters:
+                parameter._array = kernels.cast(parameter.exact(), FLOAT32)
+                parameter.master = None
+            yield
+        finally:
+            for parameter, lowered, had_master in saved:
+                if parameter._array is not lowered:
+                    _lower_again(parameter, lowered, had_master)
+
+    def keep_masters(self, model: Any, updates: str, undos: ExitStack) -> None:
+        """Nothing to do: a parameter's own writes and copies include its master."""
+
+    def plan_refresh(self, model: Any, changing: Sequence[Any]) -> list[Callable[[], None]]:
+        return []  # `DataParallel` checks its buckets before each pass
+
+    def save_as(self, model: Any, dtype: DType) -> Undo:
+        undo = functools.partial(setattr, model, "save_dtype", model.save_dtype)
         model.save_dtype = dtype
+        return undo
 
     def random_state(self) -> Any:
         return random.get_state()
@@ -147,4 +250,4 @@ class NumpyFrontend:
         return tape.grad_mode(enabled)
 
 
-FRONTEND: Frontend = NumpyFrontend()
+FRONTEND: ArrayFrontend = NumpyFrontend()

@@ -9,6 +9,7 @@ import numpy as np
 
 from amp import kernels
 from amp.frontends.numpy import ops, tape, writes
+from amp.frontends.numpy.ops.common import named
 from amp.frontends.numpy.ops.indexing import index_put, plain_key
 from amp.frontends.numpy.storage import Storage, as_array, is_writable
 from amp.policy import active
@@ -55,9 +56,13 @@ def _write(target: Storage, key: Any, values: Any) -> None:
 
 
 def updating(function: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
-    return lambda target, other: _become(
-        target, other, lambda current: function(current, current if other is target else other)
-    )
+    def update(target: Any, other: Any) -> Any:
+        return _become(
+            target, other, lambda current: function(current, current if other is target else other)
+        )
+
+    name = function.__name__
+    return named(update, f"{name}_", f"`{name}` in place. The tensor keeps its dtype, and is returned.")
 
 
 def set_item(target: Any, key: Any, values: Any) -> None:
@@ -68,13 +73,15 @@ def set_item(target: Any, key: Any, values: Any) -> None:
 
 
 def assign(target: Any, values: Any) -> Any:
+    """Write `values` over every element, with broadcasting, and return the tensor."""
     set_item(target, ..., values)
     return target
 
 
 def replace(target: Storage, values: Any) -> None:
     """`target.data = values`. As in PyTorch, an earlier `.data` keeps the old values."""
-    old, new = target._array, as_array(values)
+    old = target._array
+    new = as_array(values)
     if new.shape != old.shape:
         raise ValueError(f".data must keep its shape {old.shape}, and got {new.shape}; make a new tensor")
     if new is not old:
@@ -83,4 +90,5 @@ def replace(target: Storage, values: Any) -> None:
 
 
 def clear(target: Any) -> Any:
+    """Set every element to zero, and return the tensor."""
     return assign(target, 0)

@@ -11,7 +11,8 @@ from contextvars import ContextVar
 
 import numpy as np
 
-_seed, _drawn = int.from_bytes(os.urandom(7)), 0
+_seed = int.from_bytes(os.urandom(7))
+_drawn = 0
 _lock = threading.Lock()
 
 

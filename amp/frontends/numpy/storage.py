@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -12,18 +12,23 @@ from amp import kernels
 from amp.frontends.numpy import writes
 from amp.frontends.numpy.backward import backward
 from amp.frontends.numpy.tape import Node
-from amp.support.dtypes import FLOAT32, FLOATS, Array, DType
+from amp.policy import active
+from amp.support.dtypes import FLOAT32, FLOATS, DType, NDArray
+from amp.support.foreign import refuse_paddle
 
-if TYPE_CHECKING:
-    from amp.frontends.numpy.tensor import Tensor
 
-
-def as_array(value: Any) -> Array:
+def as_array(value: Any) -> NDArray:
     """An array that kernels can read. Python floats, alone or in lists, become fp32."""
     if type(value) is np.ndarray and value.dtype in FLOATS and value.flags.aligned:
         return value
     if isinstance(value, Storage):
         return value._array
+    if isinstance(value, np.ndarray):
+        plain = value.view(np.ndarray)
+        if plain.dtype in FLOATS and plain.flags.aligned:
+            return plain
+    else:
+        refuse_paddle(value)
     if type(value).__module__.partition(".")[0] == "torch":
         raise TypeError("this op of amp got a PyTorch tensor; call PyTorch's own, which auto_cast covers too")
     array = np.asarray(value)
@@ -36,7 +41,7 @@ def as_array(value: Any) -> Array:
     return np.require(array, array.dtype.newbyteorder("="), "A")
 
 
-def is_writable(array: Array) -> bool:
+def is_writable(array: NDArray) -> bool:
     """Whether a kernel, which checks nothing, may store to each element."""
     flags = array.flags
     if flags.c_contiguous or not flags.writeable:
@@ -46,20 +51,22 @@ def is_writable(array: Array) -> bool:
 
 class Storage:
     __slots__ = ("__weakref__", "_aliases", "_array", "_grad", "_hooks", "_node", "_requires_grad")
-    _result_type: type[Tensor]
+    _result_type: type[Any]  # `Tensor`, which adds the operators
 
     def __init__(self, data: Any, requires_grad: bool = False) -> None:
         self._array = as_array(data)
         self._node: Node | None = None
-        self._grad: Tensor | None = None
+        self._grad: Any = None
         self._hooks: tuple[Callable[[Any], None], ...] = ()
         self._aliases: list[weakref.ref[Storage]] | None = None
         self._requires_grad = False
         self.requires_grad = requires_grad
 
-    def _wrap(self, array: Array, node: Node | None = None) -> Tensor:
+    def _wrap(self, array: NDArray, node: Node | None = None) -> Any:
         tensor = object.__new__(self._result_type)
-        tensor._array, tensor._node, tensor._requires_grad = array, node, node is not None
+        tensor._array = array
+        tensor._node = node
+        tensor._requires_grad = node is not None
         tensor._grad = tensor._aliases = None
         tensor._hooks = ()
         return tensor
@@ -73,26 +80,32 @@ class Storage:
 
     @property
     def dtype(self) -> DType:
+        """The NumPy dtype of the values."""
         return self._array.dtype
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The size of each axis."""
         return tuple(self._array.shape)
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         return self._array.ndim
 
     @property
     def size(self) -> int:
+        """The number of elements, as in NumPy. PyTorch's `size()` is `shape`."""
         return self._array.size
 
     @property
     def is_leaf(self) -> bool:
+        """Whether no op on the tape made it."""
         return self._node is None
 
     @property
     def requires_grad(self) -> bool:
+        """Whether ops on it are recorded for `backward`."""
         return self._requires_grad
 
     @requires_grad.setter
@@ -104,11 +117,13 @@ class Storage:
         self._requires_grad = bool(value)
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:
+        """Set `requires_grad`, and return the tensor."""
         self.requires_grad = requires_grad
         return self
 
     @property
-    def grad(self) -> Tensor | None:
+    def grad(self) -> Any:
+        """The sum of the gradients that `backward` has given it, or None."""
         return self._grad
 
     @grad.setter
@@ -129,28 +144,32 @@ class Storage:
             self._grad = value if isinstance(value, self._result_type) else self._wrap(array)
 
     def clear_grad(self, set_to_none: bool = True) -> None:
+        """Drop the gradient, or with `set_to_none=False` zero it in place."""
         if set_to_none:
             self._grad = None
         elif self._grad is not None:
             self._grad._array[...] = 0
             writes.record(self._grad._array)
 
-    def numpy(self) -> Array:
+    def numpy(self) -> NDArray:
         """The values, shared and off the tape. Backward cannot notice writes made through it."""
         return self._array
 
     def item(self) -> Any:
+        """The only element, as a Python number."""
         if self.size != 1:
             raise ValueError(f"item() needs one element, and this tensor has shape {self.shape}; use numpy()")
         return self._array.item()
 
     def tolist(self) -> Any:
+        """The values as nested lists of Python numbers."""
         return self._array.tolist()
 
     def numel(self) -> int:
+        """The number of elements."""
         return self._array.size
 
-    def detach(self) -> Tensor:
+    def detach(self) -> Any:
         """The same memory, off the tape."""
         return self._wrap(self._array)
 
@@ -177,12 +196,14 @@ class Storage:
         )
         if seed.shape != self.shape:
             raise ValueError(f"the gradient has shape {seed.shape}, but the tensor has {self.shape}")
+        if (region := active.current.get()) is not None:
+            region.saw_op = True
         backward(self._node or self, seed, retain_graph)
 
     def _gradient_dtype(self) -> DType:
         return self._array.dtype
 
-    def _accumulate(self, gradient: Array, unshared: bool) -> None:
+    def _accumulate(self, gradient: NDArray, unshared: bool) -> None:
         if self._grad is not None:
             total = self._grad._array
             kernels.elementwise("add", total.dtype, total, gradient, out=total)

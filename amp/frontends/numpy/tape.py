@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
-from types import FunctionType
+from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -12,25 +12,30 @@ import numpy as np
 from amp.frontends.numpy import writes
 from amp.frontends.numpy.call import Call
 from amp.policy.status import Latch
-from amp.support.dtypes import Array, DType
+from amp.support.blocks import Undos, undos_of, watched_exit
+from amp.support.dtypes import DType, NDArray
 from amp.support.resumable import wrap
 
 
 class Patch(NamedTuple):
     """A gradient that is zero outside one slice. The slices of a split then fill one array between them."""
 
-    values: Array
+    values: NDArray
     key: tuple[Any, ...]
     shape: tuple[int, ...]
 
 
-Backward = Callable[[Array], Sequence[Any]]  # for each operand an array, a Patch or None
+Backward = Callable[[NDArray], Sequence[Any]]  # for each operand an array, a Patch or None
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
+class Restore(NamedTuple):
+    run: Callable[[], None]
+    saved: list[NDArray]  # what it starts from
+
+
 class Node:
-    """One op's way back. It holds no tensor but the leaves: `backward` closes over just the arrays it
-    needs."""
+    """One op's way back. It holds no tensor but the leaves: a `Saving` lists the arrays that it needs."""
 
     __slots__ = (
         "__weakref__",
@@ -50,24 +55,25 @@ class Node:
         self.parents = parents  # for each operand its node, the leaf tensor itself, or None
         self.dtype = dtype
         self.clock = writes.clock
-        self.restore: Callable[[], None] | None = None  # brings back a `backward` that was dropped
+        self.restore: Restore | None = None  # brings back a `backward` that was dropped
         self.latch: Callable[[], Latch] | None = None  # set on the node of a scaled loss
         self.retained: Callable[[], Any] | None = None  # a weak reference to a tensor that wants `.grad`
 
 
-def saved_arrays(kept: Any) -> Iterator[Array]:
-    """The arrays that a node's `backward` keeps alive."""
-    if isinstance(kept, np.ndarray):
-        yield kept
-    elif isinstance(kept, FunctionType):
-        for cell in kept.__closure__ or ():
-            try:
-                yield from saved_arrays(cell.cell_contents)
-            except ValueError:  # a variable of a branch that was not taken
-                continue
-    elif isinstance(kept, tuple | list | dict):
-        for item in kept.values() if isinstance(kept, dict) else kept:
-            yield from saved_arrays(item)
+@dataclass(slots=True)
+class Saving:
+    """A `Backward` that keeps arrays. It is called as `function(saved, gradient)`, and closes over none."""
+
+    function: Callable[[Any, NDArray], Sequence[Any]]
+    saved: Sequence[Any]
+
+    def __call__(self, gradient: NDArray) -> Sequence[Any]:
+        return self.function(self.saved, gradient)
+
+
+def saved_arrays(backward: Backward | None) -> list[NDArray]:
+    saved = backward.saved if isinstance(backward, Saving) else ()
+    return [each for each in saved if isinstance(each, np.ndarray)]
 
 
 recording: ContextVar[bool] = ContextVar("amp_recording", default=True)
@@ -75,7 +81,7 @@ recording: ContextVar[bool] = ContextVar("amp_recording", default=True)
 collector: ContextVar[Callable[[Node], None] | None] = ContextVar("amp_collector", default=None)
 # True while a forward pass runs for the second time, when running statistics must stand still.
 replaying: ContextVar[bool] = ContextVar("amp_replaying", default=False)
-_outer_modes: ContextVar[tuple[bool, ...]] = ContextVar("amp_outer_modes", default=())
+_open_modes: ContextVar[tuple[Undos, ...]] = ContextVar("amp_open_modes", default=())
 
 
 class grad_mode:
@@ -85,13 +91,14 @@ class grad_mode:
         self._enabled = enabled
 
     def __enter__(self) -> None:
-        _outer_modes.set((*_outer_modes.get(), recording.get()))
-        recording.set(self._enabled)
+        undos = undos_of(self)
+        undos.assign(_open_modes, (*_open_modes.get(), undos))
+        undos.assign(recording, self._enabled)
 
+    @watched_exit
     def __exit__(self, *_: object) -> None:
-        if modes := _outer_modes.get():
-            recording.set(modes[-1])
-            _outer_modes.set(modes[:-1])
+        if modes := _open_modes.get():
+            modes[-1].run()
 
     def __call__(self, function: Function) -> Function:
         return wrap(function, self)

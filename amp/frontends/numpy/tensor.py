@@ -3,33 +3,37 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from amp import kernels
-from amp.frontends.numpy import in_place, interop, ops, tape
+from amp.frontends.numpy import composites, in_place, interop, ops, tape
+from amp.frontends.numpy.ops.common import named
 from amp.frontends.numpy.storage import Storage, as_array
-from amp.support.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, Array, DType, as_dtype
+from amp.support.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, DType, NDArray, as_dtype
+from amp.support.foreign import refuse_paddle
 
 
 def _swapped(function: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
     return lambda self, other: function(other, self)
 
 
-def _converter(dtype: DType) -> Callable[[Any], Any]:
-    return lambda self: ops.cast(self, dtype)
+def _converter(name: str, dtype: DType) -> Callable[[Any], Any]:
+    return named(lambda self: ops.cast(self, dtype), name, f"The values in {dtype.name}.")
 
 
 class Tensor(Storage):
-    """Wraps an array without copying it. Methods follow PyTorch, and take NumPy's `axis` and `keepdims`
-    too."""
+    """An array with a gradient. It wraps the array without copying it.
+
+    Methods follow PyTorch, and take NumPy's `axis` and `keepdims` too."""
 
     __slots__ = ()
 
     def __repr__(self) -> str:
         values = np.array2string(self._array, separator=", ", prefix="tensor(")
-        return f"tensor({values}, dtype={self.dtype}{', requires_grad=True' * self._requires_grad})"
+        gradient = ", requires_grad=True" if self._requires_grad else ""
+        return f"tensor({values}, dtype={self.dtype}{gradient})"
 
     def __format__(self, specification: str) -> str:
         return format(self.item(), specification) if self.ndim == 0 else format(repr(self), specification)
@@ -54,7 +58,7 @@ class Tensor(Storage):
             raise TypeError(f"only a 0-d integer tensor is an index, not {self.dtype} of shape {self.shape}")
         return int(self.item())
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray:
         if self._requires_grad and tape.recording.get():
             raise TypeError(
                 "converting this tensor to an array would silently drop its gradient; call .numpy()"
@@ -65,14 +69,25 @@ class Tensor(Storage):
     __array_function__ = interop.call_function
     __hash__ = Storage.__hash__
 
-    __add__, __radd__ = ops.add, _swapped(ops.add)
-    __sub__, __rsub__ = ops.sub, _swapped(ops.sub)
-    __mul__, __rmul__ = ops.mul, _swapped(ops.mul)
-    __truediv__, __rtruediv__ = ops.div, ops.divide_into
-    __pow__, __rpow__ = ops.pow, _swapped(ops.pow)
-    __matmul__, __rmatmul__ = ops.matmul, _swapped(ops.matmul)
-    __neg__, __abs__, __getitem__ = ops.neg, ops.abs, ops.index
-    __lt__, __le__, __gt__, __ge__ = ops.lt, ops.le, ops.gt, ops.ge
+    __add__ = ops.add
+    __radd__ = _swapped(ops.add)
+    __sub__ = ops.sub
+    __rsub__ = _swapped(ops.sub)
+    __mul__ = ops.mul
+    __rmul__ = _swapped(ops.mul)
+    __truediv__ = ops.div
+    __rtruediv__ = ops.divide_into
+    __pow__ = ops.pow
+    __rpow__ = _swapped(ops.pow)
+    __matmul__ = ops.matmul
+    __rmatmul__ = _swapped(ops.matmul)
+    __neg__ = ops.neg
+    __abs__ = ops.abs
+    __getitem__ = ops.index
+    __lt__ = ops.lt
+    __le__ = ops.le
+    __gt__ = ops.gt
+    __ge__ = ops.ge
     __and__ = __rand__ = ops.logical_and
     __or__ = __ror__ = ops.logical_or
     __invert__ = ops.logical_not
@@ -87,10 +102,18 @@ class Tensor(Storage):
     __isub__ = sub_ = in_place.updating(ops.sub)
     __imul__ = mul_ = in_place.updating(ops.mul)
     __itruediv__ = div_ = in_place.updating(ops.div)
-    __setitem__, copy_, fill_, zero_ = in_place.set_item, in_place.assign, in_place.assign, in_place.clear
+    __setitem__ = in_place.set_item
+    copy_ = in_place.assign
+    fill_ = in_place.assign
+    zero_ = in_place.clear
+
+    if TYPE_CHECKING:
+
+        def detach(self) -> Tensor: ...
 
     @property
     def data(self) -> Tensor:
+        """The same memory, off the tape. Assigning to it keeps the shape and the dtype."""
         return self.detach()
 
     @data.setter
@@ -99,47 +122,104 @@ class Tensor(Storage):
 
     @property
     def T(self) -> Any:
+        """A view with all axes reversed."""
         return ops.transpose(self)
 
     @property
     def mT(self) -> Any:
+        """A view with the last two axes swapped."""
         return ops.transpose(self, -1, -2)
 
+    def ravel(self) -> Any:
+        """The elements along one axis."""
+        return ops.reshape(self, -1)
+
     def dim(self) -> int:
+        """The number of axes."""
         return self.ndim
 
     def type_as(self, other: Any) -> Any:
+        """The values in the dtype of `other`."""
         return ops.cast(self, other.dtype)
 
-    add, sub, mul, div, pow, matmul = ops.add, ops.sub, ops.mul, ops.div, ops.pow, ops.matmul
-    neg, abs, square, sqrt, rsqrt, reciprocal = (
-        ops.neg,
-        ops.abs,
-        ops.square,
-        ops.sqrt,
-        ops.rsqrt,
-        ops.reciprocal,
-    )
-    exp, expm1, log, log1p, log2, log10 = ops.exp, ops.expm1, ops.log, ops.log1p, ops.log2, ops.log10
-    sin, cos, tan, sinh, cosh, tanh, erf = ops.sin, ops.cos, ops.tan, ops.sinh, ops.cosh, ops.tanh, ops.erf
-    sigmoid, relu, softmax, log_softmax = ops.sigmoid, ops.relu, ops.softmax, ops.log_softmax
-    clip, clamp, masked_fill, gather, scatter = ops.clip, ops.clip, ops.masked_fill, ops.gather, ops.scatter
-    sum, mean, var, std, prod, cumsum = ops.sum, ops.mean, ops.var, ops.std, ops.prod, ops.cumsum
-    max, min, amax, amin, argmax, argmin = ops.max, ops.min, ops.max, ops.min, ops.argmax, ops.argmin
-    norm, logsumexp, all, any = ops.norm, ops.logsumexp, ops.all, ops.any
-    reshape, view, flatten, squeeze, unsqueeze = (
-        ops.reshape,
-        ops.reshape,
-        ops.flatten,
-        ops.squeeze,
-        ops.unsqueeze,
-    )
-    transpose, swapaxes, permute, expand = ops.transpose, ops.transpose, ops.permute, ops.expand
-    split, chunk, unbind, clone, contiguous = ops.split, ops.chunk, ops.unbind, ops.clone, ops.contiguous
-    lt, le, gt, ge, eq, ne = ops.lt, ops.le, ops.gt, ops.ge, ops.eq, ops.ne
+    add = ops.add
+    sub = ops.sub
+    mul = ops.mul
+    div = ops.div
+    pow = ops.pow
+    matmul = ops.matmul
+    neg = ops.neg
+    abs = ops.abs
+    square = ops.square
+    sqrt = ops.sqrt
+    rsqrt = ops.rsqrt
+    reciprocal = ops.reciprocal
+    exp = ops.exp
+    expm1 = ops.expm1
+    log = ops.log
+    log1p = ops.log1p
+    log2 = ops.log2
+    log10 = ops.log10
+    sin = ops.sin
+    cos = ops.cos
+    tan = ops.tan
+    sinh = ops.sinh
+    cosh = ops.cosh
+    tanh = ops.tanh
+    erf = ops.erf
+    sigmoid = ops.sigmoid
+    relu = ops.relu
+    softmax = ops.softmax
+    log_softmax = ops.log_softmax
+    clip = ops.clip
+    clamp = ops.clip
+    masked_fill = ops.masked_fill
+    gather = ops.gather
+    scatter = ops.scatter
+    sum = ops.sum
+    mean = ops.mean
+    var = ops.var
+    std = ops.std
+    prod = ops.prod
+    cumsum = ops.cumsum
+    max = ops.max
+    min = ops.min
+    amax = ops.max
+    amin = ops.min
+    argmax = ops.argmax
+    argmin = ops.argmin
+    norm = ops.norm
+    logsumexp = ops.logsumexp
+    all = ops.all
+    any = ops.any
+    reshape = ops.reshape
+    view = ops.reshape
+    flatten = ops.flatten
+    squeeze = ops.squeeze
+    unsqueeze = ops.unsqueeze
+    transpose = ops.transpose
+    swapaxes = ops.transpose
+    permute = ops.permute
+    expand = ops.expand
+    split = ops.split
+    chunk = ops.chunk
+    unbind = ops.unbind
+    clone = ops.clone
+    contiguous = ops.contiguous
+    lt = ops.lt
+    le = ops.le
+    gt = ops.gt
+    ge = ops.ge
+    eq = ops.eq
+    ne = ops.ne
+    dot = composites.dot
+    copy = ops.clone
     astype = to = ops.cast
-    half, bfloat16, double = _converter(FLOAT16), _converter(BFLOAT16), _converter(FLOAT64)
-    long, float = _converter(np.dtype(np.int64)), _converter(FLOAT32)
+    half = _converter("half", FLOAT16)
+    bfloat16 = _converter("bfloat16", BFLOAT16)
+    double = _converter("double", FLOAT64)
+    long = _converter("long", np.dtype(np.int64))
+    float = _converter("float", FLOAT32)
 
 
 Storage._result_type = Tensor
@@ -148,7 +228,7 @@ Storage._result_type = Tensor
 class Parameter(Tensor):
     """A tensor that a module owns and an optimizer updates."""
 
-    master: Array | None = None  # the fp32 copy that `decorate` makes before rounding
+    master: NDArray | None = None  # the fp32 copy that `decorate` makes before rounding
     master_grad = False
 
     def __init__(self, data: Any, requires_grad: bool = True) -> None:
@@ -157,7 +237,7 @@ class Parameter(Tensor):
     def _gradient_dtype(self) -> DType:
         return FLOAT32 if self.master_grad else self.dtype
 
-    def exact(self) -> Array:
+    def exact(self) -> NDArray:
         """The master copy where the 16-bit weight is still its rounding, and the weight elsewhere."""
         if self.master is None:
             return self._array
@@ -170,6 +250,7 @@ def tensor(array: Any, requires_grad: bool = False, *, dtype: object = None) -> 
     """A tensor with a copy of the values. Arrays keep their dtype, and Python floats become fp32."""
     if isinstance(requires_grad, type | np.dtype | str):
         raise TypeError(f"the second argument is requires_grad, not {requires_grad!r}; pass dtype= by name")
+    refuse_paddle(array)
     if dtype is None:
         return Tensor(np.array(as_array(array)), requires_grad)
     return Tensor(

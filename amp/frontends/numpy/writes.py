@@ -6,22 +6,23 @@ import itertools
 import weakref
 
 from amp.kernels.memory import owner
-from amp.support.dtypes import Array
+from amp.support.dtypes import NDArray
 
 clock = 0  # the time of the latest write
 _tick = itertools.count(1).__next__
-_written: dict[int, tuple[weakref.ref[Array], int]] = {}
+_written: dict[int, tuple[weakref.ref[NDArray], int]] = {}
 
 
-def record(array: Array) -> None:
+def record(array: NDArray) -> None:
     global clock
     memory = owner(array)
-    key, log = id(memory), _written
+    key = id(memory)
+    log = _written
     reference = log[key][0] if key in log else weakref.ref(memory, lambda _: log.pop(key, None))
     clock = time = _tick()
     log[key] = reference, time
 
 
-def changed_since(array: Array, time: int) -> bool:
+def changed_since(array: NDArray, time: int) -> bool:
     entry = _written.get(id(owner(array)))
     return entry is not None and entry[1] > time

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from amp.support.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, Array, DType, as_dtype
+from amp.support.dtypes import BFLOAT16, FLOAT8S, FLOAT16, FLOAT32, FLOAT64, DType, NDArray, as_dtype
 
 NUMPY_FLOATS: dict[torch.dtype, DType] = {
     torch.float16: FLOAT16,
@@ -24,28 +24,33 @@ CONVERSIONS: dict[torch.dtype, Callable[[Tensor], Tensor]] = {
     torch.float16: Tensor.half,
     torch.bfloat16: Tensor.bfloat16,
     torch.float32: Tensor.float,
+    torch.float64: Tensor.double,
 }
+# NumPy has these only from ml_dtypes, which PyTorch does not know, so their bits travel as integers.
+_NOT_IN_NUMPY = {getattr(torch, dtype.name): dtype for dtype in (BFLOAT16, *FLOAT8S)}
+_FROM_ML_DTYPES = {ours: theirs for theirs, ours in _NOT_IN_NUMPY.items()}
+_BITS = {1: torch.int8, 2: torch.int16}
 
 
 def numpy_dtype(tensor: Tensor) -> DType:
     return NUMPY_FLOATS[tensor.dtype] if tensor.dtype in NUMPY_FLOATS else as_dtype(tensor.dtype)
 
 
-def to_numpy(tensor: Tensor) -> Array:
+def to_numpy(tensor: Tensor) -> NDArray:
     tensor = tensor.detach()
     if tensor.layout is not torch.strided:
         tensor = tensor.to_dense()
-    if tensor.dtype is torch.bfloat16:  # NumPy has no bf16 of its own, so the bits travel as integers
-        return tensor.view(torch.int16).numpy(force=True).view(BFLOAT16)
+    if (dtype := _NOT_IN_NUMPY.get(tensor.dtype)) is not None:
+        return tensor.view(_BITS[dtype.itemsize]).numpy(force=True).view(dtype)
     return tensor.numpy(force=True)
 
 
-def from_numpy(array: Array) -> Tensor:
+def from_numpy(array: NDArray) -> Tensor:
     array = np.asarray(array)
     if not array.flags.writeable or any(stride < 0 for stride in array.strides):
         array = array.copy()
-    if array.dtype == BFLOAT16:
-        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    if (dtype := _FROM_ML_DTYPES.get(array.dtype)) is not None:
+        return torch.from_numpy(array.view(f"i{array.itemsize}")).view(dtype)
     return torch.from_numpy(array)
 
 

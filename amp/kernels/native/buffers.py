@@ -39,7 +39,9 @@ class BufferType(types.Type):  # type: ignore[misc]
 
 
 VECTOR = VectorType("Vector")
-ANY_BUFFER, FLOAT_BUFFER, INT_BUFFER = BufferType("Buffer"), BufferType("Floats"), BufferType("Ints")
+ANY_BUFFER = BufferType("Buffer")
+FLOAT_BUFFER = BufferType("Floats")
+INT_BUFFER = BufferType("Ints")
 
 register_model(VectorType)(lambda manager, kind: models.PrimitiveModel(manager, kind, FLOATS))
 register_model(BufferType)(
@@ -95,7 +97,9 @@ class Access:
     """Emits the reads and writes of one buffer. Indices and strides count elements."""
 
     def __init__(self, context: Any, builder: Any, kind: Any, value: Any = None) -> None:
-        self.context, self.builder, self.kind = context, builder, kind
+        self.context = context
+        self.builder = builder
+        self.kind = kind
         self.fields = cgutils.create_struct_proxy(kind)(context, builder, value=value)
 
     @classmethod
@@ -125,7 +129,9 @@ class Access:
 
     def paired_with(self, other: Access, is_there: Any) -> Access:
         """This buffer, knowing how far away `other` lies, which has the same format and strides."""
-        builder, own, theirs = self.builder, self.fields, other.fields
+        builder = self.builder
+        own = self.fields
+        theirs = other.fields
         own.partner = builder.select(is_there, builder.sub(theirs.address, own.address), _NO_PARTNER)
         for bound, beyond in (("first", "<"), ("end", ">")) if numba.config.BOUNDSCHECK else ():
             near, far = getattr(own, bound), getattr(theirs, bound)
@@ -222,10 +228,8 @@ class Access:
         staged = builder.or_(short, builder.icmp_signed("!=", stride, INT64(1)))
         with builder.goto_entry_block():
             stage = builder.alloca(FLOATS)
-        here, there = (
-            [builder.ptrtoint(stage, INT64), self.to_bytes(INT64(1))],
-            [address, self.to_bytes(stride)],
-        )
+        here = [builder.ptrtoint(stage, INT64), self.to_bytes(INT64(1))]
+        there = [address, self.to_bytes(stride)]
         if not writing:
             with builder.if_then(staged, likely=False):
                 builder.store(ir.Constant(FLOATS, None), stage)

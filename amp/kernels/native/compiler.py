@@ -2,50 +2,106 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import hashlib
+import math
 import re
-from collections.abc import Callable
+import sys
+import time
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from types import FunctionType
 from typing import Any
 
 import numba
+from numba.core import compiler
+from numba.core.ccallback import CFunc
+from numba.core.codegen import JITCodeLibrary
+from numba.core.compiler_lock import global_compiler_lock
+from numba.core.registry import cpu_target
 
+from amp.kernels import forking, settings
 from amp.kernels.native import host
+from amp.kernels.native.cache import KernelCache
+
+forking.locks.append(global_compiler_lock)  # which the user's own Numba functions take too
 
 
 @functools.cache
 def _digest() -> str:
     """Numba keys its cache on one file. A kernel also depends on its helpers, the host and bounds checks."""
-    settings = (
-        host.CPU_NAME,
-        sorted(host.FEATURES),
-        host.TILE_ROWS,
-        host.TILE_COLUMNS,
-        numba.config.BOUNDSCHECK,
-    )
-    digest = hashlib.sha256(repr(settings).encode())
+    facts = host.CPU_NAME, sorted(host.FEATURES), host.TILE_ROWS, host.TILE_COLUMNS, host.MULTIPLIES_PAIRS
+    digest = hashlib.sha256(repr((facts, numba.config.BOUNDSCHECK)).encode())
     for source in sorted(Path(__file__).parents[1].rglob("*.py")):
         digest.update(source.read_bytes())
     return digest.hexdigest()[:16]
 
 
-def renamed(function: Callable[..., Any], name: str) -> Callable[..., Any]:
+def symbol(name: str) -> str:
+    return re.sub(r"\W", "_", f"{name}_{_digest()}")
+
+
+def _renamed(function: Callable[..., Any], name: str) -> Callable[..., Any]:
     """A copy under a name of its own, which picks its cache file and its symbol.
 
     Closures of one function would otherwise share both, apart from a counter that restarts in each process:
     two kernels cached by different processes could then link to each other's code."""
     clone = FunctionType(function.__code__, function.__globals__, closure=function.__closure__)
-    clone.__qualname__ = re.sub(r"\W", "_", f"{name}_{_digest()}")
+    clone.__qualname__ = symbol(name)
     return clone
+
+
+class _UnoptimisedLibrary(JITCodeLibrary):  # type: ignore[misc]
+    """Numba optimises a function and generates its machine code, and then does both again inside each caller.
+    This library only holds the IR, for the kernel that links it."""
+
+    def _optimize_functions(self, module: Any) -> None:
+        module.data_layout = self._codegen._data_layout
+
+    def _optimize_final_module(self) -> None: ...
+
+    def _finalize_final_module(self) -> None:
+        self._finalized = True
+
+
+def compile_to_ir(
+    function: Callable[..., Any], name: str, parameters: Sequence[Any], always_inline: bool
+) -> Any:
+    """A Numba compile result that other functions can call. Only the compiler itself may ask for one."""
+    flags = compiler.Flags()
+    flags.no_compile = flags.no_cpython_wrapper = flags.no_cfunc_wrapper = True
+    flags.error_model, flags.forceinline = "numpy", always_inline
+    contexts = cpu_target.typing_context, cpu_target.target_context
+    library = _UnoptimisedLibrary(cpu_target.target_context.codegen(), name)
+    return compiler.compile_extra(*contexts, _renamed(function, name), parameters, None, flags, {}, library)
 
 
 def compile_native(function: Callable[..., int], name: str, arity: int) -> Any:
     """A C function of `arity` int64 values, as a Numba `cfunc`."""
-    clone = renamed(function, name)
-    signature = numba.int64(*[numba.int64] * arity)
-    try:
-        return numba.cfunc(signature, cache=True, error_model="numpy")(clone)
-    except (RuntimeError, OSError):  # no folder is writable, or the disk is full
-        return numba.cfunc(signature, error_model="numpy")(clone)
+    signature = (numba.int64,) * arity, numba.int64
+    with forking.loading:
+        clone = _renamed(function, name)
+        native = CFunc(clone, signature, locals={}, options={"error_model": "numpy"})
+        with contextlib.suppress(RuntimeError, OSError):  # no folder is writable
+            native._cache = KernelCache(clone)  # type: ignore[attr-defined]
+        native.compile()
+    return native
+
+
+_QUIET_SECONDS = 5.0
+_last_message = -math.inf
+
+
+def announce(name: str) -> None:
+    """Say that a kernel is about to compile, since seconds of silence look like a hang."""
+    global _last_message
+    for listener in settings.compile_listeners:
+        listener(name)
+    if not settings.compile_listeners and sys.stderr and time.monotonic() - _last_message > _QUIET_SECONDS:
+        _last_message = time.monotonic()
+        print(
+            f"amp: compiling kernels for this CPU, which later runs reuse ({name})",
+            file=sys.stderr,
+            flush=True,
+        )

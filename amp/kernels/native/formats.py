@@ -7,18 +7,23 @@ from typing import Any
 
 from llvmlite import ir
 
+from amp.formats.records import FORMATS
 from amp.kernels.native import host
 from amp.kernels.native.host import LANES
-from amp.kernels.native.lanes import FLOATS, INT8, INT16, INTS, Lanes
-from amp.kernels.native.vector_math import ROUNDER
+from amp.kernels.native.lanes import FLOATS, INT8, INT16, INT32, INTS, Lanes, call, splat
 from amp.support import dtypes
 
-SHORTS, BYTES = ir.VectorType(INT16, LANES), ir.VectorType(INT8, LANES)
+SHORTS = ir.VectorType(INT16, LANES)
+BYTES = ir.VectorType(INT8, LANES)
 _HALVES = ir.VectorType(ir.HalfType(), LANES)
+_DOUBLE = ir.DoubleType()
+_DOUBLES = ir.VectorType(_DOUBLE, LANES)
 
 
 class Float32:
-    code, stored, largest = ord("f"), FLOATS, dtypes.LARGEST[dtypes.FLOAT32]
+    code = ord("f")
+    stored = FLOATS
+    largest = dtypes.LARGEST[dtypes.FLOAT32]
 
     def widen(self, builder: Any, stored: Any) -> Lanes:
         return Lanes(builder, stored)
@@ -28,7 +33,9 @@ class Float32:
 
 
 class Float16(Float32):
-    code, stored, largest = ord("e"), SHORTS, dtypes.LARGEST[dtypes.FLOAT16]
+    code = ord("e")
+    stored = SHORTS
+    largest = dtypes.LARGEST[dtypes.FLOAT16]
 
     def widen(self, builder: Any, stored: Any) -> Lanes:
         if host.CONVERTS_HALF:
@@ -50,7 +57,9 @@ class Float16(Float32):
 
 
 class BFloat16(Float32):
-    code, stored, largest = ord(dtypes.BFLOAT16.char), SHORTS, dtypes.LARGEST[dtypes.BFLOAT16]
+    code = ord(dtypes.BFLOAT16.char)
+    stored = SHORTS
+    largest = dtypes.LARGEST[dtypes.BFLOAT16]
 
     def widen(self, builder: Any, stored: Any) -> Lanes:
         return (Lanes(builder, builder.zext(stored, INTS)) << 16).as_floats()
@@ -62,7 +71,8 @@ class BFloat16(Float32):
 class Byte(Float32):
     """Booleans and small counts."""
 
-    code, stored = ord("B"), BYTES
+    code = ord("B")
+    stored = BYTES
 
     def widen(self, builder: Any, stored: Any) -> Lanes:
         return Lanes(builder, builder.zext(stored, INTS)).to_floats()
@@ -71,7 +81,10 @@ class Byte(Float32):
         return x.builder.trunc(x.builder.fptosi(x.value, INTS), BYTES)
 
 
-FLOAT32, FLOAT16, BFLOAT16, BYTE = Float32(), Float16(), BFloat16(), Byte()
+FLOAT32 = Float32()
+FLOAT16 = Float16()
+BFLOAT16 = BFloat16()
+BYTE = Byte()
 
 
 def _nearest_even(bits: Lanes, dropped: int) -> Lanes:
@@ -92,8 +105,15 @@ def pair(first: Lanes, second: Lanes) -> Lanes:
 
 
 def quantise(x: Lanes, peak: Lanes) -> Lanes:
-    """Rounded to int16 steps of the tensor's largest magnitude, ties to even."""
-    return (x * (32767 / peak) + ROUNDER - ROUNDER) * (1 / 32767) * peak
+    """Rounded to int16 steps of the tensor's largest magnitude, ties to even.
+
+    In fp64, since the scale can overflow fp32, and a product in fp32 can land on the wrong side of a tie."""
+    builder = x.builder
+    steps = _DOUBLE(FORMATS["int16"].steps)
+    largest = builder.fpext(builder.extract_element(peak.value, INT32(0)), _DOUBLE)
+    scaled = builder.fmul(builder.fpext(x.value, _DOUBLES), splat(builder, builder.fdiv(steps, largest)))
+    whole = call(builder, f"llvm.rint.v{LANES}f64", _DOUBLES, scaled)
+    return x.wrap(builder.fptrunc(builder.fmul(whole, splat(builder, builder.fdiv(largest, steps))), FLOATS))
 
 
 def saturate(x: Lanes, largest: Lanes, limit: Lanes) -> tuple[Lanes, Any]:

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import functools
-import inspect
 import operator
 import struct
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,36 +13,30 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-from amp.kernels import memory, settings
+from amp.kernels import forking, memory, settings
 from amp.kernels.native import pool
-from amp.kernels.native.buffers import ANY_BUFFER, FLOAT_BUFFER, INT_BUFFER, Access, read
-from amp.kernels.native.compiler import compile_native, renamed
+from amp.kernels.native.buffers import FLOAT_BUFFER, Access, read
+from amp.kernels.native.compiler import announce, compile_native
+from amp.kernels.native.functions import Function, load_routines
 from amp.kernels.native.lanes import INT64
-from amp.kernels.native.language import at, inline
-from amp.support.dtypes import FLOAT32, Array
+from amp.kernels.native.language import at
+from amp.support.dtypes import FLOAT32, NDArray
 
-_TYPES = {
-    "Buffer": ANY_BUFFER,
-    "Floats": FLOAT_BUFFER,
-    "Ints": INT_BUFFER,
-    "int": types.int64,
-    "float": types.float64,
-    "Previous": types.int64,
-}
 Launch = Callable[..., None]
+Routines = Sequence[Callable[..., None]]
 Variant = tuple[Any, ...]  # whether stores saturate, then each array's dtype; empty where any will do
 _VARIANTS: dict[str, tuple[Kernel, Variant]] = {}
-_saturation, _rouse, _dtype = settings.saturation.get, pool.WORKERS.rouse, operator.attrgetter("dtype")
+_dtype = operator.attrgetter("dtype")
 _NO_SCRATCH = np.zeros((1, 1), np.float32)
 # Floats per thread that stay allocated between launches, and so stay in that core's cache.
 _KEPT_SCRATCH = 1 << 19
 _local = threading.local()
 
 
-def _scratch(threads: int, floats: int) -> Array:
+def _scratch(threads: int, floats: int) -> NDArray:
     if floats > _KEPT_SCRATCH:
         return memory.empty((threads, floats + -floats % 16), FLOAT32)
-    kept: Array = getattr(_local, "scratch", _NO_SCRATCH)
+    kept: NDArray = getattr(_local, "scratch", _NO_SCRATCH)
     if kept is _NO_SCRATCH or len(kept) < threads:
         kept = _local.scratch = np.ndarray(
             (threads, _KEPT_SCRATCH), FLOAT32, memory.pages(threads * _KEPT_SCRATCH * 4)
@@ -60,8 +52,7 @@ def _unpack_and_call(context: Any, name: Any, job: Any, task: Any, worker: Any, 
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         _, job, task, worker, previous = values
-        for listener in settings.compile_listeners:
-            listener(kernel.name)
+        announce(kernel.name)
 
         def word(position: int, kind: Any = INT64) -> Any:
             return read(builder, job, 8 * position, kind)
@@ -77,10 +68,7 @@ def _unpack_and_call(context: Any, name: Any, job: Any, task: Any, worker: Any, 
             arguments.append(word(position, ir.DoubleType() if kind == types.float64 else INT64))
         if kernel.remembers:
             arguments.append(previous)
-        body = kernel.compiled_body
-        context.add_linking_libs([body.library])
-        outcome, _ = context.call_internal_no_propagate(builder, body.fndesc, body.signature, arguments)
-        return builder.zext(outcome.is_error, INT64)
+        return builder.zext(kernel.function.emit_call(context, builder, arguments)[0].is_error, INT64)
 
     return types.int64(name, job, task, worker, previous), generate
 
@@ -93,24 +81,21 @@ class Kernel:
     several tasks then get a variant with the formats as constants, which only LLVM has to compile again.
     """
 
-    def __init__(self, body: Callable[..., None], name: str = "", *, streaming: bool = False) -> None:
-        self.body = body
+    def __init__(
+        self, body: Callable[..., None], name: str = "", *, streaming: bool = False, routines: Routines = ()
+    ) -> None:
         self.name = name or body.__name__.strip("_")
+        self.function = Function(body, f"{self.name}_body", always_inline=True)
         self.streaming = streaming
-        annotations = [each.annotation for each in inspect.signature(body).parameters.values()][2:]
-        self.parameters = [_TYPES[annotation] for annotation in annotations]
-        self.remembers = annotations[-1] == "Previous"
-        self.given = self.parameters[: len(annotations) - self.remembers]
+        self.routines = routines
+        self.parameters = self.function.parameters[2:]
+        self.remembers = self.function.annotations[-1] == "Previous"
+        self.given = self.parameters[: len(self.parameters) - self.remembers]
         self.arrays = sum(not isinstance(kind, types.Number) for kind in self.parameters)
         codes = "".join("d" if kind == types.float64 else "q" for kind in self.given[self.arrays :])
         self._pack = struct.Struct("q" * pool.NUMBERS + codes).pack
         self._entries: dict[Variant, int] = {}
         self._natives: list[Any] = []  # which own the code
-
-    @functools.cached_property
-    def compiled_body(self) -> Any:
-        dispatcher: Any = inline(renamed(self.body, f"{self.name}_body"), always=self.streaming)
-        return dispatcher.get_compile_result(types.none(types.int64, FLOAT_BUFFER, *self.parameters))
 
     def _load(self, variant: Variant) -> int:
         name = "_".join([self.name, *(str(getattr(each, "name", each)) for each in variant)])
@@ -120,25 +105,27 @@ class Kernel:
         def entry(job: int, task: int, worker: int, previous: int) -> int:
             return _unpack_and_call(name, job, task, worker, previous)  # type: ignore[no-any-return]
 
-        self._launch = pool.launcher()
-        self._natives.append(native := compile_native(entry, name, 4))
+        with forking.loading:
+            self._natives += load_routines(self.routines)
+            self._natives.append(native := compile_native(entry, name, 4))
         return self._entries.setdefault(variant, native.address)
 
     def launch(self, tasks: int, scratch_floats: int, *arguments: Any) -> None:
-        status, threads, workers = _saturation(), 1, 0
+        status = settings.saturation.get()
+        threads = 1
         variant: Variant = ()
         if tasks > 1:
+            threads = settings.thread_count()
             if self.streaming:
                 variant = (status is not None, *map(_dtype, arguments[: self.arrays]))
-            if (threads := settings.threads) > 1:
-                workers = _rouse(threads)
         entry = self._entries.get(variant) or self._load(variant)
+        run, team = pool.team(threads)
         scratch = _scratch(threads, scratch_floats) if scratch_floats else _NO_SCRATCH
         flag = 0 if status is None else status.address
         job = self._pack(
-            entry, tasks, threads, workers, id(scratch), flag, id(arguments), *arguments[self.arrays :]
+            entry, tasks, threads, team, id(scratch), flag, id(arguments), *arguments[self.arrays :]
         )
-        if self._launch(job):
+        if run(job):
             raise IndexError(f"the {self.name} kernel went out of bounds, which is a bug in amp")
 
 
@@ -149,3 +136,10 @@ def kernel(body: Callable[..., None], name: str = "") -> Launch:
 
 def streaming_kernel(body: Callable[..., None], name: str = "") -> Launch:
     return Kernel(body, name, streaming=True).launch
+
+
+def kernel_calling(
+    *routines: Callable[..., None], streaming: bool = False
+) -> Callable[[Callable[..., None]], Launch]:
+    """For a kernel that calls these `@routine`s, each listed after those that it calls itself."""
+    return lambda body: Kernel(body, streaming=streaming, routines=routines).launch

@@ -15,7 +15,8 @@ from numba.core import cgutils
 
 from amp.kernels.native.host import LANES
 
-VOID, FLOAT = ir.VoidType(), ir.FloatType()
+VOID = ir.VoidType()
+FLOAT = ir.FloatType()
 INT8, INT16, INT32, INT64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 FLOATS = ir.VectorType(FLOAT, LANES)
 INTS = ir.VectorType(INT32, LANES)
@@ -78,11 +79,19 @@ class Lanes:
 
     __add__ = __radd__ = _binary("fadd", "add")
     __mul__ = __rmul__ = _binary("fmul", "mul")
-    __sub__, __rsub__ = _binary("fsub", "sub"), _binary("fsub", "sub", swapped=True)
-    __truediv__, __rtruediv__ = _binary("fdiv", ""), _binary("fdiv", "", swapped=True)
-    __and__, __or__, __xor__ = _binary("", "and_"), _binary("", "or_"), _binary("", "xor")
-    __lshift__, __rshift__ = _binary("", "shl"), _binary("", "lshr")
-    __lt__, __le__, __gt__, __ge__ = _comparison("<"), _comparison("<="), _comparison(">"), _comparison(">=")
+    __sub__ = _binary("fsub", "sub")
+    __rsub__ = _binary("fsub", "sub", swapped=True)
+    __truediv__ = _binary("fdiv", "")
+    __rtruediv__ = _binary("fdiv", "", swapped=True)
+    __and__ = _binary("", "and_")
+    __or__ = _binary("", "or_")
+    __xor__ = _binary("", "xor")
+    __lshift__ = _binary("", "shl")
+    __rshift__ = _binary("", "lshr")
+    __lt__ = _comparison("<")
+    __le__ = _comparison("<=")
+    __gt__ = _comparison(">")
+    __ge__ = _comparison(">=")
     __eq__, __ne__ = _comparison("=="), _comparison("!=")  # type: ignore[assignment]
 
     def __neg__(self) -> Lanes:
@@ -116,10 +125,12 @@ class Lanes:
 
     def fold(self, combine: Callable[[Lanes, Lanes], Lanes]) -> Lanes:
         """Every lane set to the combination of all lanes, taken pairwise."""
-        total, distance = self, LANES // 2
+        total = self
+        distance = LANES // 2
         while distance:
             swapped = shuffle(self.builder, total.value, total.value, [i ^ distance for i in range(LANES)])
-            total, distance = combine(total, self.wrap(swapped)), distance // 2
+            total = combine(total, self.wrap(swapped))
+            distance = distance // 2
         return total
 
     def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any) -> Lanes:

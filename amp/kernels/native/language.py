@@ -5,10 +5,10 @@ from __future__ import annotations
 import inspect
 import operator
 from collections.abc import Callable
-from typing import Any, TypeAlias, TypeVar, cast
+from typing import Any, TypeAlias
 
-import numba
 import numpy as np
+from llvmlite import ir
 from numba import types
 from numba.core.typing.templates import AbstractTemplate, infer_global
 from numba.extending import lower_builtin, type_callable
@@ -25,10 +25,9 @@ from amp.kernels.native.buffers import (
     first_lanes,
     lane_numbers,
 )
-from amp.kernels.native.lanes import FLOAT, INT8, INT32, INT64, VOID, Lanes, call, splat
+from amp.kernels.native.host import LANES
+from amp.kernels.native.lanes import FLOAT, FLOATS, INT8, INT32, INT64, VOID, Lanes, call, splat
 from amp.support.dtypes import BFLOAT16, FLOAT16, DType
-
-Function = TypeVar("Function", bound=Callable[..., Any])
 
 Vector: TypeAlias = Any  # LANES floats
 Buffer: TypeAlias = Any  # an array of fp32, fp16, bf16 or bytes
@@ -40,19 +39,15 @@ Previous: TypeAlias = int
 # Stands in for an optional buffer; see `present`.
 NOTHING = np.zeros(0, np.int8)
 # How `rounded` treats a value: as it is, on fp16's grid, or else without that many mantissa bits.
-EXACT, HALF_GRID, BFLOAT_GRID = 0, 1, 16
+EXACT = 0
+HALF_GRID = 1
+BFLOAT_GRID = 16
 _DTYPE_GRIDS = {FLOAT16: HALF_GRID, BFLOAT16: BFLOAT_GRID}
 
 
 def grid_of(stored: DType, dtype: DType) -> int:
     """The grid that makes values stored in one dtype count as values of `dtype`."""
     return EXACT if stored == dtype else _DTYPE_GRIDS.get(dtype, EXACT)
-
-
-def inline(function: Function, always: bool = False) -> Function:
-    """Compile a helper into each kernel that calls it."""
-    options = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True, "_nrt": False}
-    return cast(Function, numba.njit(function, forceinline=always, **options))
 
 
 def _operand(context: Any, builder: Any, kind: Any, value: Any, as_lanes: bool) -> Any:
@@ -65,6 +60,19 @@ def _operand(context: Any, builder: Any, kind: Any, value: Any, as_lanes: bool) 
     return context.cast(builder, value, kind, types.int64)
 
 
+def define_call(name: Any, result: Callable[[Any], Any], lower: Callable[..., Any]) -> None:
+    """Teach Numba the function `name`: its `result` type from its arguments', and how to `lower` it."""
+
+    class Template(AbstractTemplate):  # type: ignore[misc]
+        key = name
+
+        def generic(self, kinds: Any, options: Any) -> Any:
+            return result(kinds)(*map(types.unliteral, kinds))
+
+    infer_global(name, types.Function(Template))
+    lower_builtin(name, types.VarArg(types.Any))(lower)
+
+
 def _define(name: Any, result: Any, emit: Callable[..., Any], as_lanes: Callable[[int], bool]) -> None:
     """Make calls of `name` in a kernel run `emit`. Unlike `@overload`, this compiles no function of its
     own."""
@@ -74,15 +82,7 @@ def _define(name: Any, result: Any, emit: Callable[..., Any], as_lanes: Callable
         emitted = emit(*[_operand(context, builder, kind, value, as_lanes(i)) for i, (kind, value) in pairs])
         return context.get_dummy_value() if emitted is None else getattr(emitted, "value", emitted)
 
-    class Template(AbstractTemplate):  # type: ignore[misc]
-        key = name
-
-        def generic(self, kinds: Any, options: Any) -> Any:
-            returned = result(kinds[0]) if inspect.isfunction(result) else result
-            return returned(*map(types.unliteral, kinds))
-
-    infer_global(name, types.Function(Template))
-    lower_builtin(name, types.VarArg(types.Any))(lower)
+    define_call(name, lambda kinds: result(kinds[0]) if inspect.isfunction(result) else result, lower)
 
 
 def primitive(result: Any) -> Callable[[Callable[..., Any]], Any]:
@@ -155,6 +155,12 @@ def partner(buffer: Access) -> Any:
 @primitive(types.boolean)
 def holds_float32(buffer: Access) -> Any:
     return buffer.holds(formats.FLOAT32)
+
+
+@primitive(types.boolean)
+def holds_floats(buffer: Access) -> Any:
+    """Of any width, and not bytes."""
+    return buffer.builder.icmp_signed("!=", buffer.shift, INT64(0))
 
 
 @primitive(types.boolean)
@@ -236,12 +242,27 @@ def rounded(buffer: Access, x: Lanes, grid: Any, peak: Lanes) -> Lanes:
     )
 
 
+def _emit_prefetch(buffer: Access, index: Any, locality: int) -> None:
+    builder = buffer.builder
+    address = builder.inttoptr(builder.add(buffer.fields.address, buffer.to_bytes(index)), INT8.as_pointer())
+    call(builder, "llvm.prefetch.p0", VOID, address, INT32(0), INT32(locality), INT32(1))
+
+
 @primitive(types.none)
 def prefetch(buffer: Access, index: Any) -> None:
     """Ask for the cache line of an element, which may lie outside the array."""
-    builder = buffer.builder
-    address = builder.inttoptr(builder.add(buffer.fields.address, buffer.to_bytes(index)), INT8.as_pointer())
-    call(builder, "llvm.prefetch.p0", VOID, address, INT32(0), INT32(3), INT32(1))
+    _emit_prefetch(buffer, index, 3)
+
+
+@primitive(types.none)
+def prefetch_far(buffer: Access, index: Any) -> None:
+    """The same for a line that is not wanted soon, and so not in the first-level cache."""
+    _emit_prefetch(buffer, index, 1)
+
+
+@primitive(types.int64)
+def elements_per_line(buffer: Access) -> Any:
+    return buffer.builder.lshr(INT64(64), buffer.shift)
 
 
 @primitive(VECTOR)
@@ -262,6 +283,31 @@ def uniform(like: Lanes, index: Any, key: Any) -> Lanes:
     return (vector_math.scramble(bits + word(key, 32) + word(index, 32)) >> 8).to_floats() * 2.0**-24
 
 
+at_least = lanewise(lambda x, threshold: np.where(x >= threshold, 1.0, 0.0))
+
+
+@primitive(VECTOR)
+def load_bits(bits: Access, index: Any) -> Lanes:
+    """The bits of a byte array from the `index`-th on, as 0 or 1. It reads four bytes."""
+    builder = bits.builder
+    byte = bits.builder.lshr(index, INT64(3))
+    bits.check(byte, builder.add(byte, INT64(3)))
+    word = builder.load(bits.pointer(byte, INT8, INT32), align=1)
+    word = builder.lshr(word, builder.trunc(builder.and_(index, INT64(7)), INT32))
+    return ((Lanes(builder, splat(builder, word)) >> lane_numbers(builder)) & 1).to_floats()
+
+
+@primitive(VECTOR)
+def gather(buffer: Access, index: Any, step: Any) -> Lanes:
+    """A whole vector of `Floats` that lie `step` apart. Single loads beat the gather instruction on AMD."""
+    builder = buffer.builder
+    vector = ir.Constant(FLOATS, None)
+    for lane in range(LANES):
+        value = get(buffer, builder.add(index, builder.mul(step, INT64(lane))))
+        vector = builder.insert_element(vector, value, INT32(lane))
+    return Lanes(builder, vector)
+
+
 @primitive(types.boolean)
 def has_nan(x: Lanes) -> Any:
     return (x != x).any()
@@ -273,5 +319,5 @@ total = lanewise(lambda x: x.fold(operator.add))
 largest = lanewise(lambda x: x.fold(np.maximum))
 sqrt = lanewise(np.sqrt)
 log = lanewise(np.log)
-decay = lanewise(vector_math.decay)
+exp_nonpositive = lanewise(vector_math.exp_nonpositive)
 larger = lanewise(lambda a, b: np.where(a > b, a, b))  # one instruction, where a NaN shows up some other way

@@ -1,4 +1,7 @@
-"""The one thread pool: the caller and spinning workers draw a kernel's tasks from atomic counters.
+"""Running a kernel's tasks on several threads, which draw them from atomic counters.
+
+The threads are PyTorch's own OpenMP team when the data is PyTorch's, since two teams that spin would
+take each other's cores. Otherwise they are the caller and amp's one pool of workers.
 
 Numba's own layers do not fit. Its OpenMP layer kills a forked child and resets PyTorch's thread count, and
 its workqueue aborts under concurrent callers. Here a launch never waits for a worker to wake, and a caller
@@ -10,7 +13,10 @@ from __future__ import annotations
 import atexit
 import ctypes
 import functools
+import inspect
+import itertools
 import os
+import queue
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -18,18 +24,30 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 from numba import types
+from numba.core import cgutils
 from numba.extending import intrinsic
 
+from amp.kernels import settings
 from amp.kernels.native import host
 from amp.kernels.native.compiler import compile_native
+from amp.kernels.native.functions import inline
 from amp.kernels.native.lanes import INT32, INT64, VOID, call
-from amp.kernels.native.language import inline
 from amp.kernels.settings import MOST_THREADS
 
-# The words of a job. ARRAYS is the `id` of a tuple that starts with the arrays, and the numbers come last.
-ENTRY, TASKS, THREADS, POOL, SCRATCH, STATUS, ARRAYS, NUMBERS = range(8)
+# The words of a job. TEAM is the address of the pool, or of an OpenMP team.
+# ARRAYS is the `id` of a tuple that starts with the arrays, and the numbers come last.
+ENTRY, TASKS, THREADS, TEAM, SCRATCH, STATUS, ARRAYS, NUMBERS = range(8)
+# The words of an OpenMP team: the addresses of three functions.
+_PARALLEL, _JOIN, _THREAD_NUMBER = range(3)
 # The words of the pool. Those that several cores write lie on cache lines of their own.
-_JOB, _EPOCH, _STOP, _BUSY, _FAILED, _ACTIVE, _TAKEN, _LINE = 0, 1, 2, 16, 17, 32, 48, 16
+_JOB = 0
+_EPOCH = 1
+_STOP = 2
+_BUSY = 16
+_FAILED = 17
+_ACTIVE = 32
+_TAKEN = 48
+_LINE = 16
 # Rounds of about 3 microseconds that a worker waits for the next launch: longer than the Python between ops.
 _PATIENCE = 400
 
@@ -87,7 +105,9 @@ def _run_task(context: Any, job: Any, task: Any, worker: Any, previous: Any) -> 
 @inline
 def _drain(pool: int, job: int, worker: int) -> None:
     """Take this thread's own share of the tasks, whose data its cache most likely holds, then help others."""
-    tasks, threads, previous = _read(job, TASKS), _read(job, THREADS), -1
+    tasks = _read(job, TASKS)
+    threads = _read(job, THREADS)
+    previous = -1
     for turn in range(threads):
         share = (worker + turn) % threads
         first, stop = share * tasks // threads, (share + 1) * tasks // threads
@@ -95,11 +115,13 @@ def _drain(pool: int, job: int, worker: int) -> None:
         while task < stop:
             if _run_task(job, task, worker, previous):
                 _swap(pool, _FAILED, 1)
-            previous, task = task, first + _add(pool, _TAKEN + share * _LINE, 1)
+            previous = task
+            task = first + _add(pool, _TAKEN + share * _LINE, 1)
 
 
 def _launch(job: int) -> int:
-    pool, failed = _read(job, POOL), 0
+    pool = _read(job, TEAM)
+    failed = 0
     if not pool or _swap(pool, _BUSY, 1):
         for task in range(_read(job, TASKS)):
             failed |= _run_task(job, task, 0, task - 1)
@@ -120,7 +142,8 @@ def _launch(job: int) -> int:
 
 def _serve(pool: int, worker: int) -> int:
     """Work until no launch has come for a while; return the last one seen."""
-    seen, spins = -1, 0
+    seen = -1
+    spins = 0
     while spins < _PATIENCE * 128 and not _read(pool, _STOP):
         spins = _relax(spins)
         if _read(pool, _EPOCH) != seen:
@@ -134,15 +157,76 @@ def _serve(pool: int, worker: int) -> int:
     return int(seen)
 
 
-@functools.cache
-def _compiled() -> tuple[Any, Any]:
-    return compile_native(_launch, "launch", 1), compile_native(_serve, "serve", 2)
+@intrinsic  # type: ignore[untyped-decorator]
+def _words_on_stack(context: Any, count: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        words = builder.alloca(INT64, values[0])
+        cgutils.memset(builder, words, builder.mul(values[0], INT64(8)), 0)
+        return builder.ptrtoint(words, INT64)
+
+    return types.int64(types.int64), generate
+
+
+@intrinsic  # type: ignore[untyped-decorator]
+def _parallel_region(context: Any, openmp: Any, function: Any, argument: Any, threads: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        start = builder.inttoptr(values[0], ir.FunctionType(VOID, [INT64, INT64, INT32, INT32]).as_pointer())
+        builder.call(start, [values[1], values[2], builder.trunc(values[3], INT32), INT32(0)])
+        return context.get_dummy_value()
+
+    return types.none(*[types.int64] * 4), generate
+
+
+@intrinsic  # type: ignore[untyped-decorator]
+def _thread_number(context: Any, function: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        ask = builder.inttoptr(values[0], ir.FunctionType(INT32, []).as_pointer())
+        return builder.sext(builder.call(ask, []), INT64)
+
+    return types.int64(types.int64), generate
+
+
+def _launch_on_openmp(job: int) -> int:
+    """Each launch has counters of its own, so any number of threads may be launching."""
+    team, threads = _read(job, TEAM), _read(job, THREADS)
+    counters = _words_on_stack(_TAKEN + threads * _LINE)
+    _swap(counters, _JOB, job)
+    _parallel_region(_read(team, _PARALLEL), _read(team, _JOIN), counters, threads)
+    return int(_read(counters, _FAILED))
+
+
+def _join_openmp(counters: int) -> int:
+    job = _read(counters, _JOB)
+    _drain(counters, job, _thread_number(_read(_read(job, TEAM), _THREAD_NUMBER)))
+    return 0
+
+
+Launcher = Callable[[bytes], int]  # runs a packed job without the GIL, and returns whether a task raised
 
 
 @functools.cache
-def launcher() -> Callable[[bytes], int]:
-    """Runs a packed job without the GIL, and returns whether a task raised."""
-    return ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_char_p)(_compiled()[0].address)
+def _native(function: Callable[..., int]) -> Any:
+    return compile_native(function, function.__name__, len(inspect.signature(function).parameters))
+
+
+@functools.cache
+def _launcher(function: Callable[[int], int]) -> Launcher:
+    return ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_char_p)(_native(function).address)
+
+
+@functools.cache
+def _openmp_team(openmp: settings.OpenMP) -> Any:
+    return (ctypes.c_int64 * 3)(openmp.parallel, _native(_join_openmp).address, openmp.thread_number)
+
+
+def team(threads: int) -> tuple[Launcher, int]:
+    """What runs a job on that many threads, and the job's TEAM word."""
+    if threads == 1:
+        return _launcher(_launch), 0
+    borrowed = settings.runtime.get()
+    if borrowed is not None and borrowed.openmp is not None:
+        return _launcher(_launch_on_openmp), ctypes.addressof(_openmp_team(borrowed.openmp))
+    return _launcher(_launch), WORKERS.rouse(threads)
 
 
 class Pool:
@@ -155,41 +239,39 @@ class Pool:
     def _reset(self) -> None:
         self._words = np.zeros(_TAKEN + _LINE * MOST_THREADS, np.int64)
         self._address: int = self._words.ctypes.data
+        # Workers keep these lists themselves, so that an interrupt of a caller cannot lose or double one.
         self._workers: list[threading.Thread] = []
-        self._asleep: list[threading.Semaphore] = []
-        self._growing = threading.Lock()
+        self._asleep: set[queue.SimpleQueue[None]] = set()
+        self._indices = itertools.count(1)
+        self._started = 0
 
     def rouse(self, threads: int) -> int:
         """Have `threads - 1` workers looking for tasks, and return the pool's address."""
-        if len(self._workers) < threads - 1:
+        if self._started < threads - 1:
             self._grow(threads)
-        while self._asleep:
-            try:
-                self._asleep.pop().release()
-            except IndexError:  # another caller woke it
-                break
+        if self._asleep:
+            for alarm in tuple(self._asleep):
+                if alarm.empty():
+                    alarm.put(None)
         return self._address
 
     def _grow(self, threads: int) -> None:
-        serve = _compiled()[1].ctypes
-        with self._growing:
-            while len(self._workers) < threads - 1 and not self._words[_STOP]:
-                index = len(self._workers) + 1
-                worker = threading.Thread(
-                    target=self._work, args=(serve, index), name=f"amp-{index}", daemon=True
-                )
-                worker.start()
-                self._workers.append(worker)
+        """Callers that race may start a worker too many, which then finds no launch that wants it."""
+        serve = _native(_serve).ctypes
+        while self._started < threads - 1 and not self._words[_STOP]:
+            name = f"amp-{self._started + 1}"
+            threading.Thread(target=self._work, args=(serve,), name=name, daemon=True).start()
+            self._started += 1
 
-    def _work(self, serve: Callable[[int, int], int], index: int) -> None:
-        alarm = threading.Semaphore(0)
-        while True:
-            seen = serve(self._address, index)
-            if self._words[_STOP]:
-                return
-            if seen == self._words[_EPOCH]:
-                self._asleep.append(alarm)
-                alarm.acquire()
+    def _work(self, serve: Callable[[int, int], int]) -> None:
+        alarm: queue.SimpleQueue[None] = queue.SimpleQueue()
+        index = next(self._indices)
+        self._workers.append(threading.current_thread())
+        while not self._words[_STOP]:
+            if serve(self._address, index) == self._words[_EPOCH] and not self._words[_STOP]:
+                self._asleep.add(alarm)
+                alarm.get()
+                self._asleep.discard(alarm)
 
     def _stop(self) -> None:
         self._words[_STOP] = 1

@@ -7,15 +7,16 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from amp.kernels import formulas
 from amp.kernels.native.host import LANES
 from amp.kernels.native.lanes import FLOAT, FUNCTIONS, INT32, Lanes, call
+from amp.kernels.pointwise import formulas
 
 # Adding 1.5 * 2**23 rounds to a whole number, and leaves that number in the low bits.
 ROUNDER = 12582912.0
 _ROUNDER_BITS = 0x4B400000
 # ln 2 in two parts; the first has so few bits that its product with an exponent is exact.
-_LN2_HIGH, _LN2_LOW = 0.693359375, math.log(2) - 0.693359375
+_LN2_HIGH = 0.693359375
+_LN2_LOW = math.log(2) - 0.693359375
 
 # (e^r - 1 - r) / r^2
 _EXP = (0.499999996, 0.166665772, 0.0416668537, 0.00836316213, 0.001390129)
@@ -59,7 +60,7 @@ def exp(x: Lanes) -> Lanes:
     return (fraction + 1) * _power_of_two(half) * _power_of_two(exponent - half)
 
 
-def decay(x: Lanes) -> Lanes:
+def exp_nonpositive(x: Lanes) -> Lanes:
     """e^x for x <= 0, and zero where that is subnormal: cheaper, and no microcode assist for a masked
     score."""
     exponent, fraction = _reduce(x)
@@ -96,7 +97,7 @@ def log1p(x: Lanes) -> Lanes:
 
 def _erfc_of_magnitude(x: Lanes) -> Lanes:
     t = 1 / (abs(x) * 0.4 + 1)
-    return _polynomial(t, _ERFC) * t * decay(-(x * x))
+    return _polynomial(t, _ERFC) * t * exp_nonpositive(-(x * x))
 
 
 def erfc(x: Lanes) -> Lanes:
@@ -161,6 +162,6 @@ FUNCTIONS.update(
         np.power: _from_libm("powf"),
         formulas.erf: erf,
         formulas.erfc: erfc,
-        formulas.decay: decay,
+        formulas.exp_nonpositive: exp_nonpositive,
     }
 )

@@ -1,5 +1,5 @@
 # The keys of PaddleClas's Kunlun recipe, with data and an image size that a CPU gets through in minutes.
-# Run prepare_fashion_mnist.py first. docs/classification.md says how to move to Flowers-102.
+# Run prepare_fashion_mnist.py first. ../README.md says how to move to Flowers-102.
 mode: train
 ARCHITECTURE:
   name: ResNet50_vd

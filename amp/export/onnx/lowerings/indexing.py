@@ -6,45 +6,49 @@ import math
 from typing import Any
 
 from amp.export.onnx.graph import BOOL, INT64, Value
-from amp.export.onnx.lowerings.table import Call, lowers
+from amp.export.onnx.lowerings.table import Builder, lowers
 
 Key = tuple[Any, ...]
 _WHOLE = slice(None)
 
-lowers("cast", "copy", roles="i")(lambda call, x, to=None: x)  # every result is cast to its own dtype
-lowers("reshape", roles="i")(lambda call, x, shape: x.reshape(call.shape))
-lowers("transpose", roles="i")(lambda call, x, dims: call("Transpose", x, perm=dims) if dims else x)
-lowers("expand", roles="i")(lambda call, x, shape: call("Expand", x, list(shape)))
-lowers("concat", native=True)(lambda call, *parts, dim: call("Concat", *parts, axis=dim))
+lowers("cast", "copy", roles="i")(lambda builder, x, to=None: x)  # every result is cast to its own dtype
+lowers("reshape", roles="i")(lambda builder, x, shape: x.reshape(builder.shape))
+lowers("transpose", roles="i")(lambda builder, x, dims: builder("Transpose", x, perm=dims) if dims else x)
+lowers("expand", roles="i")(lambda builder, x, shape: builder("Expand", x, list(shape)))
+lowers("concat", native=True)(lambda builder, *parts, dim: builder("Concat", *parts, axis=dim))
 lowers("stack", native=True)(
-    lambda call, *parts, dim: call("Concat", *(call("Unsqueeze", x, [dim]) for x in parts), axis=dim)
+    lambda builder, *parts, dim: builder("Concat", *(builder("Unsqueeze", x, [dim]) for x in parts), axis=dim)
 )
 lowers("embedding", roles="vi", native=True)(
-    lambda call, table, indices, padding_idx: call("Gather", table, indices.to(INT64))
+    lambda builder, table, indices, padding_idx: builder("Gather", table, indices.to(INT64))
 )
 lowers("gather", roles="vi", native=True)(
-    lambda call, x, indices, dim: call("GatherElements", x, indices.to(INT64), axis=dim)
+    lambda builder, x, indices, dim: builder("GatherElements", x, indices.to(INT64), axis=dim)
 )
 
 
 @lowers("pad", native=True)
-def _pad(call: Call, x: Value, widths: tuple[tuple[int, int], ...], value: float) -> Value:
-    return call("Pad", x, [pair[side] for side in (0, 1) for pair in widths], value)
+def _pad(builder: Builder, x: Value, widths: tuple[tuple[int, int], ...], value: float) -> Value:
+    return builder("Pad", x, [pair[side] for side in (0, 1) for pair in widths], value)
 
 
 @lowers("scatter", roles="vvi", native=True)
-def _scatter(call: Call, x: Value, source: Value, indices: Value, dim: int) -> Value:
+def _scatter(builder: Builder, x: Value, source: Value, indices: Value, dim: int) -> Value:
     shape = list(indices.shape)
     updates = (
-        call("Slice", source, [0] * len(shape), shape) if source.shape else call("Expand", source, shape)
+        builder("Slice", source, [0] * len(shape), shape)
+        if source.shape
+        else builder("Expand", source, shape)
     )
-    return call("ScatterElements", x, indices.to(INT64), updates, axis=dim)
+    return builder("ScatterElements", x, indices.to(INT64), updates, axis=dim)
 
 
-def _one_part_per_axis(call: Call, shape: tuple[int, ...], key: Key) -> tuple[list[Any], list[int]]:
+def _one_part_per_axis(builder: Builder, shape: tuple[int, ...], key: Key) -> tuple[list[Any], list[int]]:
     """Slices and int64 values only, and the shape with the axes that None adds."""
     key = tuple(
-        part if part is None or part is ... or isinstance(part, slice | Value) else call.graph.constant(part)
+        part
+        if part is None or part is ... or isinstance(part, slice | Value)
+        else builder.graph.constant(part)
         for part in key
     )
     masks = [part for part in key if isinstance(part, Value) and part.dtype == BOOL]
@@ -64,15 +68,15 @@ def _one_part_per_axis(call: Call, shape: tuple[int, ...], key: Key) -> tuple[li
         elif part.dtype != BOOL:
             parts.append(part.to(INT64))
         elif part.constant is not None:
-            parts += [call.graph.constant(each, INT64) for each in part.constant.nonzero()]
+            parts += [builder.graph.constant(each, INT64) for each in part.constant.nonzero()]
         else:
-            found = call("NonZero", part)
-            rows = (call("Gather", found, call.graph.constant(row)) for row in range(len(part.shape)))
-            parts += [Value(call.graph, row.name, INT64, (-1,)) for row in rows]
+            found = builder("NonZero", part)
+            rows = (builder("Gather", found, builder.graph.constant(row)) for row in range(len(part.shape)))
+            parts += [Value(builder.graph, row.name, INT64, (-1,)) for row in rows]
     return parts, sizes
 
 
-def _sliced(call: Call, x: Value, parts: list[Any], sizes: list[int]) -> tuple[Value, list[int]]:
+def _sliced(builder: Builder, x: Value, parts: list[Any], sizes: list[int]) -> tuple[Value, list[int]]:
     spans = {
         axis: range(sizes[axis])[part]
         for axis, part in enumerate(parts)
@@ -82,16 +86,16 @@ def _sliced(call: Call, x: Value, parts: list[Any], sizes: list[int]) -> tuple[V
         taken = [span or range(0) for span in spans.values()]
         # To ONNX a stop of -1 is the last element, not the place before the first.
         stops = [span.stop if span.stop >= 0 else -(2**62) for span in taken]
-        x = call(
+        x = builder(
             "Slice", x, [span.start for span in taken], stops, list(spans), [span.step for span in taken]
         )
     return x, [len(spans[axis]) if axis in spans else size for axis, size in enumerate(sizes)]
 
 
 @lowers("index", roles="i")
-def _index(call: Call, x: Value, key: Key) -> Value:
-    parts, sizes = _one_part_per_axis(call, x.shape, key)
-    x, sizes = _sliced(call, x if len(sizes) == len(x.shape) else x.reshape(sizes), parts, sizes)
+def _index(builder: Builder, x: Value, key: Key) -> Value:
+    parts, sizes = _one_part_per_axis(builder, x.shape, key)
+    x, sizes = _sliced(builder, x if len(sizes) == len(x.shape) else x.reshape(sizes), parts, sizes)
     axes = [axis for axis, part in enumerate(parts) if isinstance(part, Value)]
     if not axes:
         return x
@@ -99,19 +103,20 @@ def _index(call: Call, x: Value, key: Key) -> Value:
     places = [i for i, part in enumerate(key) if not (part is None or part is ... or isinstance(part, slice))]
     place = axes[0] if places[-1] - places[0] < len(places) else 0
     if len(axes) == 1:
-        return call("Gather", x, parts[place], axis=place)
+        return builder("Gather", x, parts[place], axis=place)
     others = [axis for axis in range(len(sizes)) if axis not in axes]
     position: Any = 0
     for axis in axes:
-        position = position * sizes[axis] + call("Mod", parts[axis], sizes[axis])
-    kept, merged = [sizes[axis] for axis in others], math.prod(sizes[axis] for axis in axes)
-    x = call("Transpose", x, perm=[*others[:place], *axes, *others[place:]])
-    return call("Gather", x.reshape([*kept[:place], merged, *kept[place:]]), position, axis=place)
+        position = position * sizes[axis] + builder("Mod", parts[axis], sizes[axis])
+    kept = [sizes[axis] for axis in others]
+    merged = math.prod(sizes[axis] for axis in axes)
+    x = builder("Transpose", x, perm=[*others[:place], *axes, *others[place:]])
+    return builder("Gather", x.reshape([*kept[:place], merged, *kept[place:]]), position, axis=place)
 
 
 @lowers("index_put", native=True)
-def _index_put(call: Call, x: Value, values: Value, key: Key) -> Value:
-    numbered = call("Range", call.graph.constant(0, INT64), math.prod(x.shape), 1)
-    positions = _index(call, numbered.reshape(x.shape), key)
-    updates = call("Expand", values, call("Shape", positions)).reshape([-1])
-    return call("ScatterElements", x.reshape([-1]), positions.reshape([-1]), updates).reshape(x.shape)
+def _index_put(builder: Builder, x: Value, values: Value, key: Key) -> Value:
+    numbered = builder("Range", builder.graph.constant(0, INT64), math.prod(x.shape), 1)
+    positions = _index(builder, numbered.reshape(x.shape), key)
+    updates = builder("Expand", values, builder("Shape", positions)).reshape([-1])
+    return builder("ScatterElements", x.reshape([-1]), positions.reshape([-1]), updates).reshape(x.shape)

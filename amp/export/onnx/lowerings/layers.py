@@ -10,47 +10,55 @@ import numpy as np
 
 from amp.export.onnx.graph import BOOL, Value
 from amp.export.onnx.lowerings.pointwise import dropout
-from amp.export.onnx.lowerings.table import Call, lowers
+from amp.export.onnx.lowerings.table import Builder, lowers
 
 Axes = tuple[int, ...]
 
-lowers("matmul", native=True)(lambda call, a, b: a @ b)
+lowers("matmul", native=True)(lambda builder, a, b: a @ b)
 lowers("einsum", native=True)(
-    lambda call, *operands, equation: call("Einsum", *operands, equation=equation.replace(" ", ""))
+    lambda builder, *operands, equation: builder("Einsum", *operands, equation=equation.replace(" ", ""))
 )
 
 
 @lowers("linear", native=True)
-def _linear(call: Call, x: Value, weight: Value, bias: Value | None) -> Value:
+def _linear(builder: Builder, x: Value, weight: Value, bias: Value | None) -> Value:
     if len(x.shape) == 2:
-        return call("Gemm", x, weight, bias, transB=1)
+        return builder("Gemm", x, weight, bias, transB=1)
     rows = x.reshape([math.prod(x.shape[:-1]), x.shape[-1]])  # MatMul and then Add would round twice
-    return call("Gemm", rows, weight, bias, transB=1).reshape(call.shape)
+    return builder("Gemm", rows, weight, bias, transB=1).reshape(builder.shape)
 
 
 def _convolve(
-    call: Call, op_type: str, *operands: Any, stride: Axes, dilation: Axes, groups: int, **attributes: Any
+    builder: Builder,
+    op_type: str,
+    *operands: Any,
+    stride: Axes,
+    dilation: Axes,
+    groups: int,
+    **attributes: Any,
 ) -> Value:
     window = {"kernel_shape": operands[1].shape[2:], "strides": stride, "dilations": dilation}
-    return call(op_type, *operands, group=groups, **window, **attributes)
+    return builder(op_type, *operands, group=groups, **window, **attributes)
 
 
 @lowers("conv1d", "conv2d", native=True)
-def _conv(call: Call, *operands: Any, padding: Axes, padding_after: Axes, **options: Any) -> Value:
-    return _convolve(call, "Conv", *operands, pads=padding + padding_after, **options)
+def _conv(builder: Builder, *operands: Any, padding: Axes, padding_after: Axes, **options: Any) -> Value:
+    return _convolve(builder, "Conv", *operands, pads=padding + padding_after, **options)
 
 
 @lowers("conv_transpose", native=True)
-def _conv_transpose(call: Call, *operands: Any, padding: Axes, padding_after: Axes, **options: Any) -> Value:
+def _conv_transpose(
+    builder: Builder, *operands: Any, padding: Axes, padding_after: Axes, **options: Any
+) -> Value:
     cropped, added = [max(0, n) for n in padding_after], [max(0, -n) for n in padding_after]
     return _convolve(
-        call, "ConvTranspose", *operands, pads=[*padding, *cropped], output_padding=added, **options
+        builder, "ConvTranspose", *operands, pads=[*padding, *cropped], output_padding=added, **options
     )
 
 
 @lowers("attention", roles="vvvi")
 def _attention(
-    call: Call,
+    builder: Builder,
     q: Value,
     k: Value,
     v: Value,
@@ -60,21 +68,25 @@ def _attention(
     scale: Any,
 ) -> Value:
     *batch, rows, columns = range(len(k.shape))
-    scores = q @ call("Transpose", k, perm=[*batch, columns, rows])
+    scores = q @ builder("Transpose", k, perm=[*batch, columns, rows])
     scores = scores * (1 / math.sqrt(max(1, q.shape[-1])) if scale is None else scale)
     if mask is not None:
-        scores = call("Where", mask, scores, -math.inf) if mask.dtype == BOOL else scores + mask.to(q.dtype)
+        scores = (
+            builder("Where", mask, scores, -math.inf) if mask.dtype == BOOL else scores + mask.to(q.dtype)
+        )
     if is_causal:
-        scores = call("Where", call.graph.constant(np.tri(q.shape[-2], k.shape[-2]), BOOL), scores, -math.inf)
-    weights = call("Softmax", scores, axis=-1)
+        scores = builder(
+            "Where", builder.graph.constant(np.tri(q.shape[-2], k.shape[-2]), BOOL), scores, -math.inf
+        )
+    weights = builder("Softmax", scores, axis=-1)
     if mask is not None:  # a query that may attend to nothing gives zeros, not NaN
-        weights = call("Where", call("Equal", scores.reduce("Max", [-1]), -math.inf), 0, weights)
-    return (dropout(call, weights, dropout_p) if dropout_p else weights) @ v
+        weights = builder("Where", builder("Equal", scores.reduce("Max", [-1]), -math.inf), 0, weights)
+    return (dropout(builder, weights, dropout_p) if dropout_p else weights) @ v
 
 
-def _standardised(call: Call, x: Value, axes: Sequence[int], eps: float, centre: bool = True) -> Value:
+def _standardised(builder: Builder, x: Value, axes: Sequence[int], eps: float, centre: bool = True) -> Value:
     x = x - x.reduce("Mean", axes) if centre else x
-    return x / call("Sqrt", (x * x).reduce("Mean", axes) + eps)
+    return x / builder("Sqrt", (x * x).reduce("Mean", axes) + eps)
 
 
 def _affine(x: Value, weight: Value | None, bias: Value | None, shape: Sequence[int]) -> Value:
@@ -88,31 +100,31 @@ def _per_channel(x: Value) -> list[int]:
 
 @lowers("layer_norm", roles="vw")
 def _layer_norm(
-    call: Call, x: Value, weight: Value | None, bias: Value | None, shape: Axes, eps: float
+    builder: Builder, x: Value, weight: Value | None, bias: Value | None, shape: Axes, eps: float
 ) -> Value:
-    weight = weight or call.graph.constant(np.ones(shape), x.dtype)
-    return call("LayerNormalization", x, weight, bias, axis=-len(shape), epsilon=float(eps))
+    weight = weight or builder.graph.constant(np.ones(shape), x.dtype)
+    return builder("LayerNormalization", x, weight, bias, axis=-len(shape), epsilon=float(eps))
 
 
 @lowers("rms_norm", roles="vw")
 def _rms_norm(
-    call: Call, x: Value, weight: Value | None, bias: None, shape: Axes, eps: float | None
+    builder: Builder, x: Value, weight: Value | None, bias: None, shape: Axes, eps: float | None
 ) -> Value:
     floor = float(np.finfo(x.dtype).eps) if eps is None else eps
-    return _affine(_standardised(call, x, range(-len(shape), 0), floor, centre=False), weight, bias, shape)
+    return _affine(_standardised(builder, x, range(-len(shape), 0), floor, centre=False), weight, bias, shape)
 
 
 @lowers("group_norm", roles="vw")
 def _group_norm(
-    call: Call, x: Value, weight: Value | None, bias: Value | None, groups: int, eps: float
+    builder: Builder, x: Value, weight: Value | None, bias: Value | None, groups: int, eps: float
 ) -> Value:
-    grouped = _standardised(call, x.reshape([x.shape[0], groups, -1]), [2], eps)
+    grouped = _standardised(builder, x.reshape([x.shape[0], groups, -1]), [2], eps)
     return _affine(grouped.reshape(x.shape), weight, bias, _per_channel(x))
 
 
 @lowers("batch_norm", roles="vw")
 def _batch_norm(
-    call: Call,
+    builder: Builder,
     x: Value,
     weight: Value | None,
     bias: Value | None,
@@ -122,8 +134,8 @@ def _batch_norm(
     **_: Any,
 ) -> Value:
     if training:
-        normal = _standardised(call, x, [0, *range(2, len(x.shape))], eps)
+        normal = _standardised(builder, x, [0, *range(2, len(x.shape))], eps)
         return _affine(normal, weight, bias, _per_channel(x))
-    weight = weight or call.graph.constant(np.ones(x.shape[1]), x.dtype)
-    bias = bias or call.graph.constant(np.zeros(x.shape[1]), x.dtype)
-    return call("BatchNormalization", x, weight, bias, *running, epsilon=float(eps))
+    weight = weight or builder.graph.constant(np.ones(x.shape[1]), x.dtype)
+    bias = bias or builder.graph.constant(np.zeros(x.shape[1]), x.dtype)
+    return builder("BatchNormalization", x, weight, bias, *running, epsilon=float(eps))

@@ -11,12 +11,12 @@ import numpy as np
 
 from amp.export.onnx.graph import BOOL, Value
 from amp.export.onnx.lowerings.reductions import search
-from amp.export.onnx.lowerings.table import Call, lowers
+from amp.export.onnx.lowerings.table import Builder, lowers
 from amp.support.dtypes import FLOAT32, FLOATS, LARGEST, LOW
 
 
-def _single(op_type: str, call: Call, *operands: Value) -> Value:
-    return call(op_type, *operands)
+def _single(op_type: str, builder: Builder, *operands: Value) -> Value:
+    return builder(op_type, *operands)
 
 
 _SAME_NAME = "neg abs relu sqrt reciprocal exp log erf sigmoid sin cos tan sinh cosh tanh add sub mul div pow"
@@ -27,58 +27,60 @@ for _op, _type in {
 }.items():
     lowers(_op, native=True)(functools.partial(_single, _type))
 
-lowers("square", native=True)(lambda call, x: x * x)
-lowers("clip", native=True)(lambda call, x, low, high: call("Min", call("Max", x, low), high))
-lowers("rsqrt")(lambda call, x: call("Reciprocal", call("Sqrt", x)))
-lowers("log2")(lambda call, x: call("Log", x) / math.log(2))
-lowers("log10")(lambda call, x: call("Log", x) / math.log(10))
-lowers("silu")(lambda call, x: x * call("Sigmoid", x))
-lowers("leaky_relu")(lambda call, x, slope: call("LeakyRelu", x, alpha=float(slope.constant)))
+lowers("square", native=True)(lambda builder, x: x * x)
+lowers("clip", native=True)(lambda builder, x, low, high: builder("Min", builder("Max", x, low), high))
+lowers("rsqrt")(lambda builder, x: builder("Reciprocal", builder("Sqrt", x)))
+lowers("log2")(lambda builder, x: builder("Log", x) / math.log(2))
+lowers("log10")(lambda builder, x: builder("Log", x) / math.log(10))
+lowers("silu")(lambda builder, x: x * builder("Sigmoid", x))
+lowers("leaky_relu")(lambda builder, x, slope: builder("LeakyRelu", x, alpha=float(slope.constant)))
 lowers("softplus")(
-    lambda call, x, beta, limit: call("Where", x * beta > limit, x, call("Softplus", x * beta) / beta)
+    lambda builder, x, beta, limit: builder(
+        "Where", x * beta > limit, x, builder("Softplus", x * beta) / beta
+    )
 )
 
 
 @lowers("expm1")
-def _expm1(call: Call, x: Value) -> Value:
-    half = call("Tanh", x / 2)  # near 0, exp(x) - 1 would cancel to nothing
-    return call("Where", abs(x) < 0.5, 2 * half / (1 - half), call("Exp", x) - 1)
+def _expm1(builder: Builder, x: Value) -> Value:
+    half = builder("Tanh", x / 2)  # near 0, exp(x) - 1 would cancel to nothing
+    return builder("Where", abs(x) < 0.5, 2 * half / (1 - half), builder("Exp", x) - 1)
 
 
 @lowers("log1p")
-def _log1p(call: Call, x: Value) -> Value:
+def _log1p(builder: Builder, x: Value) -> Value:
     total = x + 1
-    lost = call("Where", abs(x) < 0.5, (x - (total - 1)) / total, 0)  # what the sum rounded away
-    return call("Log", total) + lost
+    lost = builder("Where", abs(x) < 0.5, (x - (total - 1)) / total, 0)  # what the sum rounded away
+    return builder("Log", total) + lost
 
 
 @lowers("gelu")
-def _gelu(call: Call, x: Value, approximate: str) -> Value:
+def _gelu(builder: Builder, x: Value, approximate: str) -> Value:
     if approximate == "tanh":
-        return x * (call("Tanh", (x + 0.044715 * x * x * x) * math.sqrt(2 / math.pi)) + 1) * 0.5
-    return x * (call("Erf", x / math.sqrt(2)) + 1) * 0.5
+        return x * (builder("Tanh", (x + 0.044715 * x * x * x) * math.sqrt(2 / math.pi)) + 1) * 0.5
+    return x * (builder("Erf", x / math.sqrt(2)) + 1) * 0.5
 
 
 @lowers("where", "masked_fill", roles="vvi", native=True)
-def _where(call: Call, a: Value, b: Value, condition: Any) -> Value:
+def _where(builder: Builder, a: Value, b: Value, condition: Any) -> Value:
     def in_range(x: Value) -> Value:
         """A finite scalar is clamped, so that the usual fill of -1e9 does not become -inf."""
-        if x.shape or call.dtype not in LOW or x.dtype in LOW:
+        if x.shape or builder.dtype not in LOW or x.dtype in LOW:
             return x
-        limit = LARGEST[call.dtype]
-        return call("Where", call("IsInf", x), x, call("Clip", x, -limit, limit))
+        limit = LARGEST[builder.dtype]
+        return builder("Where", builder("IsInf", x), x, builder("Clip", x, -limit, limit))
 
-    mask = condition if isinstance(condition, Value) else call.graph.constant(condition)
-    return call("Where", mask, in_range(a), in_range(b))
+    mask = condition if isinstance(condition, Value) else builder.graph.constant(condition)
+    return builder("Where", mask, in_range(a), in_range(b))
 
 
 @lowers("dropout")
-def dropout(call: Call, x: Value, p: float) -> Value:
-    return x * 0 if p == 1 else call("Dropout", x, p, call.graph.constant(True))
+def dropout(builder: Builder, x: Value, p: float) -> Value:
+    return x * 0 if p == 1 else builder("Dropout", x, p, builder.graph.constant(True))
 
 
 def _logical(op_type: str) -> Callable[..., Value]:
-    return lambda call, *operands: call(op_type, *(each.to(BOOL) for each in operands))
+    return lambda builder, *operands: builder(op_type, *(each.to(BOOL) for each in operands))
 
 
 _BITWISE = {np.bitwise_and: "And", np.bitwise_or: "Or", np.invert: "Not"}
@@ -88,25 +90,25 @@ _COMPARISONS: dict[Any, Callable[..., Value]] = {
     np.greater: functools.partial(_single, "Greater"),
     np.greater_equal: functools.partial(_single, "GreaterOrEqual"),
     np.equal: functools.partial(_single, "Equal"),
-    np.not_equal: lambda call, a, b: call("Not", call("Equal", a, b)),
+    np.not_equal: lambda builder, a, b: builder("Not", builder("Equal", a, b)),
     np.isnan: functools.partial(_single, "IsNaN"),
     np.isinf: functools.partial(_single, "IsInf"),
-    np.isfinite: lambda call, x: call("Not", call("Or", call("IsNaN", x), call("IsInf", x))),
+    np.isfinite: lambda builder, x: builder("Not", builder("Or", builder("IsNaN", x), builder("IsInf", x))),
     **{np.logical_and: _logical("And"), np.logical_or: _logical("Or"), np.logical_not: _logical("Not")},
     **{function: _logical(op_type) for function, op_type in _BITWISE.items()},
 }
 
 
 @lowers("compare", roles="i")
-def _compare(call: Call, *operands: Any, function: Any, **options: Any) -> Value:
+def _compare(builder: Builder, *operands: Any, function: Any, **options: Any) -> Value:
     if function not in _COMPARISONS:
-        return search(call, operands[0], function, **options)
+        return search(builder, operands[0], function, **options)
     # A float takes the array's dtype first, as in NumPy and PyTorch, so fp16 0.1 equals 0.1.
     with np.errstate(over="ignore"):
         values = [
             each
             if isinstance(each, Value)
-            else call.graph.constant(each, call.dtype if type(each) is float else None)
+            else builder.graph.constant(each, builder.dtype if type(each) is float else None)
             for each in operands
         ]
     common = np.result_type(
@@ -120,7 +122,7 @@ def _compare(call: Call, *operands: Any, function: Any, **options: Any) -> Value
             f"{function.__name__} of integers has no lowering; compare them with 0 first"
         )
     return _COMPARISONS[function](
-        call, *(each.to(common if common in FLOATS else _exact(common)) for each in values)
+        builder, *(each.to(common if common in FLOATS else _exact(common)) for each in values)
     )
 
 

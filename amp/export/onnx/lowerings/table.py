@@ -11,11 +11,11 @@ import numpy as np
 from amp.export.onnx.graph import BOOL, Graph, Value
 from amp.frontends import Event
 from amp.frontends.numpy.dispatch import INDEX, VALUE
-from amp.support.dtypes import FLOAT32, FLOAT64, FLOATS, LOW, Array, DType
+from amp.support.dtypes import FLOAT32, FLOAT64, FLOATS, LOW, DType, NDArray
 
 
 @dataclass(frozen=True)
-class Call:
+class Builder:
     """What a lowering is told. Calling it adds a node."""
 
     graph: Graph
@@ -30,7 +30,7 @@ Build = TypeVar("Build", bound=Callable[..., Value])
 
 
 class Lowering(NamedTuple):
-    build: Callable[..., Value]  # (call, *operands, **options)
+    build: Callable[..., Value]  # (builder, *operands, **options)
     roles: str  # as in the dispatcher: a value is rounded to the decision, a weight is not, an index is left
     # Whether the nodes round once at most, and so can run in 16 bits. The others get their rounded operands
     # widened to fp32, and round the result, as our kernels do.
@@ -56,20 +56,22 @@ def _fits(value: Value, dtype: DType) -> bool:
         return bool(value.constant.astype(dtype).astype(FLOAT64) == value.constant.astype(FLOAT64))
 
 
-def lower(graph: Graph, event: Event, operands: list[Any], options: dict[str, Any], result: Array) -> Value:
+def lower(graph: Graph, event: Event, operands: list[Any], options: dict[str, Any], result: NDArray) -> Value:
+    """Add one traced op to the graph, with the casts that its decision implies."""
     if event.op not in TABLE:
         raise NotImplementedError(f"the op {event.op!r} has no lowering; write it with built-in ops")
     build, roles, native = TABLE[event.op]
-    roles, dtype = roles.ljust(len(operands), roles[-1]), result.dtype
+    roles = roles.ljust(len(operands), roles[-1])
+    dtype = result.dtype
     cast: dict[int, Value] = {}
     for place, (operand, role) in enumerate(zip(operands, roles, strict=False)):
         if operand is not None and role != INDEX:
             value = operand if isinstance(operand, Value) else graph.constant(operand)
-            lowered = role == VALUE and value.shape and value.dtype in FLOATS and dtype in LOW
-            cast[place] = value.to(dtype) if lowered else value
+            is_narrowed = role == VALUE and value.shape and value.dtype in FLOATS and dtype in LOW
+            cast[place] = value.to(dtype) if is_narrowed else value
     widened = dtype in LOW and not (native and all(_fits(value, dtype) for value in cast.values()))
     prepared = [
         cast[place].to(FLOAT32 if widened else dtype) if place in cast else operand
         for place, operand in enumerate(operands)
     ]
-    return build(Call(graph, event.decision.dtype, result.shape), *prepared, **options).to(dtype)
+    return build(Builder(graph, event.decision.dtype, result.shape), *prepared, **options).to(dtype)

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
@@ -13,12 +14,21 @@ from amp import kernels
 from amp.frontends.numpy.call import Call
 from amp.frontends.numpy.dispatch import VALUE, Op
 from amp.frontends.numpy.storage import Storage, as_array
-from amp.frontends.numpy.tape import Backward
+from amp.frontends.numpy.tape import Backward, Saving
 from amp.policy import vocabulary
-from amp.support.dtypes import FLOAT32, FLOAT64, FLOATS, LOW, Array, DType
+from amp.primitives.base import rounded, widened
+from amp.support.dtypes import NDArray
 
-Result = tuple[Array, Backward | None]
+Result = tuple[NDArray, Backward | None]
+Function = TypeVar("Function", bound=Callable[..., Any])
 Dims = int | Sequence[int] | None
+
+
+def named(function: Function, name: str, summary: str | None) -> Function:
+    """Give a function that a factory made what `def` would have given it."""
+    function.__name__ = function.__qualname__ = name
+    function.__doc__ = summary
+    return function
 
 
 def shape_of(x: Any) -> tuple[int, ...]:
@@ -50,30 +60,12 @@ def sizes(value: int | Sequence[int], count: int, name: str, least: int) -> tupl
     return each * (count // len(each))
 
 
-def checked_indices(indices: Any, size: int, what: str) -> Array:
-    """A private int64 copy of indices that all lie in range, since kernels check no bounds."""
-    given = np.asarray(indices)
-    if given.dtype.kind not in "iu" and given.size:
-        raise TypeError(f"each {what} must be an integer, not {given.dtype}; use .astype(np.int64)")
-    if given.size and not 0 <= given.min() <= given.max() < size:
-        wrong = given.min() if given.min() < 0 else given.max()
-        raise IndexError(f"{what} {wrong} is out of range; it must be from 0 to {size - 1}")
-    return given.astype(np.int64)
-
-
-def wide(dtype: DType) -> DType:
-    """The dtype that arithmetic is done in."""
-    return FLOAT64 if dtype == FLOAT64 else FLOAT32
-
-
-def widened(x: Any) -> Any:
-    return kernels.cast(x, FLOAT32) if isinstance(x, np.ndarray) and x.dtype in LOW else x
-
-
-def rounded(x: Any, dtype: DType) -> Array:
-    """A result that NumPy computed, stored as the device would."""
-    x = np.asarray(x)
-    return kernels.elementwise("round", dtype, x) if dtype in FLOATS else x.astype(dtype)
+def run_primitive(primitive: Any, call: Call, *operands: Any) -> Result:
+    request = call.request
+    result, saved = primitive.forward(request, *operands)
+    if True not in call.needs:
+        return result, None
+    return result, Saving(functools.partial(primitive.backward, request), saved)
 
 
 def numpy_op(
@@ -87,7 +79,7 @@ def numpy_op(
     """An op from NumPy functions of widened operands. The tape keeps the operands as narrow as they came."""
 
     def define(call: Call, *operands: Any, **options: Any) -> Result:
-        def gradients(gradient: Array) -> list[Array | None]:
+        def gradients(operands: Sequence[Any], gradient: NDArray) -> list[NDArray | None]:
             if backward is None:
                 raise RuntimeError(f"the op {name!r} was registered without a gradient; pass backward=")
             with np.errstate(all="ignore"):
@@ -103,12 +95,13 @@ def numpy_op(
             ]
 
         with np.errstate(all="ignore"):
-            return rounded(forward(*map(widened, operands), **options), call.dtype), gradients
+            result = rounded(forward(*map(widened, operands), **options), call.dtype)
+        return result, Saving(gradients, operands)
 
     return Op(name, define, roles, integers=integers)
 
 
-def _fitted(name: str, gradient: Array, operand: Array) -> Array:
+def _fitted(name: str, gradient: NDArray, operand: NDArray) -> NDArray:
     try:
         full = np.broadcast_to(gradient, np.broadcast_shapes(gradient.shape, operand.shape))
     except ValueError:

@@ -4,149 +4,79 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
-
-from amp import kernels
 from amp.frontends.numpy.call import Call
 from amp.frontends.numpy.dispatch import Op
-from amp.frontends.numpy.ops.common import Result, array_like, sizes
+from amp.frontends.numpy.ops.common import Result, array_like, run_primitive, sizes
 from amp.frontends.numpy.ops.shapes import squeeze, unsqueeze
-from amp.support.dtypes import Array
+from amp.primitives.images import Convolution, same_padding
+from amp.support.dtypes import NDArray
 
 Sizes = int | Sequence[int]
-Axes = tuple[int, ...]
-
-
-def to_nhwc(x: Array) -> Array:
-    """A signal of shape (N, C, L) counts as an image of one row."""
-    return (x if x.ndim == 4 else x[:, :, None]).transpose(0, 2, 3, 1)
-
-
-def to_nchw(x: Array, ndim: int) -> Array:
-    return x.transpose(0, 3, 1, 2) if ndim == 4 else x[:, 0].transpose(0, 2, 1)
-
-
-def _pair(values: Sequence[int], default: int) -> tuple[int, int]:
-    return (default, values[0]) if len(values) == 1 else (values[0], values[1])
 
 
 def _convolution(name: str, transposed: bool) -> Op:
-    def define(
-        call: Call,
-        x: Array,
-        weight: Array,
-        bias: Array | None,
-        stride: Axes,
-        padding: Axes,
-        padding_after: Axes,
-        dilation: Axes,
-        groups: int,
-    ) -> Result:
-        """For the transposed form, `padding_after` is what is cropped after the last row and column."""
-        inputs, outputs = (
-            (len(weight), weight.shape[1] * groups) if transposed else (weight.shape[1] * groups, len(weight))
-        )
-        if x.shape[1] != inputs or len(weight) % groups or 0 in weight.shape[2:]:
-            raise ValueError(
-                f"{name} with a weight of shape {weight.shape} and groups={groups} needs {inputs} input "
-                f"channels, and got shape {x.shape}"
-            )
-        if bias is not None and np.shape(bias) != (outputs,):
-            raise ValueError(f"{name} needs a bias of shape {(outputs,)}, not {np.shape(bias)}")
-        margins = [
-            d * (k - 1) + 1 - a - b
-            for d, k, a, b in zip(dilation, weight.shape[2:], padding, padding_after, strict=True)
-        ]
-        lengths = zip(x.shape[2:], stride, margins, strict=True)
-        size = [(n - 1) * s + margin if transposed else (n - margin) // s + 1 for n, s, margin in lengths]
-        if min(*size, *x.shape[2:]) < 1:
-            raise ValueError(
-                f"{name} of an input of shape {x.shape} with a weight of {weight.shape} has "
-                "no output; pad the input"
-            )
-        geometry = kernels.Geometry(_pair(stride, 1), _pair(padding, 0), _pair(dilation, 1), groups)
-        there, back = (kernels.convolve, kernels.convolve_transposed)[:: -1 if transposed else 1]
-        images, filters, ndim = (
-            kernels.contiguous(to_nhwc(x)),
-            weight if weight.ndim == 4 else weight[:, :, None],
-            x.ndim,
-        )
-        out = there(images, filters, bias, _pair(size, 1), geometry, call.dtype, call.arithmetic)
-        call.flops = 2 * (images if transposed else out).size * math.prod(weight.shape[1:])
-        image_size, kept = _pair(images.shape[1:3], 1), images if call.needs[1] else None
-
-        def backward(gradient: Array) -> tuple[Array | None, ...]:
-            g, by_x, by_weight = kernels.contiguous(to_nhwc(gradient)), None, None
-            if call.needs[0]:
-                by_x = to_nchw(
-                    back(g, filters, None, image_size, geometry, call.dtype, call.arithmetic), ndim
-                )
-            if kept is not None:
-                large, small = (g, kept) if transposed else (kept, g)
-                by_weight = kernels.weight_gradient(
-                    large,
-                    small,
-                    _pair(filters.shape[2:], 1),
-                    geometry,
-                    call.dtype,
-                    call.arithmetic,
-                    weight.dtype,
-                ).reshape(weight.shape)
-            return by_x, by_weight, kernels.sum_to(g, (outputs,), call.dtype) if call.needs[2] else None
-
-        return to_nchw(out, ndim), backward
+    def define(call: Call, x: NDArray, weight: NDArray, bias: NDArray | None, **geometry: Any) -> Result:
+        convolution = Convolution(**geometry, transposed=transposed, channels_last=True)
+        out, backward = run_primitive(convolution, call, x, weight, bias)
+        call.flops = 2 * (x if transposed else out).size * math.prod(weight.shape[1:])
+        return out, backward
 
     return Op(name, define, "m")
 
 
-_conv1d, _conv2d, _conv_transpose = (
-    _convolution("conv1d", False),
-    _convolution("conv2d", False),
-    _convolution("conv_transpose", True),
-)
+_conv1d = _convolution("conv1d", transposed=False)
+_conv2d = _convolution("conv2d", transposed=False)
+_conv_transpose = _convolution("conv_transpose", transposed=True)
 
 
-def _run(
-    run: Op,
-    rank: int,
-    x: Any,
-    weight: Any,
-    bias: Any,
-    stride: Sizes,
-    padding: Sizes | str,
-    dilation: Sizes,
-    groups: int,
-    extra: Sizes = 0,
-) -> Any:
+class _Settings(NamedTuple):
+    """As the caller wrote them."""
+
+    stride: Sizes
+    padding: Sizes | str
+    dilation: Sizes
+    groups: int
+    output_padding: Sizes = 0
+
+    def geometry(self, kernel_size: tuple[int, ...], transposed: bool) -> dict[str, Any]:
+        rank = len(kernel_size)
+        stride = sizes(self.stride, rank, "stride", 1)
+        dilation = sizes(self.dilation, rank, "dilation", 1)
+        added = sizes(self.output_padding, rank, "output_padding", 0)
+        if any(n >= max(step, gap) for n, step, gap in zip(added, stride, dilation, strict=True)):
+            raise ValueError(
+                f"output_padding {self.output_padding} must be smaller than the stride or the dilation"
+            )
+        if not isinstance(self.padding, str):
+            before = sizes(self.padding, rank, "padding", 0)
+            after = tuple(a - b for a, b in zip(before, added, strict=True))
+        elif self.padding == "valid" and not transposed:
+            before = after = (0,) * rank
+        elif self.padding == "same" and not transposed and max(stride) == 1:
+            before, after = same_padding(kernel_size, dilation)
+        else:
+            raise ValueError(f"padding must be numbers, 'valid', or 'same' at stride 1, not {self.padding!r}")
+        return {
+            "stride": stride,
+            "padding": before,
+            "padding_after": after,
+            "dilation": dilation,
+            "groups": sizes(self.groups, 1, "groups", 1)[0],
+        }
+
+
+def _run(run: Op, rank: int, x: Any, weight: Any, bias: Any, settings: _Settings) -> Any:
     x, weight = array_like(x), array_like(weight)
     if weight.ndim != rank + 2 or x.ndim not in (rank + 1, rank + 2):
         raise ValueError(
             f"{run.name} needs an input and a weight with {rank + 2} axes, not shapes "
             f"{x.shape} and {weight.shape}"
         )
-    steps, gaps = sizes(stride, rank, "stride", 1), sizes(dilation, rank, "dilation", 1)
-    added = sizes(extra, rank, "output_padding", 0)
-    if any(n >= max(step, gap) for n, step, gap in zip(added, steps, gaps, strict=True)):
-        raise ValueError(f"output_padding {extra} must be smaller than the stride or the dilation")
-    if not isinstance(padding, str):
-        before = sizes(padding, rank, "padding", 0)
-        after = tuple(a - b for a, b in zip(before, added, strict=True))
-    elif run is not _conv_transpose and (padding == "valid" or (padding == "same" and max(steps) == 1)):
-        totals = [gap * (k - 1) * (padding == "same") for gap, k in zip(gaps, weight.shape[2:], strict=True)]
-        before, after = tuple(n // 2 for n in totals), tuple(n - n // 2 for n in totals)
-    else:
-        raise ValueError(f"padding must be numbers, 'valid', or 'same' at stride 1, not {padding!r}")
+    geometry = settings.geometry(weight.shape[2:], transposed=run is _conv_transpose)
     batched = x.ndim == rank + 2
-    options = {
-        "stride": steps,
-        "padding": before,
-        "padding_after": after,
-        "dilation": gaps,
-        "groups": sizes(groups, 1, "groups", 1)[0],
-    }
-    out = run(x if batched else unsqueeze(x, 0), weight, bias, **options)
+    out = run(x if batched else unsqueeze(x, 0), weight, bias, **geometry)
     return out if batched else squeeze(out, 0)
 
 
@@ -159,7 +89,8 @@ def conv1d(
     dilation: Sizes = 1,
     groups: int = 1,
 ) -> Any:
-    return _run(_conv1d, 1, input, weight, bias, stride, padding, dilation, groups)
+    """Cross-correlate (N, C, L) with a weight of shape (out_channels, C / groups, length)."""
+    return _run(_conv1d, 1, input, weight, bias, _Settings(stride, padding, dilation, groups))
 
 
 def conv2d(
@@ -171,7 +102,8 @@ def conv2d(
     dilation: Sizes = 1,
     groups: int = 1,
 ) -> Any:
-    return _run(_conv2d, 2, input, weight, bias, stride, padding, dilation, groups)
+    """Cross-correlate (N, C, H, W) with a weight of shape (out_channels, C / groups, height, width)."""
+    return _run(_conv2d, 2, input, weight, bias, _Settings(stride, padding, dilation, groups))
 
 
 def conv_transpose1d(
@@ -184,7 +116,9 @@ def conv_transpose1d(
     groups: int = 1,
     dilation: Sizes = 1,
 ) -> Any:
-    return _run(_conv_transpose, 1, input, weight, bias, stride, padding, dilation, groups, output_padding)
+    """The transpose of `conv1d`, for a weight of shape (C, out_channels / groups, length)."""
+    settings = _Settings(stride, padding, dilation, groups, output_padding)
+    return _run(_conv_transpose, 1, input, weight, bias, settings)
 
 
 def conv_transpose2d(
@@ -197,4 +131,6 @@ def conv_transpose2d(
     groups: int = 1,
     dilation: Sizes = 1,
 ) -> Any:
-    return _run(_conv_transpose, 2, input, weight, bias, stride, padding, dilation, groups, output_padding)
+    """The transpose of `conv2d`, for a weight of shape (C, out_channels / groups, height, width)."""
+    settings = _Settings(stride, padding, dilation, groups, output_padding)
+    return _run(_conv_transpose, 2, input, weight, bias, settings)

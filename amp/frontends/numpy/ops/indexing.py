@@ -10,11 +10,12 @@ import numpy as np
 from amp import kernels
 from amp.frontends.numpy.call import Call
 from amp.frontends.numpy.dispatch import op
-from amp.frontends.numpy.ops.common import Result, array_like, axis_of, checked_indices
+from amp.frontends.numpy.ops.common import Result, array_like, axis_of
 from amp.frontends.numpy.storage import as_array
-from amp.frontends.numpy.tape import Patch
+from amp.frontends.numpy.tape import Patch, Saving
 from amp.kernels import memory
-from amp.support.dtypes import Array, DType
+from amp.primitives.base import checked_indices
+from amp.support.dtypes import DType, NDArray
 
 Key = tuple[Any, ...]
 
@@ -33,18 +34,23 @@ def plain_key(key: Any) -> Key:
     return plain if any(part is Ellipsis for part in plain) else (*plain, ...)
 
 
-def _scatter_sum(gradient: Array, key: Key, shape: tuple[int, ...], dtype: DType) -> Array:
-    size = math.prod(shape)
-    positions = np.arange(size).reshape(shape)[key].reshape(-1)
-    sums = np.bincount(positions, kernels.cast(gradient, np.dtype(float)).reshape(-1), size)
-    return kernels.elementwise("round", dtype, sums.reshape(shape))
+def _scattering(key: Key, shape: tuple[int, ...], dtype: DType) -> Saving:
+    """The way back from reading by index arrays, which may name a place many times."""
+
+    def backward(key: Key, gradient: NDArray) -> tuple[NDArray]:
+        size = math.prod(shape)
+        positions = np.arange(size).reshape(shape)[key].reshape(-1)
+        sums = np.bincount(positions, kernels.cast(gradient, np.dtype(float)).reshape(-1), size)
+        return (kernels.elementwise("round", dtype, sums.reshape(shape)),)
+
+    return Saving(backward, key)
 
 
 @op("index", view=True)
-def _index(call: Call, x: Array, key: Key) -> Result:
+def _index(call: Call, x: NDArray, key: Key) -> Result:
     shape, dtype = x.shape, x.dtype
     if any(isinstance(part, np.ndarray | bool) for part in key):
-        return x[key], lambda gradient: (_scatter_sum(gradient, key, shape, dtype),)
+        return x[key], _scattering(key, shape, dtype)
     return x[key], lambda gradient: (Patch(gradient, key, shape),)
 
 
@@ -53,24 +59,25 @@ def index(x: Any, key: Any) -> Any:
     return _index(x, key=plain_key(key))
 
 
-def _put(call: Call, x: Array, values: Any, key: Key) -> Result:
-    out, shape = kernels.copy(x, call.dtype), np.shape(values)
+def _put(call: Call, x: NDArray, values: Any, key: Key) -> tuple[NDArray, Saving]:
+    out = kernels.copy(x, call.dtype)
+    shape = np.shape(values)
     out[key] = kernels.cast(np.asarray(values), call.dtype)
 
-    def backward(gradient: Array) -> tuple[Array, Array]:
+    def backward(key: Key, gradient: NDArray) -> tuple[NDArray, NDArray]:
         rest = kernels.copy(gradient)
         rest[key] = 0
         taken = gradient[key]
         taken = taken.reshape((1,) * (len(shape) - taken.ndim) + taken.shape)
         return rest, kernels.sum_to(taken, shape, gradient.dtype)
 
-    return out, backward
+    return out, Saving(backward, key)
 
 
 index_put = op("index_put", integers=True)(_put)
 
 
-def _along_axis(shape: tuple[int, ...], dim: int, indices: Array) -> Key:
+def _along_axis(shape: tuple[int, ...], dim: int, indices: NDArray) -> Key:
     fits = all(
         n <= size for axis, (n, size) in enumerate(zip(indices.shape, shape, strict=False)) if axis != dim
     )
@@ -82,28 +89,33 @@ def _along_axis(shape: tuple[int, ...], dim: int, indices: Array) -> Key:
 
 
 @op("gather", "vi", integers=True)
-def _gather(call: Call, x: Array, indices: Array, dim: int) -> Result:
-    key, shape, dtype = _along_axis(x.shape, dim, indices), x.shape, x.dtype
-    return kernels.cast(x[key], call.dtype), lambda gradient: (_scatter_sum(gradient, key, shape, dtype),)
+def _gather(call: Call, x: NDArray, indices: NDArray, dim: int) -> Result:
+    key = _along_axis(x.shape, dim, indices)
+    shape = x.shape
+    dtype = x.dtype
+    return kernels.cast(x[key], call.dtype), _scattering(key, shape, dtype)
 
 
 def gather(x: Any, dim: int, index: Any) -> Any:
+    """The elements at `index` along `dim`, in the shape of `index`."""
     return _gather(x, array_like(index), dim=axis_of(x, dim))
 
 
 @op("scatter", "vvi", integers=True)
-def _scatter(call: Call, x: Array, source: Any, indices: Array, dim: int) -> Result:
-    shape, used = np.shape(source), tuple(map(slice, indices.shape))
+def _scatter(call: Call, x: NDArray, source: Any, indices: NDArray, dim: int) -> Result:
+    shape = np.shape(source)
+    used = tuple(map(slice, indices.shape))
     if shape and (len(shape) != indices.ndim or source[used].shape != indices.shape):
         raise ValueError(f"a source of shape {shape} is smaller than the index of shape {indices.shape}")
     out, backward = _put(call, x, source[used] if shape else source, _along_axis(x.shape, dim, indices))
 
-    def gradients(gradient: Array) -> tuple[Any, Any]:
-        assert backward is not None
-        rest, taken = backward(gradient)
+    put_backward = backward.function
+
+    def gradients(key: Key, gradient: NDArray) -> tuple[Any, Any]:
+        rest, taken = put_backward(key, gradient)
         return rest, Patch(taken, used, shape) if shape else taken
 
-    return out, gradients
+    return out, Saving(gradients, backward.saved)
 
 
 def scatter(x: Any, dim: int, index: Any, src: Any) -> Any:
@@ -112,23 +124,27 @@ def scatter(x: Any, dim: int, index: Any, src: Any) -> Any:
 
 
 @op("embedding", "mi")
-def _embedding(call: Call, table: Array, indices: Array, padding_idx: int | None) -> Result:
+def _embedding(call: Call, table: NDArray, indices: NDArray, padding_idx: int | None) -> Result:
     if table.ndim != 2:
         raise ValueError(f"an embedding table has shape (entries, features), not {table.shape}")
-    (entries, features), stored, dtype = table.shape, table.dtype, call.dtype
+    entries, features = table.shape
+    stored = table.dtype
+    dtype = call.dtype
     flat = checked_indices(indices, entries, "embedding index").reshape(-1)
     rows = np.take(table, flat, 0, memory.empty((flat.size, features), stored), "clip")
 
-    def backward(gradient: Array) -> tuple[Array]:
+    def backward(saved: tuple[NDArray], gradient: NDArray) -> tuple[NDArray]:
+        (flat,) = saved
         sums = kernels.sum_by_index(kernels.reshape(gradient, (flat.size, features)), flat, entries, dtype)
         if padding_idx is not None:
             sums[padding_idx] = 0
         return (sums,)
 
-    return kernels.cast(rows, dtype).reshape(*indices.shape, features), backward
+    return kernels.cast(rows, dtype).reshape(*indices.shape, features), Saving(backward, (flat,))
 
 
 def embedding(input: Any, weight: Any, padding_idx: int | None = None) -> Any:
+    """The rows of `weight` that `input` numbers. The row `padding_idx` gets no gradient."""
     if padding_idx is not None and not -len(weight) <= padding_idx < len(weight):
         raise IndexError(f"padding_idx {padding_idx} is out of range for {len(weight)} entries")
     return _embedding(weight, array_like(input), padding_idx=padding_idx)

@@ -3,26 +3,21 @@
 from __future__ import annotations
 
 import math
-from dataclasses import replace
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from amp import kernels
+from amp.formats.records import Precision
 from amp.frontends.numpy.call import Call
 from amp.frontends.numpy.dispatch import Op, op
-from amp.frontends.numpy.ops.common import (
-    Result,
-    array_like,
-    axis_of,
-    checked_indices,
-    numpy_op,
-    rounded,
-    wide,
-    widened,
-)
-from amp.frontends.numpy.ops.pointwise import apply_rule
-from amp.support.dtypes import FLOATS, Array
+from amp.frontends.numpy.ops.common import Result, array_like, axis_of, numpy_op, run_primitive
+from amp.frontends.numpy.tape import Saving
+from amp.primitives.base import Request, rounded, wide, widened
+from amp.primitives.losses import CrossEntropy, classes_last, classes_second, labelled, picked, reduced
+from amp.primitives.pointwise import Elementwise
+from amp.support.dtypes import FLOATS, NDArray
 from amp.support.messages import unknown
 
 
@@ -32,19 +27,15 @@ def _checked(reduction: str, *more: str) -> str:
     return reduction
 
 
-def _reduced(call: Call, terms: Any, reduction: str, count: float) -> tuple[Array, float]:
-    """The loss, and what its gradient is divided by on the way back to each term."""
-    if reduction == "none":
-        return rounded(terms, call.dtype), 1.0
-    divisor = 1.0 if reduction == "sum" else float(count)
-    return kernels.elementwise(
-        "div", call.dtype, kernels.reduce_all("sum", np.asarray(terms)), divisor
-    ), divisor
-
-
 def _pointwise_loss(name: str) -> Op:
     def define(
-        call: Call, x: Array, target: Array, weight: Array | None, *settings: Any, rule: str, reduction: str
+        call: Call,
+        x: NDArray,
+        target: NDArray,
+        weight: NDArray | None,
+        *settings: Any,
+        rule: str,
+        reduction: str,
     ) -> Result:
         if x.shape != target.shape:
             raise ValueError(
@@ -62,26 +53,21 @@ def _pointwise_loss(name: str) -> Op:
                 "binary_cross_entropy takes probabilities from 0 to 1; for logits use its _with_logits form"
             )
         dtype = wide(call.dtype)
-        terms, backward = apply_rule(
-            rule, replace(call, dtype=dtype, needs=call.needs[:2]), x, target, *settings
-        )
+        request = Request(Precision(dtype), (*call.needs[:2], False))
+        terms, saved = Elementwise(rule).forward(request, x, target, *settings)
         if weight is not None:
             terms = kernels.elementwise("mul", dtype, terms, weight)
-        loss, divisor = _reduced(
-            call, terms, reduction, len(x) if reduction == "batchmean" and x.ndim else x.size
-        )
+        count = len(x) if reduction == "batchmean" and x.ndim else x.size
+        loss, divisor = reduced(terms, reduction, count, call.dtype)
         shape = x.shape
 
-        def gradients(gradient: Array) -> Any:
-            assert backward is not None
-            share = kernels.elementwise("div", dtype, gradient, divisor or 1.0)
-            return backward(
-                np.broadcast_to(
-                    share if weight is None else kernels.elementwise("mul", dtype, share, weight), shape
-                )
-            )
+        def backward(kept: tuple[Any, ...], gradient: NDArray) -> Any:
+            share = kernels.elementwise("div", dtype, gradient, divisor)
+            if kept[0] is not None:
+                share = kernels.elementwise("mul", dtype, share, kept[0])
+            return Elementwise(rule).backward(request, kept[1:], np.broadcast_to(share, shape))
 
-        return loss, gradients
+        return loss, Saving(backward, (weight, *saved))
 
     return Op(name, define, "vww")
 
@@ -106,167 +92,125 @@ def _run(
 
 
 def mse_loss(input: Any, target: Any, reduction: str = "mean") -> Any:
+    """`(input - target) ** 2`. `reduction` is "mean", "sum" or "none"."""
     return _run(_mse, input, target, reduction)
 
 
 def l1_loss(input: Any, target: Any, reduction: str = "mean") -> Any:
+    """`abs(input - target)`. `reduction` is "mean", "sum" or "none"."""
     return _run(_l1, input, target, reduction)
 
 
 def smooth_l1_loss(input: Any, target: Any, reduction: str = "mean", beta: float = 1.0) -> Any:
+    """Quadratic in differences below `beta`, and linear in larger ones."""
     if beta < 0:
         raise ValueError(f"beta must be at least 0, not {beta!r}")
     return _run(_smooth_l1, input, target, reduction, float(beta))
 
 
 def kl_div(input: Any, target: Any, reduction: str = "mean", log_target: bool = False) -> Any:
+    """`target * (log(target) - input)`, where `input` holds log-probabilities."""
     return _run(_kl_div, input, target, reduction, rule="kl_div_log_target" if log_target else "")
 
 
 def binary_cross_entropy(input: Any, target: Any, weight: Any = None, reduction: str = "mean") -> Any:
+    """Of probabilities against targets from 0 to 1."""
     return _run(_bce, input, target, reduction, weight=weight)
 
 
 def binary_cross_entropy_with_logits(
     input: Any, target: Any, weight: Any = None, reduction: str = "mean", pos_weight: Any = None
 ) -> Any:
+    """`binary_cross_entropy` of `sigmoid(input)`, computed without overflow."""
     return _run(
         _bce_with_logits, input, target, reduction, 1.0 if pos_weight is None else pos_weight, weight=weight
     )
 
 
-def _classes_last(name: str, x: Array, weight: Array | None) -> Array:
-    classes = x.shape[min(1, x.ndim - 1)] if x.ndim else 0
-    if not classes or (weight is not None and np.shape(weight) != (classes,)):
-        raise ValueError(
-            f"{name} needs an input of shape (batch, classes, ...) and one weight per class, not {x.shape} "
-            f"and {getattr(weight, 'shape', None)}"
-        )
-    return x if x.ndim <= 2 else np.moveaxis(x, 1, -1)
-
-
-def _classes_second(x: Array) -> Array:
-    return x if x.ndim <= 2 else np.moveaxis(x, -1, 1)
-
-
-def _labelled(
-    rows: Array, target: Array, weight: Array | None, ignore_index: int
-) -> tuple[Array, Array, Array]:
-    """Labels in range, which of them count, and each row's weight."""
-    if target.shape != rows.shape[:-1]:
-        raise ValueError(
-            f"labels of shape {target.shape} do not fit an input of shape {_classes_second(rows).shape}; "
-            "the classes must be on axis 1, so flatten a sequence with .reshape(-1, classes). "
-            "One-hot targets must be floats"
-        )
-    counts = target != ignore_index
-    labels = checked_indices(np.where(counts, target, 0), rows.shape[-1], "label")
-    return (
-        labels,
-        counts,
-        np.asarray(counts * (wide(rows.dtype).type(1) if weight is None else widened(weight)[labels])),
-    )
-
-
-def _picked(rows: Array, labels: Array) -> Any:
-    return widened(np.take_along_axis(rows, labels[..., None], -1)[..., 0])
-
-
 @op("nll_loss", "viw")
 def _nll_loss(
-    call: Call, x: Array, target: Array, weight: Array | None, ignore_index: int, reduction: str
+    call: Call, x: NDArray, target: NDArray, weight: NDArray | None, ignore_index: int, reduction: str
 ) -> Result:
-    rows = _classes_last("nll_loss", x, weight)
-    labels, counts, weights = _labelled(rows, target, weight, ignore_index)
+    rows = classes_last("nll_loss", x, weight)
+    labels, counts, weights = labelled(rows, target, weight, ignore_index)
     with np.errstate(all="ignore"):
-        loss, divisor = _reduced(
-            call, np.where(counts, -_picked(rows, labels) * weights, 0), reduction, weights.sum()
-        )
+        terms = np.where(counts, -picked(rows, labels) * weights, 0)
+        loss, divisor = reduced(terms, reduction, weights.sum(), call.dtype)
     shape, dtype = rows.shape, x.dtype
 
-    def backward(gradient: Array) -> tuple[Array]:
+    def backward(saved: Sequence[NDArray], gradient: NDArray) -> tuple[NDArray]:
+        labels, weights = saved
         out = np.zeros(shape, dtype)
         with np.errstate(all="ignore"):
-            np.put_along_axis(
-                out,
-                labels[..., None],
-                rounded(widened(gradient) * -weights / (divisor or 1), dtype)[..., None],
-                -1,
-            )
-        return (_classes_second(out),)
+            slopes = rounded(widened(gradient) * -weights / divisor, dtype)
+        np.put_along_axis(out, labels[..., None], slopes[..., None], -1)
+        return (classes_second(out),)
 
-    return loss, backward
+    return loss, Saving(backward, (labels, weights))
 
 
 def nll_loss(
     input: Any, target: Any, weight: Any = None, ignore_index: int = -100, reduction: str = "mean"
 ) -> Any:
+    """Minus the log-probability that `input` gives each class label of `target`."""
     return _nll_loss(
         input, array_like(target), weight, ignore_index=ignore_index, reduction=_checked(reduction)
     )
 
 
 def _against_distribution(
-    call: Call, rows: Array, shares: Array, slope: Any, reduction: str, count: float
+    call: Call, rows: NDArray, shares: NDArray, slope: Any, reduction: str, count: float
 ) -> Result:
     """Cross-entropy with a weight for every class of every row. `slope` is that weight's derivative by the
     target."""
     dtype = wide(call.dtype)
     terms = -np.where(shares == 0, 0, shares * kernels.softmax(rows, dtype, True)).sum(-1)
-    loss, divisor = _reduced(call, terms, reduction, count)
+    loss, divisor = reduced(terms, reduction, count, call.dtype)
 
-    def backward(gradient: Array) -> tuple[Array, Array | None]:
+    def backward(saved: Sequence[Any], gradient: NDArray) -> tuple[NDArray, NDArray | None]:
+        rows, shares, slope = saved
         logs = kernels.softmax(rows, dtype, True)
         with np.errstate(all="ignore"):
-            share = np.asarray(-widened(gradient) / (divisor or 1))[..., None]
+            share = np.asarray(-widened(gradient) / divisor)[..., None]
             by_x = kernels.softmax_backward(logs, (share * shares).astype(dtype), rows.dtype, True)
-            return _classes_second(by_x), _classes_second(share * logs * slope) if call.needs[1] else None
+            return classes_second(by_x), classes_second(share * logs * slope) if call.needs[1] else None
 
-    return loss, backward
+    return loss, Saving(backward, (rows, shares, slope))
 
 
 @op("cross_entropy", "viw")
 def _cross_entropy(
     call: Call,
-    x: Array,
-    target: Array,
-    weight: Array | None,
+    x: NDArray,
+    target: NDArray,
+    weight: NDArray | None,
     ignore_index: int,
     reduction: str,
     label_smoothing: float,
 ) -> Result:
-    rows = _classes_last("cross_entropy", x, weight)
-    classes, class_weights = rows.shape[-1], 1 if weight is None else widened(weight)
+    is_distribution = target.dtype in FLOATS and target.shape == x.shape
+    if not (is_distribution or label_smoothing):
+        return run_primitive(CrossEntropy(ignore_index, reduction), call, x, target, weight)
+    rows = classes_last("cross_entropy", x, weight)
+    classes = rows.shape[-1]
+    class_weights = 1 if weight is None else widened(weight)
     with np.errstate(all="ignore"):
-        if target.dtype in FLOATS and target.shape == x.shape:
+        if is_distribution:
             given = (
-                widened(_classes_last("cross_entropy", target, None)) * (1 - label_smoothing)
+                widened(classes_last("cross_entropy", target)) * (1 - label_smoothing)
                 + label_smoothing / classes
             )
             slope = class_weights * (1 - label_smoothing)
             return _against_distribution(
                 call, rows, given * class_weights, slope, reduction, math.prod(rows.shape[:-1])
             )
-        labels, counts, weights = _labelled(rows, target, weight, ignore_index)
-        if label_smoothing:
-            given = (
-                np.where(np.arange(classes) == labels[..., None], 1 - label_smoothing, 0)
-                + label_smoothing / classes
-            )
-            shares = (given * class_weights * counts[..., None]).astype(weights.dtype)
-            return _against_distribution(call, rows, shares, 0, reduction, weights.sum())
-        statistics = kernels.softmax_statistics(rows)
-        terms = np.where(counts, (statistics[0] - _picked(rows, labels) + statistics[1]) * weights, 0)
-        loss, divisor = _reduced(call, terms, reduction, weights.sum())
-
-    def backward(gradient: Array) -> tuple[Array]:
-        with np.errstate(all="ignore"):
-            factors = np.asarray(widened(gradient) * (weights / (divisor or 1)))
-        return (
-            _classes_second(kernels.cross_entropy_backward(rows, statistics, labels, factors, rows.dtype)),
+        labels, counts, weights = labelled(rows, target, weight, ignore_index)
+        given = (
+            np.where(np.arange(classes) == labels[..., None], 1 - label_smoothing, 0)
+            + label_smoothing / classes
         )
-
-    return loss, backward
+        shares = (given * class_weights * counts[..., None]).astype(weights.dtype)
+        return _against_distribution(call, rows, shares, 0, reduction, weights.sum())
 
 
 def cross_entropy(
@@ -288,21 +232,22 @@ def cross_entropy(
     return _cross_entropy(input, array_like(target), weight, **options)
 
 
-def _directions(a: Array, b: Array, dim: int, eps: float) -> list[tuple[Array, Array]]:
+def _directions(a: NDArray, b: NDArray, dim: int, eps: float) -> list[tuple[NDArray, NDArray]]:
     lengths = [
         (x, np.maximum(np.sqrt(np.square(x).sum(dim, keepdims=True)), eps)) for x in np.broadcast_arrays(a, b)
     ]
     return [(x / length, length) for x, length in lengths]
 
 
-def _cosine(a: Array, b: Array, dim: int, eps: float) -> Any:
+def _cosine(a: NDArray, b: NDArray, dim: int, eps: float) -> Any:
     (first, _), (second, _) = _directions(a, b, dim, eps)
     return (first * second).sum(dim)
 
 
-def _cosine_backward(gradient: Array, a: Array, b: Array, dim: int, eps: float) -> list[Any]:
+def _cosine_backward(gradient: NDArray, a: NDArray, b: NDArray, dim: int, eps: float) -> list[Any]:
     pair = _directions(a, b, dim, eps)
-    cosine, g = (pair[0][0] * pair[1][0]).sum(dim, keepdims=True), np.expand_dims(gradient, dim)
+    cosine = (pair[0][0] * pair[1][0]).sum(dim, keepdims=True)
+    g = np.expand_dims(gradient, dim)
     return [
         g * (other - own * cosine * (length > eps)) / length
         for (own, length), (other, _) in (pair, pair[::-1])
@@ -313,6 +258,7 @@ _cosine_similarity = numpy_op("cosine_similarity", _cosine, _cosine_backward)
 
 
 def cosine_similarity(x1: Any, x2: Any, dim: int = 1, eps: float = 1e-8) -> Any:
+    """The cosine of the angle between the vectors along `dim`. `eps` is the least norm."""
     x1, x2 = array_like(x1), array_like(x2)
     full = np.broadcast_to(0, kernels.broadcast_shape(x1.shape, x2.shape))
     return _cosine_similarity(x1, x2, dim=axis_of(full, dim), eps=eps)

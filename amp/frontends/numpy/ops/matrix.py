@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -11,50 +12,18 @@ import numpy as np
 from amp import kernels
 from amp.frontends.numpy.call import Call
 from amp.frontends.numpy.dispatch import op
-from amp.frontends.numpy.ops.common import Result, array_like, wide
-from amp.support.dtypes import Array, DType
-
-
-def _as_rows(x: Array) -> Array:
-    return x if x.ndim == 2 else kernels.reshape(x, (math.prod(x.shape[:-1]), x.shape[-1]))
-
-
-def _product_gradient(call: Call, left: Array, right: Array, shape: tuple[int, ...], stored: DType) -> Array:
-    if kernels.broadcast_shape(left.shape[:-2], right.shape[:-2]) == shape[:-2]:
-        return kernels.matmul(left, right, call.dtype, arithmetic=call.arithmetic, stored=stored)
-    parts = kernels.matmul(
-        left, right, call.dtype, arithmetic=call.arithmetic, stored=wide(stored), round_result=False
-    )
-    return kernels.sum_to(parts, shape, call.dtype)
+from amp.frontends.numpy.ops.common import Result, array_like, run_primitive
+from amp.frontends.numpy.recipes import run_recipe
+from amp.frontends.numpy.tape import Saving
+from amp.primitives.products import Linear, MatMul
+from amp.support.dtypes import NDArray
 
 
 @op("matmul", "m")
-def _matmul(call: Call, a: Array, b: Array) -> Result:
-    if not a.ndim or not b.ndim or a.shape[-1] != b.shape[-min(2, b.ndim)]:
-        raise ValueError(f"matmul cannot multiply shapes {a.shape} and {b.shape}; the inner sizes must match")
-    # One tall product is faster than a batch that shares its right operand.
-    left = _as_rows(a) if a.ndim == 1 or b.ndim <= 2 else a
-    right = b[:, None] if b.ndim == 1 else b
-    out = kernels.matmul(left, right, call.dtype, arithmetic=call.arithmetic)
+def _matmul(call: Call, a: NDArray, b: NDArray) -> Result:
+    out, backward = run_recipe(call, a, b) if call.decision.recipe else run_primitive(MatMul(), call, a, b)
     call.flops = 2 * out.size * a.shape[-1]
-    out_shape, originals = out.shape, (a.shape, b.shape)
-    layouts = (left.shape, left.dtype), (right.shape, right.dtype)
-    kept_left, kept_right = left if call.needs[1] else None, right if call.needs[0] else None
-
-    def backward(gradient: Array) -> tuple[Array | None, Array | None]:
-        g = kernels.reshape(gradient, out_shape)
-        return (
-            None
-            if kept_right is None
-            else _product_gradient(call, g, kept_right.mT, *layouts[0]).reshape(originals[0]),
-            None
-            if kept_left is None
-            else _product_gradient(call, kept_left.mT, g, *layouts[1]).reshape(originals[1]),
-        )
-
-    if b.ndim <= 2:
-        return out.reshape((*a.shape[:-1], *b.shape[1:])), backward
-    return out[..., 0, :] if a.ndim == 1 else out, backward
+    return out, backward
 
 
 def matmul(a: Any, b: Any) -> Any:
@@ -63,42 +32,19 @@ def matmul(a: Any, b: Any) -> Any:
 
 
 @op("linear", "m")
-def _linear(call: Call, x: Array, weight: Array, bias: Array | None) -> Result:
-    if weight.ndim != 2 or x.shape[-1:] != weight.shape[1:]:
-        raise ValueError(
-            f"linear got an input of shape {x.shape} for a weight of {weight.shape}; "
-            "their last sizes must match"
-        )
-    if bias is not None and getattr(bias, "shape", ()) != weight.shape[:1]:
-        raise ValueError(
-            f"linear got a bias of shape {np.shape(bias)}; a weight of {weight.shape} "
-            f"needs {weight.shape[:1]}"
-        )
-    rows, dtype, arithmetic = _as_rows(x), call.dtype, call.arithmetic
-    out = kernels.matmul(rows, weight.T, dtype, bias=bias, arithmetic=arithmetic)
+def _linear(call: Call, x: NDArray, weight: NDArray, bias: NDArray | None) -> Result:
+    operands = call, x, weight, bias
+    out, backward = run_recipe(*operands) if call.decision.recipe else run_primitive(Linear(), *operands)
     call.flops = 2 * out.size * x.shape[-1]
-    shape, stored, kept = x.shape, x.dtype, rows if call.needs[1] else None
-
-    def backward(gradient: Array) -> tuple[Array | None, ...]:
-        g = _as_rows(gradient)
-        return (
-            kernels.matmul(g, weight, dtype, arithmetic=arithmetic, stored=stored).reshape(shape)
-            if call.needs[0]
-            else None,
-            None
-            if kept is None
-            else kernels.matmul(g.T, kept, dtype, arithmetic=arithmetic, stored=weight.dtype),
-            kernels.bias_gradient(g, dtype, bias.dtype) if bias is not None and call.needs[2] else None,
-        )
-
-    return out.reshape(*shape[:-1], len(weight)), backward
+    return out, backward
 
 
 def linear(input: Any, weight: Any, bias: Any = None) -> Any:
+    """`input @ weight.T + bias`, for a weight of shape (out_features, in_features)."""
     return _linear(array_like(input), weight, bias)
 
 
-Term = tuple[str, Array]
+Term = tuple[str, NDArray]
 
 
 def _parse(equation: str, shapes: list[tuple[int, ...]]) -> tuple[list[str], str]:
@@ -129,7 +75,7 @@ def _parse(equation: str, shapes: list[tuple[int, ...]]) -> tuple[list[str], str
     return labels, output
 
 
-def _distinct_axes(labels: str, x: Array, lengths: dict[str, int]) -> Term:
+def _distinct_axes(labels: str, x: NDArray, lengths: dict[str, int]) -> Term:
     """A view with each label once: repeated ones become a diagonal, and broadcast ones are left out."""
     steps: dict[str, int] = {}
     for label, length, step in zip(labels, x.shape, x.strides, strict=True):
@@ -140,7 +86,7 @@ def _distinct_axes(labels: str, x: Array, lengths: dict[str, int]) -> Term:
     return "".join(steps), view.view(x.dtype)
 
 
-def _arranged(term: Term, *groups: str) -> Array:
+def _arranged(term: Term, *groups: str) -> NDArray:
     """One axis for each group of labels, after summing over the labels in none."""
     labels, x = term
     wanted = "".join(groups)
@@ -163,7 +109,8 @@ def _contract(call: Call, terms: list[Term], output: str, lengths: dict[str, int
         rows, columns = (
             "".join(c for c in term[0] if c not in shared and c in needed) for term in (current, other)
         )
-        left, right = _arranged(current, batch, rows, inner), _arranged(other, batch, inner, columns)
+        left = _arranged(current, batch, rows, inner)
+        right = _arranged(other, batch, inner, columns)
         product = kernels.matmul(left, right, call.dtype, arithmetic=call.arithmetic)
         call.flops += 2 * product.size * left.shape[2]
         current = (
@@ -176,7 +123,7 @@ def _contract(call: Call, terms: list[Term], output: str, lengths: dict[str, int
 
 
 @op("einsum")
-def _einsum(call: Call, *operands: Array, equation: str) -> Result:
+def _einsum(call: Call, *operands: NDArray, equation: str) -> Result:
     labels, output = _parse(equation, [x.shape for x in operands])
     lengths: dict[str, int] = {}
     for term, x in zip(labels, operands, strict=True):
@@ -186,10 +133,13 @@ def _einsum(call: Call, *operands: Array, equation: str) -> Result:
                     f"einsum {equation!r} got shapes {[x.shape for x in operands]}, whose sizes disagree"
                 )
             lengths[label] = length if lengths.get(label, 1) == 1 else lengths[label]
-    terms = [_distinct_axes(term, x, lengths) for term, x in zip(labels, operands, strict=True)]
 
-    def gradient_of(position: int, gradient: Array) -> Array:
-        out = np.zeros(operands[position].shape, call.dtype)
+    def terms_of(arrays: Sequence[NDArray]) -> list[Term]:
+        return [_distinct_axes(term, x, lengths) for term, x in zip(labels, arrays, strict=True)]
+
+    def gradient_of(position: int, saved: Sequence[NDArray], gradient: NDArray) -> NDArray:
+        out = np.zeros(saved[position].shape, call.dtype)
+        terms = terms_of(saved)
         own, target = _distinct_axes(labels[position], out, lengths)
         others = [(output, gradient), *terms[:position], *terms[position + 1 :]]
         present, values = _contract(copy.copy(call), others, own, lengths)
@@ -198,10 +148,10 @@ def _einsum(call: Call, *operands: Array, equation: str) -> Result:
         )
         return out
 
-    result = _contract(call, terms, output, lengths)[1]
-    return result, lambda gradient: [
-        gradient_of(i, gradient) if needed else None for i, needed in enumerate(call.needs)
-    ]
+    def backward(saved: Sequence[NDArray], gradient: NDArray) -> list[NDArray | None]:
+        return [gradient_of(i, saved, gradient) if needed else None for i, needed in enumerate(call.needs)]
+
+    return _contract(call, terms_of(operands), output, lengths)[1], Saving(backward, operands)
 
 
 def einsum(equation: str, *operands: Any) -> Any:

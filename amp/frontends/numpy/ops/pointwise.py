@@ -1,4 +1,4 @@
-"""Elementwise ops. Their values and gradients are the rules of `amp.kernels.formulas`."""
+"""Elementwise ops. Their values and gradients are the rules of `amp.kernels.pointwise.formulas`."""
 
 from __future__ import annotations
 
@@ -14,62 +14,24 @@ from amp import kernels
 from amp.frontends.numpy import random
 from amp.frontends.numpy.call import Call
 from amp.frontends.numpy.dispatch import Op, op
-from amp.frontends.numpy.ops.common import Result, array_like, shape_of, wide, widened
-from amp.kernels.formulas import RULES, gradient_name, parameters
-from amp.support.dtypes import FLOATS, LARGEST, Array
+from amp.frontends.numpy.ops.common import Result, array_like, named, run_primitive, shape_of
+from amp.primitives.base import wide, widened
+from amp.primitives.pointwise import Dropout, Elementwise
+from amp.support.dtypes import FLOATS, LARGEST, NDArray
 from amp.support.messages import unknown
-
-# For each rule and differentiable operand: its gradient's kernel, and where in (*operands, y) that
-# kernel's arguments after `g` are. None stands for the incoming gradient as it is.
-_GRADIENTS = {
-    name: [
-        (
-            None
-            if gradient.__code__.co_code == (lambda g: g).__code__.co_code
-            else gradient_name(name, position),
-            [(*parameters(rule.value), "y").index(each) for each in parameters(gradient)[1:]],
-        )
-        for position, gradient in enumerate(rule.gradients)
-    ]
-    for name, rule in RULES.items()
-}
 
 
 def apply_rule(rule: str, call: Call, *operands: Any) -> Result:
-    result = kernels.elementwise(rule, call.dtype, *operands)
     if True not in call.needs:
-        return result, None
-    known = (*operands, result)
-    kept: list[tuple[Any, ...]] = []
-    for position, (kernel, places) in enumerate(_GRADIENTS[rule]):
-        if call.needs[position]:
-            arguments: Any = places and [known[place] for place in places]
-            kept.append((kernel, arguments, operands[position].shape, operands[position].dtype))
-        else:
-            kept.append(())
-    return result, lambda gradient: [_gradient(gradient, *each) if each else None for each in kept]
-
-
-def _gradient(
-    gradient: Array, kernel: str | None, arguments: list[Any], shape: tuple[int, ...], dtype: Any
-) -> Array:
-    if kernel is None:
-        return gradient if shape == gradient.shape else kernels.sum_to(gradient, shape, dtype)
-    full = (
-        kernels.broadcast_shape(gradient.shape, *map(np.shape, arguments))
-        if shape != gradient.shape
-        else shape
-    )
-    if full == shape:
-        return kernels.elementwise(kernel, dtype, gradient, *arguments)
-    return kernels.sum_to(kernels.elementwise(kernel, wide(dtype), gradient, *arguments), shape, dtype)
+        return kernels.elementwise(rule, call.dtype, *operands), None
+    return run_primitive(Elementwise(rule), call, *operands)
 
 
 def _from_rule(name: str, roles: str = "v", *, integers: bool = False) -> Op:
     return Op(name, functools.partial(apply_rule, name), roles, integers=integers)
 
 
-def _unary(name: str, *, integers: bool = False) -> Callable[[Any], Any]:
+def _unary(name: str, summary: str, *, integers: bool = False) -> Callable[[Any], Any]:
     run = _from_rule(name, integers=integers).__call__  # bound once, which spares a lookup per call
 
     def function(x: Any) -> Any:
@@ -77,11 +39,10 @@ def _unary(name: str, *, integers: bool = False) -> Callable[[Any], Any]:
             raise TypeError(f"{name} needs an array, a tensor or a number, and got None")
         return run(x)
 
-    function.__name__ = function.__qualname__ = name
-    return function
+    return named(function, name, summary)
 
 
-def _binary(name: str, *, integers: bool = True) -> Callable[[Any, Any], Any]:
+def _binary(name: str, summary: str, *, integers: bool = True) -> Callable[[Any, Any], Any]:
     run = _from_rule(name, integers=integers).__call__  # bound once, which spares a lookup per call
 
     def function(a: Any, b: Any) -> Any:
@@ -89,23 +50,40 @@ def _binary(name: str, *, integers: bool = True) -> Callable[[Any, Any], Any]:
             raise TypeError(f"{name} needs two arrays, tensors or numbers, and got None")
         return run(a, b)
 
-    function.__name__ = function.__qualname__ = name
-    return function
+    return named(function, name, summary)
 
 
-neg, abs, square, relu = (_unary(name, integers=True) for name in ("neg", "abs", "square", "relu"))
-sqrt, rsqrt, reciprocal, exp, expm1 = map(_unary, ("sqrt", "rsqrt", "reciprocal", "exp", "expm1"))
-log, log1p, log2, log10, erf, sigmoid, silu = map(
-    _unary, ("log", "log1p", "log2", "log10", "erf", "sigmoid", "silu")
-)
-sin, cos, tan, sinh, cosh, tanh = map(_unary, ("sin", "cos", "tan", "sinh", "cosh", "tanh"))
-add, sub, mul, maximum, minimum = map(_binary, ("add", "sub", "mul", "maximum", "minimum"))
-div = _binary("div", integers=False)
-_leaky_relu, _softplus, _clip = (
-    _from_rule("leaky_relu"),
-    _from_rule("softplus"),
-    _from_rule("clip", integers=True),
-)
+neg = _unary("neg", "`-x`.", integers=True)
+abs = _unary("abs", "The magnitude of each element.", integers=True)
+square = _unary("square", "`x * x`.", integers=True)
+relu = _unary("relu", "`max(x, 0)`.", integers=True)
+sqrt = _unary("sqrt", "The square root of each element.")
+rsqrt = _unary("rsqrt", "`1 / sqrt(x)`.")
+reciprocal = _unary("reciprocal", "`1 / x`.")
+exp = _unary("exp", "`e ** x`.")
+expm1 = _unary("expm1", "`exp(x) - 1`, accurate near zero.")
+log = _unary("log", "The natural logarithm of each element.")
+log1p = _unary("log1p", "`log(1 + x)`, accurate near zero.")
+log2 = _unary("log2", "The logarithm of each element to base 2.")
+log10 = _unary("log10", "The logarithm of each element to base 10.")
+erf = _unary("erf", "The error function of each element.")
+sigmoid = _unary("sigmoid", "`1 / (1 + exp(-x))`.")
+silu = _unary("silu", "`x * sigmoid(x)`.")
+sin = _unary("sin", "The sine of each element, in radians.")
+cos = _unary("cos", "The cosine of each element, in radians.")
+tan = _unary("tan", "The tangent of each element, in radians.")
+sinh = _unary("sinh", "The hyperbolic sine of each element.")
+cosh = _unary("cosh", "The hyperbolic cosine of each element.")
+tanh = _unary("tanh", "The hyperbolic tangent of each element.")
+add = _binary("add", "`a + b`, with broadcasting.")
+sub = _binary("sub", "`a - b`, with broadcasting.")
+mul = _binary("mul", "`a * b`, element by element, with broadcasting.")
+maximum = _binary("maximum", "The larger of each pair of elements, with broadcasting.")
+minimum = _binary("minimum", "The smaller of each pair of elements, with broadcasting.")
+div = _binary("div", "`a / b`, with broadcasting. Integers give fp32.", integers=False)
+_leaky_relu = _from_rule("leaky_relu")
+_softplus = _from_rule("softplus")
+_clip = _from_rule("clip", integers=True)
 _FAST_POWERS = {2: "square", 3: "cube", 0.5: "sqrt", -0.5: "rsqrt", -1: "reciprocal"}
 
 
@@ -122,31 +100,37 @@ def _pow(call: Call, base: Any, exponent: Any) -> Result:
 
 
 def pow(base: Any, exponent: Any) -> Any:
+    """`base ** exponent`, with broadcasting."""
     return _pow(base, exponent)
 
 
 @op("gelu")
-def _gelu(call: Call, x: Array, approximate: str) -> Result:
+def _gelu(call: Call, x: NDArray, approximate: str) -> Result:
     return apply_rule("gelu_tanh" if approximate == "tanh" else "gelu", call, x)
 
 
 def gelu(x: Any, approximate: str = "none") -> Any:
+    """`x` times the normal distribution function of `x`, or with `approximate="tanh"` its tanh form."""
     if approximate not in ("none", "tanh"):
         raise unknown("approximation", approximate, ["none", "tanh"])
     return _gelu(x, approximate=approximate)
 
 
 def leaky_relu(x: Any, negative_slope: float = 0.01) -> Any:
+    """`x` where it is positive, else `negative_slope * x`."""
     return _leaky_relu(x, float(negative_slope))
 
 
 def softplus(x: Any, beta: float = 1.0, threshold: float = 20.0) -> Any:
+    """`log(1 + exp(beta * x)) / beta`, or `x` itself where `beta * x` is over `threshold`."""
     return _softplus(x, float(beta), float(threshold))
 
 
 def clip(x: Any, min: Any = None, max: Any = None) -> Any:
+    """Limit each element to the range from `min` to `max`. None leaves that side open."""
     x = array_like(x)
-    lowest, highest = -math.inf, math.inf
+    lowest = -math.inf
+    highest = math.inf
     if x.dtype.kind in "iu":  # a whole bound beyond the dtype's range clips nothing
         lowest, highest = np.iinfo(x.dtype).min, np.iinfo(x.dtype).max
         min = builtins.max(min, lowest) if type(min) is int else min
@@ -186,16 +170,9 @@ def masked_fill(x: Any, mask: Any, value: Any) -> Any:
     return _masked_fill(value, x, mask)
 
 
-def drop(x: Array, dtype: Any, p: float, key: int) -> Array:
-    return kernels.elementwise(
-        "dropout", dtype, x, kernels.keep_mask(x.shape, p, key), 1 / (1 - p) if p < 1 else 0.0
-    )
-
-
 @op("dropout")
-def _dropout(call: Call, x: Array, p: float) -> Result:
-    key, dtype = random.next_key(), x.dtype  # backward draws the mask again, so none is kept
-    return drop(x, call.dtype, p, key), lambda gradient: (drop(gradient, dtype, p, key),)
+def _dropout(call: Call, x: NDArray, p: float) -> Result:
+    return run_primitive(Dropout(p, random.next_key()), call, x)
 
 
 def require_probability(p: float) -> float:
@@ -205,6 +182,7 @@ def require_probability(p: float) -> float:
 
 
 def dropout(x: Any, p: float = 0.5, training: bool = True) -> Any:
+    """In training, zero each element with probability `p`, and divide the others by `1 - p`."""
     return _dropout(array_like(x), p=float(p)) if require_probability(p) and training else x
 
 
@@ -220,10 +198,16 @@ def _compare(call: Call, *operands: Any, function: Any) -> Result:
 
 
 def comparison(function: Any) -> Callable[..., Any]:
+    """An op from a NumPy function that gives booleans. It is never cast, and has no gradient."""
     return lambda *operands: _compare(*operands, function=function)
 
 
-lt, le, gt, ge, eq, ne = map(
-    comparison, (np.less, np.less_equal, np.greater, np.greater_equal, np.equal, np.not_equal)
-)
-logical_and, logical_or, logical_not = map(comparison, (np.bitwise_and, np.bitwise_or, np.invert))
+lt = named(comparison(np.less), "lt", "`a < b`, as booleans.")
+le = named(comparison(np.less_equal), "le", "`a <= b`, as booleans.")
+gt = named(comparison(np.greater), "gt", "`a > b`, as booleans.")
+ge = named(comparison(np.greater_equal), "ge", "`a >= b`, as booleans.")
+eq = named(comparison(np.equal), "eq", "`a == b`, as booleans.")
+ne = named(comparison(np.not_equal), "ne", "`a != b`, as booleans.")
+logical_and = named(comparison(np.bitwise_and), "logical_and", "`a & b`: on integers, bit by bit.")
+logical_or = named(comparison(np.bitwise_or), "logical_or", "`a | b`: on integers, bit by bit.")
+logical_not = named(comparison(np.invert), "logical_not", "`~x`: on integers, bit by bit.")

@@ -9,18 +9,17 @@ from typing import Any
 from amp import kernels
 from amp.frontends.numpy.call import Call
 from amp.frontends.numpy.dispatch import op
-from amp.frontends.numpy.ops.common import Result, shape_of, sizes
-from amp.frontends.numpy.ops.convolution import Axes, Sizes, to_nchw, to_nhwc
+from amp.frontends.numpy.ops.common import Result, run_primitive, shape_of, sizes
+from amp.frontends.numpy.ops.convolution import Sizes
 from amp.frontends.numpy.ops.shapes import squeeze, unsqueeze
-from amp.kernels import taps
-from amp.kernels.taps import Taps
-from amp.support.dtypes import Array
+from amp.kernels.images import taps
+from amp.kernels.images.taps import Taps
+from amp.primitives.images import Axes, MaxPool, Spans, sliding_spans, to_nchw, to_nhwc
+from amp.support.dtypes import NDArray
 from amp.support.messages import unknown
 
-Spans = list[tuple[range, ...]]
 
-
-def _resampled(call: Call, x: Array, rows: Taps, columns: Taps) -> Result:
+def _resampled(call: Call, x: NDArray, rows: Taps, columns: Taps) -> Result:
     ndim, dtype = x.ndim, x.dtype
     out = to_nchw(kernels.resample(to_nhwc(x), rows, columns, call.dtype), ndim)
     return out, lambda g: (
@@ -28,59 +27,34 @@ def _resampled(call: Call, x: Array, rows: Taps, columns: Taps) -> Result:
     )
 
 
-def _averaged(call: Call, x: Array, spans: Spans, count_padding: bool) -> Result:
+def _averaged(call: Call, x: NDArray, spans: Spans, count_padding: bool) -> Result:
     return _resampled(
         call, x, *(taps.averaging(own, n, count_padding) for own, n in zip(spans, x.shape[2:], strict=True))
     )
 
 
-def _maximised(call: Call, x: Array, spans: Spans) -> Result:
-    rows = taps.numbering(spans[0], x.shape[2], max(map(len, spans[1])))
-    columns, dtype = taps.numbering(spans[1], x.shape[3], 1), x.dtype
-    if not all(rows.windows) or not all(columns.windows):
-        raise ValueError(
-            f"a pooling window over shape {x.shape} holds only padding; use less dilation or padding"
-        )
-    out, winners = kernels.max_pool(to_nhwc(x), rows, columns, call.dtype)
-    return to_nchw(out, 4), lambda g: (
-        to_nchw(kernels.max_pool_backward(to_nhwc(g), winners, rows, columns, dtype), 4),
-    )
-
-
-def _sliding(
-    x: Array, kernel_size: Axes, stride: Axes, padding: Axes, dilation: Axes, ceil_mode: bool
-) -> Spans:
-    if any(2 * pad > size for pad, size in zip(padding, kernel_size, strict=True)):
-        raise ValueError(f"padding {padding} must be at most half of the kernel size {kernel_size}")
-    spans = [
-        taps.sliding(*axis, ceil_mode)
-        for axis in zip(x.shape[2:], kernel_size, stride, padding, dilation, strict=True)
-    ]
-    if not all(spans):
-        raise ValueError(
-            f"a window of {kernel_size} does not fit an input of shape {x.shape}; use a smaller one"
-        )
-    return spans
+def _maximised(call: Call, x: NDArray, spans: Spans) -> Result:
+    return run_primitive(MaxPool(spans, channels_last=True), call, x)
 
 
 @op("max_pool2d")
-def _max_pool2d(call: Call, x: Array, **window: Any) -> Result:
-    return _maximised(call, x, _sliding(x, **window))
+def _max_pool2d(call: Call, x: NDArray, **window: Any) -> Result:
+    return _maximised(call, x, sliding_spans(x.shape, **window))
 
 
 @op("avg_pool2d")
-def _avg_pool2d(call: Call, x: Array, count_include_pad: bool, **window: Any) -> Result:
-    return _averaged(call, x, _sliding(x, **window), count_include_pad)
+def _avg_pool2d(call: Call, x: NDArray, count_include_pad: bool, **window: Any) -> Result:
+    return _averaged(call, x, sliding_spans(x.shape, **window), count_include_pad)
 
 
 @op("adaptive_avg_pool2d")
-def _adaptive_avg_pool2d(call: Call, x: Array, output_size: Axes) -> Result:
-    return _averaged(call, x, list(map(taps.adaptive, x.shape[2:], output_size)), False)
+def _adaptive_avg_pool2d(call: Call, x: NDArray, output_size: Axes) -> Result:
+    return _averaged(call, x, tuple(map(taps.adaptive, x.shape[2:], output_size)), False)
 
 
 @op("adaptive_max_pool2d")
-def _adaptive_max_pool2d(call: Call, x: Array, output_size: Axes) -> Result:
-    return _maximised(call, x, list(map(taps.adaptive, x.shape[2:], output_size)))
+def _adaptive_max_pool2d(call: Call, x: NDArray, output_size: Axes) -> Result:
+    return _maximised(call, x, tuple(map(taps.adaptive, x.shape[2:], output_size)))
 
 
 def _pool(run: Any, x: Any, **options: Any) -> Any:
@@ -110,6 +84,7 @@ def max_pool2d(
     dilation: Sizes = 1,
     ceil_mode: bool = False,
 ) -> Any:
+    """The largest value in each window of (N, C, H, W). The stride defaults to the window's size."""
     return _pool(_max_pool2d, input, **_window(kernel_size, stride, padding, dilation, ceil_mode))
 
 
@@ -121,6 +96,7 @@ def avg_pool2d(
     ceil_mode: bool = False,
     count_include_pad: bool = True,
 ) -> Any:
+    """The mean of each window of (N, C, H, W). The stride defaults to the window's size."""
     window = _window(kernel_size, stride, padding, 1, ceil_mode)
     return _pool(_avg_pool2d, input, count_include_pad=bool(count_include_pad), **window)
 
@@ -137,22 +113,22 @@ def _output_size(x: Any, size: int | Sequence[int | None]) -> Axes:
 
 
 def adaptive_avg_pool2d(input: Any, output_size: int | Sequence[int | None]) -> Any:
+    """The means of windows that reduce (N, C, H, W) to `output_size`. None keeps a size."""
     return _pool(_adaptive_avg_pool2d, input, output_size=_output_size(input, output_size))
 
 
 def adaptive_max_pool2d(input: Any, output_size: int | Sequence[int | None]) -> Any:
+    """The maxima of windows that reduce (N, C, H, W) to `output_size`. None keeps a size."""
     return _pool(_adaptive_max_pool2d, input, output_size=_output_size(input, output_size))
 
 
 @op("interpolate")
 def _interpolate(
-    call: Call, x: Array, size: Axes, steps: tuple[float, ...], mode: str, align_corners: bool
+    call: Call, x: NDArray, size: Axes, steps: tuple[float, ...], mode: str, align_corners: bool
 ) -> Result:
-    axes = [
-        taps.interpolating(*axis, mode != "nearest", align_corners)
-        for axis in zip(x.shape[2:], size, steps, strict=True)
-    ]
-    return _resampled(call, x, *[taps.interpolating(1, 1, 1.0, False, False), *axes][-2:])
+    axes = taps.interpolating(x.shape[2:], size, steps, mode != "nearest", align_corners)
+    one_row = taps.interpolating((1,), (1,), (1.0,), False, False)
+    return _resampled(call, x, *[*one_row, *axes][-2:])
 
 
 def interpolate(

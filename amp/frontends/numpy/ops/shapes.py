@@ -18,7 +18,7 @@ from amp.frontends.numpy.ops.indexing import index
 from amp.frontends.numpy.storage import as_array
 from amp.kernels import memory
 from amp.policy import active
-from amp.support.dtypes import FLOATS, Array, DType, as_dtype
+from amp.support.dtypes import FLOATS, DType, NDArray, as_dtype
 
 
 def _spread(arguments: tuple[Any, ...]) -> tuple[int, ...]:
@@ -27,7 +27,7 @@ def _spread(arguments: tuple[Any, ...]) -> tuple[int, ...]:
 
 
 @op("cast", view=True)
-def _cast(call: Call, x: Array, to: DType) -> Result:
+def _cast(call: Call, x: NDArray, to: DType) -> Result:
     return kernels.cast(x, to), (lambda gradient: (gradient,)) if to in FLOATS else None
 
 
@@ -35,60 +35,69 @@ def cast(array: Any, dtype: object) -> Any:
     """The values in `dtype`, rounded to nearest even; the array itself if it already has that dtype."""
     if type(array) is np.ndarray and active.current.get() is None and not events.observers.get():
         return kernels.cast(as_array(array), as_dtype(dtype))  # no device, tape or observer is concerned
-    array, to = np.asarray(array) if isinstance(array, float) else array_like(array), as_dtype(dtype)
+    array = np.asarray(array) if isinstance(array, float) else array_like(array)
+    to = as_dtype(dtype)
     return array if array.dtype == to else _cast(array, to=to)
 
 
 @op("copy", view=True)
-def _copy(call: Call, x: Array) -> Result:
+def _copy(call: Call, x: NDArray) -> Result:
     return kernels.copy(x), lambda gradient: (gradient,)
 
 
 def clone(x: Any) -> Any:
+    """A copy in new memory, which gradients flow through."""
     return _copy(x)
 
 
 def contiguous(x: Any) -> Any:
+    """The tensor itself if its elements lie in C order, else a copy in which they do."""
     return x if x.numpy().flags.c_contiguous else _copy(x)
 
 
 @op("reshape", view=True)
-def _reshape(call: Call, x: Array, shape: tuple[int, ...]) -> Result:
+def _reshape(call: Call, x: NDArray, shape: tuple[int, ...]) -> Result:
     original = x.shape
     return kernels.reshape(x, shape), lambda gradient: (kernels.reshape(gradient, original),)
 
 
 def reshape(x: Any, *shape: Any) -> Any:
+    """The same elements in another shape, as a view where possible. One size may be -1."""
     return _reshape(array_like(x), shape=_spread(shape))
 
 
 def flatten(x: Any, start_dim: int = 0, end_dim: int = -1) -> Any:
+    """Merge the axes from `start_dim` to `end_dim`, both included, into one."""
     shape = shape_of(x)
     if not shape:
         return reshape(x, 1)
-    start, stop = axis_of(x, start_dim), axis_of(x, end_dim) + 1
+    start = axis_of(x, start_dim)
+    stop = axis_of(x, end_dim) + 1
     if start >= stop:
         raise ValueError(f"start_dim {start_dim} comes after end_dim {end_dim}; swap them")
     return reshape(x, (*shape[:start], math.prod(shape[start:stop]), *shape[stop:]))
 
 
 def squeeze(x: Any, dim: Dims = None) -> Any:
+    """Drop the axes of size 1: all of them, or those among `dim`."""
     axes = axes_of(x, dim)
     return reshape(x, [size for axis, size in enumerate(shape_of(x)) if size != 1 or axis not in axes])
 
 
 def unsqueeze(x: Any, dim: int) -> Any:
+    """Insert an axis of size 1 at `dim`."""
     return reshape(x, np.expand_dims(np.broadcast_to(0, shape_of(x)), dim).shape)
 
 
 @op("transpose", view=True)
-def _permute(call: Call, x: Array, dims: tuple[int, ...]) -> Result:
+def _permute(call: Call, x: NDArray, dims: tuple[int, ...]) -> Result:
     return x.transpose(dims), lambda gradient: (
         gradient.transpose([dims.index(i) for i in range(len(dims))]),
     )
 
 
 def permute(x: Any, *dims: Any) -> Any:
+    """A view with the axes in the order `dims`."""
     return _permute(x, dims=tuple(axis_of(x, dim) for dim in _spread(dims)))
 
 
@@ -103,7 +112,7 @@ def transpose(x: Any, *dims: Any) -> Any:
 
 
 @op("expand", view=True)
-def _expand(call: Call, x: Array, shape: tuple[int, ...]) -> Result:
+def _expand(call: Call, x: NDArray, shape: tuple[int, ...]) -> Result:
     original, dtype = x.shape, x.dtype
     return np.broadcast_to(x, shape), lambda gradient: (kernels.sum_to(gradient, original, dtype),)
 
@@ -136,17 +145,19 @@ def split(x: Any, size: int | Sequence[int], dim: int = 0) -> tuple[Any, ...]:
 
 
 def chunk(x: Any, chunks: int, dim: int = 0) -> tuple[Any, ...]:
+    """At most `chunks` pieces along `dim`, all of one size but the last."""
     if chunks < 1:
         raise ValueError(f"chunks must be at least 1, not {chunks}")
     return split(x, max(1, -(-shape_of(x)[axis_of(x, dim)] // chunks)), dim)
 
 
 def unbind(x: Any, dim: int = 0) -> tuple[Any, ...]:
+    """The slices along `dim`, each without that axis."""
     axis = axis_of(x, dim)
     return tuple(index(x, _along(axis, i)) for i in range(shape_of(x)[axis]))
 
 
-def _join(parts: Sequence[Array], dim: int, dtype: DType) -> tuple[Array, list[Any]]:
+def _join(parts: Sequence[NDArray], dim: int, dtype: DType) -> tuple[NDArray, list[Any]]:
     others = {(*part.shape[:dim], part.ndim, *part.shape[dim + 1 :]) for part in parts}
     if len(others) > 1:
         raise ValueError(f"cannot join shapes {[part.shape for part in parts]}; only axis {dim} may differ")
@@ -159,13 +170,13 @@ def _join(parts: Sequence[Array], dim: int, dtype: DType) -> tuple[Array, list[A
 
 
 @op("concat", integers=True)
-def _concat(call: Call, *parts: Array, dim: int) -> Result:
+def _concat(call: Call, *parts: NDArray, dim: int) -> Result:
     out, keys = _join(parts, dim, call.dtype)
     return out, lambda gradient: [gradient[key] for key in keys]
 
 
 @op("stack", integers=True)
-def _stack(call: Call, *parts: Array, dim: int) -> Result:
+def _stack(call: Call, *parts: NDArray, dim: int) -> Result:
     out, keys = _join([np.expand_dims(part, dim) for part in parts], dim, call.dtype)
     return out, lambda gradient: [gradient[key].squeeze(dim) for key in keys]
 
@@ -177,29 +188,32 @@ def _parts(tensors: Sequence[Any]) -> list[Any]:
 
 
 def concat(tensors: Sequence[Any], dim: int = 0, *, axis: int | None = None) -> Any:
+    """Join arrays or tensors along an axis that they have."""
     parts = _parts(tensors)
     return _concat(*parts, dim=axis_of(parts[0], dim if axis is None else axis))
 
 
 def stack(tensors: Sequence[Any], dim: int = 0, *, axis: int | None = None) -> Any:
+    """Join arrays or tensors of one shape along a new axis."""
     parts = _parts(tensors)
     return _stack(*parts, dim=axis_of(np.empty((0,) * (parts[0].ndim + 1)), dim if axis is None else axis))
 
 
 @op("pad", integers=True)
-def _pad(call: Call, x: Array, widths: tuple[tuple[int, int], ...], value: float) -> Result:
+def _pad(call: Call, x: NDArray, widths: tuple[tuple[int, int], ...], value: float) -> Result:
     out = _padded(x, widths, value, call.dtype)
     return out, lambda gradient: (_padded(gradient, [(-a, -b) for a, b in widths], 0, gradient.dtype),)
 
 
-def _padded(x: Array, widths: Sequence[tuple[int, int]], value: float, dtype: DType) -> Array:
+def _padded(x: NDArray, widths: Sequence[tuple[int, int]], value: float, dtype: DType) -> NDArray:
     shape = tuple(size + before + after for size, (before, after) in zip(x.shape, widths, strict=True))
     if min(shape, default=0) < 0:
         raise ValueError(f"negative padding {widths} crops more than shape {x.shape} has")
     source: list[Any] = [
         slice(max(0, -a), max(0, n + min(0, b))) for n, (a, b) in zip(x.shape, widths, strict=True)
     ]
-    kept, out = x[*source, ...], kernels.copy_into(memory.empty(shape, dtype), np.asarray(value))
+    kept = x[*source, ...]
+    out = kernels.copy_into(memory.empty(shape, dtype), np.asarray(value))
     target: list[Any] = [
         slice(max(0, a), max(0, a) + n) for n, (a, _) in zip(kept.shape, widths, strict=True)
     ]

@@ -1,0 +1,116 @@
+"""`auto_cast` inside code that `torch.compile` traces. It is imported by the first such trace."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import torch
+
+from amp.casting import context
+from amp.casting.context import auto_cast
+from amp.frontends.torch import private
+from amp.frontends.torch.compiled import planning, setting
+from amp.frontends.torch.compiled.calls import intercepted_by
+from amp.frontends.torch.intercept import flags
+from amp.frontends.torch.intercept.mode import Interceptor
+from amp.frontends.torch.run.borrowing import read_switch
+from amp.frontends.torch.tensors import TORCH_FLOATS
+from amp.policy.active import Region
+
+_blocks: weakref.WeakKeyDictionary[Region, auto_cast] = weakref.WeakKeyDictionary()
+
+
+class DeferredBlock:
+    """What stands for a block while it is traced: the block itself, or its class with the arguments."""
+
+    def __init__(self, block: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.block = block
+        self.args = args
+        self.kwargs = kwargs
+        self.entered: AbstractContextManager[Any] = nullcontext()
+
+    def __enter__(self) -> DeferredBlock:
+        if torch.compiler.is_dynamo_compiling():
+            self.entered = _traced(self.block, *self.args, **self.kwargs)
+        else:  # after a graph break
+            self.entered = _built(self.block, *self.args, **self.kwargs)
+        self.entered.__enter__()
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        self.entered.__exit__(*error)
+
+    def __call__(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        def decorated(*args: Any, **kwargs: Any) -> Any:
+            with self:
+                return function(*args, **kwargs)
+
+        return decorated
+
+
+def _built(block: Any, /, *args: Any, **kwargs: Any) -> auto_cast:
+    return block(*args, **kwargs) if isinstance(block, type) else block  # type: ignore[no-any-return]
+
+
+@planning.constant
+def _open(setting_number: int, block: Any, /, *args: Any, **kwargs: Any) -> tuple[bool, torch.dtype | None]:
+    """Whether the block can be traced, and the dtype that it casts to."""
+    block = _built(block, *args, **kwargs)
+    read_switch()
+    region = block._open(planning.region_in_force())
+    planning.traced_regions().append(region)
+    _blocks[region] = block
+    return not planning.must_run_eagerly(region), region.policy and TORCH_FLOATS[region.policy.dtype]
+
+
+@planning.constant
+def _close() -> None:
+    region = planning.traced_regions().pop()
+    if region.policy is not None:
+        _blocks.pop(region)._warn_of_unmatched_entries()
+
+
+@contextmanager
+def _traced(block: Any, /, *args: Any, **kwargs: Any) -> Iterator[None]:
+    is_traceable, dtype = _open(setting.number, block, *args, **kwargs)
+    if not is_traceable:
+        private.graph_break(msg=planning.NO_SINGLE_GRAPH)
+    try:
+        with _flags_set(flags.DEVICES, dtype), intercepted_by(Interceptor()):
+            yield
+    finally:
+        _close()
+
+
+@planning.constant
+def _pretend(device: str, enabled: bool) -> None:
+    """While tracing only, so that a model's guard for a device that is absent shows."""
+    torch.set_autocast_enabled(device, enabled)
+
+
+@contextmanager
+def _flags_set(devices: tuple[str, ...], dtype: torch.dtype | None) -> Iterator[None]:
+    device = devices[0]
+    enabled = dtype is not None
+    is_absent = device in flags.ABSENT_DEVICES
+    with torch.autocast(device, dtype, enabled and not is_absent, cache_enabled=False):
+        if is_absent:
+            _pretend(device, enabled)
+        with _flags_set(devices[1:], dtype) if devices[1:] else nullcontext():
+            yield
+
+
+# After a graph break they run as in any other program.
+for _function in (
+    auto_cast.__new__,
+    auto_cast.__init__,
+    auto_cast.__enter__,
+    auto_cast.__exit__,
+    context.is_being_traced,
+    DeferredBlock.__enter__,
+    DeferredBlock.__exit__,
+):
+    private.only_inlined(_function)

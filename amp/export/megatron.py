@@ -1,0 +1,117 @@
+"""A policy's choice of layers as Megatron's `--te-precision-config-file`."""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+from amp.casting.context import as_policy
+from amp.export.layers import Rule, is_quantised, notes_on_lists, recipe_in, rules_of
+from amp.export.translation import Translation, joined, table
+from amp.policy import Policy, entries
+from amp.support.dtypes import BFLOAT16
+from amp.support.files import PathLike
+
+_TARGET = "Megatron"
+# The names of the two configs.
+_PLAIN = "bf16"
+_QUANTISED = "quantised"
+_BLOCKS = range(256)  # a policy does not say how deep its model is
+
+Layout = dict[str, Any]
+
+
+def _globs(policy: Policy) -> set[str]:
+    return {rule.glob for op in ("linear", "matmul") for rule in rules_of(policy, op)} - {"*"}
+
+
+def _unknown_to(layout: Layout, globs: set[str]) -> list[str]:
+    in_block = [*(name for fused in layout["layers"].values() for name in fused), *layout["others_in_block"]]
+    paths = [layout["head"], *layout["others"]]
+    paths += [f"{layout['blocks']}.{block}.{name}" for block in _BLOCKS for name in in_block]
+    return [glob for glob in globs if not any(entries.covers(glob, path) for path in paths)]
+
+
+def _layout_of(globs: set[str]) -> Layout | None:
+    """None where the paths are Megatron's own."""
+    layouts: list[Layout] = table(_TARGET)["layouts"]
+    if globs and all(any(name in glob for name in table(_TARGET)["own_names"]) for glob in globs):
+        return None
+    nearest = min(layouts, key=lambda layout: len(_unknown_to(layout, globs)))
+    if strange := _unknown_to(nearest, globs):
+        raise ValueError(
+            f"Megatron names its layers otherwise, and amp cannot tell which it means by {joined(strange)}. "
+            f"It knows the paths of Hugging Face's {' and '.join(each['name'] for each in layouts)}; for "
+            "another model write Megatron's own, as in 'linear@decoder.layers.0.mlp.linear_fc1'"
+        )
+    return nearest
+
+
+def _translated(policy: Policy, layout: Layout, widen: bool, notes: list[str]) -> list[Rule]:
+    """Each layer of Megatron's is quantised if all the layers that it fuses are."""
+    own = rules_of(policy, layout["op"])
+    rules = []
+    disputed = []
+    for name, fused in layout["layers"].items():
+        verdicts = []
+        for block in _BLOCKS:
+            wishes = [is_quantised(own, f"{layout['blocks']}.{block}.{each}") for each in fused]
+            verdicts.append(all(wishes))
+            if any(wishes) and not all(wishes):
+                disputed.append((name, block))
+        usual = 2 * sum(verdicts) > len(verdicts)
+        rules += [Rule(f"*layers.{block}.{name}", not usual) for block in _BLOCKS if verdicts[block] != usual]
+        if usual != own[-1].quantised:
+            rules.append(Rule(f"*.{name}", usual))
+    for name, fused in layout["layers"].items():
+        if blocks := [str(block) for each, block in disputed if each == name]:
+            where = "every block" if len(blocks) == len(_BLOCKS) else f"blocks {', '.join(blocks)}"
+            cause = f"Megatron runs {joined(fused)} as one {name}, and the policy splits them in {where}"
+            if not widen:
+                raise ValueError(
+                    f"{cause}. Keep them together, or let all stay in 16 bits with --widen "
+                    "(widen=True in Python)"
+                )
+            notes.append(f"widened: {cause}, so they all stay in 16 bits there")
+    if is_quantised(rules_of(policy), layout["head"]):
+        notes.append(f"Megatron's output layer takes no recipe, so {layout['head']} stays in 16 bits")
+    return [*rules, own[-1]]
+
+
+def to_megatron(policy: Policy | PathLike, *, widen: bool = False) -> Translation:
+    """The file for `--te-precision-config-file`, which may be written as JSON since that is YAML too.
+
+    Hugging Face's module paths are translated. Where Megatron fuses layers that the policy treats
+    differently it raises, unless `widen` lets them all stay in 16 bits.
+    """
+    policy = as_policy(policy)
+    recipe, terms = recipe_in(policy, _TARGET)
+    if terms.get("needs_bfloat16") and policy.dtype != BFLOAT16:
+        raise ValueError(
+            f'Megatron trains {recipe.name} in bfloat16 only; give the policy dtype = "bfloat16"'
+        )
+    dtype_flag = "--bf16" if policy.dtype == BFLOAT16 else "--fp16"
+    notes = [f"run Megatron with {dtype_flag} {terms['flags']} --te-precision-config-file FILE"]
+    if (layout := _layout_of(_globs(policy))) is None:
+        own = rules_of(policy)
+        rules = [Rule(glob, verdict) for base, verdict in own[:-1] for glob in (base, f"{base}.*")] + own[-1:]
+    else:
+        rules = _translated(policy, layout, widen, notes)
+    if any(re.search(r"layers\.[^.]*\d", rule.glob) for rule in rules):
+        notes.append(
+            "blocks are numbered as in one pipeline stage; with several, check which each rule matches"
+        )
+    configs = {
+        name: {"transformer_engine_config_type": "TEQuantizationParams", "training_recipe": dict(config)}
+        for name, config in ((_QUANTISED, terms["config"]), (_PLAIN, {}))
+    }
+    matchers = {
+        f"rule_{number}": {
+            "config": _QUANTISED if rule.quantised else _PLAIN,
+            "type": "glob",
+            "pattern": rule.glob,
+            "enabled": True,
+        }
+        for number, rule in enumerate(rules)
+    }
+    return Translation({"configs": configs, "matchers": matchers}, notes + notes_on_lists(policy, _TARGET))

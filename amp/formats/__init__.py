@@ -1,0 +1,1 @@
+"""Number formats as records, with one slow reference rounding. No kernels."""

@@ -1,0 +1,1 @@
+"""`Array`: an ndarray whose arithmetic follows the policy, through NumPy's two protocols."""

@@ -1,0 +1,127 @@
+"""Running a function in NumPy itself, on plain arrays: in fp32 where it computes and was given 16 bits."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from amp import kernels
+from amp.frontends.numpy import ops
+from amp.frontends.numpy.marked import Marked, in_block, mark, unmarked, weight_read
+from amp.frontends.numpy.storage import as_array, is_writable
+from amp.policy import active
+from amp.support.dtypes import FLOAT32, FLOAT64, FLOATS, LOW, DType, NDArray
+
+_ARRAYS = (np.ndarray, np.generic)
+
+
+def map_arrays(function: Callable[[Any], Any], value: Any) -> Any:
+    """Over the lists and tuples in which NumPy's functions take and give several arrays."""
+    if isinstance(value, _ARRAYS):
+        return function(value)
+    if not isinstance(value, list | tuple):
+        return value
+    items = [map_arrays(function, item) for item in value]
+    if hasattr(value, "_fields"):
+        return type(value)(*items)
+    return tuple(items) if isinstance(value, tuple) else items
+
+
+def converted(value: Any, dtype: DType) -> Any:
+    """NumPy's own conversion of 16 bits is a scalar loop."""
+    return kernels.cast(as_array(value), dtype) if type(value) is np.ndarray else value.astype(dtype)
+
+
+def store(target: NDArray, values: NDArray) -> None:
+    """Write a result to `out`, rounding as the device would."""
+    if values.dtype != target.dtype and target.dtype in LOW:
+        values = ops.cast(values, target.dtype)
+    target, values = unmarked(target), unmarked(values)
+    if is_storable(target) and values.dtype in FLOATS:
+        kernels.copy_into(target, values)
+    else:
+        np.copyto(target, values)
+
+
+def is_storable(target: Any) -> bool:
+    """Whether a kernel may write to it."""
+    is_array = type(target) is np.ndarray or isinstance(target, Marked)
+    return is_array and target.dtype in FLOATS and target.flags.aligned and is_writable(target)
+
+
+class NumpyCall:
+    """One call. With `widens` its 16-bit operands become fp32; with `narrows`, in a block, so do its float64
+    ones."""
+
+    def __init__(self, *, widens: bool, narrows: bool, keeps_name: bool = False) -> None:
+        self._widens = widens
+        self._narrows = narrows and in_block()
+        self._keeps_name = keeps_name
+        self._marked: list[Marked] = []
+        self._targets: list[tuple[Any, Any]] = []  # each written array, and what NumPy got in its place
+        self._keeps_float64 = False
+
+    def run(
+        self,
+        function: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        writes_first: bool = False,
+    ) -> Any:
+        options = dict(kwargs)
+        out = options.pop("out", None)
+        named = options.get("dtype")
+        map_arrays(self._notice, [args, *options.values()])
+        if (region := active.current.get()) is not None:
+            region.saw_op = True
+        if named is not None:
+            self._keeps_float64, self._narrows = True, False
+        # NumPy would also accumulate in a 16-bit dtype that the call names.
+        rounds_to = np.dtype(named) if self._widens and named is not None and np.dtype(named) in LOW else None
+        if rounds_to is not None:
+            options["dtype"] = FLOAT32
+
+        written = map_arrays(self._target, args[:1]) if writes_first else ()
+        out = map_arrays(self._target, out)
+        options = {name: map_arrays(self._operand, value) for name, value in options.items()}
+        if "out" in kwargs:
+            options["out"] = out
+        result = function(*written, *map_arrays(self._operand, args[len(written) :]), **options)
+        for target, stand_in in self._targets:
+            if stand_in.dtype != target.dtype:
+                store(target, stand_in)
+        if rounds_to is not None and not self._targets:
+            result = map_arrays(lambda each: converted(each, rounds_to), result)
+        return map_arrays(self._result, result)
+
+    def _notice(self, value: Any) -> None:
+        if isinstance(value, Marked):
+            self._marked.append(value)
+            if value.keeps_float64:
+                self._keeps_float64, self._narrows = True, False
+
+    def _operand(self, value: Any) -> Any:
+        value = unmarked(value)
+        if (self._widens and value.dtype in LOW) or (self._narrows and value.dtype == FLOAT64):
+            return converted(value, FLOAT32)
+        return value
+
+    def _target(self, value: Any) -> Any:
+        stand_in = unmarked(value)
+        if value.dtype == FLOAT64:
+            self._narrows = False  # a float64 accumulator keeps its digits
+        elif self._widens and value.dtype in LOW:
+            stand_in = converted(stand_in, FLOAT32)
+        self._targets.append((value, stand_in))
+        return stand_in
+
+    def _result(self, value: Any) -> Any:
+        for target, stand_in in self._targets:
+            if value is stand_in:
+                return target
+        if type(value) is not np.ndarray or value.dtype not in FLOATS:
+            return value
+        key_path = weight_read(self._marked) if self._keeps_name else None
+        return mark(value, key_path, self._keeps_float64 and value.dtype == FLOAT64)

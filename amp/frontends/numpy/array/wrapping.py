@@ -1,0 +1,71 @@
+"""`asarray`: the one line that a NumPy program adds."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from amp.frontends.numpy.marked import Marked, mark, unmarked
+from amp.frontends.paths import KeyPath
+from amp.support.dtypes import CASTABLE, FLOAT32, FLOATS
+from amp.support.foreign import refuse_paddle
+from amp.support.messages import warn
+from amp.support.nests import map_with_paths
+
+
+def _wrapped(leaf: Any) -> Any:
+    if not isinstance(leaf, np.ndarray):
+        refuse_paddle(leaf)
+        if hasattr(leaf, "requires_grad") or hasattr(leaf, "named_modules"):
+            raise TypeError(
+                f"asarray takes NumPy arrays, not a {type(leaf).__name__}; tensors and modules of amp and "
+                "PyTorch follow auto_cast as they are"
+            )
+        return leaf
+    if leaf.dtype.kind != "f" and leaf.dtype not in FLOATS:
+        return leaf
+    if isinstance(leaf, np.matrix | np.ma.MaskedArray):
+        raise TypeError(
+            f"an amp.Array would not keep the meanings of a {type(leaf).__name__}; pass np.asarray() of it"
+        )
+    if isinstance(leaf, Marked) and leaf.dtype in CASTABLE:
+        return leaf
+    plain = np.asarray(unmarked(leaf))
+    native = leaf.dtype.newbyteorder("=")
+    return mark(plain.astype(native if native in CASTABLE else FLOAT32, copy=False))
+
+
+def asarray(nest: Any) -> Any:
+    """The nest with each float array as an `Array`: in fp32 if it was float64, and else with no copy.
+
+    Other leaves stay as they are. Each `Array` takes its key path in the nest as its name, which events and
+    scoped entries use. Numbers alone, in lists or not, become one fp32 `Array`."""
+    if isinstance(nest, list | tuple | int | float | np.number) and _holds_only_numbers(nest):
+        return mark(np.array(nest, FLOAT32))
+    seen: dict[int, tuple[Any, Any, str]] = {}  # tied weights stay one array, under their first name
+
+    def wrap(path: str, leaf: Any) -> Any:
+        if id(leaf) not in seen:
+            seen[id(leaf)] = leaf, _wrapped(leaf), path
+        return seen[id(leaf)][1]
+
+    result = map_with_paths(wrap, nest)
+    arrays = [(array, path) for _, array, path in seen.values() if isinstance(array, Marked)]
+    if not arrays and seen:
+        if not any(isinstance(leaf, np.ndarray) for leaf, _, _ in seen.values()):
+            raise TypeError(
+                f"asarray found no array in this {type(nest).__name__}; pass an array, or a dict, list or "
+                "tuple of them, such as vars(model)"
+            )
+        warn("asarray found no float array, so it wrapped nothing; convert with .astype(np.float32) first")
+    for array, path in arrays:
+        if path:
+            array.key_path = KeyPath(path, array.shape)
+    return result
+
+
+def _holds_only_numbers(nest: Any) -> bool:
+    if isinstance(nest, list | tuple):
+        return bool(nest) and all(map(_holds_only_numbers, nest))
+    return isinstance(nest, int | float | np.integer | np.floating)

@@ -1,0 +1,1 @@
+"""Tracing a policy into the graphs of `torch.compile`."""

@@ -1,0 +1,100 @@
+"""One call as Dynamo sees it. All of this is traced, and leaves only the op and its casts in the graph."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from amp.frontends.torch import private
+from amp.frontends.torch.compiled import custom_ops, setting
+from amp.frontends.torch.compiled.planning import (
+    NO_SINGLE_GRAPH,
+    PLANS,
+    Treatment,
+    open_copy_of,
+    plan_for,
+    python_method_name,
+    treatment_of,
+)
+from amp.frontends.torch.plan.cache import Fit, fit_of
+from amp.frontends.torch.plan.records import Method, Plan
+from amp.frontends.torch.run.executor import converted_arguments, run_on_pytorch
+
+_EXAMPLES = {Fit.EXACT: 1, Fit.ROUNDED: 0.1, Fit.TOO_LARGE: 1e9}
+
+
+def trace_call(
+    mode: TorchFunctionMode, function: Callable[..., Any], types: Any, args: Any, kwargs: dict[str, Any]
+) -> Any:
+    treatment = treatment_of(function, setting.number)
+    run = _as_method(name) if (name := python_method_name(function)) else function
+    if treatment == Treatment.AS_IT_IS:
+        return run(*args, **kwargs)
+    if treatment == Treatment.EAGER:
+        private.graph_break(msg=NO_SINGLE_GRAPH)  # the call then comes by again, untraced
+    if treatment == Treatment.OPENED:
+        with intercepted_by(mode):
+            return torch.overrides.redispatch_function(
+                getattr(PLANS, open_copy_of(function)), types, args, kwargs
+            )  # type: ignore[no-untyped-call]
+    if treatment == Treatment.CHECKPOINT:
+
+        def body(*inner: Any, **named: Any) -> Any:
+            with intercepted_by(mode):
+                return args[0](*inner, **named)
+
+        return function(body, *args[1:], **kwargs)
+    by_numbers = treatment == Treatment.PLANNED_BY_NUMBERS
+    outlines = [_outline(value, by_numbers) for value in args]
+    named_outlines = [(name, _outline(value, by_numbers)) for name, value in kwargs.items()]
+    device_type, plan_name = plan_for(function, outlines, named_outlines)
+    if not device_type:
+        return run(*args, **kwargs)
+    # So that neither PyTorch's autocast nor this mode decides the op again, when the graph runs.
+    with torch.autocast(device_type, enabled=False):
+        if not plan_name:
+            return run(*args, **kwargs)
+        return _run(getattr(PLANS, plan_name), run, args, kwargs)
+
+
+def _as_method(name: str) -> Callable[..., Any]:
+    """Dynamo knows `x.unflatten(...)`, but would try to trace the source of `Tensor.unflatten(x, ...)`."""
+    return lambda tensor, *args, **kwargs: getattr(tensor, name)(*args, **kwargs)
+
+
+@contextmanager
+def intercepted_by(mode: TorchFunctionMode) -> Iterator[None]:
+    """`with mode`, which Dynamo refuses inside a checkpoint as a side effect, though it leaves none."""
+    private.with_side_effects(lambda: private.push_function_mode(mode))
+    try:
+        yield
+    finally:
+        private.with_side_effects(lambda: private.pop_function_mode())
+
+
+def _outline(value: Any, by_numbers: bool) -> tuple[Any, ...]:
+    """All that a plan may depend on, as constants. Sizes are no part of it, so they can stay symbolic."""
+    if isinstance(value, Tensor):
+        return "tensor", value.dtype, value.ndim, value.device
+    if isinstance(value, list | tuple):
+        return "list", *[_outline(each, by_numbers) for each in value if not isinstance(each, list | tuple)]
+    if isinstance(value, bool):
+        return ("setting", True) if value else ("setting", False)
+    if isinstance(value, int | float):
+        return "setting", _EXAMPLES[fit_of(value)] if by_numbers else 1
+    return "setting", value if isinstance(value, str | torch.dtype) else None
+
+
+def _run(plan: Plan, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    if plan.primitive_operands:
+        result = custom_ops.run_primitive(plan, args, kwargs)
+        if result is not None:
+            return result
+    if plan.method is Method.EMULATED:
+        return custom_ops.run_rounded(plan, function, *converted_arguments(plan, args, kwargs, None))
+    return run_on_pytorch(plan, function, args, kwargs)

@@ -1,0 +1,1 @@
+"""Seeing each call of a PyTorch function, and taking it to the policy and the observers."""

@@ -1,0 +1,157 @@
+"""Following one op into the backward pass, to saturate its gradients and to tell the observers."""
+
+from __future__ import annotations
+
+import functools
+import threading
+import weakref
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
+
+from amp.frontends import events
+from amp.frontends.events import Event, Observer
+from amp.frontends.torch import private
+from amp.frontends.torch.run.numerics import Saturation
+from amp.policy.status import Latch, StatusFlag
+
+Gradients = tuple[Tensor | None, ...]
+
+
+class _Binding:
+    def __init__(self, latch: Latch) -> None:
+        self.latch = latch
+
+
+class _Passes(threading.local):
+    def __init__(self) -> None:
+        self.bindings: weakref.WeakSet[_Binding] = weakref.WeakSet()
+
+
+_passes = _Passes()
+
+
+def bind_latch(latch: Latch) -> None:
+    """Report the running pass's overflows to `latch`. Only the pass holds it, so a failed one lets go too."""
+    binding = _Binding(latch)
+    bindings = _passes.bindings
+    bindings.add(binding)
+    private.at_end_of_backward(lambda: bindings.discard(binding))
+
+
+def still_observing(audience: Sequence[Observer]) -> tuple[Observer, ...]:
+    present = events.observers.get()
+    if not present and (context := private.backward_callers_context()) is not None:
+        present = context.get(events.observers, ())
+    return tuple(observer for observer in audience if observer in present)
+
+
+def _edge_of(tensor: Tensor) -> tuple[Any, int]:
+    """The node that takes its gradient, and in which slot."""
+    if tensor.is_leaf and tensor.layout is not torch.strided:  # PyTorch's way needs a view, which CSR lacks
+        copied: Any = tensor.clone().grad_fn
+        return copied.next_functions[0][0], 0
+    edge = get_gradient_edge(tensor)
+    return edge.node, edge.output_nr
+
+
+class Boundary:
+    """Where the tape ended before an op ran. The nodes recorded after that are the op's own."""
+
+    def __init__(self, operands: Sequence[Tensor]) -> None:
+        self.edges: dict[tuple[Any, int], list[int]] = {}
+        for index, operand in enumerate(operands):
+            if operand.requires_grad:
+                self.edges.setdefault(_edge_of(operand), []).append(index)
+        self.first = private.next_node_number()
+
+    def nodes_behind(self, outputs: Sequence[Tensor]) -> list[Any]:
+        older = {node for node, _ in self.edges}
+        found: list[Any] = []
+        pending: list[Any] = [output.grad_fn for output in outputs]
+        while pending:
+            node = pending.pop()
+            if node is None or node in older or node in found or hasattr(node, "variable"):
+                continue
+            if private.node_number(node) >= self.first:
+                found.append(node)
+                pending.extend(following for following, _ in node.next_functions)
+        return found
+
+
+class Follower:
+    """Hooks on an op's nodes. It holds neither nodes nor forward tensors, so the tape is freed as usual."""
+
+    def __init__(
+        self,
+        event: Event,
+        audience: tuple[Observer, ...],
+        saturation: Saturation | None,
+        status: StatusFlag | None,
+    ) -> None:
+        self._event = replace(event, phase="backward", inputs=(), outputs=())
+        self._counts = len(event.outputs), len(event.inputs)
+        self._audience = audience
+        self._saturation = saturation
+        self._status = status
+        self._nodes = 0
+        self._reset()
+
+    def _reset(self) -> None:
+        self._incoming: list[Tensor | None] = [None] * self._counts[0]
+        self._outgoing: list[Tensor | None] = [None] * self._counts[1]
+        self._finished = 0
+        if self._saturation is not None:
+            self._saturation.happened = False
+
+    def follow(self, boundary: Boundary, outputs: Sequence[Tensor]) -> None:
+        nodes = boundary.nodes_behind(outputs)
+        self._nodes = len(nodes)
+        for node in nodes:
+            if results := [(at, each.output_nr) for at, each in enumerate(outputs) if each.grad_fn is node]:
+                node.register_prehook(functools.partial(self._before, results))
+            operands = [boundary.edges.get(edge, ()) for edge in node.next_functions]
+            node.register_hook(functools.partial(self._after, operands))
+
+    def _stored(self, grads: Gradients) -> Gradients:
+        saturation = self._saturation
+        if saturation is None or self._status is None:
+            return grads
+        grads = tuple(None if grad is None else saturation.clamp(grad) for grad in grads)
+        self._status.after_backward(saturation.happened, [each.latch for each in _passes.bindings])
+        return grads
+
+    def _before(self, results: list[tuple[int, int]], grads: Gradients) -> Gradients:
+        grads = self._stored(grads)  # autograd has summed the shares of the result's users
+        for index, slot in results:
+            self._incoming[index] = grads[slot]
+        return grads
+
+    def _after(self, operands: Sequence[Sequence[int]], grads: Gradients, _: Gradients) -> Gradients:
+        grads = self._stored(grads)
+        for indices, grad in zip(operands, grads, strict=True):
+            if indices and grad is not None and self._audience:
+                index = next((each for each in indices if self._outgoing[each] is None), indices[0])
+                share = self._outgoing[index]
+                self._outgoing[index] = grad if share is None else share + grad
+        self._finished += 1
+        if self._finished == self._nodes:
+            self._report()
+        elif self._finished == 1:
+            private.at_end_of_backward(self._report)  # this pass may not need the op's other nodes
+        return grads
+
+    def _report(self) -> None:
+        if not self._finished:
+            return
+        saturated = self._saturation is not None and self._saturation.happened
+        incoming, outgoing = tuple(self._incoming), tuple(self._outgoing)
+        self._reset()
+        if audience := still_observing(self._audience):
+            events.emit(
+                replace(self._event, inputs=incoming, outputs=outgoing, saturated=saturated), audience
+            )

@@ -1,0 +1,149 @@
+"""Calls that amp does not decide: other libraries' ops, higher-order ops, and a backward pass.
+
+They run under PyTorch's own autocast, by the rules that their authors registered.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import BackwardCFunction
+from torch.autograd.graph import GradientEdge
+
+from amp.frontends import events
+from amp.frontends.events import Event, Observer
+from amp.frontends.paths import current_path
+from amp.frontends.torch import private
+from amp.frontends.torch.intercept import flags
+from amp.frontends.torch.intercept.backward import Boundary, Follower
+from amp.frontends.torch.plan.invocation import taken, tensor_slots
+from amp.frontends.torch.tensors import NUMPY_FLOATS, tensors_in
+from amp.policy.active import Region
+from amp.policy.decision import uncast
+
+BACKWARD_PASSES = frozenset({Tensor.backward, torch.autograd.backward, torch.autograd.grad})
+
+
+def _nodes_behind(roots: Any) -> Iterator[Any]:
+    roots = roots if isinstance(roots, list | tuple) and not isinstance(roots, GradientEdge) else [roots]
+    pending = [root.node if isinstance(root, GradientEdge) else root.grad_fn for root in roots]
+    seen: set[Any] = {None}
+    while pending:
+        if (node := pending.pop()) not in seen:
+            seen.add(node)
+            pending.extend([following for following, _ in node.next_functions])
+            yield node
+
+
+def _is_hand_written(node: Any) -> bool:
+    if isinstance(node, BackwardCFunction):
+        return not private.function_of(node).__module__.startswith("amp.")
+    return "CppNode" in node.name()
+
+
+def run_backward(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    """Hand-written backward functions get PyTorch's autocast, as they would inside `torch.autocast`.
+
+    PyTorch's own derivatives do not: it would lower the gradients of a product that was kept in fp32."""
+    found = flags.read()
+    with ExitStack() as hooks:
+        for node in filter(_is_hand_written, _nodes_behind(args[0])):
+            # The engine puts a thread's state back after each node.
+            hooks.enter_context(node.register_prehook(lambda _: flags.write(found)))
+        with private.without_native_autocast():
+            return function(*args, **kwargs)
+
+
+class _ProductCounter(private.DispatchMode):  # type: ignore[misc]
+    """Counts by PyTorch's own formulas, and looks into the kernel of an op that has none."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.flops = 0
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if isinstance(op, private.HigherOrderOp):
+            return op(*[self._inside(each) if callable(each) else each for each in args], **kwargs)
+        formula = private.FLOP_FORMULAS.get(op.overloadpacket)
+        operand = next((each for each in args if isinstance(each, Tensor)), None)
+        if formula is None and op.namespace != "aten" and operand is not None and not types:
+            return private.run_kernel(op, operand, self, args, kwargs)
+        if formula is None:
+            with self:
+                if (result := op.decompose(*args, **kwargs)) is not NotImplemented:
+                    return result
+        result = op(*args, **kwargs)
+        if formula is not None:
+            self.flops += formula(*args, **kwargs, out_val=result)
+        return result
+
+    def _inside(self, branch: Callable[..., Any]) -> Callable[..., Any]:
+        def counted(*args: Any, **kwargs: Any) -> Any:
+            with self:
+                return branch(*args, **kwargs)
+
+        return counted
+
+
+@functools.lru_cache(maxsize=4096)
+def may_multiply(function: Callable[..., Any]) -> bool:
+    """Whether it is an op of PyTorch's dispatcher, and not an attribute, a factory or plain Python."""
+    if isinstance(function, private.Overload | private.OverloadPacket | private.HigherOrderOp):
+        return not str(function).startswith("profiler.")
+    name = getattr(function, "__name__", "")
+    return name.startswith(("_", "cudnn_", "miopen_", "mkldnn_")) and bool(
+        private.schemas_of(f"aten::{name}")
+    )
+
+
+def run_observed(
+    function: Callable[..., Any],
+    args: Any,
+    kwargs: dict[str, Any],
+    region: Region | None,
+    audience: tuple[Observer, ...],
+) -> Any:
+    """Tell the observers of the matrix products in a call that no list can reach."""
+    operands = taken(args, kwargs, tensor_slots(args, kwargs))
+    if private.in_function_transform():
+        return function(*args, **kwargs)
+    recorded = torch.is_grad_enabled() and any(operand.requires_grad for operand in operands)
+    boundary = Boundary(operands) if recorded else None
+    with _ProductCounter() as counter:
+        result = function(*args, **kwargs)
+    if not counter.flops:
+        return result
+    name = getattr(function, "__name__", "").partition(".")[0]
+    outputs = tensors_in(result)
+    dtypes = tuple(NUMPY_FLOATS[operand.dtype] for operand in operands)
+    event = Event(
+        name,
+        current_path(region),
+        "forward",
+        uncast(dtypes, f"amp cannot see into {name}"),
+        tuple(operands),
+        outputs,
+        events.next_call(),
+        None if region is None else region.policy,
+        unseen_flops=counter.flops,
+    )
+    if boundary is not None:  # a product's backward pass is two more of its size
+        Follower(replace(event, unseen_flops=2 * counter.flops), audience, None, None).follow(
+            boundary, outputs
+        )
+    with torch.no_grad():
+        events.emit(event, audience)
+    return result

@@ -1,0 +1,218 @@
+"""The `TorchFunctionMode` through which a thread's PyTorch calls reach the dispatcher."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Hashable
+from contextlib import nullcontext
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+from torch.overrides import TorchFunctionMode, redispatch_function
+
+from amp.frontends.events import Observer, observers
+from amp.frontends.paths import current_path
+from amp.frontends.torch import private
+from amp.frontends.torch.compiled.calls import trace_call
+from amp.frontends.torch.intercept import flags, foreign
+from amp.frontends.torch.intercept.dispatch import dispatch, is_exporting
+from amp.frontends.torch.plan.cache import form_of, plans_of, remember
+from amp.frontends.torch.plan.catalog import Op, Role, describe
+from amp.frontends.torch.plan.invocation import Invocation, operand_slots_of
+from amp.frontends.torch.plan.ruling import location_of
+from amp.frontends.torch.run.executor import execute
+from amp.frontends.torch.tensors import NUMPY_FLOATS, TORCH_FLOATS
+from amp.policy import active
+from amp.policy.active import Region
+from amp.support.blocks import Block, Undos
+
+_COMPOSITE = Role.COMPOSITE
+_VIEW = Role.VIEW
+# The profiler range around a running `Optimizer.step`: unlike a step hook, it also ends on an error.
+_optimizer_step: ContextVar[object] = ContextVar("amp_optimizer_step", default=None)
+
+
+class Interceptor(TorchFunctionMode):
+    """It holds no policy: a thread's asyncio tasks share it, and each finds its own in its context."""
+
+    def __init__(self) -> None:
+        self.users: set[object] = set()
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if is_dynamo_compiling():
+            return trace_call(self, func, types, args, kwargs)
+        op = describe(func)
+        region = active.current.get()
+        audience = observers.get()
+        if op is None or (types and _has_own_ops(types)):
+            return _run_foreign(func, args, kwargs, region, audience)
+        if op.role is _COMPOSITE:
+            with self:
+                return redispatch_function(func, types, args, kwargs)  # type: ignore[no-untyped-call]
+        if region is None or region.policy is None or _is_optimizer_arithmetic():
+            with _native_autocast(region):
+                return _observe(op, func, args, kwargs, region, audience)
+        own_flags = flags.changed_by_model(TORCH_FLOATS[region.policy.dtype])
+        if own_flags is not None and not audience and flags.are_all_off(own_flags):
+            return func(*args, **kwargs)  # as they are while a compiled graph runs
+        with private.without_native_autocast():
+            if own_flags is not None or audience or is_exporting():
+                return _decide(op, func, args, kwargs, region, own_flags)
+            caster = region.caster()
+            if op.role is _VIEW and not (caster.scoped or op.facts):
+                return func(*args, **kwargs)
+            # Without a named device, an accelerator's tensors follow another profile than this caster's.
+            setting = [func, region.profile is None, caster.scoped and current_path(region), *kwargs]
+            form = form_of(setting, (*args, *kwargs.values()) if kwargs else args, op.kind is not None)
+            if (known := plans_of(caster).get(form)) is None:
+                return _decide(op, func, args, kwargs, region, None, form)
+            plan, matched = known
+            if matched:
+                region.matched |= matched
+            return func(*args, **kwargs) if plan is None else execute(plan, func, args, kwargs)
+
+
+private.only_inlined(Interceptor.__torch_function__)
+private.show_assignments_to_modes()
+
+
+def _has_own_ops(types: Any) -> bool:
+    """Such a subclass is another library's op in all but name, and its parts are not ours to cast."""
+    return any(
+        not issubclass(kind, Tensor) or (private.runs_its_own_ops(kind) and not _is_pytorchs(kind))
+        for kind in types
+    )
+
+
+def _is_pytorchs(kind: type) -> bool:
+    return kind.__module__.startswith("torch.nested")
+
+
+def _is_optimizer_arithmetic() -> bool:
+    """That is no part of the model. An optimizer's closure, which records gradients, is."""
+    return _optimizer_step.get() is not None and not torch.is_grad_enabled()
+
+
+def _native_autocast(region: Region | None) -> Any:
+    """A context that takes PyTorch's autocast out, where its flags were not set for the running code."""
+    if _is_optimizer_arithmetic() and region is not None:
+        return private.without_native_autocast()
+    if region is None or region.policy is None:
+        return private.without_native_autocast() if flags.is_only_ours() else nullcontext()
+    default = TORCH_FLOATS[region.policy.dtype]
+    if (own_flags := flags.changed_by_model(default)) is None or torch.accelerator.is_available():
+        return nullcontext()
+    asked = flags.dtype_asked(own_flags, "cpu", default)  # a region for "cuda" holds in a preview
+    if asked is None or asked is torch.float32:
+        return private.without_native_autocast()
+    return Block(flags.overwrite, ((True, asked),) * len(own_flags))
+
+
+def _run_foreign(
+    func: Callable[..., Any],
+    args: Any,
+    kwargs: dict[str, Any],
+    region: Region | None,
+    audience: tuple[Observer, ...],
+) -> Any:
+    if func.__name__ == "__get__":  # an attribute, such as `.shape`
+        return func(*args, **kwargs)
+    if region is not None and not region.saw_op and foreign.may_multiply(func):
+        region.saw_op = True  # PyTorch's autocast casts it
+    with _native_autocast(region):
+        if func in foreign.BACKWARD_PASSES and region is not None and region.policy is not None:
+            return foreign.run_backward(func, args, kwargs)
+        if audience and not _is_optimizer_arithmetic() and (describe(func) or foreign.may_multiply(func)):
+            return foreign.run_observed(func, args, kwargs, region, audience)
+        result = func(*args, **kwargs)
+    if func is private.OPEN_PROFILER_RANGE:
+        if args[0].startswith("Optimizer.step") and _optimizer_step.get() is None:
+            _optimizer_step.set(result)
+    elif func is private.CLOSE_PROFILER_RANGE and args[0] is _optimizer_step.get():
+        _optimizer_step.set(None)
+    return result
+
+
+def _observe(
+    op: Op,
+    func: Callable[..., Any],
+    args: Any,
+    kwargs: dict[str, Any],
+    region: Region | None,
+    audience: tuple[Observer, ...],
+) -> Any:
+    if audience and not _is_optimizer_arithmetic():
+        call = Invocation(op, func, args, kwargs, operand_slots_of(op, args, kwargs))
+        if call.operands:
+            return dispatch(call, region, None, audience)
+    return func(*args, **kwargs)
+
+
+def _decide(
+    op: Op,
+    func: Callable[..., Any],
+    args: Any,
+    kwargs: dict[str, Any],
+    region: Region,
+    own_flags: flags.Flags | None,
+    form: Hashable = None,
+) -> Any:
+    call = Invocation(op, func, args, kwargs, operand_slots_of(op, args, kwargs))
+    if not call.operands or _retraces_a_graph(call):
+        if form is not None:
+            remember(region.caster(), form, None, frozenset())
+        return func(*args, **kwargs)
+    location = location_of(call)
+    caster: active.Caster | None = region.caster(location)
+    if own_flags is not None and caster is not None:
+        asked = flags.dtype_asked(own_flags, location, TORCH_FLOATS[caster.policy.dtype])
+        caster = None if asked is None else region.caster_in(NUMPY_FLOATS[asked], location)
+    audience = observers.get()
+    if caster is None and not audience:
+        return func(*args, **kwargs)
+    return dispatch(call, region, caster, audience, form)
+
+
+def _retraces_a_graph(call: Invocation) -> bool:
+    """An exporter's later passes run the graph again. It has its casts by then, and no module paths."""
+    return isinstance(call.function, private.Overload) and isinstance(
+        call.operands[0], private.TRACED_TENSORS
+    )
+
+
+def _modes() -> list[Any]:
+    return [private.function_mode_at(index) for index in range(private.function_mode_count())]
+
+
+def interceptor() -> Interceptor | None:
+    """The one on this thread's mode stack."""
+    return next((each for each in _modes() if isinstance(each, Interceptor)), None)
+
+
+def intercept(undos: Undos) -> None:
+    """Put one interceptor on this thread's mode stack, until its last user leaves."""
+    present = interceptor()
+    mode = present or Interceptor()
+    user = object()
+    undos.append(functools.partial(_leave, mode, user))
+    undos.assign(_optimizer_step, _optimizer_step.get())  # an interrupt can keep a step's range open
+    mode.users.add(user)
+    if present is None:
+        private.push_function_mode(mode)
+
+
+def _leave(mode: Interceptor, user: object) -> None:
+    mode.users.discard(user)
+    if mode.users or mode not in (modes := _modes()):
+        return
+    above = modes[modes.index(mode) + 1 :]  # blocks may end out of order
+    for _ in range(len(above) + 1):
+        private.pop_function_mode()
+    for other in above:
+        private.push_function_mode(other)

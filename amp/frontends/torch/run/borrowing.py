@@ -1,0 +1,160 @@
+"""Kernels at work on PyTorch's own memory and threads. Nothing is copied in either direction.
+
+`Tensor.numpy()` and `torch.from_numpy` would not do: both leave a storage that can never be resized.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import os
+import sys
+from collections.abc import Callable, Iterable
+from contextlib import nullcontext
+from contextvars import ContextVar
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from amp.frontends.torch import private
+from amp.frontends.torch.plan import hardware
+from amp.frontends.torch.tensors import NUMPY_FLOATS
+from amp.kernels import settings
+from amp.kernels.memory import LEAST_HUGE, advise_huge_pages, owner
+from amp.support.blocks import Block, Undos, assigned
+from amp.support.dtypes import DType, NDArray
+
+SWITCH = "AMP_TORCH_KERNELS"
+_NUMPY_DTYPES: dict[torch.dtype, DType] = {
+    **NUMPY_FLOATS,
+    **{torch.bool: np.dtype(np.bool_), torch.uint8: np.dtype(np.uint8), torch.int64: np.dtype(np.int64)},
+}
+_TORCH_DTYPES = {ours: theirs for theirs, ours in _NUMPY_DTYPES.items()}
+_CPU = torch.device("cpu")
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+
+
+_switched_on = True
+
+
+def read_switch() -> None:
+    """When a block is entered, and before gradients are checked: too slow a look-up for every op."""
+    global _switched_on
+    value = os.environ.get(SWITCH) or "1"
+    if value not in ("0", "1"):
+        raise ValueError(f"{SWITCH} must be 1 for amp's CPU kernels or 0 for PyTorch's, not {value!r:.40}")
+    _switched_on = value == "1" and hardware.suits_our_kernels()
+
+
+def is_switched_on() -> bool:
+    return _switched_on
+
+
+_repeats_watched_pass: ContextVar[bool] = ContextVar("amp_repeats_watched_pass", default=False)
+
+
+def as_in_forward(was_watched: bool, recompute: Callable[..., Any], *args: Any) -> Any:
+    """A recomputation must save what its forward pass saved, so it must run the same kernels."""
+    unwatched = nullcontext() if was_watched else private.without_dispatch_modes()
+    with assigned(_repeats_watched_pass, was_watched), unwatched:
+        return recompute(*args)
+
+
+def can_borrow(tensors: Iterable[Tensor]) -> bool:
+    """Whether kernels may read these tensors' memory, and nobody would miss PyTorch's own op."""
+    if not _switched_on or private.is_watched() or _repeats_watched_pass.get():
+        return False
+    for tensor in tensors:
+        if (
+            type(tensor) not in _PLAIN_TYPES
+            or tensor.dtype not in _NUMPY_DTYPES
+            or not private.is_plain_memory(tensor)
+        ):
+            return False
+        if not tensor.data_ptr():  # it is empty, or sharding has freed its storage
+            return False
+    return True
+
+
+class _Memory(ctypes.c_char * (sys.maxsize // 2)):  # type: ignore[misc]
+    """A buffer from a tensor's first element on, which keeps the tensor alive. An array's shape bounds it."""
+
+    tensor: Tensor
+
+
+def array_of(tensor: Tensor) -> NDArray:
+    memory = _Memory.from_address(tensor.data_ptr())
+    dtype = _NUMPY_DTYPES[tensor.dtype]
+    memory.tensor = tensor
+    if tensor.is_contiguous():
+        return np.ndarray(tensor.shape, dtype, memory)
+    return np.ndarray(tensor.shape, dtype, memory, 0, [step * dtype.itemsize for step in tensor.stride()])
+
+
+def _allocate(shape: tuple[int, ...], dtype: DType, strides: tuple[int, ...] | None) -> NDArray:
+    if 0 in shape:
+        return np.empty(shape, dtype)
+    if strides is None:
+        tensor = torch.empty(shape, dtype=_TORCH_DTYPES[dtype], device=_CPU)
+    else:
+        steps = [step // dtype.itemsize for step in strides]
+        tensor = torch.empty_strided(shape, steps, dtype=_TORCH_DTYPES[dtype], device=_CPU)
+    memory = _Memory.from_address(address := tensor.data_ptr())
+    memory.tensor = tensor
+    array: NDArray = np.ndarray(shape, dtype, memory, 0, strides)
+    if array.nbytes >= LEAST_HUGE:
+        advise_huge_pages(address, array.nbytes)
+    return array
+
+
+def tensor_of(array: NDArray) -> Tensor:
+    """For an array that a primitive has made: a tensor that is no view, with a storage of PyTorch's own."""
+    whole = owner(array)
+    if not isinstance(whole.base, _Memory):  # NumPy made it, so it is small
+        whole = _allocate(array.shape, array.dtype, None)
+        whole[...], array = array, whole
+    tensor: Tensor = whole.base.tensor
+    if array.shape == whole.shape and array.strides == whole.strides:
+        return tensor
+    if array.size == whole.size and array.flags.c_contiguous and whole.flags.c_contiguous:
+        return tensor.view(array.shape).detach()
+    offset = tensor.storage_offset() + (array.ctypes.data - tensor.data_ptr()) // array.itemsize
+    return tensor.as_strided(array.shape, [step // array.itemsize for step in array.strides], offset).detach()
+
+
+def _find_openmp() -> settings.OpenMP | None:
+    """GNU's, LLVM's and Intel's libraries all have these two. The search covers PyTorch's dependencies."""
+    library = ctypes.CDLL(private.EXTENSION_PATH)
+    functions = [getattr(library, name, None) for name in ("GOMP_parallel", "omp_get_thread_num")]
+    addresses = [function and ctypes.cast(function, ctypes.c_void_p).value for function in functions]
+    return settings.OpenMP(addresses[0], addresses[1]) if addresses[0] and addresses[1] else None
+
+
+_runtime = settings.Runtime(torch.get_num_threads, _allocate, _find_openmp())
+# glibc gives freed memory back to the system, for the next step to fault in again, once there is twice as
+# much as the largest block that it has seen freed, up to 32 MiB. This one is never touched, so it is free.
+np.empty((32 << 20) - (1 << 16), np.uint8)
+
+
+def _leave_openmp() -> None:
+    """A forked child has none of the team's threads, and would wait for them forever."""
+    global _runtime
+    _runtime = _runtime._replace(openmp=None)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_leave_openmp)
+
+
+def _take_runtime(undos: Undos) -> None:
+    hidden = private.without_function_modes()
+    undos.append(functools.partial(hidden.__exit__, None, None, None))
+    hidden.__enter__()
+    undos.assign(settings.runtime, _runtime)
+
+
+def on_pytorch_runtime() -> Block:
+    """Kernels take PyTorch's threads and allocator, whose calls no function mode sees."""
+    return Block(_take_runtime)

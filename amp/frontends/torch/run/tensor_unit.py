@@ -1,0 +1,220 @@
+"""A recipe's matrix unit in PyTorch's own ops: for accelerators, and for tensors that no kernel can read."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from amp.formats.recipes import BLOCK_SCALE_FORMAT, HADAMARD_SIGNS, TENSOR, Counts, Quantiser, Scale
+from amp.formats.records import FORMATS, Format
+from amp.formats.reference import on_grid, scale_of
+from amp.frontends.torch.run.scaled_products import FLOAT8, Scaled, native_product
+from amp.frontends.torch.tensors import TORCH_FLOATS
+from amp.primitives.matrix_unit import Factor
+from amp.support.messages import warn_once
+
+_SIGN = 128
+# A native product's result against the emulated one. Hopper's accumulator and the rounding stay well under.
+_MOST_DISAGREEMENT = 0.02
+_verdicts: dict[Hashable, str | None] = {}  # by kind of native product: what is wrong with it here
+
+
+@functools.cache
+def _magnitudes(format: Format) -> list[float]:
+    """Rising, and then NaN, so that a byte without its sign is an index."""
+    candidates = (np.arange(0x7F80, dtype=np.uint32) << 16).view(np.float32).astype(np.float64)
+    found = np.unique(on_grid(candidates[candidates <= format.largest], format)).tolist()
+    return [*found, *[math.nan] * (_SIGN - len(found))]
+
+
+def _float8_of(quantiser: Quantiser, device: torch.device) -> torch.dtype | None:
+    """Other devices, such as Apple's, may not have these dtypes at all."""
+    is_usable = quantiser.saturates and device.type in ("cpu", "cuda")
+    return FLOAT8.get(quantiser.element.name) if is_usable else None
+
+
+def _sides(x: Tensor, quantiser: Quantiser) -> tuple[int, int]:
+    return quantiser.group.across or x.shape[0], quantiser.group.along or x.shape[1]
+
+
+def _group_amaxes(x: Tensor, quantiser: Quantiser) -> Tensor:
+    height, width = _sides(x, quantiser)
+    padded = F.pad(x.abs(), (0, -x.shape[1] % width, 0, -x.shape[0] % height))
+    return padded.reshape(len(padded) // height, height, -1, width).amax((1, 3))
+
+
+def _spread(of_groups: Tensor, x: Tensor, quantiser: Quantiser) -> Tensor:
+    """One number for each group, made to broadcast against the values."""
+    for axis, side in enumerate(_sides(x, quantiser)):
+        if side > 1 and of_groups.shape[axis] > 1:
+            of_groups = of_groups.repeat_interleave(side, axis).narrow(axis, 0, x.shape[axis])
+    return of_groups
+
+
+def _group_scales(x: Tensor, quantiser: Quantiser, tensor_scale: Tensor) -> tuple[Tensor, Tensor]:
+    """What values are multiplied by before rounding, and what elements are multiplied by to read them."""
+    amaxes = _group_amaxes(x, quantiser)
+    if quantiser.scale is not Scale.TWO_LEVEL:
+        scales = scale_of(amaxes, quantiser, torch)
+        return scales, 1 / scales
+    wanted = amaxes.clamp(min=quantiser.least_amax) * (tensor_scale * (1 / quantiser.element.largest))
+    blocks = on_grid(wanted, BLOCK_SCALE_FORMAT, torch).clamp(max=BLOCK_SCALE_FORMAT.largest)
+    return torch.where(
+        blocks == 0, 0.0, (tensor_scale / blocks).clamp(max=FORMATS["float32"].largest)
+    ), blocks
+
+
+def _elements(scaled: Tensor, quantiser: Quantiser) -> Tensor:
+    """In PyTorch's own 8-bit dtype if it has this one, and otherwise in fp32."""
+    format = quantiser.element
+    float8 = _float8_of(quantiser, scaled.device)
+    if float8 is not None and not quantiser.stochastic:
+        return scaled.clamp(-format.largest, format.largest).to(float8)
+    chance = torch.rand_like(scaled) if quantiser.stochastic else None
+    limit = format.largest * (1 if quantiser.saturates else 2)
+    elements: Tensor = on_grid(scaled.clamp(-limit, limit), format, torch, chance)
+    elements = torch.where(elements.abs() > format.largest, elements * math.inf, elements)
+    return elements if float8 is None else elements.to(float8)
+
+
+def _counts(x: Tensor, scaled: Tensor, elements: Tensor, format: Format) -> Counts:
+    nearest = on_grid(scaled.abs().clamp(max=2 * format.largest), format, torch)
+    clipped, flushed = (nearest > format.largest) & x.isfinite(), (elements.float() == 0) & (x != 0)
+    return Counts(x.numel(), int(clipped.sum()), int(flushed.sum()))
+
+
+def _to_bytes(elements: Tensor, format: Format) -> Tensor:
+    if elements.dtype in FLOAT8.values():
+        return elements.view(torch.uint8)
+    finite = [each for each in _magnitudes(format) if each <= format.largest]
+    ranks = torch.bucketize(elements.abs().contiguous(), elements.new_tensor(finite))
+    return (torch.where(elements.isfinite(), ranks, _SIGN - 1) + _SIGN * elements.signbit()).to(torch.uint8)
+
+
+def _from_bytes(codes: Tensor, quantiser: Quantiser) -> Tensor:
+    if (float8 := _float8_of(quantiser, codes.device)) is not None:
+        return codes.view(float8)
+    magnitudes = torch.tensor(_magnitudes(quantiser.element), dtype=torch.float32, device=codes.device)
+    return torch.cat([magnitudes, -magnitudes])[codes.int()]
+
+
+def _tensor_factor(x: Factor) -> Tensor:
+    return 1 / torch.as_tensor(x.tensor_scale, dtype=torch.float32, device=x.values.device)
+
+
+def widened_values(x: Factor) -> Tensor:
+    """Each element times its group's scale, in fp32."""
+    values: Tensor = x.values.float()
+    return (
+        values if x.scales is None or x.quantiser is None else values * _spread(x.scales, values, x.quantiser)
+    )
+
+
+class TensorUnit(NamedTuple):
+    """It gives the kernels' elements and bytes, so backward can take over from them. Only counting and the
+    first product of a kind wait for the device."""
+
+    dtype: torch.dtype
+    recipe_name: str
+    counting: bool = False
+
+    def cast(self, x: Tensor) -> Tensor:
+        return x.to(self.dtype)
+
+    def rotate(self, x: Tensor) -> Tensor:
+        size = len(HADAMARD_SIGNS)
+        signs = torch.tensor(HADAMARD_SIGNS, dtype=torch.float32, device=x.device) / size**0.5
+        runs: Tensor = x.float().reshape(-1, size) * signs
+        for distance in (1, 2, 4, 8):
+            first, second = runs.reshape(-1, 2, distance).unbind(1)
+            runs = torch.stack([first + second, first - second], 1)
+        return runs.reshape(x.shape).to(x.dtype if x.dtype is torch.bfloat16 else torch.float32)
+
+    def amax(self, x: Tensor) -> Tensor:
+        return x.abs().max().float()
+
+    def quantise(self, x: Tensor, quantiser: Quantiser, amax: Any, to_keep: bool) -> Factor:
+        x = x.float()
+        scales = None
+        tensor_scale = x.new_ones(())
+        if amax is not None:
+            tensor_scale = scale_of(torch.as_tensor(amax, dtype=x.dtype, device=x.device), quantiser, torch)
+        if quantiser.group == TENSOR:
+            scaled = x * tensor_scale
+        else:
+            multipliers, scales = _group_scales(x, quantiser, tensor_scale)
+            scaled = x * _spread(multipliers, x, quantiser)
+        elements = _elements(scaled, quantiser)
+        counts = _counts(x, scaled, elements, quantiser.element) if self.counting else None
+        if to_keep:
+            return Factor(_to_bytes(elements, quantiser.element), scales, tensor_scale, counts)
+        return Factor(elements, scales, tensor_scale, counts, quantiser)
+
+    def restore(self, kept: Factor, quantiser: Quantiser) -> Factor:
+        scales = None if kept.scales is None else kept.scales.float()
+        return Factor(_from_bytes(kept.values, quantiser), scales, kept.tensor_scale, None, quantiser)
+
+    def multiply(self, left: Factor, right: Factor, stored: Any, bias: Tensor | None = None) -> Tensor:
+        bias = None if bias is None else self.cast(bias)
+        out = self._natively(left, right, bias)
+        out = self._emulated(left, right, bias) if out is None else out
+        return out if stored is None else out.to(TORCH_FLOATS.get(stored, stored))
+
+    def _emulated(self, left: Factor, right: Factor, bias: Tensor | None) -> Tensor:
+        out = (widened_values(left) @ widened_values(right).T) * (
+            _tensor_factor(left) * _tensor_factor(right)
+        )
+        return self.cast(out if bias is None else out + bias)
+
+    def _natively(self, left: Factor, right: Factor, bias: Tensor | None) -> Tensor | None:
+        """Layouts of scales differ between GPUs and releases, so each kind is first checked by emulating."""
+        device = left.values.device
+        if left.quantiser is None and right.quantiser is None:
+            return F.linear(left.values, right.values, bias) if device.type != "cpu" else None
+        factors = [
+            Scaled(each.values, each.scales, _tensor_factor(each), each.quantiser)
+            for each in (left, right)
+            if each.quantiser is not None
+        ]
+        product = native_product(*factors) if len(factors) == 2 else None
+        kind = device, left.quantiser, right.quantiser, self.dtype, bias is None
+        problem = _verdicts.get(kind) if product else "PyTorch has no product for it there"
+        if product is not None and problem is None:
+            try:
+                out = product(factors[0], factors[1], bias, self.dtype)
+            except torch.OutOfMemoryError:
+                raise
+            except (RuntimeError, ValueError) as error:
+                problem = f"PyTorch refused its product ({error!s:.120})"
+            else:
+                if kind in _verdicts or self._agrees(kind, out, self._emulated(left, right, bias)):
+                    return out
+                problem = _verdicts[kind]
+        if product is not None or device.type not in ("cpu", "meta"):
+            warn_once(
+                f"{self.recipe_name} is emulated on {device.type}, with the recipe's rounding and none of "
+                f"its speed: {problem}",
+                key=f"emulating {self.recipe_name}",
+            )
+        return None
+
+    @staticmethod
+    def _agrees(kind: Hashable, native: Tensor, emulated: Tensor) -> bool:
+        """Zeros or an overflow prove nothing, and leave the verdict to the next call."""
+        if type(native) is not Tensor:  # it is being traced
+            return True
+        size = float(emulated.float().norm())
+        if 0 < size < math.inf:
+            agrees = float((native.float() - emulated).norm()) <= _MOST_DISAGREEMENT * size
+            _verdicts[kind] = None if agrees else "PyTorch's product gave other values"
+        return _verdicts.get(kind) is None
+
+    def bias_gradient(self, gradient: Tensor, stored: Any) -> Tensor:
+        return self.cast(gradient.sum(0, dtype=torch.float32)).to(TORCH_FLOATS.get(stored, stored))

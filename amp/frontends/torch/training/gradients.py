@@ -1,0 +1,107 @@
+"""Checking and unscaling tensors, with one read from the device for all of them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+
+import torch
+from torch import Tensor
+
+from amp import kernels
+from amp.frontends.torch import private
+from amp.frontends.torch.run import borrowing
+from amp.frontends.torch.training.shards import local
+
+# CUDA's fused kernel has no bf16.
+_FUSED = frozenset({torch.float16, torch.float32, torch.float64})
+
+
+def _values(tensor: Tensor) -> Tensor:
+    if tensor.layout is not torch.strided:
+        tensor = private.sparse_values(tensor) if tensor.is_sparse else tensor.values()
+    return torch.view_as_real(tensor) if tensor.is_complex() else tensor
+
+
+def _groups(tensors: Iterable[Tensor]) -> list[list[Tensor]]:
+    groups: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
+    for tensor in tensors:
+        if tensor.numel() and tensor.is_floating_point():
+            groups.setdefault((tensor.device, tensor.dtype), []).append(tensor)
+    return list(groups.values())
+
+
+def _kernel_flag(kernel: Callable[..., bool], group: list[Tensor], *settings: float) -> Tensor:
+    # The outer block is written in C, so Ctrl-C cannot skip its end, which mends what the inner one left.
+    with private.without_function_modes(), borrowing.on_pytorch_runtime():
+        return torch.tensor(kernel(list(map(borrowing.array_of, group)), *settings), device="cpu")
+
+
+def _finite_flag(group: list[Tensor]) -> Tensor:
+    if borrowing.can_borrow(group):
+        return _kernel_flag(kernels.all_finite, group)
+    if group[0].is_cpu:  # where the norm below is not vectorised
+        extremes = [extreme for tensor in group for extreme in torch.aminmax(tensor)]
+    else:
+        extremes = list(private.foreach_norm(group, math.inf))
+    return torch.stack(extremes).isfinite().all()
+
+
+def _read(flags: list[Tensor]) -> bool:
+    if not flags:
+        return True
+    device = next((flag.device for flag in flags if not flag.is_cpu), flags[0].device)
+    return bool(torch.stack([flag.to(device, non_blocking=True) for flag in flags]).all())
+
+
+def all_finite(tensors: Sequence[Tensor]) -> bool:
+    borrowing.read_switch()
+    # Finite values at a repeated index can sum to inf.
+    values = (_values(tensor.coalesce() if tensor.is_sparse else tensor) for tensor in map(local, tensors))
+    return _read([_finite_flag(group) for group in _groups(values)])
+
+
+def unscale(tensors: Sequence[Tensor], inverse: float) -> bool:
+    borrowing.read_switch()
+    tensors = list(map(local, tensors))
+    for tensor in tensors:
+        _require_writable(tensor)
+    buffers: dict[object, Tensor] = {}
+    for tensor in tensors:
+        if tensor.is_sparse and not tensor.is_coalesced():
+            tensor.copy_(tensor.coalesce())
+        values = _values(tensor)
+        # The same memory counts once, also under another shape.
+        extent = values.numel() if values.is_contiguous() else (values.shape, values.stride())
+        buffers[values.device, values.data_ptr() or id(values), extent] = values
+    return _read([_unscale_group(group, inverse) for group in _groups(buffers.values())])
+
+
+def _require_writable(tensor: Tensor) -> None:
+    if not (tensor.is_floating_point() or tensor.is_complex()):
+        raise TypeError(
+            f"a gradient of dtype {tensor.dtype} cannot be unscaled in place; convert it to a float"
+        )
+    if tensor.layout is torch.strided and any(
+        stride == 0 and size > 1 for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
+    ):
+        raise ValueError(
+            "a broadcast view cannot be unscaled in place, as its values overlap; pass a .clone()"
+        )
+
+
+def _unscale_group(group: list[Tensor], inverse: float) -> Tensor:
+    if borrowing.can_borrow(group) and not any(map(Tensor.is_inference, group)):
+        torch.autograd.graph.increment_version(group)
+        return _kernel_flag(kernels.scale_in_place, group, inverse)
+    # The fused kernel tests its input, which vouches for the result only if the values shrink.
+    if inverse > 1 or group[0].dtype not in _FUSED:
+        if group[0].is_cpu:  # the multi-tensor product would round the factor to the tensors' dtype
+            for tensor in group:
+                tensor.mul_(inverse)
+        else:
+            private.foreach_mul_(group, inverse)
+        return _finite_flag(group)
+    found = torch.zeros((), dtype=torch.float32, device=group[0].device)
+    private.check_and_unscale_(group, found, torch.full_like(found, inverse))
+    return found == 0

@@ -1,0 +1,5 @@
+"""A policy for the training loops of other libraries. Each submodule imports its library on first use."""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -1,0 +1,3 @@
+from . import accelerate as accelerate
+from . import lightning as lightning
+from . import transformers as transformers

@@ -1,0 +1,229 @@
+"""`Precision(policy)`, a plugin for Lightning's `Trainer`."""
+
+from __future__ import annotations
+
+import functools
+import importlib.util
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+from amp.casting import auto_cast
+from amp.casting.context import as_policy
+from amp.frontends.paths import paths_under
+from amp.frontends.protocol import pytorch
+from amp.policy import Policy, entries
+from amp.support.dtypes import FLOAT16
+from amp.support.extras import require
+from amp.support.files import PathLike
+
+
+def _package() -> str:
+    """Lightning ships under two names, and a trainer takes only the plugins of its own."""
+    old = "pytorch_lightning"
+    if "lightning.pytorch" in sys.modules:
+        return "lightning.pytorch"
+    only_old = importlib.util.find_spec(old) and not importlib.util.find_spec("lightning")
+    return old if old in sys.modules or only_old else "lightning.pytorch"
+
+
+if TYPE_CHECKING:
+    from lightning.pytorch import plugins
+else:
+    plugins = require(f"{_package()}.plugins", "lightning", "amp.integrations.lightning")
+
+import torch  # noqa: E402
+
+from amp.frontends.torch.training import ddp  # noqa: E402
+from amp.integrations.models import prepare_weights  # noqa: E402
+from amp.integrations.scaler import TrainerScaler  # noqa: E402
+from amp.integrations.watching import TrainerWatcher  # noqa: E402
+from amp.tuning import Watcher  # noqa: E402
+from amp.tuning.watching.passes import own_copy  # noqa: E402
+
+__all__ = ["Precision"]
+
+_NO_LOSS = 0.0  # for a watcher, when a step skips its batch by returning None
+
+
+def _root_of_entries(model: Any, policy: Policy) -> Any:
+    """The module that the policy's paths start from. A LightningModule often holds the network that the
+    policy was written for, so this is the outermost one, of it and its children, that fits most entries."""
+    globs = {entries.split(entry)[1] for entry in policy.scoped_entries}
+    outermost = pytorch().unwrap(model)
+
+    def fitting(root: Any) -> int:
+        paths = set(paths_under(root).values())
+        return sum(any(entries.covers(glob, path) for path in paths) for glob in globs)
+
+    if not globs or fitting(outermost) == len(globs):
+        return outermost
+    return pytorch().unwrap(max([outermost, *outermost.children()], key=fitting))
+
+
+class _WatchedStep:
+    """A module's `training_step` under a watcher. Of all its passes, only the one that counts is logged."""
+
+    def __init__(self, module: Any) -> None:
+        self._module = module
+        self._logs: dict[int, list[tuple[Any, Any]]] = {}  # by the id of what a pass returned
+
+    @contextmanager
+    def installed(self, watcher: Watcher) -> Iterator[None]:
+        vars(self._module)["training_step"] = functools.partial(self._watched, watcher)
+        try:
+            yield
+        finally:
+            del vars(self._module)["training_step"]
+
+    def _watched(self, watcher: Watcher, *arguments: Any) -> Any:
+        try:
+            returned = watcher(arguments)
+            for args, kwargs in self._logs[id(returned)]:
+                self._module.log(*args, **kwargs)
+        finally:
+            self._logs.clear()
+        return None if returned is _NO_LOSS else returned
+
+    def run(self, _: Any, arguments: Any) -> Any:
+        logs: list[tuple[Any, Any]] = []
+        vars(self._module)["log"] = lambda *args, **kwargs: logs.append((args, kwargs))
+        try:
+            returned = type(self._module).training_step(self._module, *map(own_copy, arguments))
+        finally:
+            del vars(self._module)["log"]
+        returned = _NO_LOSS if returned is None else returned
+        self._logs[id(returned)] = logs
+        return returned
+
+
+class Precision(plugins.Precision):  # type: ignore[misc]
+    """`Trainer(plugins=Precision(policy))` trains under `policy`, a `Policy` or its file.
+
+    `scaler` is a dict of `GradScaler`'s keywords. With `watch` or `cure`, each `training_step` runs under
+    `amp.watch`, and `watcher` has the reports.
+    """
+
+    def __init__(
+        self,
+        policy: Policy | PathLike,
+        *,
+        scaler: dict[str, Any] | None = None,
+        watch: bool = False,
+        cure: bool = False,
+    ) -> None:
+        super().__init__()
+        self.policy = as_policy(policy)
+        mixed = "16-mixed" if self.policy.dtype == FLOAT16 else "bf16-mixed"
+        self.precision = "32-true" if self.policy.level == "O0" else mixed
+        self.scaler = TrainerScaler(self.policy, scaler)
+        self._casting = auto_cast(policy=self.policy)
+        self._watches = watch or cure
+        self._cures = cure
+        self._watched_step: _WatchedStep | None = None
+        self._schedules: list[tuple[Any, int]] = []  # those that step with an optimizer, and how often
+
+    def convert_module(self, module: Any) -> Any:
+        prepare_weights(module, self.policy)
+        self._casting = auto_cast(policy=self.policy, model=_root_of_entries(module, self.policy))
+        self.scaler.models = [module]
+        if self._watches and (self.watcher is None or self.watcher.model is not self._casting.model):
+            if not module.automatic_optimization:
+                raise ValueError(
+                    "watch and cure replay training_step, which under manual optimization also steps; "
+                    "call amp.watch yourself around its forward pass"
+                )
+            step = self._watched_step = _WatchedStep(module)
+            watcher = TrainerWatcher(
+                self._casting.model, step.run, self.policy, self._cures, self._adopt_policy
+            )
+            self.scaler.carry(watcher)
+        return module
+
+    @property
+    def watcher(self) -> Watcher | None:
+        """The `Watcher`, once training has begun with `watch` or `cure`."""
+        return self.scaler.watcher
+
+    def _adopt_policy(self, policy: Policy) -> None:
+        self.policy = policy
+        self._casting = auto_cast(policy=policy, model=self._casting.model)
+
+    def train_step_context(self) -> Any:
+        if self._watched_step is None or self.watcher is None:
+            return self._casting
+        return self._watched_step.installed(self.watcher)
+
+    def connect(self, model: Any, optimizers: list[Any], lr_schedulers: list[Any]) -> Any:
+        for wrapper in ddp.wrappers_in(model):
+            ddp.prepare_for_ddp(wrapper)
+        self.scaler.optimizers = list(optimizers)
+        self._release_schedulers()
+        self._schedules = [(each, each.frequency) for each in lr_schedulers if each.interval == "step"]
+        return model, optimizers, lr_schedulers
+
+    def forward_context(self) -> Any:
+        return self._casting
+
+    def pre_backward(self, tensor: Any, module: Any) -> Any:
+        return super().pre_backward(self.scaler.scale(tensor), module)
+
+    def optimizer_step(self, optimizer: Any, model: Any, closure: Callable[[], Any], **kwargs: Any) -> Any:
+        if isinstance(optimizer, torch.optim.LBFGS):
+            return self._step_with_closure(optimizer, model, closure, **kwargs)
+        loss = closure()
+        with auto_cast(False):  # manual optimization steps inside `training_step`
+            self.scaler.unscale_once(optimizer)
+            self._after_closure(model, optimizer)  # the hooks and the clipping
+            self.scaler.step(optimizer, **kwargs)
+            self.scaler.update()
+        self._release_schedulers()
+        if self.scaler.skipped:
+            self._hold_schedulers()
+        if model.trainer.loggers:
+            model.log_dict(
+                {name: float(value) for name, value in self.scaler.metrics().items()}, batch_size=1
+            )
+        return loss
+
+    def _step_with_closure(
+        self, optimizer: Any, model: Any, closure: Callable[[], Any], **kwargs: Any
+    ) -> Any:
+        if self.scaler.get_scale() != 1 or self.scaler.is_use_dynamic_loss_scaling():
+            raise ValueError(
+                "LBFGS computes gradients inside its step, where they would stay scaled; use bfloat16"
+            )
+        return super().optimizer_step(optimizer, model, closure, **kwargs)
+
+    def clip_gradients(self, optimizer: Any, *args: Any, **kwargs: Any) -> None:
+        """Manual optimization clips before it steps, and passes Lightning's wrapper of the optimizer."""
+        if not isinstance(optimizer, torch.optim.LBFGS):
+            self.unscale_gradients(optimizer)
+        with auto_cast(False):
+            super().clip_gradients(optimizer, *args, **kwargs)
+
+    def unscale_gradients(self, optimizer: Any) -> None:
+        """Unscale the optimizer's gradients, unless that has been done in this step."""
+        self.scaler.unscale_once(getattr(optimizer, "optimizer", optimizer))
+
+    def _hold_schedulers(self) -> None:
+        """Lightning steps a scheduler whenever its frequency divides the batch's number."""
+        for schedule, _ in self._schedules:
+            schedule.frequency = sys.maxsize
+
+    def _release_schedulers(self) -> None:
+        for schedule, frequency in self._schedules:
+            schedule.frequency = frequency
+
+    def teardown(self) -> None:
+        self._release_schedulers()
+        self._schedules = []
+        self.scaler.optimizers = []
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.scaler.state_dict()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if state_dict:
+            self.scaler.load_state_dict(state_dict)

@@ -1,0 +1,101 @@
+"""The scaler as a trainer drives it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from amp.checkpoint import amax_histories
+from amp.compat import GradScaler
+from amp.frontends.torch.training import shards
+from amp.integrations.models import needs_loss_scale
+from amp.policy import Policy
+from amp.scaling.ledger import parameters_of
+from amp.support.nests import map_leaves
+from amp.tuning import Watcher
+
+_WATCHER = "amp.watcher"
+
+
+class TrainerScaler(GradScaler):
+    """A trainer starts the process group itself, and may clip and step in any order of optimizers.
+
+    Every trainer's checkpoint has a place for a scaler, so its state carries the rest of amp's too: the
+    watcher's policy and the histories of delayed scaling."""
+
+    def __init__(self, policy: Policy, settings: dict[str, Any] | None = None) -> None:
+        """Only fp16 needs a scale. At a fixed scale of 1, a step with inf or NaN is still skipped."""
+        if not isinstance(settings, Mapping | None):
+            raise TypeError(
+                "scaler= takes a dict of GradScaler's keywords, such as {'init_scale': 1024}, "
+                f"not a {type(settings).__name__}"
+            )
+        fixed = {"init_scale": 1.0, "use_dynamic_loss_scaling": False}
+        super().__init__(**(settings or ({} if needs_loss_scale(policy) else fixed)))
+        self.optimizers: list[Any] = []  # those that may share one backward pass
+        self.models: list[Any] = []
+        self.watcher: Watcher | None = None
+        self._watcher_state: Any = None  # loaded before there was a watcher
+        self._update_is_due = False
+
+    def carry(self, watcher: Watcher) -> None:
+        state = self._watcher_state or (self.watcher and self.watcher.state_dict())
+        self.watcher = watcher
+        self._watcher_state = None
+        if state:
+            watcher.load_state_dict(state)
+
+    def unscale_once(self, optimizer: Any) -> None:
+        if id(optimizer) not in self._ledger.verdicts:
+            self.unscale_(optimizer)
+
+    def update(self, new_scale: Any = None) -> None:
+        """A trainer calls this after each optimizer. It waits while another still has to use this scale."""
+        self._update_is_due = new_scale is None and any(map(self._has_yet_to_step, self.optimizers))
+        if not self._update_is_due:
+            super().update(new_scale)
+
+    def _has_yet_to_step(self, optimizer: Any) -> bool:
+        verdict = self._ledger.verdicts.get(id(optimizer))
+        has_gradients = any(each.grad is not None for each in parameters_of(optimizer))
+        return has_gradients and not (verdict and verdict.stepped)
+
+    def _catch_up(self) -> None:
+        if self._update_is_due:
+            self._update_is_due = False
+            super().update()
+
+    def scale(self, outputs: Any) -> Any:
+        self._catch_up()
+        return super().scale(outputs)
+
+    def state_dict(self) -> dict[str, Any]:
+        self._catch_up()
+        state = super().state_dict()
+        if watched := self._watcher_state or (self.watcher and self.watcher.state_dict()):
+            state[_WATCHER] = watched
+        if histories := amax_histories.gather(self.models):  # lists, which `weights_only=True` loads
+            state[amax_histories.KEY] = map_leaves(lambda amaxes: amaxes.tolist(), histories)
+        return state
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        histories = state_dict.get(amax_histories.KEY, {})
+        amax_histories.require_fit(self.models, histories)
+        super().load_state_dict(state_dict)
+        amax_histories.restore(self.models, histories)
+        self._watcher_state = state_dict.get(_WATCHER)
+        if self.watcher is not None:
+            self.carry(self.watcher)
+
+    def metrics(self) -> dict[str, float]:
+        return {"loss_scale": self.get_scale(), "skipped_steps": self.skipped_steps}
+
+    def _any_rank(self, flags: list[bool], tensors: list[Any]) -> list[bool]:
+        """Averaging carries an inf to every rank, but not the status flag of a device that saturates."""
+        dist = torch.distributed
+        if not (dist.is_available() and dist.is_initialized() and tensors):
+            return flags
+        device = "cpu" if "gloo" in dist.get_backend() else torch.accelerator.current_accelerator()
+        return shards.any_in_group(flags, dist.group.WORLD, device)

@@ -1,0 +1,1 @@
+"""Elementwise formulas, and the one kernel that runs them."""

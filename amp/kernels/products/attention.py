@@ -1,0 +1,315 @@
+"""Scaled dot-product attention, a block of queries at a time, which skips the keys that causality masks.
+
+Scores and probabilities stay in fp32 scratch. Backward computes them again, so only q, k and v are kept.
+Dropout draws each block's mask from a key, or reads it from one bit a score.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from amp.kernels import memory, settings
+from amp.kernels.layout import ceil_div, dense_strides, round_up
+from amp.kernels.native.functions import inline
+from amp.kernels.native.host import LANES, TILE_ROWS
+from amp.kernels.native.kernel import kernel_calling
+from amp.kernels.native.language import (
+    NOTHING,
+    Buffer,
+    Floats,
+    Ints,
+    at,
+    at_least,
+    full,
+    get,
+    head,
+    holds_floats,
+    lanewise,
+    larger,
+    largest,
+    load,
+    load_bits,
+    present,
+    put,
+    shape,
+    stride,
+    total,
+    uniform,
+)
+from amp.kernels.products.packing import (
+    SPARE,
+    pack_panels,
+    pack_rows,
+    panel_size,
+    store_rows,
+)
+from amp.kernels.products.rounding import Arithmetic, formats_of, rounding
+from amp.kernels.products.tiles import multiply, offsets
+from amp.kernels.rows.probabilities import exponentiate
+from amp.support.dtypes import FLOAT32, DType, NDArray
+
+_BLOCK = 48  # whole tiles of rows, and whole vectors
+# A row with every key masked attends to nothing, as in PyTorch, and gives zeros.
+_finite_top = lanewise(lambda top: np.where(top == -math.inf, 0.0, top))
+_inverse_or_zero = lanewise(lambda x: np.where(x == 0, 0.0, 1 / x))
+_as_added = lanewise(lambda attends: np.where(attends == 0, -math.inf, 0.0))
+
+# Regions of scratch and tables of offsets, by their place in `_Scratch`.
+_Q, _K_T, _V, _SCORES, _SUMS, _G, _K, _V_T, _SLOPES, _K_SUMS, _V_SUMS = range(11)
+_COUNTING, _BY_SCORE_ROW, _BY_PANEL_ROW, _BY_PANEL_COLUMN = range(4)
+
+
+class _Scratch(NamedTuple):
+    regions: NDArray
+    tables: NDArray
+    sizes: tuple[int, ...]  # of a panel by queries, by keys and by features; the pitch of scores and of sums
+
+
+@functools.lru_cache(maxsize=64)
+def _lay_out_scratch(keys: int, features: int) -> _Scratch:
+    key_panels, feature_panels = ceil_div(keys, LANES), ceil_div(features, LANES)
+    by_queries = panel_size(_BLOCK)
+    by_keys = panel_size(keys)
+    by_features = panel_size(features)
+    score_pitch, sum_pitch = (key_panels * LANES) | LANES, (feature_panels * LANES) | LANES
+    block = feature_panels * by_queries
+    upright = feature_panels * by_keys
+    transposed = key_panels * by_features
+    scores, sums = _BLOCK * score_pitch + LANES, (keys + TILE_ROWS) * sum_pitch
+    forward = [block, transposed, upright, scores, _BLOCK * sum_pitch]
+    regions = SPARE + np.cumsum([0, *forward, block, upright, transposed, scores, sums, sums], dtype=np.int64)
+    i = np.arange(round_up(max(keys, features, _BLOCK), TILE_ROWS))
+    tables = [i, i * score_pitch, i * LANES, i // LANES * by_queries + i % LANES]
+    sizes = by_queries, by_keys, by_features, score_pitch, sum_pitch
+    return _Scratch(regions, np.stack([offsets(table) for table in tables]), sizes)
+
+
+@inline
+def _rows_of(x: Buffer, sample: int, head: int, heads: int, top: int) -> Buffer:
+    """One head's matrix from row `top` on. If `x` has fewer than `heads`, neighbouring heads share one."""
+    if not present(x):
+        return x
+    return at(x, sample * stride(x, 0) + head * shape(x, 1) // heads * stride(x, 1) + top * stride(x, 2))
+
+
+@inline
+def _pack(
+    x: Buffer, rows: int, transposed: int, out: Floats, panel: int, spare: Floats, rounding: Floats
+) -> None:
+    depth = rows
+    columns = shape(x, 3)
+    down = stride(x, 2)
+    across = stride(x, 3)
+    if transposed:
+        depth, columns, down, across = columns, depth, across, down
+    grid = int(get(rounding, 0))
+    peak = np.float64(get(rounding, 1))
+    pack_panels(x, down, across, depth, columns, out, LANES, panel, spare, grid, peak)
+
+
+@inline
+def _multiply(
+    a: Floats, rows: Ints, m: int, steps: Ints, depth: int, b: Floats, panel: int, n: int, c: Floats,
+    pitch: int, add: int,
+) -> None:  # fmt: skip
+    """Probabilities stay in fp32, so no product here is one of bf16 pairs."""
+    multiply(a, rows, m, steps, depth, b, panel, n, c, pitch, add, False, a, 0, 0, 0)
+
+
+@inline
+def _store(sums: Floats, pitch: int, rows: int, out: Buffer) -> None:
+    store_rows(sums, pitch, rows, shape(out, 3), sums, 0, out, stride(out, 2), 0)
+
+
+@inline
+def _normalise(
+    scores: Floats, pitch: int, rows: int, keys: int, first_visible: int, mask: Buffer, scale: float
+) -> None:
+    """Turn scores into probabilities in place. Row i sees `first_visible + i` keys, and gets zeros beyond."""
+    for i in range(rows):
+        row = at(scores, i * pitch)
+        visible = min(keys, first_visible + i)
+        top = full(-math.inf)
+        for j in range(0, visible, LANES):
+            value = load(row, j) * scale
+            if present(mask):
+                added = load(mask, i * stride(mask, 2) + j * stride(mask, 3), visible - j, stride(mask, 3))
+                value += added if holds_floats(mask) else _as_added(added)
+            value = head(value, visible - j, -math.inf)
+            put(row, j, value)
+            top = larger(value, top)
+        inverse = _inverse_or_zero(exponentiate(row, visible, _finite_top(largest(top))))
+        for j in range(0, keys, LANES):
+            put(row, j, load(row, j) * inverse if j < visible else full(0.0))
+
+
+@inline
+def _drop(
+    values: Floats, pitch: int, rows: int, seen: int, first: int, keys: int, bits: Buffer, key: int, p: float
+) -> None:
+    """Dropout in place, on rows of `keys` scores that start at the `first` of all."""
+    factor = 1 / (1 - p) if p < 1 else 0.0
+    for i in range(rows):
+        for j in range(0, seen, LANES):
+            place = first + i * keys + j
+            kept = load_bits(bits, place) if present(bits) else at_least(uniform(0.0, place, key), p)
+            put(values, i * pitch + j, load(values, i * pitch + j) * (kept * factor))
+
+
+@inline
+def _softmax_slopes(
+    probabilities: Floats, slopes: Floats, pitch: int, rows: int, keys: int, scale: float, by_mask: Buffer
+) -> None:
+    """Turn the gradient of the probabilities into that of the unscaled scores, in place."""
+    for i in range(rows):
+        own = at(probabilities, i * pitch)
+        row = at(slopes, i * pitch)
+        mean = full(0.0)
+        for j in range(0, keys, LANES):
+            mean += head(load(own, j) * load(row, j), keys - j, 0.0)
+        mean = total(mean)
+        for j in range(0, keys, LANES):
+            slope = (load(row, j) - mean) * load(own, j)
+            put(row, j, slope * scale)
+            if present(by_mask):
+                put(by_mask, i * stride(by_mask, 2) + j, slope, keys - j)
+
+
+@kernel_calling(pack_rows, pack_panels, multiply, store_rows)
+def _attend(
+    task: int, scratch: Floats, q: Buffer, k: Buffer, v: Buffer, mask: Buffer, bits: Buffer, g: Buffer,
+    out: Buffer, dk: Buffer, dv: Buffer, by_mask: Buffer, regions: Ints, tables: Ints, roundings: Floats,
+    by_queries: int, by_keys: int, by_features: int, pitch: int, sum_pitch: int,
+    shares: int, causal: int, scale: float, p: float, key: int,
+) -> None:  # fmt: skip
+    """Without the gradient `g`, `out` is the result. With it, `out` to `by_mask` are the gradients."""
+    heads = shape(q, 1)
+    queries = shape(q, 2)
+    features = shape(q, 3)
+    keys = shape(k, 2)
+    values = shape(v, 3)
+    index, share = divmod(task, shares)
+    length = stride(tables, 0)
+    sample, own = divmod(index, heads)
+    counting, score_rows = at(tables, _COUNTING * length), at(tables, _BY_SCORE_ROW * length)
+    lines, columns = at(tables, _BY_PANEL_ROW * length), at(tables, _BY_PANEL_COLUMN * length)
+    q_block, g_block = at(scratch, get(regions, _Q)), at(scratch, get(regions, _G))
+    k_upright, k_transposed = at(scratch, get(regions, _K)), at(scratch, get(regions, _K_T))
+    v_upright, v_transposed = at(scratch, get(regions, _V)), at(scratch, get(regions, _V_T))
+    scores, slopes = at(scratch, get(regions, _SCORES)), at(scratch, get(regions, _SLOPES))
+    k_sums, v_sums = at(scratch, get(regions, _K_SUMS)), at(scratch, get(regions, _V_SUMS))
+    sums = at(scratch, get(regions, _SUMS))
+    k, v = _rows_of(k, sample, own, heads, 0), _rows_of(v, sample, own, heads, 0)
+
+    _pack(k, keys, 1, k_transposed, by_features, scratch, at(roundings, 2))
+    if present(g):
+        _pack(k, keys, 0, k_upright, by_keys, scratch, at(roundings, 2))
+        _pack(v, keys, 1, v_transposed, by_features, scratch, at(roundings, 4))
+        for j in range(0, 2 * (get(regions, _V_SUMS) - get(regions, _K_SUMS)), LANES):
+            put(k_sums, j, 0.0)
+    else:
+        _pack(v, keys, 0, v_upright, by_keys, scratch, at(roundings, 4))
+
+    for top in range(share * _BLOCK, queries, shares * _BLOCK):
+        rows = min(_BLOCK, queries - top)
+        first = (index * queries + top) * keys
+        seen = min(keys, top + rows) if causal else keys
+        _pack(_rows_of(q, sample, own, heads, top), rows, 0, q_block, by_queries, scratch, roundings)
+        _multiply(q_block, lines, rows, columns, features, k_transposed, by_features, seen, scores, pitch, 0)
+        own_mask = _rows_of(mask, sample, own, heads, top)
+        _normalise(scores, pitch, rows, seen, top + 1 if causal else keys, own_mask, scale)
+        if present(g):
+            _pack(
+                _rows_of(g, sample, own, heads, top), rows, 0, g_block, by_queries, scratch, at(roundings, 6)
+            )
+            _multiply(
+                g_block, lines, rows, columns, values, v_transposed, by_features, seen, slopes, pitch, 0
+            )
+            if p:
+                _drop(slopes, pitch, rows, seen, first, keys, bits, key, p)
+            _softmax_slopes(
+                scores, slopes, pitch, rows, seen, scale, _rows_of(by_mask, sample, own, heads, top)
+            )
+        if p:
+            _drop(scores, pitch, rows, seen, first, keys, bits, key, p)
+        if present(g):
+            _multiply(
+                scores, counting, seen, score_rows, rows, g_block, by_queries, values, v_sums, sum_pitch, 1
+            )
+            _multiply(
+                slopes,
+                counting,
+                seen,
+                score_rows,
+                rows,
+                q_block,
+                by_queries,
+                features,
+                k_sums,
+                sum_pitch,
+                1,
+            )
+            _multiply(
+                slopes, score_rows, rows, counting, seen, k_upright, by_keys, features, sums, sum_pitch, 0
+            )
+        else:
+            _multiply(
+                scores, score_rows, rows, counting, seen, v_upright, by_keys, values, sums, sum_pitch, 0
+            )
+        _store(sums, sum_pitch, rows, _rows_of(out, sample, own, heads, top))
+
+    if present(g):
+        _store(k_sums, sum_pitch, keys, _rows_of(dk, sample, own, heads, 0))
+        _store(v_sums, sum_pitch, keys, _rows_of(dv, sample, own, heads, 0))
+
+
+def _per_head(like: NDArray, heads: int, features: int, dtype: DType, order: Sequence[int]) -> NDArray:
+    shape = len(like), heads, like.shape[2], features
+    return memory.empty(shape, dtype, dense_strides(shape, order, dtype.itemsize))
+
+
+def attention(
+    q: NDArray, k: NDArray, v: NDArray, mask: NDArray | None, causal: bool, scale: float, dtype: DType,
+    arithmetic: Arithmetic, gradient: NDArray | None = None, *,
+    dropout: tuple[float, int | NDArray] = (0.0, 0), order: Sequence[int] = (0, 2, 1, 3),
+    sums_outside: Sequence[bool] = (False, False, False), mask_learns: bool = False,
+) -> tuple[NDArray, ...]:  # fmt: skip
+    """The result; or given `gradient`, the gradients of q, k and v, and in fp32 that of a mask that learns.
+
+    Operands are non-empty and 4-D. `k` and `v` may have fewer heads than `q`, but their gradients
+    have as many. `sums_outside` says which to leave in fp32, for the caller to add up further.
+    `mask` has the scores' shape, and is added to them or says which attend. `dropout` is a probability, and a
+    key or the packed bits of the scores to keep. `order` is that of the results' axes in memory."""
+    batch, heads, queries, _ = q.shape
+    keys = k.shape[2]
+    p, source = dropout
+    layout = _lay_out_scratch(keys, max(q.shape[3], v.shape[3]))
+    by_mask = NOTHING
+    if gradient is None:
+        results = [_per_head(q, heads, v.shape[3], dtype, order)]
+        shares = min(ceil_div(queries, _BLOCK), ceil_div(settings.thread_count(), batch * heads))
+        floats = int(layout.regions[_G])
+        outputs = [NOTHING, *results, NOTHING, NOTHING, NOTHING]
+    else:
+        results = [
+            _per_head(x, heads, x.shape[3], FLOAT32 if wide else dtype, order)
+            for x, wide in zip((q, k, v), sums_outside, strict=True)
+        ]
+        if mask_learns:
+            by_mask = memory.zeros((batch, heads, queries, keys), FLOAT32)
+        shares = 1
+        floats = int(layout.regions[-1])
+        outputs = [gradient, *results, by_mask]
+    operand_format, gradient_format = formats_of(arithmetic)
+    roundings = [rounding(x, dtype, operand_format) for x in (q, k, v)]
+    roundings += [] if gradient is None else [rounding(gradient, dtype, gradient_format)]
+    bits, key = (NOTHING, source) if isinstance(source, int) else (source, 0)
+    arrays = q, k, v, NOTHING if mask is None else mask, bits, *outputs, layout.regions, layout.tables
+    numbers = *layout.sizes, shares, causal, scale, p, key
+    _attend(batch * heads * shares, floats, *arrays, np.array(roundings, FLOAT32), *numbers)
+    return (*results, by_mask) if mask_learns else tuple(results)

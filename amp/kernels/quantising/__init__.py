@@ -1,0 +1,1 @@
+"""Scaling and rounding matrices to 8 bits and fewer."""

@@ -1,0 +1,1 @@
+"""Kernels that sum along an axis: reductions, softmax and the norms."""

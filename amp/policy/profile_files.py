@@ -1,0 +1,215 @@
+"""Device profiles: what one holds, and reading it from a user's file or a built-in one."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from amp.formats.recipes import Recipe
+from amp.policy import documents, recipes, vocabulary
+from amp.support.dtypes import CASTABLE, DType, as_float_dtype, as_low_dtype
+from amp.support.files import read_text
+from amp.support.messages import unknown
+
+_KEYS = (
+    *("name", "description", "aliases", "extends", "hardware", "dtypes", "overflow", "recipes"),
+    *("lists", "missing_kernels", "arithmetic", "sources"),
+)
+_FOLDER = Path(__file__).with_name("profiles")
+_LISTS = ("white", "black", "black_at_o2")
+_ANY_RECIPE = "*"
+UNKNOWN_DEVICE = "pytorch"  # the profile for hardware that has none of its own
+_OTHER_DEVICE_TYPES = ("mps", "xla", "hpu", "meta", "mtia", "maia", "ipu", "privateuseone")  # of PyTorch
+_ARITHMETICS = ("exact", "float16", "tf32", "hf32", "int16")
+
+
+class Hardware(NamedTuple):
+    """The real devices that a profile describes."""
+
+    device_type: str = ""  # as PyTorch calls it
+    patterns: tuple[str, ...] = ()  # globs, over a CUDA capability such as "8.9" or else the device's name
+
+
+@dataclass(frozen=True, eq=False)
+class Profile:
+    """What one device does, as its data file says."""
+
+    name: str
+    source: str  # the name of a built-in profile, or the absolute path of a user's file
+    path: Path = field(repr=False)
+    description: str = field(repr=False)
+    aliases: tuple[str, ...] = field(repr=False)
+    dtypes: tuple[DType, ...] = field(repr=False)
+    saturates: bool = field(repr=False)
+    white: frozenset[str] = field(repr=False)
+    black: frozenset[str] = field(repr=False)
+    black_at_o2: frozenset[str] = field(repr=False)
+    missing_kernels: Mapping[DType, frozenset[str]] = field(repr=False)
+    arithmetic: Mapping[tuple[str | None, DType], str] = field(repr=False)  # by op kind and dtype
+    sources: Mapping[str, str] = field(repr=False)
+    recipes: tuple[Recipe, ...] = field(default=(), repr=False)
+    emulates_recipes: bool = field(default=False, repr=False)  # any of them, a user's included
+    hardware: Hardware = field(default=Hardware(), repr=False)
+
+    def runs(self, recipe: Recipe) -> bool:
+        """A user's recipe runs where the device's own multiply the same elements in the same groups."""
+        if self.emulates_recipes or recipe in self.recipes:
+            return True
+        known = {(each.element, each.group) for own in self.recipes for each in own.quantisers}
+        needed = {(each.element, each.group) for each in recipe.quantisers}
+        return documents.is_path(recipe.source) and needed <= known
+
+
+_BLANK = Profile("", "", Path(), "", (), (), False, frozenset(), frozenset(), frozenset(), {}, {}, {})
+
+
+def _ops(document: dict[str, Any], key: str, inherited: frozenset[str] = frozenset()) -> frozenset[str]:
+    """A list stands in place of the inherited one, and a table of `add` and `remove` edits it."""
+    if key not in document:
+        return inherited
+    if not isinstance(document[key], dict):
+        names = documents.field(document, key, list, [])
+        return frozenset(op for name in names for op in vocabulary.resolve(name))
+    edits = documents.table(document[key], ("add", "remove"))
+    added, removed = _ops(edits, "add"), _ops(edits, "remove")
+    if stray := sorted(removed - inherited):
+        raise ValueError(f"{key} cannot remove {stray[0]!r}, which it does not inherit; delete that name")
+    if both := sorted(added & removed):
+        raise ValueError(f"{key} both adds and removes {both[0]!r}; delete one")
+    return (inherited | added) - removed
+
+
+def _spellings(table: dict[str, Any]) -> dict[DType, str]:
+    """The keys of a table, by the dtype that each spells."""
+    keys: dict[DType, str] = {}
+    for key in table:
+        if (dtype := as_float_dtype(key)) not in CASTABLE:
+            raise ValueError(f"{key!r} always runs exactly, on any device; remove that key")
+        if keys.setdefault(dtype, key) != key:
+            raise ValueError(f"the keys {keys[dtype]!r} and {key!r} name the same dtype; remove one")
+    return keys
+
+
+def _arithmetic(document: dict[str, Any], base: Profile) -> dict[tuple[str | None, DType], str]:
+    by_kind = documents.table(documents.field(document, "arithmetic", dict, {}), ("matmul", "conv"))
+    modes = dict(base.arithmetic)
+    for kind in by_kind:
+        by_dtype = documents.field(by_kind, kind, dict, {})
+        for dtype, key in _spellings(by_dtype).items():
+            spelling = "float16" if str(by_dtype[key]).strip().lower() in ("fp16", "half") else by_dtype[key]
+            modes[kind, dtype] = documents.choice("matrix arithmetic", spelling, _ARITHMETICS)
+    return {product: mode for product, mode in modes.items() if mode != "exact"}
+
+
+def _missing_kernels(document: dict[str, Any], base: Profile) -> dict[DType, frozenset[str]]:
+    table = documents.field(document, "missing_kernels", dict, {})
+    missing = dict(base.missing_kernels)
+    for key in _spellings(table).values():
+        dtype = as_low_dtype(key)
+        missing[dtype] = _ops(table, key, missing.get(dtype, frozenset()))
+    return missing
+
+
+def _hardware(document: dict[str, Any]) -> Hardware:
+    table = documents.table(documents.field(document, "hardware", dict, {}), Hardware._fields)
+    patterns = documents.field(table, "patterns", list, [])
+    return Hardware(documents.field(table, "device_type", str, ""), tuple(map(str, patterns)))
+
+
+def read_profile(path: Path, source: str, heirs: tuple[Path, ...] = ()) -> Profile:
+    """`heirs` are the files that extend this one, and are waiting for it."""
+    text = read_text(path, "profile file")
+    parent, recipe_names = _named_files(text, path)
+    if parent is None and not recipe_names:
+        return _parse(text, path, source, _BLANK, ())
+    with documents.blaming("profile file", path):
+        if path in heirs:
+            raise ValueError("it extends itself; remove one `extends` of that circle")
+        base = _BLANK if parent is None else _base(parent, (*heirs, path))
+        own = tuple(recipes.get_recipe(name) for name in recipe_names if name != _ANY_RECIPE)
+    return _parse(text, path, source, base, own)
+
+
+def _base(name: str, heirs: tuple[Path, ...]) -> Profile:
+    if documents.is_path(name):
+        path = Path(name).resolve()
+        return read_profile(path, str(path), heirs)
+    return builtin_profile(name) if heirs[-1].parent == _FOLDER else profile_named(name)
+
+
+@functools.lru_cache(maxsize=64)
+def _named_files(text: str, path: Path) -> tuple[str | None, tuple[str, ...]]:
+    """The profile that this one extends, and its recipes. Those may be edited while it is not."""
+    with documents.parsing(text, path, "profile file", _KEYS) as document:
+        parent = documents.field(document, "extends", str, None)
+        names = documents.field(document, "recipes", list, [])
+        return (
+            parent and documents.beside(path.parent, parent),
+            tuple(documents.beside(path.parent, str(name)) for name in names),
+        )
+
+
+@functools.lru_cache(maxsize=64)  # by its text: two saves can share a size and a timestamp
+def _parse(text: str, path: Path, source: str, base: Profile, own_recipes: tuple[Recipe, ...]) -> Profile:
+    with documents.parsing(text, path, "profile file", _KEYS) as document:
+        lists = documents.table(documents.field(document, "lists", dict, {}), _LISTS)
+        white, black, black_at_o2 = (_ops(lists, key, getattr(base, key)) for key in _LISTS)
+        if both := sorted(white & (black | black_at_o2)):
+            raise ValueError(f"{both[0]!r} is on both the white and a black list; remove it from one")
+        dtypes = tuple(
+            dict.fromkeys(map(as_low_dtype, documents.field(document, "dtypes", list, base.dtypes)))
+        )
+        if not dtypes:
+            raise ValueError('it names no 16-bit dtype; add dtypes = ["float16"]')
+        overflow = document.get("overflow", "saturate" if base.saturates else "inf_nan")
+        sources = documents.field(document, "sources", dict, {})
+        inherits_recipes = "recipes" not in document
+        emulates = base.emulates_recipes if inherits_recipes else _ANY_RECIPE in document["recipes"]
+        return Profile(
+            name=documents.field(document, "name", str, path.stem),
+            source=source,
+            path=path,
+            description=documents.field(document, "description", str, ""),
+            aliases=tuple(map(str, documents.field(document, "aliases", list, []))),
+            dtypes=dtypes,
+            saturates=documents.choice("overflow", overflow, ("inf_nan", "saturate")) == "saturate",
+            white=white,
+            black=black,
+            black_at_o2=black_at_o2,
+            missing_kernels=_missing_kernels(document, base),
+            arithmetic=_arithmetic(document, base),
+            sources={**base.sources, **{topic.lower(): str(source) for topic, source in sources.items()}},
+            recipes=base.recipes if inherits_recipes else own_recipes,
+            emulates_recipes=emulates,
+            hardware=_hardware(document),
+        )
+
+
+@functools.cache
+def builtin_profile(name: str) -> Profile:
+    return read_profile(_FOLDER / f"{name}.toml", name)
+
+
+@functools.cache
+def builtin_profiles() -> tuple[Profile, ...]:
+    """The device profiles that come with amp, in order of name."""
+    return tuple(builtin_profile(path.stem) for path in sorted(_FOLDER.glob("*.toml")))
+
+
+@functools.cache
+def _by_name() -> dict[str, Profile]:
+    return {name: profile for profile in builtin_profiles() for name in (profile.name, *profile.aliases)}
+
+
+def profile_named(device: object) -> Profile:
+    """The built-in one for a name or an alias, such as `"npu"` or `"gpu:0"`."""
+    name = re.sub(r":\d+$", "", str(device).strip().lower()).replace("_", "-")
+    if name in _OTHER_DEVICE_TYPES:
+        return builtin_profile(UNKNOWN_DEVICE)
+    if name not in _by_name():
+        raise unknown("device", device, _by_name(), "The path of a .toml profile works too.")
+    return _by_name()[name]

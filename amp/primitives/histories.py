@@ -1,0 +1,63 @@
+"""The amaxes that delayed scaling remembers. They belong to a layer's weight, and go when it does."""
+
+from __future__ import annotations
+
+import math
+import weakref
+from collections.abc import Mapping
+from contextvars import ContextVar
+from typing import Any
+
+import numpy as np
+
+from amp.support.blocks import Block, assigned
+from amp.support.dtypes import NDArray
+
+ROLES = ("input", "weight", "gradient")
+_NOTHING_YET = np.zeros(0, np.float32)
+
+
+class History:
+    """One layer's amaxes by role, oldest first. An array in it is replaced, and never written to."""
+
+    def __init__(self, amaxes: Mapping[str, NDArray] | None = None) -> None:
+        self.amaxes = dict(amaxes or {})
+
+    def largest(self, role: str, length: int) -> float:
+        """0 if there is none."""
+        return float(self.amaxes.get(role, _NOTHING_YET)[-length:].max(initial=0))
+
+    def record(self, role: str, amax: float, length: int) -> None:
+        """An inf belongs to a step that is skipped, and would otherwise rule the scale for `length` more."""
+        if math.isfinite(amax):
+            self.amaxes[role] = np.append(self.amaxes.get(role, _NOTHING_YET), np.float32(amax))[-length:]
+
+
+_Entries = dict[int, tuple[weakref.ref[Any], History]]  # by the weight's `id`, since tensors cannot be keys
+_lasting: _Entries = {}
+_on_trial: ContextVar[_Entries | None] = ContextVar("amp_histories", default=None)
+
+
+def _entries() -> _Entries:
+    trial = _on_trial.get()
+    return _lasting if trial is None else trial
+
+
+def find_history(weight: Any) -> History | None:
+    reference, history = _entries().get(id(weight), (None, None))
+    return history if reference is not None and reference() is weight else None
+
+
+def history_of(weight: Any) -> History:
+    if (history := find_history(weight)) is None:
+        entries = _entries()
+        key = id(weight)
+        history = History()
+        entries[key] = weakref.ref(weight, lambda _: entries.pop(key, None)), history
+    return history
+
+
+def set_aside() -> Block:
+    """For a trial run: it starts from the histories as they are, and what it adds is forgotten."""
+    copies = {key: (weight, History(history.amaxes)) for key, (weight, history) in list(_entries().items())}
+    return assigned(_on_trial, copies)

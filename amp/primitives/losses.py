@@ -1,0 +1,84 @@
+"""Losses over classes. The terms stay in fp32, and only the reduced result is rounded."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from amp import kernels
+from amp.primitives.base import Gradients, Request, Saved, ShapeError, checked_indices, rounded, wide, widened
+from amp.support.dtypes import DType, NDArray
+
+
+def reduced(terms: Any, reduction: str, count: float, dtype: DType) -> tuple[NDArray, float]:
+    """The loss, and what its gradient is divided by on the way back to each term."""
+    if reduction == "none":
+        return rounded(terms, dtype), 1.0
+    divisor = 1.0 if reduction == "sum" else float(count)
+    return kernels.elementwise(
+        "div", dtype, kernels.reduce_all("sum", np.asarray(terms)), divisor
+    ), divisor or 1.0
+
+
+def classes_last(name: str, x: NDArray, weight: NDArray | None = None) -> NDArray:
+    classes = x.shape[min(1, x.ndim - 1)] if x.ndim else 0
+    if not classes or (weight is not None and np.shape(weight) != (classes,)):
+        raise ShapeError(
+            f"{name} needs an input of shape (batch, classes, ...) and one weight per class, not {x.shape} "
+            f"and {getattr(weight, 'shape', None)}"
+        )
+    return x if x.ndim <= 2 else np.moveaxis(x, 1, -1)
+
+
+def classes_second(x: NDArray) -> NDArray:
+    return x if x.ndim <= 2 else np.moveaxis(x, -1, 1)
+
+
+def labelled(
+    rows: NDArray, target: NDArray, weight: NDArray | None, ignore_index: int
+) -> tuple[NDArray, NDArray, NDArray]:
+    """Labels in range, which of them count, and each row's weight."""
+    if target.shape != rows.shape[:-1]:
+        raise ShapeError(
+            f"labels of shape {target.shape} do not fit an input of shape {classes_second(rows).shape}; "
+            "the classes must be on axis 1, so flatten a sequence with .reshape(-1, classes). "
+            "One-hot targets must be floats"
+        )
+    counts = target != ignore_index
+    labels = checked_indices(np.where(counts, target, 0), rows.shape[-1], "label")
+    return (
+        labels,
+        counts,
+        np.asarray(counts * (wide(rows.dtype).type(1) if weight is None else widened(weight)[labels])),
+    )
+
+
+def picked(rows: NDArray, labels: NDArray) -> Any:
+    return widened(np.take_along_axis(rows, labels[..., None], -1)[..., 0])
+
+
+class CrossEntropy(NamedTuple):
+    """Of logits against class labels. It saves the logits as they came, and no probabilities."""
+
+    ignore_index: int
+    reduction: str
+
+    def forward(
+        self, request: Request, x: NDArray, target: NDArray, weight: NDArray | None
+    ) -> tuple[NDArray, Saved]:
+        rows = classes_last("cross_entropy", x, weight)
+        labels, counts, weights = labelled(rows, target, weight, self.ignore_index)
+        tops, log_sums = kernels.softmax_statistics(rows)
+        with np.errstate(all="ignore"):
+            terms = np.where(counts, (tops - picked(rows, labels) + log_sums) * weights, 0)
+            loss, divisor = reduced(terms, self.reduction, weights.sum(), request.precision.result)
+            return loss, (x, labels, np.asarray(weights / divisor), np.asarray(tops), np.asarray(log_sums))
+
+    def backward(self, request: Request, saved: Saved, gradient: NDArray) -> Gradients:
+        x, labels, shares, tops, log_sums = saved
+        with np.errstate(all="ignore"):
+            factors = np.asarray(widened(gradient) * shares)
+        rows = classes_last("cross_entropy", x)
+        statistics = (kernels.contiguous(tops), kernels.contiguous(log_sums))
+        return (classes_second(kernels.cross_entropy_backward(rows, statistics, labels, factors, x.dtype)),)

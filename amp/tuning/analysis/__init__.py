@@ -1,0 +1,1 @@
+"""What a pair of runs shows: overflow, underflow and lost precision, each with its cure."""

@@ -1,0 +1,86 @@
+"""The terms on which a step is judged: its tolerance, and the loss scale that training would settle on."""
+
+from __future__ import annotations
+
+import math
+
+from amp.policy import Policy
+from amp.support.dtypes import BFLOAT16, FLOAT16, LARGEST
+from amp.tuning.analysis import overflow
+from amp.tuning.analysis.findings import is_spared
+from amp.tuning.analysis.scales import SCALES, highest_scale
+from amp.tuning.replay.comparison import Comparison, Tolerance, paired
+from amp.tuning.replay.state import Jitter
+from amp.tuning.replay.subject import Reference, Scale, Subject
+from amp.tuning.replay.trace import Trace
+
+# docs/diagnose.md has the measurements behind these.
+GRADIENT_TOLERANCES = {FLOAT16: 0.1, BFLOAT16: 0.3}
+OUTPUT_TOLERANCES = {FLOAT16: 0.02, BFLOAT16: 0.1}  # and of a loss that has no gradients
+_CONTROL_RUNS = 3  # at most. One can miss the few values that sit at a kink or a near tie
+_HOPELESS = 30.0  # times the sensitivity: no other control run would come near
+_BLIND_DROP = 16.0  # when nothing that was measured explains an overflow
+
+
+def overflows_forward(comparison: Comparison) -> bool:
+    return any(not is_spared(comparison, origin) for origin in overflow.forward_origins(comparison))
+
+
+class Judge:
+    """Runs a subject's steps under a policy. With no `tolerance`, the defaults apply."""
+
+    def __init__(self, subject: Subject, tolerance: float | None) -> None:
+        self.subject, self._tolerance = subject, tolerance
+
+    def compare(self, reference: Reference, policy: Policy, scale: Scale) -> Comparison:
+        """An error over the default tolerance is held against the model's own sensitivity."""
+        defaults = GRADIENT_TOLERANCES if reference.run.backward.has_gradients else OUTPUT_TOLERANCES
+        default = defaults[policy.dtype if policy.recipe is None else BFLOAT16]
+        tolerance = Tolerance(self._tolerance or default, is_default=self._tolerance is None)
+        comparison = self.subject.compare(reference, policy, scale, tolerance)
+        is_in_doubt = tolerance.is_default and tolerance.value < comparison.error < math.inf
+        if is_in_doubt and comparison.exact.finite:
+            for draw in range(_CONTROL_RUNS):
+                if comparison.error <= comparison.allowed_error:
+                    break
+                measured = self.subject.sensitivity(reference, Jitter(policy.dtype, draw))
+                comparison.sensitivity = max(measured, comparison.sensitivity or 0.0)
+                if comparison.error - tolerance.value > _HOPELESS * comparison.sensitivity:
+                    break
+        return comparison
+
+    def settle(self, reference: Reference, policy: Policy, ceiling: float) -> Comparison:
+        """The step at the scale where a dynamic scaler that stands at `ceiling` would stop skipping it.
+
+        The fp32 gradients foretell that scale, so the step seldom runs twice."""
+        limit = LARGEST[policy.dtype]
+
+        def foretold(forward: Trace | None) -> float:
+            pairs = [] if forward is None else paired(forward, reference.run.trace, 1.0)
+            return min(ceiling, highest_scale(pairs, limit))
+
+        first = comparison = self.compare(reference, policy, foretold)
+        if not reference.run.backward.takes_scale or not reference.run.finite:
+            return comparison
+        fitting = highest_scale(comparison.pairs, limit)
+        if overflows_forward(comparison):  # no scale cures that, but none should be blamed beside it
+            return self.compare(reference, policy, fitting) if fitting < comparison.scale else comparison
+        while is_skipped(comparison) and comparison.scale > SCALES[0]:
+            step = 2.0 if comparison.scale > fitting / 4 else _BLIND_DROP
+            comparison = self.compare(reference, policy, max(min(fitting, comparison.scale / step), 1.0))
+        if is_skipped(comparison):  # at every scale
+            return first if first.scale <= fitting else comparison
+        return comparison
+
+    def grow(self, reference: Reference, comparison: Comparison) -> Comparison:
+        """The step at the scale that a scaler would climb to, if that cures what underflow does to it."""
+        higher = highest_scale(comparison.pairs, comparison.limit / 2)
+        if higher <= comparison.scale:
+            return comparison
+        grown = self.compare(reference, comparison.policy, higher)
+        return grown if not is_skipped(grown) and grown.error < comparison.error / 2 else comparison
+
+
+def is_skipped(comparison: Comparison) -> bool:
+    """Whether a scaler would skip the step."""
+    return not comparison.finite or overflow.backward_origin(comparison, predicted=False) is not None

@@ -1,0 +1,97 @@
+"""A model that is loaded in 16 bits with no autocast: what breaks, and which modules to keep in fp32."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from amp.policy import Policy, entries
+from amp.support.dtypes import BFLOAT16, FLOAT16
+from amp.support.messages import printable
+from amp.tuning.analysis import overflow, precision
+from amp.tuning.analysis.findings import HEADROOM, percent
+from amp.tuning.analysis.globs import merged, with_black
+from amp.tuning.analysis.judge import Judge, overflows_forward
+from amp.tuning.replay.comparison import Comparison, Site
+from amp.tuning.replay.subject import Reference
+
+_ROUNDS = 4
+
+
+class Advice(NamedTuple):
+    modules: tuple[str, ...]
+    text: str
+
+
+def without_autocast(judge: Judge, reference: Reference, policy: Policy) -> tuple[Policy, Comparison]:
+    """The policy under which every op takes its operands' dtype, as with no autocast, and the step under it.
+
+    That is O2 with no black list, but for the products that the model itself computes in fp32."""
+    plain = Policy(policy.device, judge.subject.stored_in or policy.dtype, "O2", policy.profile.black_at_o2)
+    comparison = judge.compare(reference, plain, 1.0)
+    sites = {pair.site: pair.is_forced_low for pair in comparison.pairs if pair.listable}
+    wide = {pair.site: "" for pair in comparison.pairs if pair.low.given_fp32 and pair.listable}
+    if not wide:
+        return plain, comparison
+    plain = with_black(plain, wide, sites)[0]
+    return plain, judge.compare(reference, plain, 1.0)
+
+
+def _is_healthy(comparison: Comparison) -> bool:
+    return precision.is_sound(comparison) and not overflows_forward(comparison)
+
+
+def _culprits(comparison: Comparison) -> set[str]:
+    origins = overflow.forward_origins(comparison, HEADROOM) if overflows_forward(comparison) else []
+    pairs = [pair for origin in origins for pair in (origin.pair, *origin.followers)]
+    pairs = pairs or [pair for loss in precision.precision_losses(comparison) for pair in loss.cure]
+    # An op that follows its operands may be cured along with the product that feeds it.
+    pairs = [pair for pair in pairs if pair.is_forced_low] or pairs
+    return {pair.site.module or "" for pair in pairs if pair.listable}
+
+
+def _entries(modules: Collection[str], paths: Collection[str]) -> list[str]:
+    def sites(chosen: Collection[str]) -> list[Site]:
+        return [Site(entries.ANY_OP, path) for path in chosen]
+
+    outside = [path for path in paths if path and not _is_inside(path, modules)]
+    return list(merged(sites(sorted(modules)), sites([*modules, *outside])))
+
+
+def _is_inside(path: str, modules: Collection[str]) -> bool:
+    return any(f"{path}.".startswith(f"{module}.") for module in modules)
+
+
+def advise(judge: Judge, references: Sequence[Reference], policy: Policy) -> Advice:
+    """The modules are checked: the step runs again with them in fp32."""
+    plain, first = without_autocast(judge, references[0], policy)
+    comparisons = [first, *(judge.compare(each, plain, 1.0) for each in references[1:])]
+    opening = f"Loaded in {plain.dtype.name} with no autocast"
+    error = percent(max(each.error for each in comparisons))
+    if all(map(_is_healthy, comparisons)):
+        return Advice((), f"{opening}, the model works: its output error is at most {error}.")
+    opening += f", the model goes wrong: its output error is {error}."
+    has_bf16 = plain.dtype == FLOAT16 and BFLOAT16 in plain.profile.dtypes
+    others = 'bind a tuned policy to it with amp.apply(model, "policy.toml")'
+    if has_bf16 and any(map(overflows_forward, comparisons)):
+        others = f"load it in bfloat16, or {others}"
+    kept: set[str] = set()
+    for _ in range(_ROUNDS):
+        found = kept.union(*map(_culprits, comparisons))
+        if found == kept or "" in found:
+            break
+        kept = {path for path in found if not _is_inside(path, found - {path})}
+        listed = _entries(kept, judge.subject.paths())
+        cured = replace(plain, custom_black_list=plain.custom_black_list | set(listed))
+        comparisons = [judge.compare(each, cured, 1.0) for each in references]
+        if all(map(_is_healthy, comparisons)):
+            names = printable(", ".join(entries.split(entry)[1] for entry in listed))
+            return Advice(
+                tuple(path for path in judge.subject.paths() if path in kept),
+                f"{opening} Keep these modules in fp32, with their results, and cast down only what enters "
+                f"the next 16-bit product: {names}. The error is then at most "
+                f"{percent(max(each.error for each in comparisons))}. In transformers, a model class lists "
+                f"such modules in _keep_in_fp32_modules. Or {others}.",
+            )
+    return Advice((), f"{opening} No few modules in fp32 cure that; {others}.")

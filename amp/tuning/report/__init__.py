@@ -1,0 +1,1 @@
+"""The results of `diagnose` and `tune`, as text, JSON and HTML."""

@@ -1,0 +1,99 @@
+"""The report as one HTML page, with no script and nothing to fetch."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from amp.debugging.places import place
+from amp.tuning.analysis.findings import Finding, number
+from amp.tuning.report import charts
+from amp.tuning.report.diagnosis import Report
+from amp.tuning.report.markup import Html, table, tag
+from amp.tuning.report.rows import LAYER_COLUMNS
+
+_OPEN_FINDINGS = 4
+_OPEN_LAYERS = 12
+_HEAD = Html(
+    '<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">'
+    "<meta http-equiv=\"Content-Security-Policy\" content=\"default-src 'none'; style-src 'unsafe-inline'\">"
+)
+
+
+def banner(level: str, verdict: str, ok: bool, *details: Html) -> Html:
+    return tag("header", tag(level, verdict), *details, class_="good" if ok else "bad")
+
+
+def _finding(finding: Finding) -> Html:
+    label = tag("span", finding.kind, class_="label " + ("bad" if finding.harmful else "near"))
+    where = [tag("p", f"{finding.source}, batch {finding.batch}", class_="note")] if finding.source else []
+    return tag(
+        "li",
+        tag("p", label, tag("code", place(finding.op, finding.module)), f", {finding.phase}"),
+        tag("p", finding.message[0].upper() + finding.message[1:] + "."),
+        tag("p", tag("b", "Cure: "), finding.cure.text),
+        *where,
+    )
+
+
+def _findings(report: Report) -> list[Html]:
+    items = [_finding(each) for each in report.findings]
+    parts = [tag("h3", "Findings"), tag("ul", *items[:_OPEN_FINDINGS])] if items else []
+    if rest := items[_OPEN_FINDINGS:]:
+        parts.append(tag("details", tag("summary", f"{len(rest)} more"), tag("ul", *rest)))
+    return parts
+
+
+def _layers(report: Report) -> list[Html]:
+    if not (rows := [row.cells() for row in report.layers]):
+        return []
+    parts = [
+        tag("h3", "Layers, by the error that the recipe causes"),
+        table(LAYER_COLUMNS, rows[:_OPEN_LAYERS], range(1, 6)),
+    ]
+    if rest := rows[_OPEN_LAYERS:]:
+        parts.append(
+            tag("details", tag("summary", f"{len(rest)} more"), table(LAYER_COLUMNS, rest, range(1, 6)))
+        )
+    return parts
+
+
+def section(report: Report, level: str, prefix: str = "") -> Html:
+    fix = [tag("p", tag("b", "Fix: "), each.cure.text) for each in report.findings[:1] if each.harmful]
+    by_cost = sorted(report.ops.items(), key=lambda item: (-item[1].flops, item[0]))
+    ops = [(op, dtype, f"{row.calls:,}", number(row.peak), f"{row.flops:,}") for (op, dtype), row in by_cost]
+    ops += [(op, "unseen", "", "", f"{flops:,}") for op, flops in report.unseen_flops.items()]
+    return tag(
+        "section",
+        banner(level, prefix + report.verdict, report.ok, *fix, tag("p", report.setting, class_="note")),
+        tag("dl", *(tag("div", tag("dt", name), tag("dd", value)) for name, value in report.figures.items())),
+        *(tag("p", note, class_="remark") for note in report.notes),
+        *_findings(report),
+        *_layers(report),
+        tag("h3", "Ranges by module"),
+        *charts.ranges(report),
+        *([tag("h3", "Gradients"), *charts.histograms(report)] if report.backward.has_gradients else []),
+        tag("h3", "Ops"),
+        table(("op", "runs in", "calls", "fp32 peak", "matrix FLOPs"), ops, numeric=(2, 3, 4)),
+    )
+
+
+def render(reports: Sequence[Report]) -> str:
+    if len(reports) == 1:
+        title = reports[0].verdict
+        parts = [section(reports[0], "h1")]
+    else:
+        failing = sum(not report.ok for report in reports)
+        title = f"The step goes wrong on {failing or 'none'} of {len(reports)} devices"
+        parts = [
+            banner("h1", title, not failing),
+            table(reports[0].columns, [each.row() for each in reports], (2, 3, 4)),
+        ]
+        parts += [section(report, "h2", f"{report.policy.profile.name}. ") for report in reports]
+    return document(title, parts)
+
+
+def document(title: str, parts: Sequence[Html]) -> str:
+    style = Html(Path(__file__).with_name("page.css").read_text("utf-8"))
+    head = tag("head", _HEAD, tag("title", f"amp: {title}"), tag("style", style))
+    return "<!doctype html>\n" + tag("html", head, tag("body", tag("main", *parts)), lang="en") + "\n"

@@ -1,0 +1,173 @@
+"""What `tune` returns: a policy, and the evidence for it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from amp.export.shares import as_comment
+from amp.policy import Policy
+from amp.support.dtypes import BFLOAT16
+from amp.support.files import PathLike, write_text
+from amp.support.messages import printable
+from amp.tuning.analysis.findings import percent, recipe_name
+from amp.tuning.replay.comparison import Backward
+from amp.tuning.report import charts
+from amp.tuning.report.diagnosis import FORMAT_VERSION, Report
+from amp.tuning.report.markup import Html, table, tag
+from amp.tuning.report.page import banner, document, section
+
+_REPLAYED = ("policy", "backward", "loss_error", "output_error", "top_token_agreement", "tolerance")
+
+
+class Point(NamedTuple):
+    """A choice of layers for a recipe, which was run."""
+
+    share: float
+    error: float
+
+
+@dataclass(frozen=True, repr=False)
+class Tuning:
+    """What `tune` found. Print it for the verdict and each added entry's reason."""
+
+    policy: Policy
+    loss_scale: float  # to start a GradScaler from
+    gradient_error: float  # relative L2 over all gradients, the median over batches; NaN if there are none
+    low_precision_share: float  # of matrix FLOPs
+    trials: int
+    ok: bool  # whether the last replay was free of overflow, within the tolerance, and 16-bit in earnest
+    reasons: dict[str, str]  # of each entry that was added
+    before: Report  # of the policy as given
+    after: Report  # of the last replay
+    least_error: float | None = None  # with every op in fp32, if that was tried
+    failure: str = ""  # why it is not ok
+    target: str | None = None
+    remarks: tuple[str, ...] = ()
+    curve: tuple[Point, ...] = ()  # under a recipe: the error at each share that was run
+    is_accurate: bool = True  # False where `share` was met only past the default tolerance
+
+    @property
+    def recipe_share(self) -> float:
+        """Of matrix FLOPs. They count in `low_precision_share` too."""
+        return self.after.recipe_share
+
+    def list_of(self, entry: str) -> str:
+        """The list that an entry of `reasons` is on."""
+        lists = {"black": self.policy.custom_black_list, "keep_16bit": self.policy.keep_16bit}
+        return next((name for name, entries in lists.items() if entry in entries), "white")
+
+    @property
+    def output_error(self) -> float:
+        """As on a report: NaN unless `inference` was set."""
+        return self.after.output_error
+
+    @property
+    def top_token_agreement(self) -> float | None:
+        """As on a report: None if there are no logits."""
+        return self.after.top_token_agreement
+
+    @property
+    def shares(self) -> dict[str, float]:
+        """The share of all matrix FLOPs that each op runs in 16 bits."""
+        return {
+            op: flops / self.after.total_flops for op, flops in self.after.low_precision_flops.most_common()
+        }
+
+    @property
+    def verdict(self) -> str:
+        """In one line."""
+        work = f"{self.low_precision_share:.1%} of matrix FLOPs in {self.policy.dtype.name}"
+        if recipe := recipe_name(self.policy):
+            rest = f"{self.low_precision_share - self.recipe_share:.1%} in {self.policy.dtype.name}"
+            work = f"{self.recipe_share:.1%} of matrix FLOPs in {recipe} and {rest}"
+        figures = f"{work}, {self.after.backward.measure} {percent(self.after.error)}"
+        if self.top_token_agreement is not None:
+            figures += f", top token agrees at {self.top_token_agreement:.1%}"
+        if not self.ok:
+            return f"{self.failure or 'No policy meets the tolerance.'} The nearest: {figures}"
+        if not self.is_accurate:
+            limit = f"the default tolerance of {self.after.tolerance:.0%}"
+            return f"The best found at that share, which is over {limit}: {figures}"
+        return f"Verified for {self.target}: {figures}" if self.target else f"Verified: {figures}"
+
+    @property
+    def advice(self) -> str:
+        """How to start training, or serving, under the policy."""
+        if self.after.backward is Backward.INFERENCE:
+            return (
+                "Serve it under amp.apply(model, policy), or inside amp.auto_cast(policy=policy, model=model)"
+            )
+        if self.after.backward.takes_scale and self.loss_scale == 1 and self.policy.dtype == BFLOAT16:
+            return "bfloat16 needs no loss scale here"
+        if not self.after.backward.takes_scale:
+            return f"amp applied no loss scale. {self.after.backward.why_unscaled}"
+        return f"Start from GradScaler(init_loss_scaling={self.loss_scale:.0f})"
+
+    @property
+    def notes(self) -> list[str]:
+        """What the figures rest on, and further advice."""
+        return [*self.after.notes, *self.remarks]
+
+    def save(self, path: PathLike) -> None:
+        """Write the policy file, with each entry's reason as a comment."""
+        header = [self.verdict, self.advice]
+        if self.policy.recipe is None:  # for the exports that have no recipes
+            header.append(as_comment(self.shares))
+        self.policy.save(path, reasons=self.reasons, header="\n".join(header))
+
+    def save_html(self, path: PathLike) -> None:
+        """Write one self-contained page: the fix, then the diagnoses before and after it."""
+        write_text(path, document(self.verdict, _page(self)))
+
+    def to_dict(self) -> dict[str, Any]:
+        """What `amp tune --json` prints."""
+        names = ("ok", "verdict", "loss_scale", "gradient_error", "low_precision_share", "trials", "reasons")
+        figures = {name: getattr(self, name) for name in (*names, "target", "notes", "recipe_share")}
+        figures["curve"] = [point._asdict() for point in self.curve]
+        after = self.after.to_dict()
+        replayed = {name: after[name] for name in _REPLAYED}
+        replayed["keep_in_fp32"] = list(self.before.keep_in_fp32)
+        return {"format_version": FORMAT_VERSION, **replayed, **figures}
+
+    def __repr__(self) -> str:
+        lines = [self.verdict, f"({_setting(self)})", ""]
+        for entry, reason in self.reasons.items():
+            lines.append(f"{self.list_of(entry)}  {printable(entry)}  # {reason}")
+        if self.curve:
+            points = ", ".join(f"{percent(error)} at {share:.1%}" for share, error in self.curve)
+            lines.append(f"Error at each share in the recipe, to choose by share= (--share): {points}")
+        if self.ok and not self.reasons:
+            lines.append("The lists need no change.")
+        if self.ok:
+            lines.append(self.advice)
+        return "\n".join([*lines, *(f"\n{note}" for note in self.notes)]).rstrip()
+
+
+def _setting(tuning: Tuning) -> str:
+    return f"{tuning.after.setting}, {tuning.trials} {'trial' if tuning.trials == 1 else 'trials'}"
+
+
+def _trade_off(tuning: Tuning) -> list[Html]:
+    if not tuning.curve:
+        return []
+    measure = tuning.after.backward.measure
+    rows = [(f"{share:.1%}", percent(error)) for share, error in tuning.curve]
+    plot = charts.trade_off(tuning.curve, (tuning.recipe_share, tuning.after.error), measure)
+    summary = tag("summary", "The points, to choose one by --share")
+    return [plot, tag("details", summary, table(("share", measure), rows))]
+
+
+def _page(tuning: Tuning) -> list[Html]:
+    details = (
+        *(tag("p", line) for line in ([tuning.advice] if tuning.ok else tuning.remarks[:1])),
+        tag("p", _setting(tuning), class_="note"),
+    )
+    rows = [(tag("code", entry), tuning.list_of(entry), reason) for entry, reason in tuning.reasons.items()]
+    return [
+        banner("h1", tuning.verdict, tuning.ok, *details),
+        *_trade_off(tuning),
+        table(("entry", "list", "reason"), rows) if rows else tag("p", "No entry was added."),
+        section(tuning.before, "h2", "Before. "),
+        section(tuning.after, "h2", "After. "),
+    ]

@@ -1,0 +1,1 @@
+"""Trying policies until one is verified."""

@@ -1,0 +1,146 @@
+"""A trial: every batch under one candidate policy, judged against fp32."""
+
+from __future__ import annotations
+
+import itertools
+import statistics
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+
+from amp.policy import Policy
+from amp.tuning.analysis import layers, overflow, precision
+from amp.tuning.analysis.findings import HEADROOM, casts_little, examine, is_spared, number
+from amp.tuning.analysis.judge import Judge
+from amp.tuning.analysis.layers import Layer
+from amp.tuning.arguments import Progress
+from amp.tuning.replay.comparison import Comparison, Site
+from amp.tuning.replay.subject import Reference
+from amp.tuning.report.diagnosis import Report
+
+_KEPT_BYTES = 2 << 30  # of fp32 gradients; those of further batches are computed again in each trial
+
+
+def _why_fp32(magnitude: float, limit: float) -> str:
+    if magnitude > limit:
+        return f"overflows: reaches {number(magnitude)}"
+    if magnitude * HEADROOM > limit:
+        return f"little headroom: reaches {number(magnitude)}"
+    return "gives inf or NaN"
+
+
+@dataclass
+class Trial:
+    """It passes if nothing overflows, no range calls for fp32, and the error is within the tolerance."""
+
+    policy: Policy
+    comparisons: list[Comparison]
+    # For each batch, if a recipe's layers were measured.
+    measured: list[dict[Site, Layer]] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self.scale = min(each.scale for each in self.comparisons)
+        self.tolerance = self.comparisons[0].tolerance
+        self.error = statistics.median(each.error for each in self.comparisons)
+        total = sum(each.total_flops for each in self.comparisons) or 1
+        self.share = sum(each.low_flops for each in self.comparisons) / total
+        self.recipe_share = sum(each.recipe_flops for each in self.comparisons) / total
+        self.demands: dict[Site, str] = {}  # the sites whose range calls for fp32, with the reason
+        self.overflows = not all(each.finite for each in self.comparisons)
+        for comparison in self.comparisons:
+            self._judge_range(comparison)
+        self.is_accurate = self._is_accurate()
+        self.passes = not self.overflows and not self.demands and self.is_accurate
+        self.casts_little = any(map(casts_little, self.comparisons))
+
+    @property
+    def is_finite_in_fp32(self) -> bool:
+        return all(each.exact.finite for each in self.comparisons)
+
+    def _is_accurate(self) -> bool:
+        if not self.tolerance.is_default:
+            return self.error <= self.tolerance.value
+        return all(map(precision.is_sound, self.comparisons))
+
+    def _judge_range(self, comparison: Comparison) -> None:
+        self.overflows |= overflow.backward_origin(comparison, predicted=False) is not None
+        for origin in overflow.forward_origins(comparison, HEADROOM):
+            if is_spared(comparison, origin):
+                continue
+            self.overflows |= origin.pair.broke
+            for pair in (origin.pair, *origin.followers):
+                if pair.listable:
+                    self.demands.setdefault(pair.site, _why_fp32(pair.magnitude, comparison.limit))
+
+    def report(self) -> Report:
+        report = Report(self.policy, self.scale, self.tolerance.value)
+        for comparison, found in itertools.zip_longest(self.comparisons, self.measured):
+            report.add(comparison, examine(comparison), found)
+        return report
+
+    def layers(self) -> dict[Site, Layer]:
+        """Summed over the batches."""
+        totals: dict[Site, Layer] = {}
+        for site, layer in (each for batch in self.measured for each in batch.items()):
+            totals.setdefault(site, Layer()).add(layer)
+        return totals
+
+    def sites(self) -> dict[Site, bool]:
+        """Every site that ran in 16 bits and that an entry can name, with whether it was forced to."""
+        return {
+            pair.site: pair.is_forced_low for each in self.comparisons for pair in each.pairs if pair.listable
+        }
+
+    def flops(self) -> Mapping[Site, int]:
+        totals: dict[Site, int] = {}
+        for pair in (pair for each in self.comparisons for pair in each.pairs):
+            totals[pair.site] = totals.get(pair.site, 0) + pair.low.flops
+        return totals
+
+
+class Bench:
+    """Runs trials, and counts them."""
+
+    def __init__(self, judge: Judge, policy: Policy, progress: Progress) -> None:
+        self.judge, self.count = judge, 0
+        self._policy, self._progress = policy, progress
+        self._references: list[Reference] = []
+        kept, batches = 0, len(judge.subject.batches)
+        for batch in range(batches):
+            progress("fp32 reference", batch, batches)
+            reference = judge.subject.reference(batch, policy)
+            kept += sum(each.nbytes for each in reference.results if each is not None)
+            self._references.append(reference if kept <= _KEPT_BYTES else replace(reference, results=[]))
+
+    def references(self) -> Iterator[Reference]:
+        """Each batch's fp32 step, run again if its results were too large to keep."""
+        subject = self.judge.subject
+        for reference in self._references:
+            if reference.results:
+                yield reference
+                continue
+            with subject.rewound(reference):
+                results = subject.reference(reference.batch, self._policy).results
+            yield replace(reference, results=results)
+
+    def _next_trial(self) -> Iterator[Reference]:
+        self.count += 1
+        for reference in self.references():
+            self._progress(f"trial {self.count}", reference.batch, len(self._references))
+            yield reference
+
+    def measure(self, policy: Policy, plain: Trial) -> Trial:
+        """A trial under a recipe that also measures its layers. `plain` is the same without the recipe."""
+        trial = [
+            layers.settle_and_measure(self.judge, reference, policy, twin)
+            for reference, twin in zip(self._next_trial(), plain.comparisons, strict=True)
+        ]
+        return Trial(policy, [comparison for comparison, _ in trial], [measured for _, measured in trial])
+
+    def run(self, policy: Policy, scale: float, *, settle: bool = False) -> Trial:
+        """With `settle`, the scale comes down from batch to batch, as a dynamic scaler's would."""
+        step = self.judge.settle if settle else self.judge.compare
+        comparisons = []
+        for reference in self._next_trial():
+            comparisons.append(step(reference, policy, scale))
+            scale = comparisons[-1].scale
+        return Trial(policy, comparisons)

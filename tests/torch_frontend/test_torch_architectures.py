@@ -1,0 +1,75 @@
+"""Other people's models train a step, and all of their matrix work is counted."""
+
+import math
+
+import pytest
+import torch
+from architectures import ARCHITECTURES, build
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.flop_counter import FlopCounterMode
+
+import amp
+
+pytestmark = pytest.mark.slow
+
+
+def grouped(rows, experts, *_, **__):
+    """PyTorch's counter has no formula for it. Each row meets one expert's matrix."""
+    return 2 * rows[0] * math.prod(experts[1:])
+
+
+def counted_by_pytorch(loss_of):
+    torch.manual_seed(1)
+    counter = FlopCounterMode(display=False, custom_mapping={torch.ops.aten._grouped_mm: grouped})
+    with sdpa_kernel(SDPBackend.MATH), counter:  # which has no formula for the CPU's fused attention either
+        return loss_of().item(), counter.get_total_flops()
+
+
+def train_a_step(model, loss_of, **settings):
+    """The loss, and the matrix FLOPs of the forward pass."""
+    optimizer, scaler, events = torch.optim.SGD(model.parameters(), 1e-3), amp.GradScaler(init_scale=8.0), []
+    before = [each.clone() for each in model.parameters()]
+    torch.manual_seed(1)
+    with amp.auto_cast(**settings), amp.observe(events.append):
+        loss = loss_of()
+    scaler.scale(loss).backward()
+    scaler.step(optimizer)
+    assert not scaler.skipped and not all(map(torch.equal, before, model.parameters()))
+    assert sum(each.flops for each in events if each.flops and each.decision.dtype.itemsize == 2) > 0
+    return loss.item(), sum(each.flops + each.unseen_flops for each in events)
+
+
+@pytest.mark.parametrize("settings", [{"device": "gpu"}, {"dtype": "bfloat16"}], ids=["gpu", "cpu"])
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_an_architecture_of_transformers(name, settings):
+    model, batch = build(name)
+    exact, flops = counted_by_pytorch(lambda: model(**batch).loss)
+    loss, counted = train_a_step(model, lambda: model(**batch).loss, **settings)
+    assert counted == pytest.approx(flops, rel=0.01)
+    assert loss == pytest.approx(exact, rel=0.05)
+
+
+@pytest.mark.parametrize("settings", [{"device": "gpu"}, {"dtype": "bfloat16"}], ids=["gpu", "cpu"])
+def test_faster_rcnn(settings):
+    vision = pytest.importorskip("torchvision")
+    model = vision.models.detection.fasterrcnn_mobilenet_v3_large_320_fpn(
+        weights_backbone=None, num_classes=3, min_size=96, max_size=96, box_batch_size_per_image=16
+    )
+    images = list(torch.rand(2, 3, 96, 96))
+    targets = [{"boxes": torch.tensor([[10.0, 10.0, 60.0, 70.0]]), "labels": torch.tensor([1])}] * 2
+    loss, flops = train_a_step(model, lambda: sum(model(images, targets).values()), **settings)
+    assert math.isfinite(loss) and flops
+    with amp.auto_cast(**settings), torch.no_grad():
+        assert model.eval()(images)[0]["boxes"].isfinite().all()
+
+
+def test_torchvisions_ops_take_mixed_dtypes():
+    ops = pytest.importorskip("torchvision").ops
+    features, corners = (
+        torch.randn(1, 2, 8, 8).half(),
+        torch.tensor([[0.0, 0, 4, 4], [0, 0, 4, 5], [5, 5, 7, 7]]),
+    )
+    with amp.auto_cast(device="gpu"):
+        pooled = ops.roi_align(features, [corners], 2)
+        assert ops.nms(corners, torch.tensor([0.9, 0.8, 0.7]).half(), 0.5).tolist() == [0, 2]
+    assert torch.equal(pooled, ops.roi_align(features.float(), [corners], 2).half())
