@@ -123,7 +123,7 @@ def _run_foreign(
 ) -> Any:
     if func.__name__ == "__get__":  # an attribute, such as `.shape`
         return func(*args, **kwargs)
-    if region is not None and not region.saw_op and foreign.may_multiply(func):
+    if region is not None and region.is_idle and foreign.may_multiply(func):
         region.saw_op = True  # PyTorch's autocast casts it
     with _native_autocast(region):
         if func in foreign.BACKWARD_PASSES and region is not None and region.policy is not None:
