@@ -140,6 +140,7 @@ def _span(size: int) -> int:
     return TASK_SIZE * (1 + size // (8 * TASK_SIZE)) if size < 1 << 23 else 1 << 20
 
 
+@functools.lru_cache(maxsize=1024)  # NumPy makes an array for each shape
 def broadcast_shape(*shapes: tuple[int, ...]) -> tuple[int, ...]:
     """As in NumPy, with an error that names the shapes."""
     try:

@@ -123,7 +123,8 @@ def _gemm(
 def _two_batch_axes(x: NDArray, batch: tuple[int, ...]) -> NDArray:
     if not batch:
         return x[None, None]
-    x = np.broadcast_to(x, (*batch, *x.shape[-2:]))
+    if x.shape[:-2] != batch:
+        x = np.broadcast_to(x, (*batch, *x.shape[-2:]))
     return x[None] if len(batch) == 1 else reshape(x, (-1, *x.shape[-3:]))
 
 

@@ -15,6 +15,7 @@ from amp.frontends.numpy.dispatch import Op, op
 from amp.frontends.numpy.ops.common import Dims, Result, array_like, axes_of, axis_of, named, numpy_op
 from amp.frontends.numpy.ops.shapes import cast, reshape
 from amp.frontends.numpy.tape import Saving
+from amp.kernels.settings import without_saturation
 from amp.primitives.base import widened
 from amp.support.dtypes import FLOATS, NDArray
 
@@ -43,6 +44,8 @@ def _total(call: Call, x: NDArray, dim: Axes, keepdim: bool, divisor: int) -> Re
         return (np.broadcast_to(share, shape),)
 
     sums = _dropped(kernels.reduce("sum", x, dim), dim, keepdim)
+    if divisor == 1 and sums.dtype == call.dtype and not call.saturates:
+        return sums, backward
     return kernels.elementwise("div", call.dtype, sums, float(divisor)), backward
 
 
@@ -90,7 +93,9 @@ def _reduction(
 
 
 def _centred(x: NDArray, dim: Axes) -> Any:
-    return np.asarray(x - kernels.reduce("sum", x, dim) / _count(x, dim))
+    mean = kernels.reduce("sum", x, dim) / _count(x, dim)
+    with without_saturation():  # only an op's result is clamped
+        return kernels.elementwise("sub", mean.dtype, x, mean)
 
 
 def _variance(x: NDArray, dim: Axes, correction: float) -> Any:
