@@ -33,7 +33,7 @@ from amp.kernels.native.language import (
 from amp.kernels.pointwise.elementwise import copy, copy_into
 from amp.kernels.pointwise.formulas import Formula
 from amp.kernels.updates import stochastic
-from amp.kernels.updates.formulas import ARRAYS, SETTINGS, STEPS
+from amp.kernels.updates.formulas import ARRAYS, STEPS
 from amp.support.dtypes import CASTABLE, FLOAT32, FLOAT64, NDArray
 
 _CHUNK = 1 << 15
@@ -144,18 +144,12 @@ def _build(step: Formula, name: str) -> Launch:
 
     def body(task: int, scratch: Floats, chunks: Ints, arrays: Ints, settings: Floats) -> None:
         index, stop = get(chunks, 3 * task), get(chunks, 3 * task + 2)
-        own, s = at(arrays, ARRAYS * index), at(settings, SETTINGS * index)
+        own = at(arrays, ARRAYS * index)
         weight = buffer_at(own, 0)
         gradient = buffer_at(own, 1)
         lowered = buffer_at(own, 2)
         first, second = buffer_at(own, 3), buffer_at(own, 4)
-        s0 = get(s, 0)
-        s1 = get(s, 1)
-        s2 = get(s, 2)
-        s3 = get(s, 3)
-        s4 = get(s, 4)
-        s5 = get(s, 5)
-        s6 = get(s, 6)
+        given = stochastic.settings_of(settings, index)
         for i in range(get(chunks, 3 * task + 1), stop, LANES):
             n = stop - i
             w, g = load(weight, i, n), load(gradient, i, n)
@@ -166,9 +160,9 @@ def _build(step: Formula, name: str) -> Launch:
             m = load(first, i, n) if present(first) else full(0.0)
             v = load(second, i, n) if present(second) else full(0.0)
             w, m, v = (
-                new_weight(w, g, m, v, s0, s1, s2, s3, s4, s5, s6),
-                new_first(w, g, m, v, s0, s1, s2, s3, s4, s5, s6),
-                new_second(w, g, m, v, s0, s1, s2, s3, s4, s5, s6),
+                new_weight(w, g, m, v, *given),
+                new_first(w, g, m, v, *given),
+                new_second(w, g, m, v, *given),
             )
             put(weight, i, w, n)
             if present(lowered):

@@ -6,8 +6,10 @@ where they lie between two bf16 values, so that an update below half of their sp
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
+from amp.kernels.native.functions import inline
 from amp.kernels.native.host import LANES
 from amp.kernels.native.kernel import Launch, kernel
 from amp.kernels.native.language import (
@@ -40,35 +42,35 @@ def _round(x: Any, chance: Any) -> Any:
 _rounded = lanewise(_round)
 
 
+@functools.partial(inline, always=True)
+def settings_of(settings: Floats, index: int) -> tuple[float, float, float, float, float, float, float]:
+    """One parameter's last arguments for its step function."""
+    own = at(settings, SETTINGS * index)
+    return get(own, 0), get(own, 1), get(own, 2), get(own, 3), get(own, 4), get(own, 5), get(own, 6)
+
+
 def build(step: Formula, name: str) -> Launch:
     new_weight, new_first, new_second = (lanewise(lambda *x, i=i: step(*x)[i]) for i in range(3))
 
     def body(task: int, scratch: Floats, chunks: Ints, arrays: Ints, settings: Floats, keys: Ints) -> None:
         index, stop = get(chunks, 3 * task), get(chunks, 3 * task + 2)
         own = at(arrays, ARRAYS * index)
-        s = at(settings, SETTINGS * index)
         key = at(keys, _KEYS * index)
         weight, gradient = buffer_at(own, 0), buffer_at(own, 1)
         first, second = buffer_at(own, 3), buffer_at(own, 4)
-        s0 = get(s, 0)
-        s1 = get(s, 1)
-        s2 = get(s, 2)
-        s3 = get(s, 3)
-        s4 = get(s, 4)
-        s5 = get(s, 5)
-        s6 = get(s, 6)
+        given = settings_of(settings, index)
         for i in range(get(chunks, 3 * task + 1), stop, LANES):
             n = stop - i
             w, g = load(weight, i, n), load(gradient, i, n)
             m = load(first, i, n) if present(first) else full(0.0)
             v = load(second, i, n) if present(second) else full(0.0)
-            exact = new_weight(w, g, m, v, s0, s1, s2, s3, s4, s5, s6)
+            exact = new_weight(w, g, m, v, *given)
             put(weight, i, _rounded(exact, uniform(w, i, get(key, 0))), n)
             if present(first):
-                exact = new_first(w, g, m, v, s0, s1, s2, s3, s4, s5, s6)
+                exact = new_first(w, g, m, v, *given)
                 put(first, i, _rounded(exact, uniform(w, i, get(key, 1))), n)
             if present(second):
-                exact = new_second(w, g, m, v, s0, s1, s2, s3, s4, s5, s6)
+                exact = new_second(w, g, m, v, *given)
                 put(second, i, _rounded(exact, uniform(w, i, get(key, 2))), n)
 
     return kernel(body, f"stochastic_{name}")
