@@ -1,5 +1,6 @@
 """Every released name still imports from where it did, and takes the arguments that it did."""
 
+import enum
 import importlib
 import json
 import pathlib
@@ -35,5 +36,9 @@ def test_released_names_keep_their_place_and_arguments(name):
     module = importlib.import_module(name)
     for each, released in RELEASED[name].items():
         assert each in module.__all__
-        now = parameters(getattr(module, each))
-        assert released is None or accepts(now, released), (each, now, released)
+        value = getattr(module, each)
+        if isinstance(value, enum.EnumType):  # whose signature is Python's own, and changes with it
+            assert all(value(member.value) is member for member in value)
+        else:
+            now = parameters(value)
+            assert released is None or accepts(now, released), (each, now, released)
