@@ -86,7 +86,7 @@ def _computing_methods(model: Any) -> dict[str, Callable[..., Any]]:
 def _warn_of_stray_entries(model: Any, policy: Policy) -> None:
     paths = set(paths_under(model).values())
     for entry in sorted(policy.scoped_entries):
-        if not any(entries.covers(entries.split(entry)[1], path) for path in paths):
+        if not entries.covers_any(entries.split(entry)[1], paths):
             warn(
                 f"the list entry {entry!r} matches no module. Paths are those of the model's named_modules()"
             )

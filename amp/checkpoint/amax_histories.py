@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from amp.checkpoint.fit import is_model
+from amp.formats.recipes import ROLES
 from amp.frontends.protocol import find_frontend
-from amp.primitives.histories import ROLES, find_history, history_of
+from amp.primitives.histories import find_history, history_of
 from amp.support.nests import children, dotted
 
 KEY = "amp.amax_histories"

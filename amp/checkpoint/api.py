@@ -10,8 +10,7 @@ from typing import Any, NamedTuple
 
 from amp.checkpoint import amax_histories, encoding, masters
 from amp.checkpoint.fit import is_model, require_fit, with_ties_filled
-from amp.frontends.protocol import available, find_frontend, stored_array
-from amp.scaling.ledger import parameters_of
+from amp.frontends.protocol import available, find_frontend, parameters_of, stored_array
 from amp.support.files import PathLike
 from amp.support.nests import children, dotted, leaves, map_leaves
 

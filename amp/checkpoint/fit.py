@@ -6,8 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from amp.frontends.masters import require_ties_kept
-from amp.frontends.protocol import find_frontend, same_values
-from amp.scaling.ledger import parameters_of
+from amp.frontends.protocol import find_frontend, parameters_of, same_values
 
 _MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer", "square_avg", "sum")
 

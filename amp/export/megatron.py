@@ -29,7 +29,7 @@ def _unknown_to(layout: Layout, globs: set[str]) -> list[str]:
     in_block = [*(name for fused in layout["layers"].values() for name in fused), *layout["others_in_block"]]
     paths = [layout["head"], *layout["others"]]
     paths += [f"{layout['blocks']}.{block}.{name}" for block in _BLOCKS for name in in_block]
-    return [glob for glob in globs if not any(entries.covers(glob, path) for path in paths)]
+    return [glob for glob in globs if not entries.covers_any(glob, paths)]
 
 
 def _layout_of(globs: set[str]) -> Layout | None:

@@ -86,6 +86,7 @@ class Counts(NamedTuple):
     flushed: int = 0  # not zero, and rounded to zero
 
 
+ROLES = ("input", "weight", "gradient")
 # The roles of each product's left and right factors.
 PRODUCTS = {
     "forward": ("input", "weight"),

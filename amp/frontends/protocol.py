@@ -190,6 +190,10 @@ def same_values(first: Any, second: Any) -> bool:
     return one.shape == other.shape and bool(((one == other) | ((one != one) & (other != other))).all())
 
 
+def parameters_of(optimizer: Any) -> list[Any]:
+    return [parameter for group in getattr(optimizer, "param_groups", ()) for parameter in group["params"]]
+
+
 def by_frontend(values: Iterable[Any]) -> dict[Frontend, list[Any]]:
     groups: dict[Frontend, list[Any]] = {}
     owners: dict[type, Frontend] = {}

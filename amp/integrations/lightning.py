@@ -55,7 +55,7 @@ def _root_of_entries(model: Any, policy: Policy) -> Any:
 
     def fitting(root: Any) -> int:
         paths = set(paths_under(root).values())
-        return sum(any(entries.covers(glob, path) for path in paths) for glob in globs)
+        return sum(entries.covers_any(glob, paths) for glob in globs)
 
     if not globs or fitting(outermost) == len(globs):
         return outermost

@@ -9,10 +9,10 @@ import torch
 
 from amp.checkpoint import amax_histories
 from amp.compat import GradScaler
+from amp.frontends.protocol import parameters_of
 from amp.frontends.torch.training import shards
 from amp.integrations.models import needs_loss_scale
 from amp.policy import Policy
-from amp.scaling.ledger import parameters_of
 from amp.support.nests import map_leaves
 from amp.tuning import Watcher
 

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from amp.kernels.api import quantise as quantise
     from amp.kernels.api import rotate as rotate
     from amp.kernels.api import scaled_matmul as scaled_matmul
+    from amp.kernels.api import two_batch_axes as two_batch_axes
 else:
 
     def __getattr__(name: str) -> Any:

@@ -18,6 +18,7 @@ from amp.kernels.pointwise.twister import draw_bernoulli as draw_bernoulli
 from amp.kernels.products.attention import attention
 from amp.kernels.products.gemm import matmul
 from amp.kernels.products.gemm import scaled_matmul as scaled_matmul
+from amp.kernels.products.gemm import two_batch_axes as two_batch_axes
 from amp.kernels.quantising.groups import from_bytes as from_bytes
 from amp.kernels.quantising.groups import quantise as quantise
 from amp.kernels.quantising.hadamard import rotate as rotate

@@ -45,6 +45,10 @@ def covers(glob: str, module: str) -> bool:
     return any(fnmatchcase(module, each) or fnmatchcase(module, each + ".*") for each in spellings)
 
 
+def covers_any(glob: str, modules: Iterable[str]) -> bool:
+    return any(covers(glob, module) for module in modules)
+
+
 def matches(entry: str, op: str, module: str | None) -> bool:
     named, glob = split(entry)
     return named in (op, ANY_OP) and (not glob or (module is not None and covers(glob, module)))

@@ -11,6 +11,7 @@ from typing import Any
 from amp.formats.recipes import (
     HADAMARD_SIGNS,
     PRODUCTS,
+    ROLES,
     ROW,
     TENSOR,
     Group,
@@ -27,8 +28,7 @@ from amp.support.messages import unknown
 
 _FORMAT_VERSION = 1
 _FOLDER = Path(__file__).with_name("recipe_files")
-_ROLES = ("input", "weight", "gradient")
-_KEYS = ("name", "description", "multiples", "history", "margin", "sources", "all", *_ROLES, *PRODUCTS)
+_KEYS = ("name", "description", "multiples", "history", "margin", "sources", "all", *ROLES, *PRODUCTS)
 _SETTINGS = ("format", "group", "scale", "least_amax", "rounding", "overflow", "hadamard")
 _NAMED_GROUPS = {"tensor": TENSOR, "row": ROW}
 _UNQUANTISED = "none"

@@ -15,16 +15,6 @@ from amp.support.dtypes import FLOAT32, FLOAT64, FLOATS, DType, NDArray
 Shape = tuple[int, ...]
 
 
-def _four_axes(x: NDArray, batch: Shape) -> NDArray:
-    if x.shape[:-2] != batch:
-        x = np.broadcast_to(x, (*batch, *x.shape[-2:]))
-    return (
-        x
-        if x.ndim == 4
-        else kernels.reshape(x, (math.prod(batch[:-1]), math.prod(batch[-1:]), *x.shape[-2:]))
-    )
-
-
 def _summed(gradient: NDArray, shape: Shape, dtype: DType) -> NDArray:
     return (
         gradient
@@ -43,12 +33,8 @@ class Attention(NamedTuple):
     p: float = 0.0
     key: int = 0
     grouped: bool = False  # whether runs of query heads share a head of k and v
-    order: Shape = (
-        0,
-        2,
-        1,
-        3,
-    )  # of the result's axes in memory; merging the heads of this one copies nothing
+    # Of the result's axes in memory. Merging the heads of this one copies nothing.
+    order: Shape = (0, 2, 1, 3)
 
     def scores_shape(self, q: Shape, k: Shape, v: Shape) -> Shape:
         if min(len(q), len(k), len(v)) < 2 + self.grouped or q[-1] != k[-1] or k[-2] != v[-2]:
@@ -117,14 +103,16 @@ class Attention(NamedTuple):
         if dtype == FLOAT64 or not all(x.size for x in operands):
             return self._in_numpy(request, saved, gradient)
         batch = scores[:-2]
-        q, k, v = (_four_axes(x, (*batch[:-1], x.shape[-3]) if self.grouped else batch) for x in operands)
+        q, k, v = (
+            kernels.two_batch_axes(x, (*batch[:-1], x.shape[-3]) if self.grouped else batch) for x in operands
+        )
         if mask is not None:
-            mask = _four_axes(
+            mask = kernels.two_batch_axes(
                 np.broadcast_to(mask.astype(FLOAT32) if mask.dtype == FLOAT64 else mask, scores), batch
             )
         results = kernels.attention(
             *(q, k, v, mask, self.causal, self._scale(q), dtype, (operand_format, gradient_format)),
-            None if gradient is None else _four_axes(gradient, batch),
+            None if gradient is None else kernels.two_batch_axes(gradient, batch),
             dropout=(self.p, self.key if kept_bits is None else kernels.contiguous(kept_bits)),
             order=self.order,
             sums_outside=[x.shape[:-2] != batch for x in operands],

@@ -13,7 +13,6 @@ import numpy as np
 from amp.support.blocks import Block, assigned
 from amp.support.dtypes import NDArray
 
-ROLES = ("input", "weight", "gradient")
 _NOTHING_YET = np.zeros(0, np.float32)
 
 

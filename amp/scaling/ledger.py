@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from amp.frontends.protocol import Undo, by_frontend, frontend_of
+from amp.frontends.protocol import Undo, by_frontend, frontend_of, parameters_of
 from amp.policy import status
 from amp.policy.status import Latch, StatusFlag
 from amp.scaling.finite import unscale_all
@@ -17,10 +17,6 @@ _MIXED = (
     "a scaled backward pass ran after unscale_(), so these gradients are partly scaled. "
     "Call unscale_() after the last backward pass; to start over, call update() and zero_grad()"
 )
-
-
-def parameters_of(optimizer: Any) -> list[Any]:
-    return [parameter for group in getattr(optimizer, "param_groups", ()) for parameter in group["params"]]
 
 
 def _buffer(gradient: Any) -> Any:

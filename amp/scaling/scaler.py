@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from amp.frontends.protocol import by_frontend, frontend_of
+from amp.frontends.protocol import by_frontend, frontend_of, parameters_of
 from amp.policy import devices, status
 from amp.policy.status import Latch
 from amp.scaling.finite import any_shard, status_is_clean
-from amp.scaling.ledger import Ledger, Verdict, parameters_of
+from amp.scaling.ledger import Ledger, Verdict
 from amp.scaling.rule import ScaleRule, ScaleState, advance
 from amp.support.files import PathLike
 from amp.support.foreign import refuse_paddle

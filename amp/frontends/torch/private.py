@@ -192,6 +192,12 @@ def whole_batch(tensor: Tensor) -> Tensor:
     return torch.func.debug_unwrap(tensor, recurse=True)
 
 
+def owner_of(tensor: Tensor) -> Tensor:
+    """The tensor that it is a view of, or else itself."""
+    base: Tensor | None = base_of(tensor)
+    return tensor if base is None else base
+
+
 def fast_apply(function: Any) -> Callable[..., Any]:
     """`function.apply` less its Python wrapper, which only serves torch.func."""
     apply: Callable[..., Any] = super(torch.autograd.Function, function).apply

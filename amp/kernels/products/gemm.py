@@ -120,7 +120,8 @@ def _gemm(
         packed_b = at(packed_b, b_step)
 
 
-def _two_batch_axes(x: NDArray, batch: tuple[int, ...]) -> NDArray:
+def two_batch_axes(x: NDArray, batch: tuple[int, ...]) -> NDArray:
+    """A stack of matrices that is not empty, broadcast to `batch`, with the four axes that kernels take."""
     if not batch:
         return x[None, None]
     if x.shape[:-2] != batch:
@@ -200,7 +201,7 @@ def _multiply_into(
     batch = out.shape[:-2]
     m, n = out.shape[-2:]
     k = a.shape[-1]
-    left, right = _two_batch_axes(a, batch), _two_batch_axes(b, batch)
+    left, right = two_batch_axes(a, batch), two_batch_axes(b, batch)
     by_panels = a.strides[-2] == a.itemsize != a.strides[-1] and m > 1
     by_columns = b.strides[-1] != b.itemsize
     operands = *with_partner(left, 3, paired), *with_partner(right, 2, paired)

@@ -6,6 +6,7 @@ import itertools
 import re
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
+from glob import escape as glob_escape
 
 from amp.policy import Policy, entries
 from amp.tuning.replay.comparison import Site
@@ -13,7 +14,7 @@ from amp.tuning.replay.comparison import Site
 
 def entry_for(site: Site) -> str:
     """An op of the outermost module, or of none, has no path and takes a bare entry."""
-    return site.op + "@" + re.sub(r"[*?[]", r"[\g<0>]", site.module) if site.module else site.op
+    return f"{site.op}@{glob_escape(site.module)}" if site.module else site.op
 
 
 def covered(entry: str, sites: Iterable[Site]) -> list[Site]:

@@ -96,7 +96,7 @@ class Subject(ABC):
         paths = self.paths()
         for entry in sorted(policy.scoped_entries):
             glob = entries.split(entry)[1]
-            if not any(entries.covers(glob, path) for path in paths):
+            if not entries.covers_any(glob, paths):
                 nearest = unknown(self.part, glob, filter(None, paths), self.path_hint)
                 raise ValueError(f"the list entry {entry!r} matches no {self.part}: {nearest}")
         device = policy.device or devices.chosen_device() or devices.profile_of_location(self.location).source

@@ -44,8 +44,6 @@ def _total(call: Call, x: NDArray, dim: Axes, keepdim: bool, divisor: int) -> Re
         return (np.broadcast_to(share, shape),)
 
     sums = _dropped(kernels.reduce("sum", x, dim), dim, keepdim)
-    if divisor == 1 and sums.dtype == call.dtype and not call.saturates:
-        return sums, backward
     return kernels.elementwise("div", call.dtype, sums, float(divisor)), backward
 
 

@@ -25,6 +25,7 @@ from amp.frontends.torch.run.borrowing import array_of, on_pytorch_runtime, tens
 from amp.frontends.torch.run.numerics import round_operand
 from amp.frontends.torch.run.products import is_factor
 from amp.frontends.torch.tensors import LOW, TORCH_FLOATS, rounded, widened
+from amp.kernels.layout import dense_strides
 from amp.primitives.attention import Attention
 from amp.primitives.base import Request
 from amp.primitives.images import Convolution
@@ -104,18 +105,9 @@ def _axis_order(primitive: Product, ndim: int) -> Sequence[int]:
     return (0, 2, 3, 1) if isinstance(primitive, Convolution) and primitive.channels_last else range(ndim)
 
 
-def _strides(shape: Sequence[int], order: Sequence[int]) -> tuple[int, ...]:
-    strides = [0] * len(shape)
-    stride = 1
-    for axis in reversed(order):
-        strides[axis] = stride
-        stride *= shape[axis]
-    return tuple(strides)
-
-
 def _laid_out(tensor: Tensor, dtype: torch.dtype, order: Sequence[int]) -> Tensor:
     """As the compiler was promised. A primitive's own layout nearly always is that."""
-    strides = _strides(tensor.shape, order)
+    strides = dense_strides(tensor.shape, order, 1)
     if tensor.dtype is dtype and not tensor.storage_offset():
         if tensor.stride() == strides:
             return tensor
@@ -184,7 +176,7 @@ def _result_shape(primitive: Product, first: Tensor, second: Tensor, third: Any)
 def _fake_forward(first: Tensor, second: Tensor, third: Tensor | None, _: Tensor | None, spec: str) -> Tensor:
     primitive, precision = _read(spec)
     shape = _result_shape(primitive, first, second, third)
-    strides = _strides(shape, _axis_order(primitive, len(shape)))
+    strides = dense_strides(shape, _axis_order(primitive, len(shape)), 1)
     return first.new_empty_strided(shape, strides, dtype=TORCH_FLOATS[precision.result])
 
 
@@ -197,7 +189,9 @@ def _fake_backward(gradient: Tensor, *arguments: Any) -> list[Tensor]:
     *operands, _, spec, needs = arguments
     primitive = _read(spec)[0]
     return [
-        each.new_empty_strided(each.shape, _strides(each.shape, _gradient_order(primitive, index, each)))
+        each.new_empty_strided(
+            each.shape, dense_strides(each.shape, _gradient_order(primitive, index, each), 1)
+        )
         for index, each in enumerate(operands)
         if needs[index]
     ]

@@ -81,8 +81,7 @@ def _is_cast_first(plan: Plan, operands: Sequence[Tensor], index: int, records: 
         return records
     if index > 1 or not operands[1 - index].requires_grad or (index == 1 and plan.op.name != "matmul"):
         return False
-    base = private.base_of(operands[index])
-    owner = operands[index] if base is None else base
+    owner = private.owner_of(operands[index])
     return not (isinstance(owner, torch.nn.Parameter) or (owner.is_leaf and owner.requires_grad))
 
 

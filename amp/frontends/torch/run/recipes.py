@@ -37,11 +37,6 @@ def _factors(call: Invocation) -> tuple[Any, Any]:
     return (second, first) if call.function is Tensor.__rmatmul__ else (first, second)
 
 
-def _owner(tensor: Tensor) -> Tensor:
-    base: Tensor | None = private.base_of(tensor)
-    return tensor if base is None else base
-
-
 def fit_recipe(call: Invocation, decision: Decision) -> Decision:
     """The decision for this very call, which keeps its recipe only if it is a layer that can take it."""
     if decision.recipe is None:
@@ -51,7 +46,7 @@ def fit_recipe(call: Invocation, decision: Decision) -> Decision:
         not all(isinstance(each, Tensor) and each.is_floating_point() for each in (x, weight))
         or weight.ndim > 2
     ):
-        if any(isinstance(_owner(each), torch.nn.Parameter) for each in call.operands):
+        if any(isinstance(private.owner_of(each), torch.nn.Parameter) for each in call.operands):
             warn_once(
                 f"{decision.recipe.name} does not cover {call.op.spelling}, so the weights that it "
                 "multiplies stay in 16 bits; put their layers on keep_16bit to say so"
@@ -140,7 +135,7 @@ class RecipeLinear(torch.autograd.Function):
 
 
 def _history(weight: Tensor) -> History | None:
-    if (owner := _owner(weight)).is_leaf:
+    if (owner := private.owner_of(weight)).is_leaf:
         return history_of(owner)
     warn_once(
         "delayed scaling keeps its history with a Parameter. This weight is computed anew in each step, so "

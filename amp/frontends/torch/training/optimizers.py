@@ -18,6 +18,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
 from amp.frontends.masters import IN_STATE, IN_TABLE, require_masters_fit, split_masters
+from amp.frontends.protocol import parameters_of
 from amp.frontends.torch.tensors import LOW, widened
 from amp.frontends.torch.training import masters, stochastic
 from amp.frontends.torch.training.shards import is_sharded
@@ -31,10 +32,6 @@ Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 decorated_modules: Any = WeakIdKeyDictionary()
 _hooks: Any = WeakIdKeyDictionary()  # of each optimizer that has stepped a lowered parameter
 _seen: Any = WeakIdKeyDictionary()  # for each optimizer, the ids of its 16-bit parameters when last checked
-
-
-def _parameters(optimizer: Optimizer) -> list[Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
 def _inner_optimizers(optimizer: Optimizer) -> list[Optimizer]:
@@ -85,11 +82,11 @@ def widen_gradients(narrow: list[Tensor]) -> None:
 
 def lowered_in(optimizer: Optimizer) -> list[Tensor]:
     """The lowered parameters that this optimizer itself updates, with their state made fp32."""
-    narrow = [each for each in _parameters(optimizer) if each.dtype in LOW]
+    narrow = [each for each in parameters_of(optimizer) if each.dtype in LOW]
     is_zero = hasattr(optimizer, "consolidate_state_dict")  # ZeRO only broadcasts its inner one's work
     if not narrow or is_zero:
         return []
-    delegated = {id(each) for inner in _inner_optimizers(optimizer) for each in _parameters(inner)}
+    delegated = {id(each) for inner in _inner_optimizers(optimizer) for each in parameters_of(inner)}
     narrow = [each for each in narrow if id(each) not in delegated]
     if _seen.get(optimizer) != _fingerprint(narrow):
         claim(narrow)
@@ -185,7 +182,7 @@ def _end(optimizer: Optimizer, args: tuple[Any, ...], _: dict[str, Any]) -> None
 @unseen
 def _state_dict(plain: Callable[[Optimizer], dict[str, Any]], optimizer: Optimizer) -> dict[str, Any]:
     state_dict = plain(optimizer)
-    parameters = _parameters(optimizer)
+    parameters = parameters_of(optimizer)
     if any(map(masters.updates_of, parameters)):
         state_dict[IN_TABLE] = {}
     for position, parameter in enumerate(parameters):
@@ -203,7 +200,7 @@ def _load_state_dict(plain: Callable[..., None], optimizer: Optimizer, state_dic
     if not (lowered := _in_float32(lowered_in(optimizer))):
         plain(optimizer, state_dict)
         return
-    parameters = _parameters(optimizer)
+    parameters = parameters_of(optimizer)
     rest, saved = split_masters(state_dict)
     require_masters_fit(saved, parameters)
     # PyTorch casts the loaded state to the dtype of its parameter. These take no memory.
