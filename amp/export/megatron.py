@@ -51,21 +51,20 @@ def _translated(policy: Policy, layout: Layout, widen: bool, notes: list[str]) -
     """Each layer of Megatron's is quantised if all the layers that it fuses are."""
     own = rules_of(policy, layout["op"])
     rules = []
-    disputed = []
     for name, fused in layout["layers"].items():
         verdicts = []
+        disputed = []
         for block in _BLOCKS:
             wishes = [is_quantised(own, f"{layout['blocks']}.{block}.{each}") for each in fused]
             verdicts.append(all(wishes))
             if any(wishes) and not all(wishes):
-                disputed.append((name, block))
+                disputed.append(str(block))
         usual = 2 * sum(verdicts) > len(verdicts)
         rules += [Rule(f"*layers.{block}.{name}", not usual) for block in _BLOCKS if verdicts[block] != usual]
         if usual != own[-1].quantised:
             rules.append(Rule(f"*.{name}", usual))
-    for name, fused in layout["layers"].items():
-        if blocks := [str(block) for each, block in disputed if each == name]:
-            where = "every block" if len(blocks) == len(_BLOCKS) else f"blocks {', '.join(blocks)}"
+        if disputed:
+            where = "every block" if len(disputed) == len(_BLOCKS) else f"blocks {', '.join(disputed)}"
             cause = f"Megatron runs {joined(fused)} as one {name}, and the policy splits them in {where}"
             if not widen:
                 raise ValueError(

@@ -36,7 +36,7 @@ def parsing(
     with blaming(kind, path):
         _refuse_deep_keys(text)
         try:
-            document = {key.lower(): value for key, value in _distinct(tomllib.loads(text)).items()}
+            document = _lower_keys(tomllib.loads(text))
         except tomllib.TOMLDecodeError as error:
             raise ValueError(f"not valid TOML: {error}") from None
         if not document:
@@ -92,21 +92,27 @@ def toml_string(text: str) -> Any:
     return tomlkit.value(f'"{"".join(escaped)}"')
 
 
-def _distinct(raw: dict[str, Any]) -> dict[str, Any]:
-    seen: set[str] = set()
-    for key in raw:
-        if key.lower() in seen:
+def _lower_keys(raw: dict[str, Any]) -> dict[str, Any]:
+    lowered: dict[str, Any] = {}
+    for key, value in raw.items():
+        if key.lower() in lowered:
             raise ValueError(f"the key {key!r} appears twice; remove one")
-        seen.add(key.lower())
-    return raw
+        lowered[key.lower()] = value
+    return lowered
 
 
 def table(raw: dict[str, Any], keys: Collection[str]) -> dict[str, Any]:
     """The table with lower-case keys, all of which are among `keys`."""
-    for key in _distinct(raw):
+    lowered = _lower_keys(raw)
+    for key in raw:
         if key.lower() not in keys:
             raise unknown("key", key, keys)
-    return {key.lower(): value for key, value in raw.items()}
+    return lowered
+
+
+def section(document: dict[str, Any], key: str, keys: Collection[str]) -> dict[str, Any]:
+    """The `table` under `key`, which is empty if the document has none."""
+    return table(field(document, key, dict, {}), keys)
 
 
 def field(document: dict[str, Any], key: str, kind: type, default: Any) -> Any:

@@ -95,7 +95,7 @@ def _spellings(table: dict[str, Any]) -> dict[DType, str]:
 
 
 def _arithmetic(document: dict[str, Any], base: Profile) -> dict[tuple[str | None, DType], str]:
-    by_kind = documents.table(documents.field(document, "arithmetic", dict, {}), ("matmul", "conv"))
+    by_kind = documents.section(document, "arithmetic", ("matmul", "conv"))
     modes = dict(base.arithmetic)
     for kind in by_kind:
         by_dtype = documents.field(by_kind, kind, dict, {})
@@ -115,7 +115,7 @@ def _missing_kernels(document: dict[str, Any], base: Profile) -> dict[DType, fro
 
 
 def _hardware(document: dict[str, Any]) -> Hardware:
-    table = documents.table(documents.field(document, "hardware", dict, {}), Hardware._fields)
+    table = documents.section(document, "hardware", Hardware._fields)
     patterns = documents.field(table, "patterns", list, [])
     return Hardware(documents.field(table, "device_type", str, ""), tuple(map(str, patterns)))
 
@@ -156,7 +156,7 @@ def _named_files(text: str, path: Path) -> tuple[str | None, tuple[str, ...]]:
 @functools.lru_cache(maxsize=64)  # by its text: two saves can share a size and a timestamp
 def _parse(text: str, path: Path, source: str, base: Profile, own_recipes: tuple[Recipe, ...]) -> Profile:
     with documents.parsing(text, path, "profile file", _KEYS) as document:
-        lists = documents.table(documents.field(document, "lists", dict, {}), _LISTS)
+        lists = documents.section(document, "lists", _LISTS)
         white, black, black_at_o2 = (_ops(lists, key, getattr(base, key)) for key in _LISTS)
         if both := sorted(white & (black | black_at_o2)):
             raise ValueError(f"{both[0]!r} is on both the white and a black list; remove it from one")

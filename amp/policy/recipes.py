@@ -97,16 +97,14 @@ def _quantiser(settings: dict[str, Any]) -> Quantiser | None:
 def _product(document: dict[str, Any], name: str) -> Product:
     """An operand's settings are those of `all`, then its role's, then the product's, then its own there."""
     roles = PRODUCTS[name]
-    own = documents.table(documents.field(document, name, dict, {}), (*_SETTINGS, *roles))
+    own = documents.section(document, name, (*_SETTINGS, *roles))
     shared = {key: value for key, value in own.items() if key in _SETTINGS}
-
-    def settings(table: dict[str, Any], key: str) -> dict[str, Any]:
-        return documents.table(documents.field(table, key, dict, {}), _SETTINGS)
-
     quantisers = []
     for role in roles:
         try:
-            merged = settings(document, "all") | settings(document, role) | shared | settings(own, role)
+            merged = documents.section(document, "all", _SETTINGS)
+            merged |= documents.section(document, role, _SETTINGS)
+            merged |= shared | documents.section(own, role, _SETTINGS)
             quantisers.append(_quantiser(merged))
         except ValueError as error:
             raise ValueError(f"the {role} of {name}: {error}") from None
@@ -116,7 +114,7 @@ def _product(document: dict[str, Any], name: str) -> Product:
 
 
 def _multiples(document: dict[str, Any], products: list[Product]) -> Multiples:
-    table = documents.table(documents.field(document, "multiples", dict, {}), Multiples._fields)
+    table = documents.section(document, "multiples", Multiples._fields)
     sizes = {key: _whole_number(table, key, 1, range(1, _LONGEST_SIDE + 1)) for key in Multiples._fields}
     for summed, (left, _) in zip(("in_features", "out_features", "tokens"), products, strict=True):
         if left is not None and left.rotates:

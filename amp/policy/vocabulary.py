@@ -45,12 +45,12 @@ def resolve(spelling: object) -> tuple[str, ...]:
     """Like `lookup`, for a name that a user typed."""
     if not isinstance(spelling, str):
         raise TypeError(f"an op is named by a string such as 'gelu', not by {spelling!r}")
-    names = lookup(spelling.strip().lower())
-    if not names and spelling.strip().lower() in _PADDLE_ONLY:
-        return (spelling.strip().lower(),)
-    if not names:
-        raise unknown("op", spelling, _SPELLINGS, "`amp ops` lists them all.")
-    return names
+    name = spelling.strip().lower()
+    if names := lookup(name):
+        return names
+    if name in _PADDLE_ONLY:
+        return (name,)
+    raise unknown("op", spelling, _SPELLINGS, "`amp ops` lists them all.")
 
 
 def having(trait: str) -> frozenset[str]:

@@ -16,16 +16,6 @@ def _as_rows(x: NDArray) -> NDArray:
     return x if x.ndim == 2 else kernels.reshape(x, (math.prod(x.shape[:-1]), x.shape[-1]))
 
 
-def _left_gradient(request: Request, gradient: NDArray, right: NDArray, left: Signature) -> NDArray:
-    dtype, operand_format, gradient_format = request.precision
-    return _summed_product(gradient, right.mT, dtype, (gradient_format, operand_format), left)
-
-
-def _right_gradient(request: Request, left: NDArray, gradient: NDArray, right: Signature) -> NDArray:
-    dtype, operand_format, gradient_format = request.precision
-    return _summed_product(left.mT, gradient, dtype, (operand_format, gradient_format), right)
-
-
 def _summed_product(
     a: NDArray, b: NDArray, dtype: DType, formats: tuple[str | None, str | None], target: Signature
 ) -> NDArray:
@@ -76,15 +66,18 @@ class MatMul(NamedTuple):
 
     def backward(self, request: Request, saved: Saved, gradient: NDArray) -> Gradients:
         a, b, a_shape, b_shape, left, right, shape, bias_dtype = saved
+        dtype, operand_format, gradient_format = request.precision
         g = kernels.reshape(gradient, shape)
         by_a = by_b = None
         if request.needs[0]:
-            by_a = _left_gradient(request, g, self._right(b), left).reshape(a_shape)
+            formats = (gradient_format, operand_format)
+            by_a = _summed_product(g, self._right(b).mT, dtype, formats, left).reshape(a_shape)
         if request.needs[1]:
-            by_b = _right_gradient(request, self._left(a, len(b_shape)), g, right).reshape(b_shape)
+            formats = (operand_format, gradient_format)
+            by_b = _summed_product(self._left(a, len(b_shape)).mT, g, dtype, formats, right).reshape(b_shape)
         if bias_dtype is None or not request.needs[2]:
             return by_a, by_b
-        return by_a, by_b, kernels.bias_gradient(g, request.precision.result, bias_dtype)
+        return by_a, by_b, kernels.bias_gradient(g, dtype, bias_dtype)
 
 
 class Linear(NamedTuple):

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import json
-import os
 from collections import Counter
 from typing import Any, NamedTuple
 
+from amp.policy.documents import blaming
 from amp.support.files import MEGABYTE, PathLike, read_text
 
 
@@ -63,11 +63,8 @@ def _servers(document: Any) -> list[Server]:
 
 def read(path: PathLike) -> list[Server]:
     text = read_text(path, "rank table", 16 * MEGABYTE)
-    try:
-        return _servers(json.loads(text))
-    except json.JSONDecodeError as error:
-        raise ValueError(f"rank table {os.fspath(path)}: not valid JSON: {error}") from None
-    except RecursionError:
-        raise ValueError(f"rank table {os.fspath(path)}: brackets are nested too deeply") from None
-    except ValueError as error:
-        raise ValueError(f"rank table {os.fspath(path)}: {error}") from None
+    with blaming("rank table", path):
+        try:
+            return _servers(json.loads(text))
+        except json.JSONDecodeError as error:
+            raise ValueError(f"not valid JSON: {error}") from None

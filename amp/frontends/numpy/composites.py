@@ -11,7 +11,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from amp.frontends.numpy import ops
-from amp.frontends.numpy.ops.common import array_like, axis_of, shape_of
+from amp.frontends.numpy.ops.common import along, array_like, axis_of, shape_of
 from amp.frontends.numpy.storage import Storage, as_array
 from amp.primitives.base import widened
 from amp.support.dtypes import NDArray
@@ -56,10 +56,10 @@ def joining(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def splitting(function: Callable[..., Any]) -> Callable[..., Any]:
     def split(ary: Any, indices_or_sections: Any, axis: int = 0) -> list[Any]:
-        before = [slice(None)] * axis_of(ary, axis)
+        axis = axis_of(ary, axis)
         pieces = function(np.arange(ary.shape[axis]), values_of(indices_or_sections))
         spans = (slice(piece[0], piece[-1] + 1) if piece.size else slice(0) for piece in pieces)
-        return [ops.index(ary, (*before, span)) for span in spans]
+        return [ops.index(ary, along(axis, span)) for span in spans]
 
     return split
 
@@ -71,9 +71,7 @@ def sort(a: Any, axis: int | None = -1, kind: Any = None, *, stable: Any = None)
 
 def take(a: Any, indices: Any, axis: int | None = None, *, mode: Any = "raise") -> Any:
     a, axis = (ops.reshape(a, -1), 0) if axis is None else (a, axis_of(a, axis))
-    return ops.index(
-        a, (*[slice(None)] * axis, np.arange(shape_of(a)[axis]).take(values_of(indices), mode=mode))
-    )
+    return ops.index(a, along(axis, np.arange(shape_of(a)[axis]).take(values_of(indices), mode=mode)))
 
 
 def pad(array: Any, pad_width: Any, mode: str = "constant", *, constant_values: float = 0) -> Any:
@@ -132,9 +130,9 @@ def kron(a: Any, b: Any) -> Any:
 def diff(a: Any, n: int = 1, axis: int = -1) -> Any:
     if n < 0:
         raise ValueError(f"the order of np.diff must not be negative, and is {n}")
-    before = [slice(None)] * axis_of(a, axis)
+    axis = axis_of(a, axis)
     for _ in range(n):
-        a = ops.sub(ops.index(a, (*before, slice(1, None))), ops.index(a, (*before, slice(-1))))
+        a = ops.sub(ops.index(a, along(axis, slice(1, None))), ops.index(a, along(axis, slice(-1))))
     return a
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -10,11 +9,20 @@ import numpy as np
 
 from amp.frontends.numpy import composites, in_place, ops
 from amp.frontends.numpy.composites import values_of
-from amp.frontends.numpy.ops.common import axis_of, shape_of
+from amp.frontends.numpy.ops.common import axis_of, shape_of, takes
 from amp.frontends.numpy.storage import Storage, as_array
 from amp.primitives.base import widened
 from amp.support.dtypes import FLOATS
 
+
+def _named(names: str) -> list[Any]:
+    return [getattr(np, name) for name in names.split()]
+
+
+_COMPARISONS = _named(
+    "less less_equal greater greater_equal equal not_equal isfinite isnan isinf signbit "
+    "logical_and logical_or logical_not logical_xor"
+)
 _UFUNCS: dict[Any, Callable[..., Any]] = {
     **{
         getattr(np, name): getattr(ops, name)
@@ -22,22 +30,14 @@ _UFUNCS: dict[Any, Callable[..., Any]] = {
         if isinstance(getattr(np, name, None), np.ufunc)
     },
     **{np.subtract: ops.sub, np.multiply: ops.mul, np.divide: ops.div, np.negative: ops.neg},
-    **{ufunc: ops.comparison(ufunc) for ufunc in (np.less, np.less_equal, np.greater, np.greater_equal)},
-    **{ufunc: ops.comparison(ufunc) for ufunc in (np.equal, np.not_equal, np.isfinite, np.isnan, np.isinf)},
-    **{ufunc: ops.comparison(ufunc) for ufunc in (np.logical_and, np.logical_or, np.logical_not)},
+    **{ufunc: ops.comparison(ufunc) for ufunc in _COMPARISONS},
     **{np.bitwise_and: ops.logical_and, np.bitwise_or: ops.logical_or},
     **{np.matmul: ops.matmul, np.power: ops.pow, np.fabs: ops.abs, np.positive: ops.clone},
-    **{ufunc: ops.comparison(ufunc) for ufunc in (np.logical_xor, np.signbit)},
     **{ufunc: composites.stepwise(ufunc) for ufunc in (np.sign, np.floor, np.ceil, np.rint, np.trunc)},
     np.exp2: lambda x: ops.pow(2.0, x),
     np.logaddexp: composites.logaddexp,
 }
 _IN_PLACE = (np.add, np.subtract, np.multiply, np.divide)
-
-
-def _named(names: str) -> list[Any]:
-    return [getattr(np, name) for name in names.split()]
-
 
 # Their results are positions, counts or truths.
 _WITHOUT_GRADIENT = _named(
@@ -129,9 +129,8 @@ _FUNCTIONS: dict[Any, Callable[..., Any]] = {
     **{function: _at_least(function) for function in (np.atleast_1d, np.atleast_2d, np.atleast_3d)},
     **{
         function: getattr(composites, function.__name__)
-        for function in _named("sort take pad append inner outer kron diff average")
+        for function in _named("sort take pad append inner outer tensordot kron diff average")
     },
-    np.tensordot: lambda a, b, axes=2: composites.tensordot(a, b, axes),
     np.vsplit: lambda ary, indices_or_sections: np.split(ary, indices_or_sections),
     np.hsplit: lambda ary, indices_or_sections: np.split(ary, indices_or_sections, min(1, ary.ndim - 1)),
     np.vdot: lambda a, b: ops.matmul(ops.reshape(a, -1), ops.reshape(b, -1)),
@@ -202,8 +201,6 @@ def call_function(tensor: Any, function: Any, types: Any, args: Any, kwargs: Any
         return function(*values_of(args), **{name: values_of(each) for name, each in options.items()})
     if function not in _FUNCTIONS:
         raise _refusal(function.__name__)
-    try:
-        inspect.signature(_FUNCTIONS[function]).bind(*args, **options)
-    except TypeError:
-        raise _refusal(f"{function.__name__} with these arguments") from None
+    if not takes(_FUNCTIONS[function], len(args), tuple(options)):
+        raise _refusal(f"{function.__name__} with these arguments")
     return _with_out(_FUNCTIONS[function], args, options, out)

@@ -11,8 +11,7 @@ import numpy as np
 from amp.export.onnx.graph import BOOL, Value
 from amp.export.onnx.lowerings.pointwise import dropout
 from amp.export.onnx.lowerings.table import Builder, lowers
-
-Axes = tuple[int, ...]
+from amp.primitives.images import Axes
 
 lowers("matmul", native=True)(lambda builder, a, b: a @ b)
 lowers("einsum", native=True)(
@@ -28,22 +27,14 @@ def _linear(builder: Builder, x: Value, weight: Value, bias: Value | None) -> Va
     return builder("Gemm", rows, weight, bias, transB=1).reshape(builder.shape)
 
 
-def _convolve(
-    builder: Builder,
-    op_type: str,
-    *operands: Any,
-    stride: Axes,
-    dilation: Axes,
-    groups: int,
-    **attributes: Any,
-) -> Value:
-    window = {"kernel_shape": operands[1].shape[2:], "strides": stride, "dilations": dilation}
-    return builder(op_type, *operands, group=groups, **window, **attributes)
+def _filters(weight: Value, stride: Axes, dilation: Axes, groups: int) -> dict[str, Any]:
+    """The attributes that Conv and ConvTranspose share."""
+    return {"kernel_shape": weight.shape[2:], "strides": stride, "dilations": dilation, "group": groups}
 
 
 @lowers("conv1d", "conv2d", native=True)
 def _conv(builder: Builder, *operands: Any, padding: Axes, padding_after: Axes, **options: Any) -> Value:
-    return _convolve(builder, "Conv", *operands, pads=padding + padding_after, **options)
+    return builder("Conv", *operands, pads=padding + padding_after, **_filters(operands[1], **options))
 
 
 @lowers("conv_transpose", native=True)
@@ -51,9 +42,8 @@ def _conv_transpose(
     builder: Builder, *operands: Any, padding: Axes, padding_after: Axes, **options: Any
 ) -> Value:
     cropped, added = [max(0, n) for n in padding_after], [max(0, -n) for n in padding_after]
-    return _convolve(
-        builder, "ConvTranspose", *operands, pads=[*padding, *cropped], output_padding=added, **options
-    )
+    filters = _filters(operands[1], **options)
+    return builder("ConvTranspose", *operands, pads=[*padding, *cropped], output_padding=added, **filters)
 
 
 @lowers("attention", roles="vvvi")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -11,9 +10,7 @@ from amp.export.onnx.graph import INT64, Value
 from amp.export.onnx.lowerings.table import Builder, lowers
 from amp.kernels.images import taps
 from amp.kernels.images.taps import Taps
-
-Axes = tuple[int, ...]
-Spans = list[tuple[range, ...]]
+from amp.primitives.images import Axes, Spans, sliding_spans
 
 
 def _gathered(builder: Builder, x: Value, axes: Sequence[Taps], kind: str) -> Value:
@@ -34,38 +31,29 @@ def _pooled(builder: Builder, x: Value, spans: Spans, kind: str, count_padding: 
     return _gathered(builder, x, axes, kind)
 
 
-def _sliding(
-    builder: Builder, x: Value, op_type: str, ceil_mode: bool, window: dict[str, Axes], **extra: Any
-) -> Value:
-    size, stride, padding, dilation = (
-        window[key] for key in ("kernel_size", "stride", "padding", "dilation")
-    )
-    if not ceil_mode:
-        return builder(op_type, x, kernel_shape=size, strides=stride, pads=padding * 2, **extra)
-    # Runtimes disagree on a last window that hangs over the edge.
-    spans = [
-        taps.sliding(*axis, True) for axis in zip(x.shape[2:], size, stride, padding, dilation, strict=True)
-    ]
-    return _pooled(
-        builder, x, spans, "Max" if op_type == "MaxPool" else "Sum", bool(extra.get("count_include_pad"))
-    )
+def _attributes(window: dict[str, Axes]) -> dict[str, Axes]:
+    return {"kernel_shape": window["kernel_size"], "strides": window["stride"], "pads": window["padding"] * 2}
 
 
 @lowers("max_pool2d", native=True)
 def _max_pool(builder: Builder, x: Value, ceil_mode: bool, **window: Axes) -> Value:
-    return _sliding(builder, x, "MaxPool", ceil_mode, window, dilations=window["dilation"])
+    if ceil_mode:  # runtimes disagree on a last window that hangs over the edge
+        return _pooled(builder, x, sliding_spans(x.shape, **window, ceil_mode=True), "Max")
+    return builder("MaxPool", x, **_attributes(window), dilations=window["dilation"])
 
 
 @lowers("avg_pool2d")
 def _avg_pool(builder: Builder, x: Value, ceil_mode: bool, count_include_pad: bool, **window: Axes) -> Value:
-    return _sliding(builder, x, "AveragePool", ceil_mode, window, count_include_pad=int(count_include_pad))
+    if ceil_mode:
+        return _pooled(builder, x, sliding_spans(x.shape, **window, ceil_mode=True), "Sum", count_include_pad)
+    return builder("AveragePool", x, **_attributes(window), count_include_pad=int(count_include_pad))
 
 
 def _adaptive(builder: Builder, x: Value, output_size: Axes, op_type: str, kind: str) -> Value:
     sizes, remainders = zip(*map(divmod, x.shape[2:], output_size), strict=True)
     if not any(remainders):
         return builder(op_type, x, kernel_shape=sizes, strides=sizes)
-    return _pooled(builder, x, list(map(taps.adaptive, x.shape[2:], output_size)), kind)
+    return _pooled(builder, x, tuple(map(taps.adaptive, x.shape[2:], output_size)), kind)
 
 
 lowers("adaptive_avg_pool2d")(

@@ -5,7 +5,6 @@ An equivalent takes NumPy's arguments, and returns `NotImplemented` for a form t
 from __future__ import annotations
 
 import functools
-import inspect
 import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -17,6 +16,7 @@ from amp.frontends.numpy import ops
 from amp.frontends.numpy.array import products
 from amp.frontends.numpy.call import Call
 from amp.frontends.numpy.dispatch import WEIGHT, Op
+from amp.frontends.numpy.ops.common import takes
 from amp.policy import vocabulary
 from amp.primitives.base import rounded, widened
 from amp.support.dtypes import NDArray
@@ -188,14 +188,5 @@ def of_ufunc(ufunc: Any, method: str) -> Equivalent | None:
     return Equivalent(getattr(ops, name), _ALL, in_place=_in_place(name) if name in _UPDATES else None)
 
 
-@functools.lru_cache(maxsize=1024)
-def _takes(run: Callable[..., Any], count: int, keywords: tuple[str, ...]) -> bool:
-    try:
-        inspect.signature(run).bind(*range(count), **dict.fromkeys(keywords))
-    except TypeError:
-        return False
-    return True
-
-
 def attempt(run: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    return run(*args, **kwargs) if _takes(run, len(args), tuple(kwargs)) else NotImplemented
+    return run(*args, **kwargs) if takes(run, len(args), tuple(kwargs)) else NotImplemented

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -31,6 +32,16 @@ def named(function: Function, name: str, summary: str | None) -> Function:
     return function
 
 
+@functools.lru_cache(maxsize=1024)
+def takes(function: Callable[..., Any], count: int, keywords: tuple[str, ...]) -> bool:
+    """Whether the function can be called with `count` positional arguments and these keywords."""
+    try:
+        inspect.signature(function).bind(*range(count), **dict.fromkeys(keywords))
+    except TypeError:
+        return False
+    return True
+
+
 def shape_of(x: Any) -> tuple[int, ...]:
     return x.shape if isinstance(x, Storage | np.ndarray) else as_array(x).shape
 
@@ -47,6 +58,11 @@ def axis_of(x: Any, dim: int) -> int:
 def axes_of(x: Any, dims: Dims) -> tuple[int, ...]:
     ndim = len(shape_of(x))
     return tuple(range(ndim)) if dims is None else tuple(sorted(normalize_axis_tuple(dims, ndim)))
+
+
+def along(axis: int, part: Any) -> tuple[Any, ...]:
+    """The key that applies `part` to one axis, and keeps the others whole."""
+    return (*[slice(None)] * axis, part)
 
 
 def sizes(value: int | Sequence[int], count: int, name: str, least: int) -> tuple[int, ...]:

@@ -91,9 +91,7 @@ def _along_axis(shape: tuple[int, ...], dim: int, indices: NDArray) -> Key:
 @op("gather", "vi", integers=True)
 def _gather(call: Call, x: NDArray, indices: NDArray, dim: int) -> Result:
     key = _along_axis(x.shape, dim, indices)
-    shape = x.shape
-    dtype = x.dtype
-    return kernels.cast(x[key], call.dtype), _scattering(key, shape, dtype)
+    return kernels.cast(x[key], call.dtype), _scattering(key, x.shape, x.dtype)
 
 
 def gather(x: Any, dim: int, index: Any) -> Any:

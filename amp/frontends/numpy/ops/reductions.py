@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import builtins
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -34,25 +35,18 @@ def _count(x: NDArray, dim: Axes) -> int:
     return math.prod(x.shape[axis] for axis in dim)
 
 
-def _total(call: Call, x: NDArray, dim: Axes, keepdim: bool, divisor: int) -> Result:
+def _total(call: Call, x: NDArray, dim: Axes, keepdim: bool, average: bool = False) -> Result:
     if call.dtype not in FLOATS:
         return np.asarray(x.sum(dim, keepdims=keepdim)), None
     shape, dtype = x.shape, x.dtype
+    divisor = float(_count(x, dim) if average else 1)
 
     def backward(gradient: NDArray) -> tuple[NDArray]:
-        share = kernels.elementwise("div", dtype, _restored(gradient, dim, keepdim), float(divisor))
+        share = kernels.elementwise("div", dtype, _restored(gradient, dim, keepdim), divisor)
         return (np.broadcast_to(share, shape),)
 
     sums = _dropped(kernels.reduce("sum", x, dim), dim, keepdim)
-    return kernels.elementwise("div", call.dtype, sums, float(divisor)), backward
-
-
-def _sum(call: Call, x: NDArray, dim: Axes, keepdim: bool) -> Result:
-    return _total(call, x, dim, keepdim, 1)
-
-
-def _mean(call: Call, x: NDArray, dim: Axes, keepdim: bool) -> Result:
-    return _total(call, x, dim, keepdim, _count(x, dim))
+    return kernels.elementwise("div", call.dtype, sums, divisor), backward
 
 
 def _extreme(kind: str) -> Op:
@@ -184,8 +178,8 @@ def _searching(function: Callable[..., Any], summary: str) -> Callable[..., Any]
     return named(search, function.__name__, search.__doc__)
 
 
-sum = _public(Op("sum", _sum, integers=True), "The sum")
-mean = _public(Op("mean", _mean), "The mean")
+sum = _public(Op("sum", _total, integers=True), "The sum")
+mean = _public(Op("mean", functools.partial(_total, average=True)), "The mean")
 max = _public(_extreme("max"), "The largest value, without its index,")
 min = _public(_extreme("min"), "The smallest value, without its index,")
 argmax = _searching(np.argmax, "The index of the largest value")

@@ -13,7 +13,7 @@ from amp import kernels
 from amp.frontends import events
 from amp.frontends.numpy.call import Call
 from amp.frontends.numpy.dispatch import op
-from amp.frontends.numpy.ops.common import Dims, Result, array_like, axes_of, axis_of, shape_of
+from amp.frontends.numpy.ops.common import Dims, Result, along, array_like, axes_of, axis_of, shape_of
 from amp.frontends.numpy.ops.indexing import index
 from amp.frontends.numpy.storage import as_array
 from amp.kernels import memory
@@ -126,10 +126,6 @@ def expand(x: Any, *shape: Any) -> Any:
     )
 
 
-def _along(axis: int, key: Any) -> tuple[Any, ...]:
-    return (*[slice(None)] * axis, key)
-
-
 def split(x: Any, size: int | Sequence[int], dim: int = 0) -> tuple[Any, ...]:
     """Pieces of `size` elements along `dim`, or of each size in a list, as in PyTorch."""
     axis = axis_of(x, dim)
@@ -141,7 +137,7 @@ def split(x: Any, size: int | Sequence[int], dim: int = 0) -> tuple[Any, ...]:
         if isinstance(size, Sequence)
         else [*range(0, max(1, length), size), length]
     )
-    return tuple(index(x, _along(axis, slice(start, stop))) for start, stop in itertools.pairwise(edges))
+    return tuple(index(x, along(axis, slice(start, stop))) for start, stop in itertools.pairwise(edges))
 
 
 def chunk(x: Any, chunks: int, dim: int = 0) -> tuple[Any, ...]:
@@ -154,7 +150,7 @@ def chunk(x: Any, chunks: int, dim: int = 0) -> tuple[Any, ...]:
 def unbind(x: Any, dim: int = 0) -> tuple[Any, ...]:
     """The slices along `dim`, each without that axis."""
     axis = axis_of(x, dim)
-    return tuple(index(x, _along(axis, i)) for i in range(shape_of(x)[axis]))
+    return tuple(index(x, along(axis, i)) for i in range(shape_of(x)[axis]))
 
 
 def _join(parts: Sequence[NDArray], dim: int, dtype: DType) -> tuple[NDArray, list[Any]]:
@@ -163,7 +159,7 @@ def _join(parts: Sequence[NDArray], dim: int, dtype: DType) -> tuple[NDArray, li
         raise ValueError(f"cannot join shapes {[part.shape for part in parts]}; only axis {dim} may differ")
     edges = [0, *itertools.accumulate(part.shape[dim] for part in parts)]
     out = memory.empty((*parts[0].shape[:dim], edges[-1], *parts[0].shape[dim + 1 :]), dtype)
-    keys = [_along(dim, slice(start, stop)) for start, stop in itertools.pairwise(edges)]
+    keys = [along(dim, slice(start, stop)) for start, stop in itertools.pairwise(edges)]
     for key, part in zip(keys, parts, strict=True):
         kernels.copy_into(out[key], part)
     return out, keys
