@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
-import pkgutil
 import sys
 import warnings
 from collections.abc import Sequence
@@ -12,13 +10,10 @@ from typing import Annotated, Any
 import typer
 
 import amp
-from amp.cli import commands
-from amp.cli.terminal import complain
+from amp.cli.commands import demo, devices, diagnose, export, launch, ops, tune
+from amp.cli.terminal import BAD_INPUT, complain
 
 __all__ = ["main"]
-
-# What the toolkit raises for input that it refuses. Its messages name the cause and the way out.
-_BAD_INPUT = (ValueError, TypeError, OSError, ModuleNotFoundError)
 
 
 def _show_version(wanted: bool) -> None:
@@ -41,8 +36,13 @@ def build_app() -> typer.Typer:
     ) -> None:
         """Automatic mixed precision for NumPy and PyTorch."""
 
-    for module in pkgutil.iter_modules(commands.__path__):
-        importlib.import_module(f"{commands.__name__}.{module.name}").register(app)
+    app.command()(demo.demo)
+    app.command()(devices.devices)
+    app.command()(diagnose.diagnose)
+    app.command()(export.export)
+    app.command(context_settings={"allow_interspersed_args": False})(launch.launch)
+    app.command()(ops.ops)
+    app.command()(tune.tune)
     return app
 
 
@@ -59,6 +59,6 @@ def main(arguments: Sequence[str] | None = None) -> None:
         warnings.showwarning = show_once
         try:
             build_app()(args=arguments, prog_name="amp")
-        except _BAD_INPUT as error:
+        except BAD_INPUT as error:
             complain("error", error)
             sys.exit(2)

@@ -16,7 +16,7 @@ import typer
 import webencodings
 
 from amp.cli import hub
-from amp.cli.terminal import progress
+from amp.cli.terminal import BAD_INPUT, progress
 from amp.policy import Policy, devices
 from amp.support.files import MEGABYTE
 from amp.support.messages import unknown
@@ -150,7 +150,7 @@ def loaded(
         frames = [each for each in traceback.extract_tb(error.__traceback__) if each.filename == str(path)]
         if frames:
             raise ValueError(f"{path}, line {frames[-1].lineno}: {type(error).__name__}: {error}") from error
-        if isinstance(error, ValueError | TypeError | OSError | ModuleNotFoundError):
+        if isinstance(error, BAD_INPUT):
             raise
         raise ValueError(f"the step failed: {type(error).__name__}: {error}") from error
     finally:

@@ -26,6 +26,9 @@ from amp.kernels import settings
 from amp.support.messages import printable
 from amp.support.nests import map_leaves
 
+# What the toolkit raises for input that it refuses. Its messages name the cause and the way out.
+BAD_INPUT = (ValueError, TypeError, OSError, ModuleNotFoundError)
+
 
 def console(*, stderr: bool = False) -> Console:
     """Strings stay text: no markup, emoji or highlighting. Into a pipe, lines are not folded at 80

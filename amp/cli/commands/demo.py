@@ -78,7 +78,3 @@ def demo(
     if emulated:
         what = printable(" on ".join(filter(None, (recipe_name, profile.name))))
         console().print(f"{what} was emulated on this CPU: its lists and numerics, not its speed.")
-
-
-def register(app: typer.Typer) -> None:
-    app.command()(demo)

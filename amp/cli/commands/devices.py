@@ -75,7 +75,3 @@ def devices(
     console().print(
         "On a CPU, a device's profile is an emulation from published sources, never checked on its hardware."
     )
-
-
-def register(app: typer.Typer) -> None:
-    app.command()(devices)

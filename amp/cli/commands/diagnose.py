@@ -86,7 +86,3 @@ def diagnose(
     else:
         print_result(reports[0], ok)
     raise typer.Exit(0 if ok else 1)
-
-
-def register(app: typer.Typer) -> None:
-    app.command()(diagnose)

@@ -66,7 +66,3 @@ def export(
         write_text(output, text)
     for note in notes:
         complain("note", note)
-
-
-def register(app: typer.Typer) -> None:
-    app.command()(export)

@@ -54,7 +54,3 @@ def launch(
     if failure := job.run(node, [script, *(arguments or ())], master, log_dir, log_overwrite, notify):
         complain("error", f"{failure.summary}, so the job was stopped. {failure.details}".strip())
         raise typer.Exit(failure.exit_code)
-
-
-def register(app: typer.Typer) -> None:
-    app.command(context_settings={"allow_interspersed_args": False})(launch)

@@ -38,12 +38,11 @@ def _cell(decision: Decision) -> Text:
 
 def _by_heading(policies: list[Policy]) -> dict[str, Policy]:
     """An edited copy of a profile may still bear its name; then its path heads the column."""
-    names = {policy.profile.source: policy.profile.name for policy in policies}
-    clashing = {source for source, name in names.items() if list(names.values()).count(name) > 1}
-    sources = [policy.profile.source for policy in policies]
+    by_source = {policy.profile.source: policy for policy in policies}
+    names = [policy.profile.name for policy in by_source.values()]
     return {
-        source if source in clashing else names[source]: policy
-        for source, policy in zip(sources, policies, strict=True)
+        source if names.count(policy.profile.name) > 1 else policy.profile.name: policy
+        for source, policy in by_source.items()
     }
 
 
@@ -116,7 +115,3 @@ def ops(
         print_table(("op", "device", "runs in", "reason"), rows)
     else:
         _print_grid(base, {name: [] for name in policies} if device else _alike(policies, table), table)
-
-
-def register(app: typer.Typer) -> None:
-    app.command()(ops)

@@ -89,7 +89,3 @@ def tune(
     if html is not None:
         result.save_html(html)
     raise typer.Exit(0 if result.ok else 1)
-
-
-def register(app: typer.Typer) -> None:
-    app.command()(tune)
