@@ -122,7 +122,7 @@ class TensorCheckerConfig:
 
 def _has_only_infinities(tensor: Any) -> bool:
     """Whether it holds an inf, and no NaN."""
-    array = float_array(tensor) if tensor is not None else None
+    array = float_array(tensor)
     return array is not None and array.ndim > 0 and summarise(array).peak == np.inf
 
 

@@ -89,5 +89,5 @@ def summarise(array: NDArray, *, finite_part: bool = False) -> Summary:
 
 
 def summarise_all(values: Iterable[Any], *, finite_part: bool = False) -> list[Summary]:
-    arrays = (float_array(value) for value in values if value is not None)
+    arrays = map(float_array, values)
     return [summarise(array, finite_part=finite_part) for array in arrays if array is not None]

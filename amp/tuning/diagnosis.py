@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -17,7 +17,7 @@ from amp.tuning.analysis.scales import USUAL_SCALE, first_scale
 from amp.tuning.arguments import Progress, kind_of_step, positive_or_none, replaying, silent
 from amp.tuning.replay.comparison import Comparison
 from amp.tuning.replay.inference import InferenceSubject
-from amp.tuning.replay.subject import LossFunction, Reference, Subject
+from amp.tuning.replay.subject import LossFunction, Reference
 from amp.tuning.report.diagnosis import Report
 
 SERVING_BATCHES = 4  # on which the model is also tried with no autocast
@@ -47,12 +47,6 @@ def add_serving_advice(report: Report, judge: Judge, references: Iterable[Refere
         report.remarks.append(advice.text)
 
 
-def _references(subject: Subject, policy: Policy, progress: Progress) -> Iterator[Reference]:
-    for batch in range(len(subject.batches)):
-        progress(f"diagnosing on {policy.profile.name}", batch, len(subject.batches))
-        yield subject.reference(batch, policy)
-
-
 def _settled(judge: Judge, reference: Reference, policy: Policy, scale: float) -> Comparison:
     comparison = judge.settle(reference, policy, scale)
     if comparison.scale < scale or comparison.error <= comparison.tolerance.of_one_cause:
@@ -65,7 +59,10 @@ def _judge_all(report: Report, judge: Judge, progress: Progress, *, settle: bool
     """Fill the report, starting at its loss scale, and return the scale at which each batch ran."""
     scales = [report.loss_scale]
     served: list[Reference] = []
-    for reference in _references(judge.subject, report.policy, progress):
+    batches = len(judge.subject.batches)
+    for batch in range(batches):
+        progress(f"diagnosing on {report.policy.profile.name}", batch, batches)
+        reference = judge.subject.reference(batch, report.policy)
         run = _settled if settle else Judge.compare
         comparison = run(judge, reference, replace(report.policy, recipe=None), scales[-1])
         findings, measured = examine(comparison), None

@@ -10,10 +10,10 @@ from typing import Any
 
 from amp.export.targets import Target, target_named
 from amp.policy import Policy
-from amp.support.dtypes import BFLOAT16, FLOAT16
+from amp.support.dtypes import BFLOAT16
 from amp.support.files import PathLike
 from amp.support.messages import warn
-from amp.tuning.analysis.findings import LEAST_SHARE, percent, recipe_name
+from amp.tuning.analysis.findings import LEAST_SHARE, can_switch_to_bfloat16, percent, recipe_name
 from amp.tuning.analysis.judge import Judge
 from amp.tuning.arguments import Progress, kind_of_step, positive_or_none, replaying, silent
 from amp.tuning.diagnosis import SERVING_BATCHES, add_serving_advice, policy_under_test
@@ -57,8 +57,7 @@ def _try_bfloat16(search: Search) -> list[str]:
     """Where range is what fails, bf16 may need no list at all."""
     base, bench = search.base, search.bench
     is_about_range = search.first.overflows and search.first.is_finite_in_fp32
-    has_bf16 = base.dtype == FLOAT16 and BFLOAT16 in base.profile.dtypes
-    can_switch = has_bf16 and bench.judge.subject.stored_in is None
+    can_switch = can_switch_to_bfloat16(base) and bench.judge.subject.stored_in is None
     if not (is_about_range and can_switch and bench.count < search.max_trials):
         return []
     policy = replace(base, dtype=BFLOAT16)

@@ -14,7 +14,7 @@ from amp.support.messages import printable
 from amp.tuning.analysis import overflow, precision
 from amp.tuning.analysis.globs import entry_for
 from amp.tuning.analysis.scales import fit_scale
-from amp.tuning.replay.comparison import Backward, Comparison, Pair, Site, finite, peak
+from amp.tuning.replay.comparison import Backward, Comparison, Pair, Site, peak
 
 HEADROOM = 4.0
 EITHER_PHASE = "forward or backward"  # of an op in a program whose passes amp cannot tell apart
@@ -64,14 +64,17 @@ def recipe_name(policy: Policy) -> str | None:
     return None if policy.quantisation is None else printable(policy.quantisation.name)
 
 
+def can_switch_to_bfloat16(policy: Policy) -> bool:
+    return policy.dtype == FLOAT16 and BFLOAT16 in policy.profile.dtypes
+
+
 def _rescaling(cause: str) -> Cure:
     return Cure("none", f"no list entry helps, as {cause}; rescale the values in the model")
 
 
 def _by_entries(comparison: Comparison, pairs: Iterable[Pair], *, of_range: bool = True) -> Cure:
     pairs = list(pairs)
-    policy = comparison.policy
-    has_bf16 = of_range and policy.dtype == FLOAT16 and BFLOAT16 in policy.profile.dtypes
+    has_bf16 = of_range and can_switch_to_bfloat16(comparison.policy)
     listed = tuple(dict.fromkeys(entry_for(pair.site) for pair in pairs if pair.listable))
     cost = sum(pair.low.flops for pair in set(pairs) if pair.listable) / (comparison.total_flops or 1)
     if has_bf16 and (not listed or (cost > 0.5 and len(listed) > 8)):
@@ -94,16 +97,6 @@ def _by_scale(comparison: Comparison, pair: Pair) -> Cure:
         return cure
     text = f"no loss scale alone cures it: at a scale of {fit.scale:.0f}, {cure.text}"
     return Cure("entry", text, cure.entries, fit.scale)
-
-
-def is_spared(comparison: Comparison, origin: overflow.Origin) -> bool:
-    """An infinity that left the loss and the gradients right was absorbed, by whatever op."""
-    is_right = comparison.has_same_loss and comparison.is_accurate
-    if comparison.exact.backward is Backward.ABSENT:
-        # One number can be right by chance: collapsed activations still score about log(classes).
-        products = [pair for pair in comparison.pairs if pair.low.flops]
-        is_right = is_right and all(pair.error < overflow.SAME for pair in products[-1:])
-    return not finite(origin.pair.low.results) and is_right
 
 
 class _Examination:
@@ -148,16 +141,14 @@ class _Examination:
         comparison = self.comparison
         # If the loss is wrong, the first overflow came before it.
         presumed = EITHER_PHASE if comparison.has_same_loss else "forward"
-        for origin in overflow.forward_origins(comparison):
+        for origin in overflow.unspared_origins(comparison):
             pair = origin.pair
-            if is_spared(comparison, origin):
-                continue
             if pair.magnitude > comparison.limit:
                 what = "its result" if pair.magnitude == peak(pair.exact.outputs) else "an operand"
                 message = f"{what} reaches {number(pair.magnitude)} in fp32, past {self.limit}"
                 if pair.low.saturated:
                     message += "; the device saturates it, so no inf shows"
-                cure = _by_entries(comparison, [pair, *origin.followers])
+                cure = _by_entries(comparison, origin.pairs)
                 rounds_fp32 = comparison.policy.profile.arithmetic.get((pair.kind, FLOAT32)) == "float16"
                 if rounds_fp32 and cure.kind == "entry" and peak(pair.exact.operands) > comparison.limit:
                     cure = _rescaling(_ROUNDS_FP32)
@@ -238,7 +229,7 @@ class _Examination:
             if comparison.limit / HEADROOM < pair.magnitude <= comparison.limit:
                 load = pair.magnitude / comparison.limit
                 message = f"it reaches {number(pair.magnitude)}, {load:.0%} of {self.limit}"
-                cure = _by_entries(comparison, [pair, *origin.followers])
+                cure = _by_entries(comparison, origin.pairs)
                 phase = self.phase(pair)
                 yield self.finding("headroom", pair, phase, pair.magnitude, message, cure)
 

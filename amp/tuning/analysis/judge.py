@@ -6,8 +6,7 @@ import math
 
 from amp.policy import Policy
 from amp.support.dtypes import BFLOAT16, FLOAT16, LARGEST
-from amp.tuning.analysis import overflow
-from amp.tuning.analysis.findings import is_spared
+from amp.tuning.analysis.overflow import is_skipped, unspared_origins
 from amp.tuning.analysis.scales import SCALES, highest_scale
 from amp.tuning.replay.comparison import Comparison, Tolerance, paired
 from amp.tuning.replay.state import Jitter
@@ -20,10 +19,6 @@ OUTPUT_TOLERANCES = {FLOAT16: 0.02, BFLOAT16: 0.1}  # and of a loss that has no 
 _CONTROL_RUNS = 3  # at most. One can miss the few values that sit at a kink or a near tie
 _HOPELESS = 30.0  # times the sensitivity: no other control run would come near
 _BLIND_DROP = 16.0  # when nothing that was measured explains an overflow
-
-
-def overflows_forward(comparison: Comparison) -> bool:
-    return any(not is_spared(comparison, origin) for origin in overflow.forward_origins(comparison))
 
 
 class Judge:
@@ -63,7 +58,7 @@ class Judge:
         if not reference.run.backward.takes_scale or not reference.run.finite:
             return comparison
         fitting = highest_scale(comparison.pairs, limit)
-        if overflows_forward(comparison):  # no scale cures that, but none should be blamed beside it
+        if unspared_origins(comparison):  # no scale cures that, but none should be blamed beside it
             return self.compare(reference, policy, fitting) if fitting < comparison.scale else comparison
         while is_skipped(comparison) and comparison.scale > SCALES[0]:
             step = 2.0 if comparison.scale > fitting / 4 else _BLIND_DROP
@@ -79,8 +74,3 @@ class Judge:
             return comparison
         grown = self.compare(reference, comparison.policy, higher)
         return grown if not is_skipped(grown) and grown.error < comparison.error / 2 else comparison
-
-
-def is_skipped(comparison: Comparison) -> bool:
-    """Whether a scaler would skip the step."""
-    return not comparison.finite or overflow.backward_origin(comparison, predicted=False) is not None

@@ -14,7 +14,8 @@ from amp.debugging.summary import float_array
 from amp.frontends import Event, observe
 from amp.policy import Policy
 from amp.support.dtypes import BFLOAT16, FLOAT32, NDArray
-from amp.tuning.analysis.judge import Judge, is_skipped
+from amp.tuning.analysis.judge import Judge
+from amp.tuning.analysis.overflow import is_skipped
 from amp.tuning.replay.comparison import Comparison, Site
 from amp.tuning.replay.subject import Reference, squares
 
@@ -52,7 +53,7 @@ class _Product(NamedTuple):
 
 
 def _rows(tensor: Any) -> NDArray | None:
-    array = None if tensor is None else float_array(tensor)
+    array = float_array(tensor)
     return None if array is None else kernels.cast(np.atleast_1d(array), FLOAT32).reshape(-1, array.shape[-1])
 
 

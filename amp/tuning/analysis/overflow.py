@@ -13,7 +13,7 @@ _FILLS = having("fill")
 _CARRIES = having("carries_inf")
 _ABSORBS = having("absorbs_inf")
 _ABSORBS_NEGATIVE = having("absorbs_negative_inf")
-SAME = 0.05  # rounding moves a result far less than this
+_SAME = 0.05  # rounding moves a result far less than this
 
 
 @dataclass
@@ -22,6 +22,10 @@ class Origin:
 
     pair: Pair
     followers: list[Pair] = field(default_factory=list)
+
+    @property
+    def pairs(self) -> list[Pair]:
+        return [self.pair, *self.followers]
 
 
 def _starts(pair: Pair, bound: float, limit: float, holds: int, tainted: bool) -> bool:
@@ -46,8 +50,8 @@ def _can_absorb(pair: Pair, bound: float) -> bool:
 
 
 def _agrees(pair: Pair) -> bool:
-    same_peak = math.isclose(peak(pair.low.outputs), peak(pair.exact.outputs), rel_tol=SAME)
-    return same_peak and pair.error < SAME
+    same_peak = math.isclose(peak(pair.low.outputs), peak(pair.exact.outputs), rel_tol=_SAME)
+    return same_peak and pair.error < _SAME
 
 
 def forward_origins(comparison: Comparison, headroom: float = 1.0) -> list[Origin]:
@@ -94,6 +98,21 @@ def forward_origins(comparison: Comparison, headroom: float = 1.0) -> list[Origi
     return [origin for index, origin in enumerate(origins) if harmful >> index & 1]
 
 
+def _is_spared(comparison: Comparison, origin: Origin) -> bool:
+    """An infinity that left the loss and the gradients right was absorbed, by whatever op."""
+    is_right = comparison.has_same_loss and comparison.is_accurate
+    if comparison.exact.backward is Backward.ABSENT:
+        # One number can be right by chance: collapsed activations still score about log(classes).
+        products = [pair for pair in comparison.pairs if pair.low.flops]
+        is_right = is_right and all(pair.error < _SAME for pair in products[-1:])
+    return not finite(origin.pair.low.results) and is_right
+
+
+def unspared_origins(comparison: Comparison, headroom: float = 1.0) -> list[Origin]:
+    """The `forward_origins`, without those whose infinity left the step's results right."""
+    return [origin for origin in forward_origins(comparison, headroom) if not _is_spared(comparison, origin)]
+
+
 def backward_origin(comparison: Comparison, *, predicted: bool) -> Pair | None:
     """The first op whose gradient overflowed; or, after a broken forward pass, the first whose would."""
     too_large = [
@@ -112,12 +131,17 @@ def backward_origin(comparison: Comparison, *, predicted: bool) -> Pair | None:
         return next(seen, None) if hidden else None
     arrives: dict[Pair, bool] = {}  # whether its infinity gets as far as a parameter
     for pair in comparison.pairs:
-        earlier = [comparison.pairs[position] for position in pair.low.producers]
+        earlier = comparison.producers(pair)
         passes = not pair.low.outgoing or not finite(pair.low.outgoing)
         has_parameter = len(pair.low.outgoing) > len(earlier) or pair.low.is_gradient
         arrives[pair] = passes and (has_parameter or any(arrives[each] for each in earlier))
     broken = [pair for pair in comparison.backward if pair.broke_backward]
     return next((pair for pair in broken if arrives[pair]), next(iter(broken), None))
+
+
+def is_skipped(comparison: Comparison) -> bool:
+    """Whether a scaler would skip the step."""
+    return not comparison.finite or backward_origin(comparison, predicted=False) is not None
 
 
 def fp32_origin(comparison: Comparison) -> tuple[Record, str] | None:

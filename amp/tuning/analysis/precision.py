@@ -68,7 +68,7 @@ def rounders(comparison: Comparison, pair: Pair) -> list[Pair]:
     while pending and len(seen) < _MOST_STEPS:
         current, searching = pending.pop()
         size = peak(current.exact.outputs)
-        for earlier in (comparison.pairs[position] for position in current.low.producers):
+        for earlier in comparison.producers(current):
             before = peak(earlier.exact.outputs)
             alike = before < tiny if size < tiny else before > size / 2 and current.op in _KEEPS_OFFSET
             if earlier in seen or earlier.error <= comparison.format.eps / 64 or not (searching or alike):
@@ -125,7 +125,7 @@ def _behind_the_loss(comparison: Comparison) -> set[Pair]:
     used = {comparison.pairs[position]}
     for pair in reversed(comparison.pairs):
         if pair in used:
-            used.update(comparison.pairs[earlier] for earlier in pair.low.producers)
+            used.update(comparison.producers(pair))
     return used
 
 
@@ -159,7 +159,7 @@ def _magnified(comparison: Comparison, tolerance: float, factor: float) -> list[
     has_kinks = any(pair.op in _KINKED for pair in comparison.pairs)
     flips = math.sqrt(comparison.format.eps) / 2 if has_kinks else 0.0
     for pair in comparison.pairs:
-        given = max([rounding, *(comparison.pairs[position].error for position in pair.low.producers)])
+        given = max([rounding, *(each.error for each in comparison.producers(pair))])
         if not pair.paired or pair.broke or given > 1:
             continue
         if comparison.exact.backward is Backward.UNSCALED:

@@ -7,12 +7,11 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from amp.policy import Policy, entries
-from amp.support.dtypes import BFLOAT16, FLOAT16
 from amp.support.messages import printable
 from amp.tuning.analysis import overflow, precision
-from amp.tuning.analysis.findings import HEADROOM, percent
+from amp.tuning.analysis.findings import HEADROOM, can_switch_to_bfloat16, percent
 from amp.tuning.analysis.globs import merged, with_black
-from amp.tuning.analysis.judge import Judge, overflows_forward
+from amp.tuning.analysis.judge import Judge
 from amp.tuning.replay.comparison import Comparison, Site
 from amp.tuning.replay.subject import Reference
 
@@ -39,12 +38,12 @@ def without_autocast(judge: Judge, reference: Reference, policy: Policy) -> tupl
 
 
 def _is_healthy(comparison: Comparison) -> bool:
-    return precision.is_sound(comparison) and not overflows_forward(comparison)
+    return precision.is_sound(comparison) and not overflow.unspared_origins(comparison)
 
 
 def _culprits(comparison: Comparison) -> set[str]:
-    origins = overflow.forward_origins(comparison, HEADROOM) if overflows_forward(comparison) else []
-    pairs = [pair for origin in origins for pair in (origin.pair, *origin.followers)]
+    origins = overflow.forward_origins(comparison, HEADROOM) if overflow.unspared_origins(comparison) else []
+    pairs = [pair for origin in origins for pair in origin.pairs]
     pairs = pairs or [pair for loss in precision.precision_losses(comparison) for pair in loss.cure]
     # An op that follows its operands may be cured along with the product that feeds it.
     pairs = [pair for pair in pairs if pair.is_forced_low] or pairs
@@ -72,9 +71,8 @@ def advise(judge: Judge, references: Sequence[Reference], policy: Policy) -> Adv
     if all(map(_is_healthy, comparisons)):
         return Advice((), f"{opening}, the model works: its output error is at most {error}.")
     opening += f", the model goes wrong: its output error is {error}."
-    has_bf16 = plain.dtype == FLOAT16 and BFLOAT16 in plain.profile.dtypes
     others = 'bind a tuned policy to it with amp.apply(model, "policy.toml")'
-    if has_bf16 and any(map(overflows_forward, comparisons)):
+    if can_switch_to_bfloat16(plain) and any(map(overflow.unspared_origins, comparisons)):
         others = f"load it in bfloat16, or {others}"
     kept: set[str] = set()
     for _ in range(_ROUNDS):

@@ -217,6 +217,10 @@ class Comparison:
         self.limit = LARGEST[self.policy.dtype]
         self.format = ml_dtypes.finfo(self.policy.dtype)
 
+    def producers(self, pair: Pair) -> list[Pair]:
+        """The ops that made this one's operands."""
+        return [self.pairs[position] for position in pair.low.producers]
+
     @property
     def finite(self) -> bool:
         return self.low.finite and math.isfinite(self.error)

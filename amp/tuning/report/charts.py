@@ -10,7 +10,7 @@ import ml_dtypes
 from amp.support.dtypes import SHORT_NAMES
 from amp.tuning.analysis.findings import HEADROOM, number
 from amp.tuning.report.diagnosis import Report
-from amp.tuning.report.markup import Html, tag
+from amp.tuning.report.markup import Html, folded, tag
 from amp.tuning.report.rows import ModuleRange
 
 _SHOWN_MODULES = 16
@@ -89,7 +89,7 @@ def ranges(report: Report) -> list[Html]:
     parts = [tag("p", note, class_="note"), *rows[:_SHOWN_MODULES]]
     parts.append(tag("div", tag("span"), axis.labels(), tag("span"), class_="range"))
     if rest := rows[_SHOWN_MODULES:]:
-        parts.append(tag("details", tag("summary", f"{len(rest)} more, with smaller values"), *rest))
+        parts.append(folded(f"{len(rest)} more, with smaller values", *rest))
     return parts
 
 

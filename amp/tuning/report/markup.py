@@ -22,6 +22,11 @@ def tag(name: str, *children: object, **attributes: object) -> Html:
     return Html(f"<{name}{spelt}>{inner}</{name}>")
 
 
+def folded(summary: str, *children: Html) -> Html:
+    """Content that shows once its summary is clicked."""
+    return tag("details", tag("summary", summary), *children)
+
+
 def table(columns: Sequence[str], rows: Iterable[Sequence[object]], numeric: Collection[int] = ()) -> Html:
     def line(cell: str, values: Sequence[object]) -> Html:
         kinds = ("number" if index in numeric else "text" for index in range(len(values)))

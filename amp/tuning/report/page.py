@@ -9,7 +9,7 @@ from amp.debugging.places import place
 from amp.tuning.analysis.findings import Finding, number
 from amp.tuning.report import charts
 from amp.tuning.report.diagnosis import Report
-from amp.tuning.report.markup import Html, table, tag
+from amp.tuning.report.markup import Html, folded, table, tag
 from amp.tuning.report.rows import LAYER_COLUMNS
 
 _OPEN_FINDINGS = 4
@@ -40,7 +40,7 @@ def _findings(report: Report) -> list[Html]:
     items = [_finding(each) for each in report.findings]
     parts = [tag("h3", "Findings"), tag("ul", *items[:_OPEN_FINDINGS])] if items else []
     if rest := items[_OPEN_FINDINGS:]:
-        parts.append(tag("details", tag("summary", f"{len(rest)} more"), tag("ul", *rest)))
+        parts.append(folded(f"{len(rest)} more", tag("ul", *rest)))
     return parts
 
 
@@ -52,9 +52,7 @@ def _layers(report: Report) -> list[Html]:
         table(LAYER_COLUMNS, rows[:_OPEN_LAYERS], range(1, 6)),
     ]
     if rest := rows[_OPEN_LAYERS:]:
-        parts.append(
-            tag("details", tag("summary", f"{len(rest)} more"), table(LAYER_COLUMNS, rest, range(1, 6)))
-        )
+        parts.append(folded(f"{len(rest)} more", table(LAYER_COLUMNS, rest, range(1, 6))))
     return parts
 
 

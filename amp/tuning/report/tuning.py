@@ -14,7 +14,7 @@ from amp.tuning.analysis.findings import percent, recipe_name
 from amp.tuning.replay.comparison import Backward
 from amp.tuning.report import charts
 from amp.tuning.report.diagnosis import FORMAT_VERSION, Report
-from amp.tuning.report.markup import Html, table, tag
+from amp.tuning.report.markup import Html, folded, table, tag
 from amp.tuning.report.page import banner, document, section
 
 _REPLAYED = ("policy", "backward", "loss_error", "output_error", "top_token_agreement", "tolerance")
@@ -154,8 +154,7 @@ def _trade_off(tuning: Tuning) -> list[Html]:
     measure = tuning.after.backward.measure
     rows = [(f"{share:.1%}", percent(error)) for share, error in tuning.curve]
     plot = charts.trade_off(tuning.curve, (tuning.recipe_share, tuning.after.error), measure)
-    summary = tag("summary", "The points, to choose one by --share")
-    return [plot, tag("details", summary, table(("share", measure), rows))]
+    return [plot, folded("The points, to choose one by --share", table(("share", measure), rows))]
 
 
 def _page(tuning: Tuning) -> list[Html]:

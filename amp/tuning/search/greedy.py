@@ -154,10 +154,7 @@ class Search:
     def _drop_followers(self) -> None:
         """An op that follows its operands needs no entry of its own once they are all fp32."""
         fed_low = {
-            pair.site
-            for comparison in self.best.comparisons
-            for pair in comparison.pairs
-            if any(each.dtype in LOW for each in pair.low.operands)
+            pair.site for pair in self.best.pairs if any(each.dtype in LOW for each in pair.low.operands)
         }
         kept = {site: why for site, why in self.needed.items() if self.sites.get(site) or site in fed_low}
         if len(kept) < len(self.needed) and self.has_trials and self.target is None:
@@ -193,7 +190,7 @@ class Search:
         self.ran_out |= bool(groups)
 
     def _cost(self, group: list[Site]) -> tuple[int, int]:
-        return sum(self._flops.get(site, 0) for site in group), len(group)
+        return sum(self._flops[site] for site in group), len(group)
 
     def _can_split(self, group: list[Site]) -> bool:
         return len(group if self.target is None else {site.op for site in group}) > 1
@@ -213,7 +210,7 @@ class Search:
             for pair in comparison.pairs:
                 if pair.low.decision.rule == "black" and pair.op in comparison.policy.profile.black:
                     largest = max(peak(pair.exact.outputs), peak(pair.exact.operands))
-                    narrow = any(comparison.pairs[position].stores_low for position in pair.low.producers)
+                    narrow = any(each.stores_low for each in comparison.producers(pair))
                     is_loss = pair.exact.results[0].size == 1  # its gradient is the loss scale itself
                     fits = narrow and not is_loss and largest * HEADROOM < comparison.limit
                     safe[pair.op] = safe.get(pair.op, True) and fits

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import itertools
 import statistics
-from collections.abc import Iterator, Mapping
+from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
 from amp.policy import Policy
 from amp.tuning.analysis import layers, overflow, precision
-from amp.tuning.analysis.findings import HEADROOM, casts_little, examine, is_spared, number
+from amp.tuning.analysis.findings import HEADROOM, casts_little, examine, number
 from amp.tuning.analysis.judge import Judge
 from amp.tuning.analysis.layers import Layer
 from amp.tuning.arguments import Progress
@@ -38,6 +39,7 @@ class Trial:
     measured: list[dict[Site, Layer]] = field(default_factory=list)
 
     def __post_init__(self) -> None:
+        self.pairs = [pair for each in self.comparisons for pair in each.pairs]  # of all batches
         self.scale = min(each.scale for each in self.comparisons)
         self.tolerance = self.comparisons[0].tolerance
         self.error = statistics.median(each.error for each in self.comparisons)
@@ -45,7 +47,7 @@ class Trial:
         self.share = sum(each.low_flops for each in self.comparisons) / total
         self.recipe_share = sum(each.recipe_flops for each in self.comparisons) / total
         self.demands: dict[Site, str] = {}  # the sites whose range calls for fp32, with the reason
-        self.overflows = not all(each.finite for each in self.comparisons)
+        self.overflows = any(map(overflow.is_skipped, self.comparisons))
         for comparison in self.comparisons:
             self._judge_range(comparison)
         self.is_accurate = self._is_accurate()
@@ -62,12 +64,9 @@ class Trial:
         return all(map(precision.is_sound, self.comparisons))
 
     def _judge_range(self, comparison: Comparison) -> None:
-        self.overflows |= overflow.backward_origin(comparison, predicted=False) is not None
-        for origin in overflow.forward_origins(comparison, HEADROOM):
-            if is_spared(comparison, origin):
-                continue
+        for origin in overflow.unspared_origins(comparison, HEADROOM):
             self.overflows |= origin.pair.broke
-            for pair in (origin.pair, *origin.followers):
+            for pair in origin.pairs:
                 if pair.listable:
                     self.demands.setdefault(pair.site, _why_fp32(pair.magnitude, comparison.limit))
 
@@ -86,14 +85,12 @@ class Trial:
 
     def sites(self) -> dict[Site, bool]:
         """Every site that ran in 16 bits and that an entry can name, with whether it was forced to."""
-        return {
-            pair.site: pair.is_forced_low for each in self.comparisons for pair in each.pairs if pair.listable
-        }
+        return {pair.site: pair.is_forced_low for pair in self.pairs if pair.listable}
 
-    def flops(self) -> Mapping[Site, int]:
-        totals: dict[Site, int] = {}
-        for pair in (pair for each in self.comparisons for pair in each.pairs):
-            totals[pair.site] = totals.get(pair.site, 0) + pair.low.flops
+    def flops(self) -> Counter[Site]:
+        totals: Counter[Site] = Counter()
+        for pair in self.pairs:
+            totals[pair.site] += pair.low.flops
         return totals
 
 

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import copy
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from amp.frontends.protocol import find_frontend, frontend_of
@@ -19,6 +20,7 @@ class Snapshot:
     """The random state, and copies of the buffers on their own device."""
 
     def __init__(self, holders: Sequence[Any], generators: Sequence[Any]) -> None:
+        self._generators = generators
         self.rewind = random_state(generators)
         self._buffers = [
             (module, name, buffer, buffer.detach().clone())
@@ -27,12 +29,20 @@ class Snapshot:
             if (buffer := getattr(module, name, None)) is not None and _may_change(buffer)
         ]
 
-    def install_copies(self) -> list[tuple[Any, str, Any]]:
-        """Let the copies stand in for the buffers, and return those that they replace."""
+    @contextmanager
+    def rewound(self) -> Iterator[None]:
+        """The block starts from this random state, and the copies stand in for the buffers."""
+        onward = random_state(self._generators)
         present = [(module, name, getattr(module, name)) for module, name, _, _ in self._buffers]
         for module, name, _, values in self._buffers:
             setattr(module, name, values)
-        return present
+        self.rewind()
+        try:
+            yield
+        finally:
+            onward()
+            for module, name, buffer in present:
+                setattr(module, name, buffer)
 
     def restore_buffers(self) -> None:
         """Through `.data`, so that a tape which holds a buffer can still be differentiated."""

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -18,7 +17,7 @@ from amp.tuning.analysis.judge import Judge
 from amp.tuning.arguments import is_module, replaying, silent
 from amp.tuning.replay.comparison import Site
 from amp.tuning.replay.modules import ForwardSubject
-from amp.tuning.replay.state import own_generators, random_state
+from amp.tuning.replay.state import own_generators
 from amp.tuning.replay.subject import LossFunction, require_loss_function
 from amp.tuning.report.diagnosis import Report
 from amp.tuning.search.greedy import Search
@@ -121,18 +120,6 @@ class Watcher:
             loss = loss_in(returned)
         return _Pass(returned, is_finite(loss), getattr(loss, "requires_grad", True), log.sites)
 
-    @contextmanager
-    def _as_it_was(self, start: Snapshot) -> Iterator[None]:
-        onward = random_state(self._generators)
-        present = start.install_copies()
-        start.rewind()
-        try:
-            yield
-        finally:
-            onward()
-            for module, name, buffer in present:
-                setattr(module, name, buffer)
-
     def _replayed_loss(self, model: Any, batch: Any) -> Any:
         returned = self.loss_fn(model, own_copy(batch))
         return loss_in(returned) if self._is_module else returned
@@ -143,10 +130,7 @@ class Watcher:
         """The report, if there is news, and the verified cure, if one is wanted and found."""
         if not self.cure and self._streak.bit_count() > 1:
             return None, None  # a fault that lasts is looked into again only after 1, 2, 4, 8... steps
-        with (
-            self._as_it_was(start),
-            replaying(self.model, self._replayed_loss, [batch], ForwardSubject) as subject,
-        ):
+        with start.rewound(), replaying(self.model, self._replayed_loss, [batch], ForwardSubject) as subject:
             base = subject.resolve(self.policy)
             search = Search(Bench(Judge(subject, None), base, silent), base, _MOST_TRIALS)
             report = search.first.report()
