@@ -14,8 +14,17 @@ def build(name: str) -> tuple[torch.nn.Module, dict[str, Any]]:
     """The model in training mode, and the keywords that make it return its loss."""
     import transformers
 
-    assert name in REAL_NAMES
+    assert name in (*REAL_NAMES, "vit")
     torch.manual_seed(0)
+    if name == "vit":
+        sizes = {
+            "hidden_size": 384,
+            "intermediate_size": 1536,
+            "num_hidden_layers": 4,
+            "num_attention_heads": 6,
+        }
+        model = transformers.ViTForImageClassification(transformers.ViTConfig(num_labels=10, **sizes))
+        return model.train(), {"pixel_values": torch.randn(4, 3, 224, 224), "labels": torch.randint(10, (4,))}
     if name == "resnet":
         model = transformers.ResNetForImageClassification(transformers.ResNetConfig(num_labels=10))
         return model.train(), {"pixel_values": torch.randn(8, 3, 128, 128), "labels": torch.randint(10, (8,))}

@@ -307,3 +307,23 @@ def test_arrays_in_reference_cycles_do_not_pile_up():
         cycle = [pool.lend((1 << 26,), np.dtype(np.uint8), None, 1 << 26)]
         cycle.append(cycle)
     assert pool.peak <= 1 << 30
+
+
+@pytest.mark.parametrize("wrap", [np.asarray, amp.asarray, amp.Tensor, lambda x: amp.Tensor(x)[:]])
+@pytest.mark.parametrize("level", ["O0", "O1"])
+def test_a_batch_may_be_refilled_before_backward(wrap, level):
+    layer, batch = amp.nn.Linear(2, 1), np.ones((3, 2), np.float32)
+    with amp.auto_cast(level=level):
+        loss = layer(wrap(batch)).sum()
+    batch[:] = 7
+    loss.backward()
+    assert layer.weight.grad.tolist() == [[3, 3]]
+
+
+@pytest.mark.parametrize("cause", ["draws", "refilled"])
+def test_a_recomputation_that_gives_other_values_is_refused(cause):
+    layer, batch, random = amp.nn.Linear(2, 1), np.ones((3, 2), np.float32), np.random.default_rng(0)
+    loss = amp.recompute(lambda x: layer(x + (cause == "draws") * random.random(2, np.float32)), batch).sum()
+    batch += cause == "refilled"
+    with pytest.raises(RuntimeError, match="gave other values"):
+        loss.backward()

@@ -1,15 +1,18 @@
-"""`apply`: a policy that belongs to a model, and goes wherever the model goes."""
+"""`apply`: a policy that belongs to a model, and goes wherever the model or a part of it goes."""
 
 from __future__ import annotations
 
+import copy
+import functools
 import inspect
+import types
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from amp.casting.context import as_policy, auto_cast
-from amp.frontends.paths import paths_under
+from amp.casting.context import as_policy, auto_cast, is_being_traced
+from amp.frontends.paths import Paths
 from amp.frontends.protocol import frontend_of
-from amp.policy import Policy, entries
+from amp.policy import Policy, active, entries
 from amp.policy.active import Region
 from amp.support.files import PathLike
 from amp.support.foreign import refuse_paddle
@@ -18,31 +21,57 @@ from amp.support.resumable import is_resumable, wrap
 
 Model = TypeVar("Model")
 
-# Methods that look after the weights, such as peft's `merge_and_unload`, whose arithmetic must stay exact.
-_HOUSEKEEPING = (
-    "_", "save", "load", "push_", "init_", "initialize_", "post_init", "reset_", "resize_", "tie_", "prune_",
-    "merge_", "unmerge_", "unload", "add_", "delete_", "set_", "enable_", "disable_", "configure_",
-)  # fmt: skip
+
+class _Binding:
+    """Stands for one call of `apply`."""
 
 
 class _ModelBlock(auto_cast):
-    """Any one method may run few of the model's ops, or none."""
+    """What a call of one module of the model enters, unless the model is running already."""
+
+    binding: _Binding | None = None
+    path = ""  # of the module
+    own_entries: frozenset[str] = frozenset()  # those that name only modules inside it
+    waits = False  # for the first call of a module, so that a method which only edits weights stays exact
 
     def __init__(self, model: Any, policy: Policy) -> None:
         super().__init__(policy=policy, model=model)
-        self._matched.update(policy.scoped_entries)
+        self.binding = _Binding()
         self._saw_op = True
 
+    def variant(self, **changes: Any) -> _ModelBlock:
+        """A block for what may run few of the model's ops, or none. It shares the matched entries."""
+        block = copy.copy(self)
+        vars(block).update(changes, _ran_recipe=True)
+        return block
+
     def _open(self, outer: Region | None) -> Region:
-        if outer is not None and self.policy.scoped_entries:  # this block answers for those that both have
+        region = super()._open(outer)
+        if outer is not None and not outer.bindings:  # this block answers for the entries that both have
             outer.matched |= self.policy.scoped_entries
-        return super()._open(outer)
+        region.bindings += (self.binding,)
+        region.model_path, region.due = self.path, self.own_entries
+        if self.waits and (outer is None or outer.policy is None):
+            region.waiting, region.policy = region.policy, None
+        return region
+
+
+def joins(region: Region | None, binding: object, own_entries: frozenset[str], waits: bool) -> bool:
+    """Return True if a call runs in the region as it is: its model's own, one that is off, or a replay's."""
+    if region is None:
+        return False
+    if binding not in region.bindings:
+        return region.low_dtype is None or active.imposed_region() is not None
+    if not waits and region.bindings[-1] is binding and region.model_path is not None:
+        region.wake()
+        region.due |= own_entries if region.policy and own_entries <= region.policy.scoped_entries else set()
+    return True
 
 
 class BoundMethod:
-    """A model's method under its policy. Unlike a closure, it survives copies and pickles of the model."""
+    """A module's method under its policy. Unlike a closure, it survives copies and pickles of the module."""
 
-    def __init__(self, block: auto_cast, name: str, replaced: Callable[..., Any] | None) -> None:
+    def __init__(self, block: _ModelBlock, name: str, replaced: Callable[..., Any] | None) -> None:
         self.block = block
         self.__name__ = name
         self.replaced = replaced  # what another library had put on the instance
@@ -59,8 +88,24 @@ class BoundMethod:
         """Exporters read the names of the arguments from it."""
         return inspect.unwrap(self).__code__
 
+    @property
+    def forward(self) -> types.MethodType:
+        """The same as a plain method. Dynamo would compile a graph for each layer that holds an object."""
+        call = functools.wraps(type(self.block.model).forward)(lambda bound, /, *a, **k: bound(*a, **k))
+        call.__name__ = "forward"  # by which a pickle finds it
+        return types.MethodType(call, self)
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        with self.block._entrance():
+        block = self.block
+        if is_being_traced():
+            from amp.casting.compiled import joins_traced
+
+            has_joined = joins_traced(block.binding, block.own_entries, block.waits)
+        else:
+            has_joined = joins(active.current.get(), block.binding, block.own_entries, block.waits)
+        if has_joined:
+            return self.__wrapped__(*args, **kwargs)
+        with block._entrance():
             return self.__wrapped__(*args, **kwargs)
 
 
@@ -68,55 +113,84 @@ class _BoundResumable(BoundMethod):
     """A generator or a coroutine, which runs after the call has returned."""
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return wrap(self.__wrapped__, self.block)(*args, **kwargs)
+        region = active.current.get()
+        is_off = region is not None and region.low_dtype is None
+        return (self.__wrapped__ if is_off else wrap(self.__wrapped__, self.block))(*args, **kwargs)
 
 
-def _computing_methods(model: Any) -> dict[str, Callable[..., Any]]:
-    """`forward`, and the public methods that its classes add to those of every module."""
-    base = next(kind for kind in type(model).__mro__[::-1] if "named_modules" in vars(kind))
-    names = [name for name in dir(type(model)) if name == "forward" or not hasattr(base, name)]
-    found = {name: inspect.getattr_static(type(model), name) for name in names}
-    return {
-        name: method
-        for name, method in found.items()
-        if inspect.isfunction(method) and not name.startswith(_HOUSEKEEPING)
+def _bound(attribute: Any) -> BoundMethod | None:
+    found = getattr(attribute, "__self__", attribute)
+    return found if isinstance(found, BoundMethod) else None
+
+
+def _methods(kind: type) -> dict[str, Callable[..., Any]]:
+    """`forward`, and the methods that the user's classes add to those of the framework."""
+    inherited = {
+        name for each in kind.__mro__ if each.__module__.startswith(("torch.", "amp.")) for name in vars(each)
     }
+    names = [
+        name for name in dir(kind) if name == "forward" or not (name in inherited or name.endswith("__"))
+    ]
+    return {name: found for name in names if inspect.isfunction(found := inspect.getattr_static(kind, name))}
 
 
-def _warn_of_stray_entries(model: Any, policy: Policy) -> None:
-    paths = set(paths_under(model).values())
-    for entry in sorted(policy.scoped_entries):
-        if not entries.covers_any(entries.split(entry)[1], paths):
-            warn(
-                f"the list entry {entry!r} matches no module. Paths are those of the model's named_modules()"
-            )
+def _bind(module: Any, block: _ModelBlock | None) -> None:
+    attributes = vars(module)
+    waiting = block and block.variant(waits=True, own_entries=frozenset())
+    for name, method in _methods(type(module)).items():
+        found = attributes.pop(name, None)
+        own = bound.replaced if (bound := _bound(found)) else found
+        if block and waiting and (own is None or callable(own)):
+            kind = _BoundResumable if is_resumable(method) else BoundMethod
+            bound = kind(block if name == "forward" else waiting, name, own)
+            attributes[name] = bound.forward if name == "forward" and block.path and own is None else bound
+        elif own is not None:
+            attributes[name] = own
+
+
+def _is_inside(path: str, outer: str) -> bool:
+    return not outer or f"{path}.".startswith(f"{outer}.")
 
 
 def apply(model: Model, policy: Policy | PathLike | None) -> Model:
     """Bind a `Policy`, or a policy file, to a module of PyTorch or `amp.nn`, and return the module.
 
-    Its methods then run under the policy with no `with` block, also when it is copied, compiled or exported.
+    It and its parts then run under the policy with no `with` block, also when copied, compiled or exported.
     The state dict does not change. Another policy takes the place of the first, and None undoes it.
     """
     refuse_paddle(model)
     if not hasattr(model, "named_modules"):
         raise TypeError(f"apply takes a module of amp.nn or PyTorch, not {type(model).__name__}")
-    module = frontend_of(model).unwrap(model)
-    block = None if policy is None else _ModelBlock(module, as_policy(policy))
-    if block is not None:
-        _warn_of_stray_entries(module, block.policy)
-    attributes = vars(module)
-    for name, method in _computing_methods(module).items():
-        found = attributes.pop(name, None)
-        own = found.replaced if isinstance(found, BoundMethod) else found
-        if block is not None and (own is None or callable(own)):
-            attributes[name] = (_BoundResumable if is_resumable(method) else BoundMethod)(block, name, own)
-        elif own is not None:
-            attributes[name] = own
+    root = frontend_of(model).unwrap(model)
+    block = None if policy is None else _ModelBlock(root, as_policy(policy))
+    modules = Paths(root).modules
+    named = {}  # the paths that each scoped entry covers
+    for entry in sorted(block.policy.scoped_entries) if block else ():
+        if paths := [path for path, _ in modules if entries.covers(entries.split(entry)[1], path)]:
+            named[entry] = paths
+        elif block:
+            warn(
+                f"the list entry {entry!r} matches no module. Paths are those of the model's named_modules()"
+            )
+            block._matched.add(entry)
+    independent = [path for path, module in modules[1:] if policy_of(module) is not None]
+    for path, module in modules[1:]:
+        if not any(_is_inside(path, each) for each in independent):
+            own = frozenset(entry for entry in named if all(_is_inside(each, path) for each in named[entry]))
+            _bind(module, block and block.variant(model=module, path=path, own_entries=own))
+    if block:
+        block.own_entries = frozenset(named)
+    _bind(root, block)
     return model
 
 
+def block_of(module: Any) -> _ModelBlock | None:
+    """Return the block that `apply` has given the module, as a model or as a part of one."""
+    bound = _bound(vars(module).get("forward"))
+    return None if bound is None else bound.block
+
+
 def policy_of(model: Any) -> Policy | None:
-    """What `apply` has bound to it."""
-    forward = vars(model).get("forward")
-    return forward.block.policy if isinstance(forward, BoundMethod) else None
+    """Return what `apply` has bound to this very module, and not to one that it is a part of."""
+    block = block_of(model)
+    return block.policy if block and not block.path else None

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import weakref
+import os
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
 
-from amp.casting import context
+from amp.casting import binding, context
 from amp.casting.context import auto_cast
 from amp.frontends.torch import private
 from amp.frontends.torch.compiled import planning, setting
@@ -18,9 +18,6 @@ from amp.frontends.torch.intercept import flags
 from amp.frontends.torch.intercept.mode import Interceptor
 from amp.frontends.torch.run.borrowing import read_switch
 from amp.frontends.torch.tensors import TORCH_FLOATS
-from amp.policy.active import Region
-
-_blocks: weakref.WeakKeyDictionary[Region, auto_cast] = weakref.WeakKeyDictionary()
 
 
 class DeferredBlock:
@@ -62,15 +59,27 @@ def _open(setting_number: int, block: Any, /, *args: Any, **kwargs: Any) -> tupl
     read_switch()
     region = block._open(planning.region_in_force())
     planning.traced_regions().append(region)
-    _blocks[region] = block
-    return not planning.must_run_eagerly(region), region.policy and TORCH_FLOATS[region.policy.dtype]
+    names = kwargs.get("policy"), block.device, block.policy.recipe
+    setting.follow_files(each for each in names if isinstance(each, str | os.PathLike))
+    return not planning.must_run_eagerly(region), region.low_dtype and TORCH_FLOATS[region.low_dtype]
 
 
 @planning.constant
 def _close() -> None:
     region = planning.traced_regions().pop()
     if region.policy is not None:
-        _blocks.pop(region)._warn_of_unmatched_entries()
+        context.warn_of_idle_entries(region.due, region.matched)
+    if (outer := planning.region_in_force()) is not None:
+        outer.matched |= region.matched
+
+
+@planning.constant
+def _joins(setting_number: int, *call: Any) -> bool:
+    return binding.joins(planning.region_in_force(), *call)
+
+
+def joins_traced(*call: Any) -> Any:
+    return _joins(setting.number, *call)
 
 
 @contextmanager
@@ -110,6 +119,7 @@ for _function in (
     auto_cast.__enter__,
     auto_cast.__exit__,
     context.is_being_traced,
+    binding.joins,
     DeferredBlock.__enter__,
     DeferredBlock.__exit__,
 ):

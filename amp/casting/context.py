@@ -119,11 +119,12 @@ class auto_cast:
         if casts and profile is not None:
             self.policy.require_support(profile)
         region = Region(self.policy if casts else None, profile, self.model, matched=self._matched)
+        region.due = self.policy.scoped_entries
         if outer is not None:
             outer.saw_op = True  # the inner block answers for itself
-            region.status = outer.status
+            region.status, region.bindings = outer.status, outer.bindings
             if self.model is None:
-                region.model, region.paths = outer.model, outer.paths
+                region.model, region.model_path, region.paths = outer.model, outer.model_path, outer.paths
         return region
 
     def __enter__(self) -> auto_cast:
@@ -152,26 +153,17 @@ class auto_cast:
         entry.undos.run()
         self._saw_op = self._saw_op or not entry.region.is_idle
         self._ran_recipe = self._ran_recipe or entry.region.ran_recipe
-        if entry.outer is not None and entry.region.ran_recipe:
-            entry.outer.ran_recipe = True
-        if (imposed := active.imposed_region()) is not None:  # whose entries the block's ops matched
-            imposed.matched |= entry.region.matched
+        if entry.outer is not None:
+            entry.outer.ran_recipe |= entry.region.ran_recipe
+            entry.outer.matched |= entry.region.matched
         if error_type is None and entry.region.policy is not None and len(mine) == 1:
-            self._warn_of_unmatched_entries()
+            warn_of_idle_entries(entry.region.due, self._matched)
             if len(available()) > entry.frontends:
                 warn("torch was first imported inside auto_cast, so its ops were not cast; import it earlier")
             elif not self._saw_op:
                 _warn_of_idle_block()
             elif not (self._ran_recipe or entry.region.is_idle):
                 _warn_of_idle_recipe(entry.region.policy)
-
-    def _warn_of_unmatched_entries(self) -> None:
-        for entry in sorted(self.policy.scoped_entries - self._matched):
-            warn(
-                f"the list entry {entry!r} matched no op. Paths are those of named_modules(), "
-                "relative to model= or else to the outermost module called, or the key paths of the nest "
-                "given to amp.asarray"
-            )
 
     def __call__(self, function: Function) -> Function:
         return wrap(function, self, self._entrance)
@@ -183,6 +175,16 @@ class auto_cast:
 
             return DeferredBlock(self, (), {})
         return self
+
+
+def warn_of_idle_entries(due: frozenset[str], matched: set[str]) -> None:
+    for entry in sorted(due - matched):
+        matched.add(entry)
+        warn_once(
+            f"the list entry {entry!r} matched no op that amp can cast, so it took no effect. Paths are "
+            "those of named_modules(), relative to model= or else to the outermost module called, or the key "
+            "paths of the nest given to amp.asarray. Code that casts a weight itself is not covered"
+        )
 
 
 def _warn_of_idle_block() -> None:

@@ -1,4 +1,4 @@
-"""`decorate` and `master_weights`: 16-bit weights for O2, with fp32 master copies."""
+"""`decorate` and `master_weights`: weights that compute in 16 bits at O2."""
 
 from __future__ import annotations
 
@@ -6,11 +6,12 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from amp.frontends.masters import warn_of_overflow
-from amp.frontends.protocol import by_frontend, frontend_of
-from amp.policy import Policy
+from amp.frontends.protocol import by_frontend, frontend_of, same_values
+from amp.frontends.weights import WeightSettings, masters_override, warn_of_overflow
+from amp.policy import Policy, active
 from amp.policy.documents import choice
-from amp.support.dtypes import BFLOAT16, CASTABLE, LOW, DType, as_float_dtype
+from amp.support.blocks import assigned
+from amp.support.dtypes import BFLOAT16, FLOAT32, LOW, DType, as_float_dtype
 from amp.support.foreign import refuse_paddle
 from amp.support.nests import leaves
 
@@ -27,52 +28,32 @@ def decorate(
     *,
     updates: str = "master",
 ) -> Any:
-    """At O2, store the models' weights in 16 bits, in place. Other levels change nothing.
+    """At O2, make ops inside `auto_cast` read the models' weights in 16 bits. Other levels change nothing.
 
-    Norm layers stay in fp32, and so do `excluded_layers` (modules or classes) with their children.
-    Unless `master_weight` is False, optimizers update fp32 copies that are made before rounding. A copy
-    belongs to its parameter, so any optimizer finds it. If this raises, nothing has changed.
-    With `updates="stochastic"`, bf16 weights have no copy, and each update is rounded at random.
+    The parameters stay in fp32, as their own master weights, and trainable 16-bit ones become fp32.
+    Norm layers are left out, and so are `excluded_layers` (modules or classes) with their children.
+    With `master_weight=False` the weights are stored in 16 bits; with `updates="stochastic"` too, and each
+    update is rounded at random. If this raises, nothing has changed.
     Returns `models`, or `(models, optimizers)`.
     """
     policy = Policy(dtype=dtype, level=level)
-    updates = _how_updated(updates, policy, master_weight)
     saved_as = None if save_dtype is None else as_float_dtype(save_dtype)
-    model_list = _each(models, "named_modules", "models must be a module or a list of them")
+    updates = _how_updated(updates, policy, master_weight)
+    settings = WeightSettings(policy.dtype, updates, bool(master_grad), saved_as)
+    model_list = _models(models, "decorate")
     optimizer_list = _each(optimizers, "param_groups", "optimizers must be an optimizer or a list of them")
     excluded = _each(excluded_layers, "named_modules", "excluded_layers must hold modules or module classes")
-    if not model_list:
-        raise ValueError("decorate got no model; pass a module or a list of them")
-    optimizers_by_frontend = by_frontend(optimizer_list)
-    models_by_frontend = by_frontend(model_list)
-
+    optimizers_of = by_frontend(optimizer_list)
     if policy.level == "O2":
-        for frontend, group in models_by_frontend.items():
-            frontend.require_lowerable(group, optimizers_by_frontend.get(frontend, []), policy.dtype, updates)
-        lowered = _lowered_parameters(model_list, excluded)
-        changing = [each for each in lowered if frontend_of(each).dtype(each) != policy.dtype]
-        refreshes = [
-            each for model in model_list for each in frontend_of(model).plan_refresh(model, changing)
-        ]
-        with ExitStack() as undos:
-            for frontend, parameters in by_frontend(lowered).items():
-                undos.callback(frontend.remember_storage(parameters))
-                frontend.lower_parameters(
-                    parameters,
-                    policy.dtype,
-                    master=updates == "master",
-                    master_grad=bool(master_grad),
-                    stochastic=updates == "stochastic",
-                )
-                _warn_of_overflow(model_list, parameters, policy.dtype)
-            for model in model_list:
-                if updates != "nearest":
-                    frontend_of(model).keep_masters(model, updates, undos)
-                if saved_as is not None:
-                    undos.callback(frontend_of(model).save_as(model, saved_as))
-            undos.pop_all()
-        for refresh in refreshes:
-            refresh()
+        jobs = {
+            frontend: (group, optimizers_of.get(frontend, []), lowered_parameters(group, excluded), settings)
+            for frontend, group in by_frontend(model_list).items()
+        }
+        for frontend, job in jobs.items():
+            frontend.require_decoratable(*job)
+            _warn_of_overflow(job[0], job[2], policy.dtype)
+        for frontend, job in jobs.items():
+            frontend.decorate(*job)
     return models if optimizers is None else (models, optimizers)
 
 
@@ -81,7 +62,9 @@ def _how_updated(updates: str, policy: Policy, master_weight: bool | None) -> st
         return "nearest" if master_weight is False else "master"
     if master_weight:
         raise ValueError("updates='stochastic' keeps no master copy; leave master_weight out")
-    if policy.level == "O2" and policy.dtype != BFLOAT16:
+    if policy.level != "O2":
+        raise ValueError(f"updates='stochastic' does nothing at level {policy.level}; pass level='O2'")
+    if policy.dtype != BFLOAT16:
         raise ValueError(
             "updates='stochastic' keeps an optimizer's moments in the weights' dtype, and they would "
             "underflow in float16; pass dtype='bfloat16'"
@@ -91,29 +74,52 @@ def _how_updated(updates: str, policy: Policy, master_weight: bool | None) -> st
 
 @contextmanager
 def master_weights(model: Any) -> Iterator[Any]:
-    """A block in which the parameters of a model, or of a list of them, are its fp32 masters.
+    """A block in which the parameters of a model, or of a list of them, are fp32, also to `auto_cast`.
 
-    Read them to average or save the model. What the block writes to them is kept, and rounded into the
-    16-bit weights at its end. Ask the model for its parameters inside the block, not before it.
+    Those that are stored in 16 bits are widened, and take the rounding of what the block writes to them.
     """
-    model_list = _each(model, "named_modules", "master_weights takes a module or a list of them")
-    if not model_list:
-        raise ValueError("master_weights got no model; pass a module or a list of them")
-    with ExitStack() as blocks:
-        for frontend, group in by_frontend(model_list).items():
-            everything = {id(each): each for member in group for each in member.parameters()}
-            narrow = [each for each in everything.values() if frontend.dtype(each) in LOW]
-            blocks.enter_context(frontend.showing_masters(group, narrow))
+    everything = {id(each): each for part in _models(model, "master_weights") for each in part.parameters()}
+    with assigned(masters_override, frozenset()), ExitStack() as blocks:
+        for parameter in everything.values():
+            if frontend_of(parameter).dtype(parameter) in LOW:
+                blocks.enter_context(_widened(parameter))
         yield model
 
 
+@contextmanager
+def _widened(parameter: Any) -> Iterator[None]:
+    undo = frontend_of(parameter).substitute(parameter, parameter.detach().float())
+    try:
+        yield
+    finally:
+        edited = parameter.detach()
+        undo()
+        rounded = edited.to(parameter.dtype)
+        if rounded.shape != parameter.shape:
+            parameter.data = rounded
+        elif not same_values(rounded, parameter):  # a backward pass that is due would notice a write
+            parameter.detach().copy_(rounded)
+
+
 def _warn_of_overflow(models: list[Any], lowered: list[Any], dtype: DType) -> None:
-    frontend = frontend_of(lowered[0])
-    with_values = [each for each in lowered if not getattr(each, "is_meta", False)]
-    if not frontend.all_finite(with_values):
-        broken = {id(each) for each in with_values if not frontend.all_finite([each])}
-        names = [name for model in models for name, each in model.named_parameters() if id(each) in broken]
-        warn_of_overflow(names, dtype.name)
+    frontend = frontend_of(models[0])
+    round_to = "bfloat16" if dtype == BFLOAT16 else "half"
+    with active.resumed(None):
+        broken = {
+            id(each)
+            for each in lowered
+            if not (
+                getattr(each, "is_meta", False) or frontend.all_finite([getattr(each.detach(), round_to)()])
+            )
+        }
+    names = [name for model in models for name, each in model.named_parameters() if id(each) in broken]
+    warn_of_overflow(names, dtype.name)
+
+
+def _models(given: Any, caller: str) -> list[Any]:
+    if not (models := _each(given, "named_modules", f"{caller} takes a module or a list of them")):
+        raise ValueError(f"{caller} got no model; pass a module or a list of them")
+    return models
 
 
 def _each(given: Any, attribute: str, requirement: str) -> list[Any]:
@@ -125,16 +131,19 @@ def _each(given: Any, attribute: str, requirement: str) -> list[Any]:
     return items
 
 
-def _lowered_parameters(models: list[Any], excluded: list[Any]) -> list[Any]:
-    """A parameter that an fp32 layer shares stays in fp32."""
+def lowered_parameters(models: list[Any], excluded: list[Any]) -> list[Any]:
+    """Return those that compute in 16 bits at O2: any that does already, and the fp32 ones that no norm layer
+    or excluded layer holds."""
+    frontend = frontend_of(models[0])
     classes = tuple(item for item in excluded if isinstance(item, type))
     instances = {id(item) for item in excluded}
     kept: set[int] = set()
-    candidates: dict[int, Any] = {}
-    for model in models:
-        frontend = frontend_of(model)
-        for module in model.modules():
-            if frontend.is_norm_layer(module) or isinstance(module, classes) or id(module) in instances:
-                kept.update(map(id, module.parameters()))
-        candidates.update({id(each): each for each in model.parameters() if frontend.dtype(each) in CASTABLE})
-    return [parameter for key, parameter in candidates.items() if key not in kept]
+    for module in (each for model in models for each in model.modules()):
+        if frontend.is_norm_layer(module) or isinstance(module, classes) or id(module) in instances:
+            kept.update(map(id, module.parameters()))
+    everything = {id(each): each for model in models for each in model.parameters()}
+    return [
+        each
+        for key, each in everything.items()
+        if frontend.dtype(each) in LOW or (frontend.dtype(each) == FLOAT32 and key not in kept)
+    ]

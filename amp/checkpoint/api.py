@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import copy
+import functools
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from amp.checkpoint import amax_histories, encoding, masters
-from amp.checkpoint.fit import is_model, require_fit, with_ties_filled
+from amp.checkpoint.fit import is_model, require_array_fit, require_fit, with_ties_filled
 from amp.frontends.protocol import available, find_frontend, parameters_of, stored_array
 from amp.support.files import PathLike
 from amp.support.nests import children, dotted, leaves, map_leaves
@@ -21,10 +24,15 @@ class _Part(NamedTuple):
     name: str
     target: Any
     state: Any
+    assign: Callable[[Any], None] | None = None  # which puts a value in its place in the nest
 
 
 def _is_stateful(value: Any) -> bool:
     return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
+
+
+def _is_array(value: Any) -> bool:
+    return bool(hasattr(value, "shape") and find_frontend(value)) and not isinstance(value, np.generic)
 
 
 def _holds_stateful(nest: Any) -> bool:
@@ -36,13 +44,24 @@ def _require_path(path: object, example: str) -> None:
         raise TypeError(f"expected a path, not {type(path).__name__}; write {example}")
 
 
-def _state_of(value: Any) -> Any:
+def _state_of(resumes: bool, value: Any) -> Any:
+    """A run that is to resume needs every bit of its weights, whatever their `save_dtype`."""
     if not _is_stateful(value):
         return value
-    if is_model(value):
-        _refuse_shards(value.parameters(), "save")
-        return masters.exact_state(value)
-    return value.state_dict()
+    if not is_model(value):
+        return value.state_dict()
+    _refuse_shards(value.parameters(), "save")
+    state, frontend = value.state_dict(), find_frontend(value)
+    if resumes and frontend is not None:
+        named = [*frontend.named_parameters(value), *value.named_buffers()]
+        state.update(
+            {
+                name: each.detach()
+                for name, each in named
+                if getattr(state.get(name), "dtype", each.dtype) != each.dtype
+            }
+        )
+    return state
 
 
 def _refuse_shards(nest: Any, verb: str) -> None:
@@ -60,7 +79,9 @@ def save(state: Any, path: PathLike) -> None:
     A dict that holds an object with a `state_dict()` is a training checkpoint, and gets the random state too.
     """
     _require_path(path, "save({'model': model}, 'run.safetensors')")
-    plain = map_leaves(_state_of, state)
+    state = map_leaves(lambda each: each, state)  # an iterator can be read only once
+    resumes = any(hasattr(each, "param_groups") for each in leaves(state))
+    plain = map_leaves(functools.partial(_state_of, resumes), state)
     _refuse_shards(plain, "save")
     version = 1  # the oldest that holds it
     if isinstance(state, Mapping) and _holds_stateful(state):
@@ -74,12 +95,15 @@ def save(state: Any, path: PathLike) -> None:
 def load(path: PathLike, into: Any = None) -> Any:
     """Read what `save` wrote, or any safetensors file, and return it.
 
-    `into` is a model, or a nest of objects like the one that was saved. Each then loads its state, and a
-    training checkpoint restores the random state. If any part does not fit, nothing changes.
+    `into` is a model, or a nest like the one that was saved. Its objects load their state, its arrays are
+    written to, and its other values are replaced. A training checkpoint also restores the random state.
+    If any part does not fit, nothing changes.
     """
     _require_path(path, "load('run.safetensors', into={'model': model})")
-    if into is not None and not _holds_stateful(into):
-        raise TypeError("into= holds nothing with a load_state_dict(); pass a model or a dict of objects")
+    if into is not None and not (children(into) or _is_stateful(into) or _is_array(into)):
+        raise TypeError(
+            "into= holds nothing with a load_state_dict(); pass a model, or a dict of objects or arrays"
+        )
     for target in filter(_is_stateful, leaves(into)):
         _refuse_shards(target.parameters() if is_model(target) else parameters_of(target), "load")
     saved = encoding.read(path)
@@ -97,24 +121,40 @@ def load(path: PathLike, into: Any = None) -> Any:
 
 
 def _parts(into: Any, saved: Any, name: str) -> Iterator[_Part]:
-    """Each object with a state in the nest `into`, with its part of `saved`."""
-    if _is_stateful(into):
+    """Each object, array and other value in the nest `into`, with its part of `saved`."""
+    if _is_stateful(into) or _is_array(into):
         yield _Part(name or type(into).__name__, into, saved)
         return
     held = children(saved)
     for key, item in children(into).items():
-        if _holds_stateful(item):
-            if key not in held:
-                raise ValueError(f"it holds no {key!r}, only {list(held)[:8]}")
+        if key not in held:
+            raise ValueError(f"it holds no {dotted(name, key)!r}, only {list(held)[:8]}")
+        if any(_is_stateful(each) or _is_array(each) for each in leaves(item)):
             yield from _parts(item, held[key], dotted(name, key))
+        elif hasattr(into, "__setitem__"):
+            yield _Part(dotted(name, key), None, held[key], functools.partial(into.__setitem__, key))
+        elif item != held[key]:
+            raise ValueError(f"{dotted(name, key)} is in a tuple, where it cannot be replaced; use a list")
 
 
 def _made_ready(part: _Part, pairs: Mapping[int, Any]) -> _Part:
     if is_model(part.target):
         state = masters.with_masters(part.target, with_ties_filled(part.target, part.state), pairs)
+    elif _is_array(part.target):
+        require_array_fit(part.name, part.target, part.state)
+        return _Part(
+            part.name, None, _as_tensors_of(part.target, part.state), functools.partial(_write, part.target)
+        )
     else:
-        state = masters.in_table_layout(part.state)
+        state = masters.in_table_layout(part.state) if part.assign is None else part.state
     return part._replace(state=_as_tensors_of(part.target, state))
+
+
+def _write(target: Any, values: Any) -> None:
+    if isinstance(target, np.ndarray):
+        target[...] = stored_array(values, "an entry")
+    else:
+        target.detach().copy_(values)
 
 
 def _as_tensors_of(target: Any, state: Any) -> Any:
@@ -133,11 +173,12 @@ def _as_tensors_of(target: Any, state: Any) -> Any:
 
 def _restore(path: PathLike, parts: list[_Part], random: Mapping[str, Any]) -> None:
     """Models go last: they are checked in full, while other objects can only be tried and put back."""
-    for name, target, state in parts:
+    objects = [part[:3] for part in parts if part.assign is None]
+    for name, target, state in objects:
         with _blaming(path, name):
             require_fit(target, state)
     with ExitStack() as undo:
-        for name, target, state in parts:
+        for name, target, state in objects:
             if not is_model(target):
                 undo.callback(target.load_state_dict, copy.deepcopy(target.state_dict()))
                 with _blaming(path, name):
@@ -147,9 +188,9 @@ def _restore(path: PathLike, parts: list[_Part], random: Mapping[str, Any]) -> N
                 undo.callback(frontend.set_random_state, frontend.random_state())
                 with _blaming(path, "the random generators"):
                     frontend.set_random_state(random[frontend.name])
-        for _, target, state in parts:
-            if is_model(target):
-                target.load_state_dict(state)
+        for _, target, state, assign in parts:
+            if assign is not None or is_model(target):
+                (assign or target.load_state_dict)(state)
         undo.pop_all()
 
 

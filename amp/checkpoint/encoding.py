@@ -54,6 +54,8 @@ def _encode(value: Any, path: str, arrays: dict[str, NDArray]) -> Any:
             f"cannot save {path or 'the state'}, a {type(value).__name__}: a checkpoint holds arrays, "
             "tensors, numbers, strings, lists and dicts, and objects with a state_dict() of those"
         )
+    if isinstance(value, np.ma.MaskedArray):
+        raise TypeError(f"cannot save the mask of {path or 'the state'}; save its .data and its .mask apart")
     while not path or path in arrays or path == "__metadata__":
         path += "_"
     arrays[path] = np.asarray(frontend.to_numpy(value), order="C")

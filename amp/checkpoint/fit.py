@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from amp.frontends.masters import require_ties_kept
-from amp.frontends.protocol import find_frontend, parameters_of, same_values
+import numpy as np
+
+from amp.frontends.protocol import find_frontend, frontend_of, parameters_of, same_values
+from amp.frontends.weights import require_ties_kept
 
 _MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer", "square_avg", "sum")
 
@@ -44,6 +46,15 @@ def require_fit(target: Any, state: Any) -> None:
             require_ties_kept(frontend.named_parameters(target), state, same_values)
     elif hasattr(target, "param_groups"):
         _require_optimizer_fit(target, state)
+
+
+def require_array_fit(name: str, target: Any, saved: Any) -> None:
+    _require_shape(name, target, saved)
+    if isinstance(target, np.ndarray) and not target.flags.writeable:
+        raise ValueError("the array is read-only")
+    is_float = [frontend_of(each).dtype(each).kind not in "biu" for each in (target, saved)]
+    if is_float == [False, True]:
+        raise ValueError(f"it holds {saved.dtype}, which does not fit {target.dtype}")
 
 
 def _require_shape(key: str, expected: Any, found: Any) -> None:

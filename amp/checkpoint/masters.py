@@ -1,4 +1,4 @@
-"""Master weights in a checkpoint. A model is saved as its masters, so they load into any model."""
+"""Checkpoints whose optimizers hold the master weights. Any model loads them in place of their roundings."""
 
 from __future__ import annotations
 
@@ -7,20 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from amp import kernels
 from amp.checkpoint.fit import names_by_parameter
-from amp.frontends.masters import IN_TABLE, split_masters
+from amp.frontends.masters import IN_TABLE, rounds_to, split_masters
 from amp.frontends.protocol import find_frontend, same_values, stored_array
-from amp.support.dtypes import CASTABLE, FLOAT32, LOW, NDArray
+from amp.support.dtypes import CASTABLE, NDArray
 from amp.support.nests import children
-
-
-def exact_state(model: Any) -> Any:
-    """`state_dict()` with masters in place of the weights that round them, unless `save_dtype` is 16-bit."""
-    if (frontend := find_frontend(model)) is None:
-        return model.state_dict()
-    with frontend.showing_masters([model], list(filter(frontend.has_master, model.parameters()))):
-        return model.state_dict()
 
 
 def in_table_layout(state: Any) -> Any:
@@ -49,21 +40,6 @@ def _floats(value: Any) -> NDArray | None:
     return frontend.to_numpy(value) if frontend and frontend.dtype(value) in CASTABLE else None
 
 
-def _rounds_to(master: NDArray, weight: NDArray, exactly: bool) -> bool:
-    if master.shape != weight.shape or (exactly and weight.dtype != FLOAT32):
-        return False
-    return any(
-        all(
-            np.array_equal(
-                kernels.cast(kernels.cast(master.reshape(-1)[part], dtype), weight.dtype),
-                weight.reshape(-1)[part],
-            )
-            for part in (slice(16), slice(None))  # a few values tell most weights apart
-        )
-        for dtype in ([FLOAT32] if exactly else LOW)
-    )
-
-
 def pair_with_weights(saved: Any) -> dict[int, Any]:
     """Each master of the file's optimizers by the id of its weight, for a file whose model holds roundings.
 
@@ -73,11 +49,11 @@ def pair_with_weights(saved: Any) -> dict[int, Any]:
     unpaired = {id(each): each for state in states for each in split_masters(state)[1].values()}
     weights = [(id(each), array) for each in entries if unpaired and (array := _floats(each)) is not None]
     pairs: dict[int, Any] = {}
-    for exactly in (True, False):
+    for matches in (np.array_equal, rounds_to):
         for master in list(unpaired.values()):
             values = stored_array(master, "a master weight")
             for key, array in weights:
-                if key not in pairs and _rounds_to(values, array, exactly):
+                if key not in pairs and matches(values, array):
                     pairs[key] = unpaired.pop(id(master))
                     break
     return pairs

@@ -38,19 +38,17 @@ def custom_fwd(
         return value.to(target) if is_float and value.dtype.itemsize <= 4 else value  # fp64 is never cast
 
     @functools.wraps(fwd)
-    def forward(ctx: Any, *args: Any, **kwargs: Any) -> Any:
-        if is_being_traced():  # and so is backward, right away and under the same block
-            ctx.amp_uncast = target is not None and not frontend.is_autocast_suspended()
-            if not ctx.amp_uncast:
-                return fwd(ctx, *args, **kwargs)
-            with auto_cast(False):
-                return fwd(ctx, *cast(args), **cast(kwargs))
-        if target is not None and is_autocast_enabled() and not frontend.is_autocast_suspended():
-            with auto_cast(False):
-                return forward(ctx, *cast(args), **cast(kwargs))
-        ctx.amp_resume = frontend.capture_region()
-        return fwd(ctx, *args, **kwargs)
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        is_casting = (is_being_traced() or is_autocast_enabled()) and not frontend.is_autocast_suspended()
+        widens = target is not None and is_casting
+        if args and hasattr(args[0], "save_for_backward"):  # with `setup_context`, forward gets no `ctx`
+            args[0].amp_uncast = widens
+        if not widens:
+            return fwd(*args, **kwargs)
+        with auto_cast(False):
+            return fwd(*cast(args), **cast(kwargs))
 
+    vars(forward)["amp_casts_inputs"] = target is not None
     return forward
 
 
@@ -62,13 +60,12 @@ def custom_bwd(bwd: Callable[..., Any] | None = None, *, device_type: str | None
     @functools.wraps(bwd)
     def backward(ctx: Any, *grads: Any) -> Any:
         if is_being_traced():
-            with auto_cast(False) if ctx.amp_uncast else nullcontext():
+            with auto_cast(False) if getattr(ctx, "amp_uncast", False) else nullcontext():
                 return bwd(ctx, *grads)
-        if not hasattr(ctx, "amp_resume"):
-            raise RuntimeError(
-                "custom_bwd has no policy to restore; decorate forward(ctx, ...) with amp.custom_fwd"
-            )
-        with ctx.amp_resume():
+        casts_inputs = getattr(ctx._forward_cls.forward, "amp_casts_inputs", None)
+        if casts_inputs is None:
+            raise RuntimeError("custom_bwd has no policy to restore; decorate forward with amp.custom_fwd")
+        with auto_cast(False) if casts_inputs or not hasattr(ctx, "amp_resume") else ctx.amp_resume():
             return bwd(ctx, *grads)
 
     return backward

@@ -17,6 +17,7 @@ from amp.frontends.numpy import backward, tape, writes
 from amp.frontends.numpy.call import Call
 from amp.frontends.numpy.frontend import FRONTEND
 from amp.frontends.numpy.tensor import Tensor
+from amp.frontends.weights import UPDATES
 from amp.nn.module import Module
 from amp.support.dtypes import FLOATS, DType, as_float_dtype
 from amp.support.files import MEGABYTE
@@ -36,8 +37,8 @@ def _require_same(entries: list[str], group: Group) -> None:
 
 
 def _describe(name: str, tensor: Tensor) -> str:
-    master = "" if getattr(tensor, "master", None) is None else ", with a master copy"
-    return f"{name} ({tensor.dtype} of shape {tensor.shape}{master})"
+    decorated = ", decorated" if hasattr(tensor, UPDATES) else ""
+    return f"{name} ({tensor.dtype} of shape {tensor.shape}{decorated})"
 
 
 class DataParallel(Module):
@@ -91,8 +92,7 @@ class DataParallel(Module):
         tensors: list[tuple[str, Tensor]] = [*self._named, *self.module.named_buffers()]
         _require_same([_describe(*each) for each in tensors], self.group)
         for _, tensor in tensors:
-            for array in leaves([tensor.numpy(), getattr(tensor, "master", None)]):
-                writes.record(broadcast(array, self.group.ranks[0], self.group))
+            writes.record(broadcast(tensor.numpy(), self.group.ranks[0], self.group))
 
     def _traffic_dtype(self, parameter: Tensor) -> DType:
         return parameter._gradient_dtype() if self._comm_dtype is None else self._comm_dtype

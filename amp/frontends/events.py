@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import contextvars
+import functools
 import itertools
 from collections.abc import Callable, Iterable, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, ParamSpec, TypeVar
 
 from amp.formats.recipes import Counts
 from amp.frontends.protocol import attach_all
 from amp.policy import Decision, Policy, active
-from amp.support.blocks import Block, Undos, assigned
+from amp.support.blocks import Block, Undos
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,8 +60,28 @@ def _start_observing(undos: Undos, observer: Observer) -> None:
     observers.set((*observers.get(), observer))
 
 
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+
+def unseen(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """Its ops are neither cast nor observed.
+
+    It runs in a copy of the context, so there is nothing to put back that Ctrl-C could leave undone."""
+
+    def hidden(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        observers.set(())
+        active.current.set(None)
+        return function(*args, **kwargs)
+
+    @functools.wraps(function)
+    def run(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        return contextvars.copy_context().run(hidden, *args, **kwargs)
+
+    return run
+
+
+@unseen
 def emit(event: Event, audience: Iterable[Observer]) -> None:
-    """Tell the observers. The ops that they run themselves are neither cast nor observed."""
-    with assigned(observers, ()), active.resumed(None):
-        for observer in audience:
-            observer(event)
+    for observer in audience:
+        observer(event)

@@ -1,15 +1,18 @@
-"""What both front ends agree on about master weights: how they are stored, and what is said on loading."""
+"""Reading the master weights in a stored optimizer state. Its model's state then holds their roundings."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
-from amp.support.messages import warn
+from amp import kernels
+from amp.frontends.protocol import frontend_of, stored_array
+from amp.support.dtypes import FLOAT32, LOW, NDArray
 
-# An optimizer's state dict has its masters in each parameter's state, or in one table by position.
+# Such a state has its masters in each parameter's state, or in one table by position.
 IN_STATE = "master_weight"
 IN_TABLE = "master_weights"
+_WAITING = "amp_stored_master"  # on a parameter, since its model may be loaded after its optimizer
 
 
 def split_masters(optimizer_state: Mapping[str, Any]) -> tuple[dict[str, Any], dict[int, Any]]:
@@ -28,34 +31,41 @@ def split_masters(optimizer_state: Mapping[str, Any]) -> tuple[dict[str, Any], d
     return rest, dict(sorted(masters.items()))
 
 
-def require_masters_fit(masters: Mapping[int, Any], parameters: list[Any]) -> None:
+def rounds_to(master: NDArray, weight: NDArray) -> bool:
+    """Whether the weight is the master, rounded to either 16-bit format."""
+    exact, rounded = master.reshape(-1), weight.reshape(-1)
+    return master.shape == weight.shape and any(
+        all(
+            (kernels.cast(kernels.cast(exact[part], dtype), weight.dtype) == rounded[part]).all()
+            for part in (slice(16), slice(None))  # a few values tell most weights apart
+        )
+        for dtype in LOW
+    )
+
+
+def restore_masters(masters: Mapping[int, Any], parameters: list[Any]) -> None:
+    """Give each fp32 parameter its master, if it holds that one's rounding now or loads it before a step."""
     for position, values in masters.items():
         if not 0 <= position < len(parameters) or tuple(parameters[position].shape) != tuple(values.shape):
             raise ValueError(
                 f"master weight {position} of shape {tuple(values.shape)} fits no parameter of this "
                 "optimizer; load the state into an optimizer of the model that saved it"
             )
+    for position, values in masters.items():
+        frontend = frontend_of(parameter := parameters[position])
+        if frontend.dtype(parameter) == FLOAT32 and hasattr(parameter, "__dict__"):
+            vars(parameter)[_WAITING] = master = frontend.from_numpy(stored_array(values, IN_STATE).copy())
+            if rounds_to(frontend.to_numpy(master), frontend.to_numpy(parameter)):
+                parameter.detach().copy_(master)
 
 
-def require_ties_kept(
-    named: Iterable[tuple[str, Any]], state: Mapping[str, Any], same: Callable[[Any, Any], bool]
-) -> None:
-    """`named` has a shared parameter under each of its names. Loading would keep only the last entry."""
-    first_names: dict[int, str] = {}
-    for name, parameter in named:
-        if name in state:
-            first = first_names.setdefault(id(parameter), name)
-            if first != name and not same(state[first], state[name]):
-                raise ValueError(
-                    f"{first} and {name} are one tied weight in the model, but differ in the state; "
-                    "untie them, or make the two entries equal"
-                )
+def with_master(parameter: Any, values: Any) -> Any:
+    """Return what the parameter should load in place of `values`."""
+    master = getattr(parameter, _WAITING, None)
+    is_rounding = master is not None and rounds_to(*(stored_array(each, "it") for each in (master, values)))
+    return master if is_rounding else values
 
 
-def warn_of_overflow(names: list[str], dtype: str) -> None:
-    if names:
-        warn(
-            f"the weights {names[:5]} hold inf or NaN in {dtype}; if they outgrew its range, "
-            "name their layers in excluded_layers, or use bfloat16",
-            RuntimeWarning,
-        )
+def forget_masters(parameters: list[Any]) -> None:
+    for parameter in parameters:
+        getattr(parameter, "__dict__", {}).pop(_WAITING, None)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Iterable
 from contextvars import ContextVar
 from typing import Any
 
@@ -10,20 +12,36 @@ from amp.policy.active import Region
 from amp.support.nests import dotted
 
 
-def paths_under(root: Any) -> dict[int, str]:
-    """The path of each module by its `id`, as if data-parallel and compile wrappers were not there."""
-    unwrap = frontend_of(root).unwrap
-    paths: dict[int, str] = {}
+class Paths:
+    """The paths under a module, as if data-parallel and compile wrappers were not there."""
 
-    def visit(wrapped: Any, path: str) -> None:
-        module = unwrap(wrapped)
-        if id(module) not in paths:
-            paths[id(wrapped)] = paths[id(module)] = path
+    def __init__(self, root: Any, prefix: str = "") -> None:
+        self._frontend = frontend_of(root)
+        self.modules: list[tuple[str, Any]] = []
+        self.by_id: dict[int, str] = {}
+        self._visit(root, prefix)
+
+    def _visit(self, wrapped: Any, path: str) -> None:
+        module = self._frontend.unwrap(wrapped)
+        if id(module) not in self.by_id:
+            self.modules.append((path, module))
+            self.by_id[id(wrapped)] = self.by_id[id(module)] = path
             for name, child in module.named_children():
-                visit(child, dotted(path, name))
+                self._visit(child, dotted(path, name))
 
-    visit(root, "")
-    return paths
+    @functools.cached_property
+    def holders(self) -> dict[int, tuple[Any, list[str]]]:
+        """By its `id`, each parameter with the paths of the modules that hold it. A tied one has several."""
+        holders: dict[int, tuple[Any, list[str]]] = {}
+        for path, module in self.modules:
+            for parameter in self._frontend.own_parameters(module):
+                holders.setdefault(id(parameter), (parameter, []))[1].append(path)
+        return holders
+
+
+def _model_paths(region: Region) -> Paths:
+    region.paths = region.paths or Paths(region.model, region.model_path or "")
+    return region.paths  # type: ignore[no-any-return]
 
 
 class Frame:
@@ -35,19 +53,21 @@ class Frame:
         self.module = module
         self.caller = caller
         self.outermost: Frame | None = caller and (caller.outermost or caller)
-        self._paths: dict[int, str] | None = None
+        self._paths: Paths | None = None
 
     def path(self, region: Region | None) -> str | None:
         """Relative to the region's model, else to the outermost module. A stray module takes its caller's."""
+        root = self.outermost or self
         if region is not None and region.model is not None:
-            paths = region.paths = region.paths or paths_under(region.model)
-        else:
-            root = self.outermost or self
-            paths = root._paths = root._paths or paths_under(root.module)
+            paths = _model_paths(region)
+        elif (paths := root._paths) is None:  # type: ignore[assignment]
+            paths = root._paths = Paths(root.module)
+            if region is not None:
+                region.recent_paths.append(paths)
         frame: Frame | None = self
-        while frame is not None and id(frame.module) not in paths:
+        while frame is not None and id(frame.module) not in paths.by_id:
             frame = frame.caller
-        return None if frame is None else paths[id(frame.module)]
+        return path_of(None, region) if frame is None else paths.by_id[id(frame.module)]
 
 
 class KeyPath(Frame):
@@ -67,6 +87,23 @@ class KeyPath(Frame):
 running: ContextVar[Frame | None] = ContextVar("amp_module", default=None)
 
 
+def path_of(frame: Frame | None, region: Region | None) -> str | None:
+    if frame is not None:
+        return frame.path(region)
+    return None if region is None else region.model_path
+
+
 def current_path(region: Region | None) -> str | None:
-    frame = running.get()
-    return None if frame is None else frame.path(region)
+    return path_of(running.get(), region)
+
+
+def paths_of_op(frame: Frame | None, region: Region, operands: Iterable[Any]) -> tuple[str, ...]:
+    """Return what scoped entries are matched against: the path of the running module, and those of the
+    modules whose weights the op reads from outside. In `operands`, a view is given by its base."""
+    own = path_of(frame, region)
+    found = [] if own is None else [own]
+    trees = region.recent_paths if region.model is None else [_model_paths(region)]
+    for operand in operands:
+        holders = next((tree.holders[id(operand)][1] for tree in trees if id(operand) in tree.holders), ())
+        found += () if own in holders else holders
+    return tuple(found)

@@ -6,9 +6,10 @@ import functools
 import importlib
 import sys
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager
 from typing import Any, Protocol, cast
 
+from amp.frontends.weights import WeightSettings
 from amp.policy.status import Latch
 from amp.support.blocks import Undos
 from amp.support.dtypes import FLOAT8S, FLOAT32, DType, NDArray
@@ -43,6 +44,9 @@ class Frontend(Protocol):
     def named_parameters(self, model: Any) -> list[tuple[str, Any]]:
         """With a shared parameter under each of its names."""
 
+    def own_parameters(self, module: Any) -> Iterable[Any]:
+        """Those that the module holds itself, and not through a child."""
+
     def is_sharded(self, tensor: Any) -> bool:
         """Whether this rank holds only a part of it, which is all that `all_finite` and `unscale` see."""
 
@@ -60,11 +64,15 @@ class Frontend(Protocol):
     def unscale(self, tensors: Sequence[Any], inverse: float) -> bool:
         """Multiply in place, each buffer once, and return whether the stored results are finite."""
 
-    def refuse_underflow(self, tensors: Sequence[Any], inverse: float) -> None:
-        """Raise if `unscale` would flush values of these hand-written gradients that the scale has saved."""
+    def stuck_in_float16(self, tensors: Sequence[Any]) -> Iterable[NDArray]:
+        """The values of those that `unscale` would leave in fp16."""
 
-    def gradients_to_unscale(self, parameters: Sequence[Any]) -> list[Any]:
-        """Each parameter's gradient, in a form that `unscale` can write without losing small values."""
+    def widen_gradients(self, optimizer: Any, parameters: Sequence[Any]) -> None:
+        """Store these parameters' gradients so that `unscale` keeps small values. fp16 weights that were
+        never decorated become masters."""
+
+    def leaves_of(self, loss: Any) -> Iterable[Any]:
+        """The tensors that a backward pass from the loss gives a gradient to."""
 
     def on_gradient(self, parameter: Any, callback: Callable[[Any], None]) -> Undo:
         """Call `callback(parameter)` whenever backward has added to its gradient."""
@@ -72,43 +80,18 @@ class Frontend(Protocol):
     def is_norm_layer(self, module: Any) -> bool:
         """Whether `decorate` keeps this module in fp32."""
 
-    def require_lowerable(
-        self, models: Sequence[Any], given_optimizers: Sequence[Any], dtype: DType, updates: str
+    def require_decoratable(
+        self, models: Sequence[Any], optimizers: Sequence[Any], lowered: list[Any], settings: WeightSettings
     ) -> None:
-        """Raise if these could not train with weights in `dtype`."""
+        """Raise if `decorate` could not serve them."""
 
-    def lower_parameters(
-        self,
-        parameters: Sequence[Any],
-        dtype: DType,
-        *,
-        master: bool,
-        master_grad: bool,
-        stochastic: bool = False,
+    def decorate(
+        self, models: Sequence[Any], optimizers: Sequence[Any], lowered: list[Any], settings: WeightSettings
     ) -> None:
-        """Store the parameters in `dtype`, keeping their identity. With `master`, copy them to fp32 first.
+        """Mark the `lowered` ones of the models' parameters, and store them as the settings say."""
 
-        With `stochastic`, optimizers round their updates at random."""
-
-    def remember_storage(self, tensors: Sequence[Any]) -> Undo:
-        """A function that gives the tensors back their memory, dtype, gradients and masters of now."""
-
-    def has_master(self, parameter: Any) -> bool:
-        """Whether the parameter has an fp32 master copy."""
-
-    def showing_masters(
-        self, models: Sequence[Any], parameters: Sequence[Any]
-    ) -> AbstractContextManager[None]:
-        """A block in which these 16-bit parameters of the models are fp32. Its edits are kept."""
-
-    def keep_masters(self, model: Any, updates: str, undos: ExitStack) -> None:
-        """Make a lowered model load into its masters, and take them into its copies."""
-
-    def plan_refresh(self, model: Any, changing: Sequence[Any]) -> list[Callable[[], None]]:
-        """What the model's data-parallel wrappers must do once these parameters have another dtype."""
-
-    def save_as(self, model: Any, dtype: DType) -> Undo:
-        """Make `model.state_dict()` give its float entries in `dtype`, from the masters."""
+    def substitute(self, tensor: Any, values: Any) -> Undo:
+        """Give the tensor the memory and dtype of `values`, and no gradient, until the result is called."""
 
     def random_state(self) -> Any:
         """The state of the generators, as a nest of arrays and numbers."""
@@ -135,12 +118,6 @@ class PyTorchFrontend(Frontend, Protocol):
 
     def is_autocast_suspended(self) -> bool:
         """Whether the model has switched casting off with PyTorch's own `autocast(enabled=False)`."""
-
-    def capture_region(self) -> Callable[[], AbstractContextManager[Any]]:
-        """A context that puts the casting of now back in force, unobserved, in a backward pass."""
-
-    def share_master(self, parameter: Any, stand_in: Any) -> None:
-        """Give `stand_in` the master copy of `parameter`, if that has one."""
 
 
 @functools.cache

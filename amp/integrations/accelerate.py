@@ -7,7 +7,8 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, Self
 
 from amp.casting import apply, auto_cast
-from amp.casting.context import as_policy
+from amp.casting.binding import block_of
+from amp.casting.context import as_policy, warn_of_idle_entries
 from amp.policy import Policy
 from amp.support.extras import require
 from amp.support.files import PathLike
@@ -18,10 +19,8 @@ else:
     accelerate = require("accelerate", "accelerate", "amp.integrations.accelerate")
 
 from amp.frontends.protocol import pytorch
-from amp.frontends.torch.training import ddp
-from amp.integrations.models import prepare_weights
-from amp.integrations.scaler import TrainerScaler
-from amp.integrations.watching import TrainerWatcher
+from amp.frontends.torch.training import ddp, optimizers
+from amp.integrations.common import TrainerScaler, TrainerWatcher, prepare_weights
 from amp.tuning import Watcher
 
 __all__ = ["Accelerator"]
@@ -43,7 +42,7 @@ def _widen_outputs(module: Any, inputs: Any, outputs: Any) -> Any:
 class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
     """Accelerate's `Accelerator`, in which `policy`, a `Policy` or its file, stands in for `mixed_precision`.
 
-    `prepare` binds the policy to each model, and at O2 lowers its weights. A `GradScalerKwargs` among
+    `prepare` binds the policy to each model, and at O2 decorates it. A `GradScalerKwargs` among
     `kwargs_handlers` sets up the scaler.
     """
 
@@ -76,8 +75,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
     def prepare_model(self, model: Any, *args: Any, **kwargs: Any) -> Any:
         self._bind(model)
         prepared = super().prepare_model(model, *args, **kwargs)
-        for wrapper in ddp.wrappers_in(prepared):
-            ddp.prepare_for_ddp(wrapper)
+        ddp.prepare_for_ddp(prepared)
         return prepared
 
     def prepare(self, *args: Any, **kwargs: Any) -> Any:
@@ -86,6 +84,12 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
             for model in self._models:
                 self._bind(model)
         return prepared
+
+    def backward(self, *args: Any, **kwargs: Any) -> Any:
+        """Accelerate's own. By now every scoped entry should have matched an op."""
+        if self.scaler.models and self.scaler.watcher is None and self.policy.level != "O0":
+            warn_of_idle_entries(self.policy.scoped_entries, self._casting._matched)
+        return super().backward(*args, **kwargs)
 
     def _bind(self, model: Any) -> None:
         prepare_weights(model, self.policy)
@@ -98,7 +102,8 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
     def _adopt_policy(self, policy: Policy) -> None:
         self.policy = policy
         for module in reversed(self.scaler.models):  # paths in an `autocast` block start from the first
-            self._casting = apply(module, policy).forward.block
+            block: Any = block_of(apply(module, policy))
+            self._casting = block.variant(own_entries=frozenset())
 
     def watch(self, model: Any, loss_fn: Callable[[Any, Any], Any], *, cure: bool = False) -> Watcher:
         """`amp.watch` for a prepared model. A cure becomes `policy`, and `save_state` keeps it."""
@@ -107,6 +112,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         return watcher
 
     def prepare_optimizer(self, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+        optimizers.prepare(optimizer)
         prepared = super().prepare_optimizer(optimizer, *args, **kwargs)
         self.scaler.optimizers = [_innermost(each) for each in self._optimizers]
         return prepared

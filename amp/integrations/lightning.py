@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from amp.casting import auto_cast
 from amp.casting.context import as_policy
-from amp.frontends.paths import paths_under
+from amp.frontends.paths import Paths
 from amp.frontends.protocol import pytorch
 from amp.policy import Policy, entries
 from amp.support.dtypes import FLOAT16
@@ -36,9 +36,12 @@ else:
 import torch  # noqa: E402
 
 from amp.frontends.torch.training import ddp  # noqa: E402
-from amp.integrations.models import prepare_weights  # noqa: E402
-from amp.integrations.scaler import TrainerScaler  # noqa: E402
-from amp.integrations.watching import TrainerWatcher  # noqa: E402
+from amp.frontends.torch.training.optimizers import prepare  # noqa: E402
+from amp.integrations.common import (  # noqa: E402
+    TrainerScaler,
+    TrainerWatcher,
+    prepare_weights,
+)
 from amp.tuning import Watcher  # noqa: E402
 from amp.tuning.watching.passes import own_copy  # noqa: E402
 
@@ -54,7 +57,7 @@ def _root_of_entries(model: Any, policy: Policy) -> Any:
     outermost = pytorch().unwrap(model)
 
     def fitting(root: Any) -> int:
-        paths = set(paths_under(root).values())
+        paths = Paths(root).by_id.values()
         return sum(entries.covers_any(glob, paths) for glob in globs)
 
     if not globs or fitting(outermost) == len(globs):
@@ -121,10 +124,12 @@ class Precision(plugins.Precision):  # type: ignore[misc]
         self._casting = auto_cast(policy=self.policy)
         self._watches = watch or cure
         self._cures = cure
+        self._was_narrow = False
         self._watched_step: _WatchedStep | None = None
         self._schedules: list[tuple[Any, int]] = []  # those that step with an optimizer, and how often
 
     def convert_module(self, module: Any) -> Any:
+        self._was_narrow = any(each.dtype.itemsize == 2 for each in module.parameters())
         prepare_weights(module, self.policy)
         self._casting = auto_cast(policy=self.policy, model=_root_of_entries(module, self.policy))
         self.scaler.models = [module]
@@ -156,8 +161,9 @@ class Precision(plugins.Precision):  # type: ignore[misc]
         return self._watched_step.installed(self.watcher)
 
     def connect(self, model: Any, optimizers: list[Any], lr_schedulers: list[Any]) -> Any:
-        for wrapper in ddp.wrappers_in(model):
-            ddp.prepare_for_ddp(wrapper)
+        ddp.prepare_for_ddp(model)
+        for optimizer in optimizers:
+            prepare(optimizer)
         self.scaler.optimizers = list(optimizers)
         self._release_schedulers()
         self._schedules = [(each, each.frequency) for each in lr_schedulers if each.interval == "step"]
@@ -171,13 +177,12 @@ class Precision(plugins.Precision):  # type: ignore[misc]
 
     def optimizer_step(self, optimizer: Any, model: Any, closure: Callable[[], Any], **kwargs: Any) -> Any:
         if isinstance(optimizer, torch.optim.LBFGS):
-            return self._step_with_closure(optimizer, model, closure, **kwargs)
-        loss = closure()
-        with auto_cast(False):  # manual optimization steps inside `training_step`
-            self.scaler.unscale_once(optimizer)
-            self._after_closure(model, optimizer)  # the hooks and the clipping
-            self.scaler.step(optimizer, **kwargs)
-            self.scaler.update()
+            loss = self.scaler.step(optimizer, functools.partial(self._evaluate, optimizer, model, closure))
+        else:
+            loss = self._evaluate(optimizer, model, closure)
+            with auto_cast(False):  # manual optimization steps inside `training_step`
+                self.scaler.step(optimizer, **kwargs)
+        self.scaler.update()
         self._release_schedulers()
         if self.scaler.skipped:
             self._hold_schedulers()
@@ -187,19 +192,16 @@ class Precision(plugins.Precision):  # type: ignore[misc]
             )
         return loss
 
-    def _step_with_closure(
-        self, optimizer: Any, model: Any, closure: Callable[[], Any], **kwargs: Any
-    ) -> Any:
-        if self.scaler.get_scale() != 1 or self.scaler.is_use_dynamic_loss_scaling():
-            raise ValueError(
-                "LBFGS computes gradients inside its step, where they would stay scaled; use bfloat16"
-            )
-        return super().optimizer_step(optimizer, model, closure, **kwargs)
+    def _evaluate(self, optimizer: Any, model: Any, closure: Callable[[], Any]) -> Any:
+        loss = closure()
+        with auto_cast(False):
+            self.scaler.unscale_once(optimizer)
+            self._after_closure(model, optimizer)  # the hooks and the clipping
+        return loss
 
     def clip_gradients(self, optimizer: Any, *args: Any, **kwargs: Any) -> None:
         """Manual optimization clips before it steps, and passes Lightning's wrapper of the optimizer."""
-        if not isinstance(optimizer, torch.optim.LBFGS):
-            self.unscale_gradients(optimizer)
+        self.unscale_gradients(optimizer)
         with auto_cast(False):
             super().clip_gradients(optimizer, *args, **kwargs)
 
@@ -220,6 +222,11 @@ class Precision(plugins.Precision):  # type: ignore[misc]
         self._release_schedulers()
         self._schedules = []
         self.scaler.optimizers = []
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        """Lightning has loaded the weights before `convert_module`, so 16-bit ones have rounded them."""
+        for module in self.scaler.models if self._was_narrow and "state_dict" in checkpoint else ():
+            module.load_state_dict(checkpoint["state_dict"], strict=False)
 
     def state_dict(self) -> dict[str, Any]:
         return self.scaler.state_dict()

@@ -7,7 +7,6 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any
 
 from amp.casting.context import as_policy
-from amp.frontends.protocol import pytorch
 from amp.policy import Policy
 from amp.support.extras import require
 from amp.support.files import PathLike
@@ -22,6 +21,7 @@ else:
     _Base = object
 
 from amp.integrations.accelerate import Accelerator
+from amp.integrations.common import prepare_weights
 from amp.tuning import Watcher
 
 __all__ = ["PolicyMixin", "Seq2SeqTrainer", "Trainer"]
@@ -123,12 +123,10 @@ class PolicyMixin(_Base):  # type: ignore[misc, valid-type]
             logs.update(self.accelerator.scaler.metrics())
         super().log(logs, *args, **kwargs)
 
-    def save_model(self, *args: Any, **kwargs: Any) -> None:
-        """As its masters, so that its configuration also names the dtype that is in the file."""
-        frontend = pytorch()
-        parameters = [each for each in self.model.parameters() if not frontend.is_sharded(each)]
-        with frontend.showing_masters([self.model], list(filter(frontend.has_master, parameters))):
-            super().save_model(*args, **kwargs)
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
+        """The trainer loads before it prepares, and 16-bit weights would round the checkpoint's."""
+        prepare_weights(self.model if model is None else model, self.policy)
+        super()._load_from_checkpoint(resume_from_checkpoint, model)
 
 
 class Trainer(PolicyMixin, transformers.Trainer):  # type: ignore[misc]

@@ -9,6 +9,7 @@ from contextlib import nullcontext
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
+from amp.frontends.weights import UPDATES
 from amp.memory import places, planning
 from amp.memory.measuring import Trace, measure
 from amp.memory.recomputing import require_numpy_frontend
@@ -62,11 +63,13 @@ class MemoryReport:
 
 def _resident(model: Module, optimizer: Optimizer | None) -> MemoryUse:
     weights = sum(tensor.numpy().nbytes for tensor in (*model.parameters(), *model.buffers()))
-    masters = sum(parameter.master.nbytes for parameter in model.parameters() if parameter.master is not None)
+    masters = sum(
+        each.numpy().nbytes for each in model.parameters() if getattr(each, UPDATES, "") == "master"
+    )
     state = 0 if optimizer is None else optimizer.state_bytes()
     trained = [each for each in model.parameters() if each.requires_grad]
     gradients = sum(each.size * each._gradient_dtype().itemsize for each in trained)
-    return MemoryUse(weights, masters, gradients, state, 0, weights + masters + gradients + state)
+    return MemoryUse(weights - masters, masters, gradients, state, 0, weights + gradients + state)
 
 
 def _search(

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextvars
 import weakref
+import zlib
 from collections.abc import Callable
 from typing import Any, NoReturn, TypeVar
 
@@ -19,6 +20,7 @@ from amp.frontends.numpy.backward import require_unchanged
 from amp.frontends.numpy.storage import Storage
 from amp.frontends.numpy.tape import Node
 from amp.frontends.protocol import find_frontend
+from amp.primitives import histories
 from amp.support.blocks import assigned
 from amp.support.dtypes import NDArray
 from amp.support.nests import children
@@ -44,21 +46,29 @@ def require_numpy_frontend(value: Any, feature: str) -> None:
 
 def _diverged() -> NoReturn:
     raise RuntimeError(
-        "the function given to recompute ran other ops the second time. It must depend only on its "
-        "arguments, its weights and amp's random state, and the model must stay in the same mode"
+        "the function given to recompute ran other ops the second time, or gave other values. It must depend "
+        "only on its weights, amp's random state and its arguments, which must not be refilled before "
+        "backward, and the model must stay in the same mode. Draw NumPy's random numbers outside it"
     )
 
 
+def _checksum(arrays: list[NDArray]) -> list[int]:
+    return [zlib.crc32(each.ravel("K").view(np.uint8).data) for each in arrays]
+
+
 class _Segment:
-    def __init__(self, run: Callable[[], Any]) -> None:
+    def __init__(self, run: Callable[[], Any], inputs: list[NDArray]) -> None:
+        self._inputs = inputs
+        self._checksum: list[int] = []
+        self._amaxes = histories.snapshot()
         self._run = run
         self._context = contextvars.copy_context()  # the policy and the module path
         self._clock = writes.clock
         self._keys: list[int] = []
         self._nodes: list[tuple[weakref.ref[Node], tuple[Any, ...]]] = []
 
-    def run_first(self, kept: list[NDArray]) -> Any:
-        """`kept` holds the inputs, and gains the weights as they are used."""
+    def run_first(self) -> Any:
+        kept = list(self._inputs)  # which gains the weights as they are used
         draw, outer = random.source.get(), tape.collector.get()
 
         def record_key() -> int:
@@ -77,7 +87,9 @@ class _Segment:
                 outer(node)
 
         with assigned(random.source, record_key), assigned(tape.collector, strip), assigned(_inside, True):
-            return self._run()
+            result = self._run()
+        self._checksum = _checksum([*self._inputs, *arrays_in(result)])
+        return result
 
     def _run_again(self) -> list[Node]:
         keys = self._keys[::-1]
@@ -87,7 +99,10 @@ class _Segment:
         tape.replaying.set(True)
         events.observers.set(())
         _inside.set(True)
-        self._run()
+        histories.replayed.set(self._amaxes)
+        result = self._run()
+        if _checksum([*self._inputs, *arrays_in(result)]) != self._checksum:
+            _diverged()
         return nodes
 
     def _restore(self) -> None:
@@ -116,5 +131,5 @@ def recompute(function: Callable[..., Result], *args: Any, **kwargs: Any) -> Res
         require_numpy_frontend(value, "amp.recompute")
     if _inside.get() or not tape.recording.get():
         return function(*args, **kwargs)
-    result: Result = _Segment(lambda: function(*args, **kwargs)).run_first(arrays_in((args, kwargs)))
+    result: Result = _Segment(lambda: function(*args, **kwargs), arrays_in((args, kwargs))).run_first()
     return result

@@ -9,11 +9,13 @@ from typing import Any, NamedTuple, Self
 
 from amp import kernels
 from amp.frontends import paths
-from amp.frontends.masters import require_ties_kept, warn_of_overflow
+from amp.frontends.masters import with_master
 from amp.frontends.numpy import tape
 from amp.frontends.numpy.frontend import Member
 from amp.frontends.numpy.tensor import Parameter, Tensor
 from amp.frontends.protocol import same_values, stored_array
+from amp.frontends.weights import UPDATES, require_ties_kept, warn_of_overflow
+from amp.primitives import histories
 from amp.support.blocks import assigned
 from amp.support.dtypes import FLOATS, LOW, DType, NDArray, as_float_dtype
 from amp.support.foreign import refuse_paddle
@@ -32,6 +34,7 @@ class Module(Member):
     training = True
     is_norm_layer = False  # `decorate` keeps such a layer in fp32
     save_dtype: DType | None = None
+    weight_dtype: DType | None = None  # that decorated weights compute in
     # Runs `forward` in place of a plain call; `memory_optimize` sets it to recompute.
     call_through: Callable[..., Any] | None = None
     _buffers: Mapping[str, bool] = {}  # with whether each is saved
@@ -167,23 +170,21 @@ class Module(Member):
             parameter.clear_grad(set_to_none)
 
     def to(self, dtype: object) -> Self:
-        """Convert every float parameter and buffer, with no master copies. For O2 use `amp.decorate`."""
+        """Convert every float parameter and buffer, which undoes `decorate`. For O2 use `amp.decorate`."""
         target = as_float_dtype(dtype)
         for _, tensor, _ in self._tensors():
             if tensor.dtype in FLOATS:
-                tensor._array, tensor.grad = kernels.copy(_most_exact(tensor), target), None
+                tensor._array, tensor.grad = kernels.copy(tensor.numpy(), target), None
                 if isinstance(tensor, Parameter):
-                    tensor.master, tensor.master_grad = None, False
-                    vars(tensor).pop("updates", None)
+                    tensor.master_grad = False
+                    vars(tensor).pop(UPDATES, None)
         return self
 
     def state_dict(self) -> dict[str, NDArray]:
         """Copies of the parameters and buffers as plain arrays, under PyTorch's keys."""
         dtype = self.save_dtype or self.unwrapped().save_dtype
         return {
-            name: kernels.copy(_most_exact(each), dtype)
-            if dtype and each.dtype in FLOATS
-            else each.numpy().copy()
+            name: kernels.copy(each.numpy(), dtype) if dtype and each.dtype in FLOATS else each.numpy().copy()
             for name, each, saved in self._tensors()
             if saved
         }
@@ -206,15 +207,20 @@ class Module(Member):
                     f"{key} has shape {array.shape} in the state, but {own[key].shape} in the model"
                 )
         require_ties_kept(own.items(), arrays, same_values)
+
+        def computed_in(tensor: Tensor) -> DType | None:
+            return self.unwrapped().weight_dtype if hasattr(tensor, UPDATES) else tensor.dtype
+
         for dtype in LOW:
-            narrowed = [key for key, array in arrays.items() if own[key].dtype == dtype != array.dtype]
+            narrowed = [key for key, array in arrays.items() if computed_in(own[key]) == dtype != array.dtype]
             overflowing = [
                 key for key in narrowed if not kernels.all_finite([kernels.cast(arrays[key], dtype)])
             ]
             warn_of_overflow(overflowing, dtype.name)
         with tape.no_grad():
             for key, array in arrays.items():
-                own[key].copy_(array)
+                own[key].copy_(with_master(own[key], array))
+        histories.forget(own[key] for key in arrays)
         return found
 
     def extra_repr(self) -> str:
@@ -237,10 +243,6 @@ def _held_in(collection: Any) -> Iterator[Tensor]:
             yield item
         elif isinstance(item, Module):
             yield from (each for _, each, _ in item._tensors() if isinstance(each, Parameter))
-
-
-def _most_exact(tensor: Tensor) -> NDArray:
-    return tensor.exact() if isinstance(tensor, Parameter) else tensor.numpy()
 
 
 def _first_names(named: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:

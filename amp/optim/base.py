@@ -1,4 +1,4 @@
-"""What the optimizers share: parameter groups, fp32 state, master weights and the one launch per step."""
+"""What the optimizers share: parameter groups, fp32 state and the one launch per step."""
 
 from __future__ import annotations
 
@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 
 from amp import kernels
-from amp.frontends.masters import IN_STATE, require_masters_fit, split_masters
+from amp.frontends.masters import forget_masters, restore_masters, split_masters
 from amp.frontends.numpy import writes
 from amp.frontends.numpy.frontend import Member, is_stochastic
 from amp.frontends.numpy.storage import is_writable
 from amp.frontends.numpy.tensor import Tensor
 from amp.frontends.protocol import stored_array
+from amp.frontends.weights import UPDATES
 from amp.kernels import memory
 from amp.kernels.updates import formulas
 from amp.support.dtypes import BFLOAT16, FLOAT32, FLOAT64, DType, NDArray
@@ -29,7 +30,7 @@ def _state_dtype(parameter: Tensor) -> DType:
 
 
 class Optimizer(Member):
-    """The base of the optimizers for `amp.Tensor`s. It updates a parameter's master copy if there is one."""
+    """The base of the optimizers for `amp.Tensor`s."""
 
     _kernel: str
     _moments: tuple[str, ...]
@@ -107,7 +108,7 @@ class Optimizer(Member):
             parameter.clear_grad(set_to_none)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Update every parameter that has a gradient, and its master copy, in one pass."""
+        """Update every parameter that has a gradient, in one pass."""
         loss = None if closure is None else closure()
         for group in self.param_groups:
             self._validate(group)
@@ -119,6 +120,7 @@ class Optimizer(Member):
         ]
         for parameter, *_ in due:
             self._require_updatable(parameter)
+        forget_masters(self._parameters())
         kernels.apply_updates(self._kernel, [self._update(*each) for each in due])
         return loss
 
@@ -134,22 +136,21 @@ class Optimizer(Member):
                 raise ValueError(f"the optimizer's {name} must be a writable array of shape {weight.shape}")
 
     def _update(self, parameter: Tensor, grad: Tensor, group: Group, position: int) -> kernels.Update:
+        if getattr(parameter, UPDATES, None) == "master":  # which was frozen in 16 bits, if it is not fp32
+            parameter._array = kernels.cast(parameter.numpy(), FLOAT32)
         weight = parameter.numpy()
         gradient = grad.numpy()
-        master = getattr(parameter, "master", None)
         if FLOAT64 in (weight.dtype, gradient.dtype):
             gradient = kernels.cast(gradient, _state_dtype(parameter))
         moments, settings = self._plan(parameter, group)
         writes.record(weight)
+        keys: tuple[int, ...] = ()
         if is_stochastic(parameter):
-            keys = formulas.rounding_keys(group, self.state[parameter]["step"], position)
-            return kernels.Update(weight, gradient, None, moments, settings, keys)
-        if master is None:
-            return kernels.Update(weight, gradient, None, moments, settings)
-        return kernels.Update(master, gradient, weight, moments, settings)
+            keys = formulas.rounding_keys(group, self.state[parameter]["step"], position, vars(parameter))
+        return kernels.Update(weight, gradient, moments, settings, keys)
 
     def state_dict(self) -> dict[str, Any]:
-        """Copies of the state and the master weights, by each parameter's position."""
+        """Copies of the state, by each parameter's position."""
         state: dict[int, dict[str, Any]] = {}
         parameters = self._parameters()
         for position, parameter in enumerate(parameters):
@@ -157,8 +158,6 @@ class Optimizer(Member):
                 name: value if name == "step" else value.copy()
                 for name, value in self.state.get(parameter, {}).items()
             }
-            if getattr(parameter, "master", None) is not None:
-                own[IN_STATE] = parameter.exact()  # type: ignore[attr-defined]
             if own:
                 state[position] = own
         positions = iter(range(len(parameters)))
@@ -187,17 +186,9 @@ class Optimizer(Member):
             each: self._read(state_dict["state"].get(key, {}), each)
             for key, each in zip(keys, self._parameters(), strict=True)
         }
-        require_masters_fit(saved_masters, self._parameters())
-        masters = {
-            position: kernels.copy(stored_array(values, IN_STATE), FLOAT32)
-            for position, values in saved_masters.items()
-        }
-
+        restore_masters(saved_masters, self._parameters())
         for group, saved in zip(self.param_groups, saved_groups, strict=True):
             group.update(saved, params=group["params"])
-        for position, parameter in enumerate(self._parameters()):
-            if position in masters and getattr(parameter, "master", None) is not None:
-                parameter.master = masters[position]  # type: ignore[attr-defined]
         self.state = {parameter: state for parameter, state in states.items() if state}
 
     def _read(self, saved: Mapping[str, Any], parameter: Tensor) -> dict[str, Any]:

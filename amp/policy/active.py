@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import functools
+from collections import deque
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from amp.policy import devices
+from amp.policy import devices, status
 from amp.policy.decision import Decision, decide
 from amp.policy.policy import Policy
 from amp.policy.profile_files import Profile
@@ -25,13 +26,13 @@ class Caster:
         self.policy = policy
         self.profile = profile
         self.scoped = bool(policy.scoped_entries)
-        self._decisions: dict[tuple[str, tuple[DType, ...], str | None], Decision] = {}
+        self._decisions: dict[tuple[str, tuple[DType, ...], tuple[str, ...]], Decision] = {}
 
-    def decide(self, op: str, dtypes: tuple[DType, ...], module: str | None) -> Decision:
-        key = op, dtypes, module if self.scoped else None
+    def decide(self, op: str, dtypes: tuple[DType, ...], paths: tuple[str, ...] = ()) -> Decision:
+        key = op, dtypes, paths
         decision = self._decisions.get(key)
         if decision is None:
-            decision = self._decisions[key] = decide(self.policy, self.profile, op, dtypes, module)
+            decision = self._decisions[key] = decide(self.policy, self.profile, op, dtypes, paths)
         if decision.rule == "float64":
             warn_once(
                 f"{op} got float64, NumPy's default, which auto_cast never lowers; "
@@ -61,7 +62,14 @@ class Region:
     model: Any = None
     status: StatusFlag = field(default_factory=StatusFlag)  # shared with the regions nested inside
     matched: set[str] = field(default_factory=set)  # the scoped entries that an op has matched
-    paths: dict[int, str] | None = None  # the module paths under `model`, found on first use
+    due: frozenset[str] = frozenset()  # those that an op should have matched by the block's end
+    model_path: str | None = None  # that of `model` itself, where `apply` has opened the region
+    paths: Any = None  # the `Paths` under `model`, found on first use
+    recent_paths: deque[Any] = field(
+        default_factory=lambda: deque(maxlen=4)
+    )  # or else, under outermost modules
+    bindings: tuple[object, ...] = ()  # of the calls of `apply` whose models are running
+    waiting: Policy | None = None  # that of a model's method, which has yet to call a module
     saw_op: bool = False  # besides those that asked for a caster
     ran_recipe: bool = False  # here or in a region inside
     _casters: dict[str, Caster] = field(default_factory=dict)
@@ -69,6 +77,18 @@ class Region:
     def __post_init__(self) -> None:
         if self.policy is not None and (ruling := _imposed.get()) is not None:
             self.policy, self.profile = ruling.policy, ruling.profile
+
+    def wake(self) -> None:
+        """Put the policy that is waiting, if any, in force."""
+        if self.waiting is not None:
+            self.policy, self.waiting = self.waiting, None
+            status.latest.set(self.status)
+
+    @property
+    def low_dtype(self) -> DType | None:
+        """The dtype that it casts to, or will."""
+        policy = self.policy or self.waiting
+        return None if policy is None else policy.dtype
 
     @property
     def is_idle(self) -> bool:
@@ -89,14 +109,6 @@ class Region:
         if dtype == usual.policy.dtype:
             return usual
         return _caster(in_dtype(usual.policy, usual.profile, dtype), usual.profile)
-
-    def decide(
-        self, op: str, dtypes: tuple[DType, ...], module: str | None, location: str = "cpu"
-    ) -> Decision:
-        decision = self.caster(location).decide(op, dtypes, module)
-        if decision.scoped:
-            self.matched |= decision.scoped
-        return decision
 
 
 current: ContextVar[Region | None] = ContextVar("amp_region", default=None)

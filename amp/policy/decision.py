@@ -31,8 +31,9 @@ class Decision:
     reason: str
     rule: str  # "white", "black", "promote", "level", "kernel", "float64" or "uncast"
     arithmetic: str | None = None  # how the device rounds the operands of a matrix product
-    scoped: frozenset[str] = frozenset()  # every scoped entry that matched, whether or not it won
+    scoped: frozenset[str] = frozenset()  # every scoped entry that applies, whether or not it won
     recipe: Recipe | None = None  # how the factors are quantised; the result is still in `dtype`
+    reads_masters_whole: bool = False  # a custom black entry asks for fp32, so master weights are not rounded
 
     @property
     def precision(self) -> Precision:
@@ -51,27 +52,33 @@ def uncast(dtypes: tuple[DType, ...], reason: str) -> Decision:
 
 
 def decide(
-    policy: Policy, profile: Profile, op: str, dtypes: tuple[DType, ...], module: str | None
+    policy: Policy, profile: Profile, op: str, dtypes: tuple[DType, ...], paths: tuple[str, ...]
 ) -> Decision:
-    """`dtypes` leaves out scalars, and 0-d values beside arrays. An unknown op is on no list."""
+    """`dtypes` leaves out scalars, and 0-d values beside arrays. An unknown op is on no list.
+
+    `paths` are those of the running module, and of the modules whose weights the op reads from outside."""
     info = OPS.get(op) or OpInfo(op)
     if policy.level == "O0":
         return uncast(dtypes, "O0 casts nothing")
     floats = {dtype for dtype in (dtypes[:1] if info.kind == "norm" else dtypes) if dtype in FLOATS}
+
+    def applies(entry: str) -> bool:
+        return any(entries.matches(entry, op, path) for path in paths or [None])
+
     matched = [
         (entries.precedence(entry), colour == "black", entry, colour)
         for colour, listed in (("white", policy.custom_white_list), ("black", policy.custom_black_list))
         for entry in listed
-        if entries.matches(entry, op, module)
+        if applies(entry)
     ]
-    kept = sorted(entry for entry in policy.keep_16bit if entries.matches(entry, op, module))
+    kept = sorted(entry for entry in policy.keep_16bit if applies(entry))
     scoped = frozenset(entry for entry in (*(match[2] for match in matched), *kept) if "@" in entry)
+    whole = bool(matched) and max(matched)[3] == "black"
     if not floats:
-        return Decision(None, "no input is a float", "uncast", scoped=scoped)
+        return Decision(None, "no input is a float", "uncast")
     if info.kind == "view":
-        return Decision(
-            widest(floats), f"{op} only moves or compares values: never cast", "uncast", scoped=scoped
-        )
+        reason = f"{op} only moves or compares values: never cast"
+        return Decision(widest(floats), reason, "uncast", reads_masters_whole=whole)
 
     if matched:
         _, _, entry, colour = max(matched)
@@ -101,7 +108,7 @@ def decide(
         reason = f"{reason}; its factors are quantised by {recipe.name}"
     elif policy.quantisation is not None and dtype in LOW and info.kind in ("matmul", "conv"):
         reason = f"{reason}; {policy.quantisation.name} is for linear layers only"
-    return Decision(dtype, reason, rule, profile.arithmetic.get((info.kind, dtype)), scoped, recipe)
+    return Decision(dtype, reason, rule, profile.arithmetic.get((info.kind, dtype)), scoped, recipe, whole)
 
 
 def without_recipe(decision: Decision, cause: str) -> Decision:

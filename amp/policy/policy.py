@@ -129,7 +129,7 @@ class Policy:
         self.require_support(profile)
         dtypes = tuple(map(as_dtype, input_dtypes)) or (FLOAT32,)
         name = vocabulary.resolve(op)[0]
-        decision = decide(self, profile, name, dtypes, module)
+        decision = decide(self, profile, name, dtypes, () if module is None else (module,))
         if shapes is None:
             return decision
         if len(shapes) < 2 or not all(isinstance(shape, Sequence) for shape in shapes):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextvars import ContextVar
 from typing import Any
 
@@ -17,7 +17,7 @@ _NOTHING_YET = np.zeros(0, np.float32)
 
 
 class History:
-    """One layer's amaxes by role, oldest first. An array in it is replaced, and never written to."""
+    """One layer's amaxes by role, oldest first. The dict is replaced, and never written to."""
 
     def __init__(self, amaxes: Mapping[str, NDArray] | None = None) -> None:
         self.amaxes = dict(amaxes or {})
@@ -29,12 +29,15 @@ class History:
     def record(self, role: str, amax: float, length: int) -> None:
         """An inf belongs to a step that is skipped, and would otherwise rule the scale for `length` more."""
         if math.isfinite(amax):
-            self.amaxes[role] = np.append(self.amaxes.get(role, _NOTHING_YET), np.float32(amax))[-length:]
+            latest = np.append(self.amaxes.get(role, _NOTHING_YET), np.float32(amax))[-length:]
+            self.amaxes = {**self.amaxes, role: latest}
 
 
 _Entries = dict[int, tuple[weakref.ref[Any], History]]  # by the weight's `id`, since tensors cannot be keys
 _lasting: _Entries = {}
 _on_trial: ContextVar[_Entries | None] = ContextVar("amp_histories", default=None)
+# In a recomputation: each history's amaxes as its forward pass found them, since backward moves them on.
+replayed: ContextVar[dict[History, dict[str, NDArray]] | None] = ContextVar("amp_replayed", default=None)
 
 
 def _entries() -> _Entries:
@@ -54,6 +57,18 @@ def history_of(weight: Any) -> History:
         history = History()
         entries[key] = weakref.ref(weight, lambda _: entries.pop(key, None)), history
     return history
+
+
+def snapshot() -> dict[History, dict[str, NDArray]]:
+    """Return the value for `replayed` in a recomputation of what runs now."""
+    earlier = replayed.get()
+    return {each: each.amaxes for _, each in list(_entries().values())} if earlier is None else earlier
+
+
+def forget(weights: Iterable[Any]) -> None:
+    """For weights that have been loaded: their histories are those of other values."""
+    for history in filter(None, map(find_history, weights)):
+        history.amaxes = {}
 
 
 def set_aside() -> Block:

@@ -12,7 +12,7 @@ import numpy as np
 
 from amp.formats.recipes import Counts, Quantiser, Recipe, Scale
 from amp.primitives.base import Saved, ShapeError
-from amp.primitives.histories import History
+from amp.primitives.histories import History, replayed
 from amp.primitives.matrix_unit import Factor, MatrixUnit
 
 
@@ -99,8 +99,15 @@ class QuantisedLinear(NamedTuple):
                 f"a linear layer cannot take shapes {shapes}; it needs (tokens, in), (out, in) and (out,)"
             )
         recipe, counts = self.recipe, self.tally.forward
-        inputs = _Operand(self, "input", self.unit.cast(x), counts)
-        weights = _Operand(self, "weight", weight, counts)
+        layer = self
+        if self.history is not None and (earlier := replayed.get()) is not None:
+            layer = self._replace(history=History(earlier.get(self.history)))
+        inputs = _Operand(layer, "input", self.unit.cast(x), counts)
+        weights = _Operand(layer, "weight", weight, counts)
+        if layer.history is not None and (largest := layer.history.largest("weight", recipe.history)):
+            weights.amaxes["current"] = self.unit.amax(weight)
+            if float(weights.amaxes["current"]) > 2 * largest:  # no step does that: it was overwritten
+                layer.history.amaxes = {}
         factors = inputs.factor(recipe.forward.left), weights.factor(recipe.forward.right)
         out = self.unit.multiply(*factors, None, bias)
         kept = Factor(None)

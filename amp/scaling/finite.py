@@ -31,6 +31,21 @@ def unscale_all(tensors: Iterable[Any], scale: float) -> bool:
     return all(verdicts)
 
 
+def refuse_underflow(tensors: Iterable[Any], scale: float) -> None:
+    """Raise if unscaling would lose values of a gradient that must stay in fp16. bf16 has fp32's range."""
+    limits = np.finfo(np.float16)
+    for frontend, group in by_frontend(tensors).items():
+        for values in frontend.stuck_in_float16(group) if scale > 1 else ():
+            exact = np.abs(values.astype(np.float32)) / scale
+            small = exact[(exact > 0) & (exact < limits.smallest_normal)]
+            if np.any(np.abs(small.astype(np.float16) - small) > small * limits.eps):
+                raise ValueError(
+                    f"unscaling this float16 gradient in place would lose values as small as "
+                    f"{small.min():.1e}, which the scale was there to save. Pass gradient.float(), "
+                    "gradient.astype(np.float32), or amp.asarray(gradient), which widens as it is unscaled"
+                )
+
+
 def any_shard(flags: list[bool], tensors: Iterable[Any]) -> list[bool]:
     """The flags, ORed over the ranks that share any of these tensors. Each of those ranks must call it."""
     for frontend, group in by_frontend(tensors).items():
@@ -50,8 +65,11 @@ def check_finite(arrays: Any, *, device: PathLike | None = None) -> bool:
 
 
 def check_finite_and_unscale(arrays: Any, scale: float, *, device: PathLike | None = None) -> bool:
-    """Divide by `scale` in place, in fp32, and return `check_finite` of the stored result."""
+    """Divide by `scale` in place, in fp32, and return `check_finite` of the stored result.
+
+    An fp16 value that would underflow is refused before anything is written."""
     factor = as_scale(scale, "scale")
     clean = status_is_clean(device)
     values = list(leaves(arrays))
+    refuse_underflow(values, factor)
     return not any_shard([not (unscale_all(values, factor) and clean)], values)[0]

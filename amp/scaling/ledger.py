@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import weakref
+from collections import deque
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -49,6 +51,12 @@ class Ledger:
     unscaling: Any = None  # the optimizer whose gradients are being divided; still set, that was cut short
     stepping: bool = False  # likewise, for an optimizer's step
     restarted: set[int] = field(default_factory=set)  # the optimizers that began again with no `update()`
+    rounds: int = 0  # how often `scale()` has followed the unscaling of hand-written gradients
+    ends_round: bool = False
+    backward_passes: int = 0
+    losses: deque[Any] = field(default_factory=lambda: deque(maxlen=2))  # the latest that were scaled
+    # By its id, each gradient from before the factor changed: its parameter, itself, and the factor it bears.
+    carried: dict[int, tuple[Any, Any, float]] = field(default_factory=dict)
     _unscaled: dict[int, Any] = field(default_factory=dict)
     _mixed: set[int] = field(default_factory=set)
     _unwatched: list[Verdict] = field(default_factory=list)
@@ -57,11 +65,12 @@ class Ledger:
     def unscale_parameters(self, optimizer: Any, parameters: list[Any], scale: float) -> bool:
         if self._mixed and any(id(_buffer(parameter.grad)) in self._mixed for parameter in parameters):
             raise RuntimeError(_MIXED)
-        groups = by_frontend(parameters).items()
-        gradients = [each for end, group in groups for each in end.gradients_to_unscale(group)]
+        self._rescale_carried(scale)
+        for frontend, group in by_frontend(parameters).items():
+            frontend.widen_gradients(optimizer, group)
         self.unscaling = optimizer
         try:
-            return self.unscale(gradients, scale)
+            return self.unscale([parameter.grad for parameter in parameters], scale)
         except (TypeError, ValueError):  # a refusal, which comes before any write
             self.unscaling = None
             raise
@@ -74,6 +83,30 @@ class Ledger:
         finite = unscale_all(fresh.values(), scale)
         self._unscaled.update(fresh)
         return finite and all(frontend.all_finite(group) for frontend, group in shared.items())
+
+    def still_scaled(self, optimizers: dict[int, weakref.ref[Any]]) -> dict[int, tuple[Any, Any, float]]:
+        """Return the value for `carried` if the factor changed now."""
+        found = [each for optimizer in optimizers.values() for each in parameters_of(optimizer())]
+        found += [each for loss in self.losses for each in frontend_of(loss).leaves_of(loss)]
+        pending = (
+            each for each in found if each.grad is not None and id(_buffer(each.grad)) not in self._unscaled
+        )
+        return {id(each.grad): (each, each.grad, self.factor or 1.0) for each in pending} | self.carried
+
+    def reopen(self, optimizer: Any) -> None:
+        """Let a backward pass add to this optimizer's unscaled gradients, which it will scale first."""
+        verdict = self.verdicts.pop(id(optimizer), None)
+        self._unwatched = [each for each in self._unwatched if each is not verdict]
+        for each in parameters_of(optimizer):
+            if each.grad is not None:
+                self._unscaled.pop(id(_buffer(each.grad)), None)
+                self.carried.setdefault(id(each.grad), (each, each.grad, 1.0))
+
+    def _rescale_carried(self, factor: float) -> None:
+        while self.carried:
+            parameter, gradient, earlier = self.carried.popitem()[1]
+            if parameter.grad is gradient and earlier != factor:
+                unscale_all([gradient], earlier / factor)
 
     def has_unscaled(self, gradients: list[Any]) -> bool:
         return bool(gradients) and all(id(_buffer(each)) in self._unscaled for each in gradients)
@@ -96,6 +129,8 @@ class Ledger:
                 "call scaler.scale(loss) after the update() that moved the scale"
             )
         self.factor, self.settled = factor, True
+        self.backward_passes += 1
+        self._rescale_carried(factor)
         while self._unwatched:
             verdict = self._unwatched[-1]
             for parameter in parameters_of(verdict.owner):

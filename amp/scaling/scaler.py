@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import functools
+import weakref
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from amp.frontends.protocol import by_frontend, frontend_of, parameters_of
+from amp.frontends.protocol import frontend_of, parameters_of
 from amp.policy import devices, status
 from amp.policy.status import Latch
-from amp.scaling.finite import any_shard, status_is_clean
+from amp.scaling.closures import Overflow, step_or_undo
+from amp.scaling.finite import any_shard, check_finite, refuse_underflow, status_is_clean
 from amp.scaling.ledger import Ledger, Verdict
 from amp.scaling.rule import ScaleRule, ScaleState, advance
 from amp.support.files import PathLike
@@ -22,6 +25,7 @@ from amp.support.nests import leaves, map_leaves
 
 # Skips in a row, at a scale that cannot drop, before the user is told.
 _PATIENCE = 10
+_MOST_ROUNDS = 32  # of scaling and unscaling by hand in one iteration; more means that `update()` is missing
 _TWICE = "unscale_() or step() has already unscaled these gradients; call update() first"
 _NO_UPDATE = (
     "the last iteration ended without update(), so it did not move the loss scale. "
@@ -47,6 +51,7 @@ class LossScaler:
         self._enabled = enabled
         self._device = None if device is None else devices.get_profile(device).source
         self._ledger = Ledger()
+        self._optimizers: dict[int, weakref.ref[Any]] = {}  # all that it has unscaled
         self._last_factor: float | None = None
         self._last_flagged = False
         self._skipped = False
@@ -74,6 +79,13 @@ class LossScaler:
         verdicts = self._ledger.verdicts.values()
         if not self._rule.dynamic and verdicts and all(verdict.stepped for verdict in verdicts):
             self.update()  # a fixed scale needs no call from the user
+        self._ledger.rounds += self._ledger.ends_round
+        self._ledger.ends_round = False
+        if self._ledger.rounds > _MOST_ROUNDS:
+            raise RuntimeError(
+                f"gradients were unscaled {_MOST_ROUNDS} times with no update(), so the scale cannot move; "
+                "call scaler.update() after each iteration, and sum micro-batches before unscale_()"
+            )
         factor = (self._ledger.settled and self._ledger.factor) or self._state.scale
         scaled = map_leaves(lambda loss: self._scale_one(loss, factor), outputs)
         self._ledger.factor = self._last_factor = factor
@@ -85,6 +97,8 @@ class LossScaler:
             self._ledger.listens = self._ledger.settled = True
         if type(loss) in (int, float):
             return loss * factor
+        if self._rule.dynamic and getattr(loss, "requires_grad", False):
+            self._ledger.losses.append(loss)
         return frontend_of(loss).scale(loss, factor, functools.partial(self._before_backward, factor))
 
     def _before_backward(self, factor: float) -> Latch:
@@ -112,6 +126,8 @@ class LossScaler:
         flagged = ledger.latch.overflowed
         has_optimizer = hasattr(optimizer, "param_groups")
         if has_optimizer:
+            with suppress(TypeError):  # it may take no weak reference
+                self._optimizers[id(optimizer)] = weakref.ref(optimizer)
             gradients = [each for each in parameters_of(optimizer) if each.grad is not None]
             finite = not gradients or ledger.unscale_parameters(
                 optimizer, gradients, self._factor_in_gradients()
@@ -121,8 +137,8 @@ class LossScaler:
             if ledger.has_unscaled(gradients):
                 raise RuntimeError(_TWICE)
             scale = ledger.factor or self._state.scale
-            for frontend, group in by_frontend(gradients).items():
-                frontend.refuse_underflow(group, 1 / scale)
+            refuse_underflow(gradients, scale)
+            ledger.ends_round = True
             finite = ledger.unscale(gradients, scale)
             flagged = flagged or (not ledger.listens and self._latest_run_overflowed())
         tensors = parameters_of(optimizer) if has_optimizer else gradients
@@ -169,7 +185,9 @@ class LossScaler:
         return self._state.scale
 
     def step(self, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
-        """Unscale if that is still to do, then call `optimizer.step` unless a gradient overflowed."""
+        """Unscale if that is still to do, then call `optimizer.step` unless a gradient overflowed.
+
+        A closure calls `scale(loss).backward()`. It runs again at a lower scale if its gradients overflow."""
         if not hasattr(optimizer, "param_groups"):
             refuse_paddle(optimizer)
             raise TypeError(
@@ -178,25 +196,52 @@ class LossScaler:
             )
         if not self._enabled:
             return optimizer.step(*args, **kwargs)
-        if kwargs.get("closure") is not None or any(map(callable, args)):
-            raise RuntimeError(
-                "a closure would compute gradients that stay scaled; call backward() before step()"
-            )
+        closure = next(filter(callable, (*args, kwargs.get("closure"))), None)
         earlier = self._ledger.verdicts.get(id(optimizer))
         self._ledger.stepping = True
         try:
             if earlier is not None and not earlier.stepped and self._ledger.unscaling is None:
                 self._ledger.refuse_backward_since(earlier)
-            else:
+            elif closure is None or self._ledger.settled:
                 self.unscale_(optimizer)
-            verdict = self._ledger.verdicts[id(optimizer)]
-            result = optimizer.step(*args, **kwargs) if verdict.finite and verdict.has_gradients else None
+            verdict = self._ledger.verdicts.get(id(optimizer), Verdict(optimizer, True, False))
+            if closure is not None:
+                evaluate = functools.partial(self._evaluate, optimizer, closure, not verdict.has_gradients)
+                result = step_or_undo(optimizer, evaluate) if verdict.finite else None
+                verdict = self._ledger.verdicts.get(id(optimizer), verdict)
+            else:
+                result = optimizer.step(*args, **kwargs) if verdict.finite and verdict.has_gradients else None
         except Exception:  # unlike an interrupt, an error is the caller's to mend before it tries again
             self._ledger.stepping = False
             raise
         verdict.stepped = True
         self._ledger.stepping = False
         return result
+
+    def _evaluate(self, optimizer: Any, closure: Callable[[], Any], may_repeat: bool) -> Any:
+        """Run the closure and unscale its gradients. Running it again would drop any from before the step."""
+        ledger, parameters = self._ledger, parameters_of(optimizer)
+        while True:
+            ledger.reopen(optimizer)
+            passes = ledger.backward_passes
+            ledger.stepping = False  # or `scale` would take this step for one that was interrupted
+            loss = closure()
+            ledger.factor = ledger.factor or self._state.scale  # for gradients that never were scaled
+            if ledger.backward_passes == passes and id(optimizer) not in ledger.verdicts:
+                ledger.reopen(optimizer)
+            if id(optimizer) not in ledger.verdicts:
+                self.unscale_(optimizer)
+            if ledger.verdicts[id(optimizer)].finite:
+                return loss
+            lower = max(ledger.factor * self._rule.backoff_factor, self._rule.min_scale)
+            can_help = may_repeat and self._rule.dynamic and lower < ledger.factor and check_finite(loss)
+            if self._any_rank([not can_help], parameters)[0]:
+                raise Overflow
+            for parameter in parameters:
+                parameter.grad = None
+            ledger.carried = ledger.still_scaled(self._optimizers)
+            self._state = replace(self._state, scale=lower, clean_streak=0)
+            ledger.factor, ledger.latch.overflowed = self._state.scale, False
 
     def update(self, new_scale: Any = None) -> None:
         """End the iteration and move the scale. Without a checked gradient since the last call, it stays."""
@@ -211,7 +256,9 @@ class LossScaler:
             self._state = advance(state, self._rule, all(checked))
             self._last_flagged = self._ledger.latch.overflowed
             self._ledger.close()
-            self._ledger = Ledger()
+            moves = self._ledger.factor not in (None, self._state.scale if forced is None else forced)
+            carried = self._ledger.still_scaled(self._optimizers) if moves else self._ledger.carried
+            self._ledger = Ledger(carried=carried)
         else:
             self._ledger.verdicts.clear()  # between micro-batches the factor and the latch still stand
             self._ledger.restarted.clear()
@@ -239,4 +286,8 @@ class LossScaler:
     def __getstate__(self) -> dict[str, Any]:
         if (ledger := self._ledger).verdicts:
             raise RuntimeError("a scaler cannot be copied between unscale_() or step() and update()")
-        return {**vars(self), "_ledger": Ledger(ledger.factor, ledger.settled, ledger.latch)}
+        return {
+            **vars(self),
+            "_ledger": Ledger(ledger.factor, ledger.settled, ledger.latch),
+            "_optimizers": {},
+        }

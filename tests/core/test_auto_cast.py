@@ -242,26 +242,24 @@ def test_a_scoped_entry_that_never_matched_warns():
     assert len(caught) == 1
 
 
-def test_apply_reaches_every_kind_of_method_that_computes():
+def test_apply_casts_every_kind_of_method_from_its_first_call_of_a_module():
     class Model(amp.nn.Linear):
-        def initial_state(self):
-            return product_dtype()
-
-        def init_weights(self):
-            return product_dtype()
+        def before_and_after(self):
+            return product_dtype(), self(floats([1, 1])).dtype, product_dtype()
 
         def items(self):
-            yield product_dtype()
+            yield self.before_and_after()
 
         async def answer(self):
-            return product_dtype()
+            return self.before_and_after()
 
         async def stream(self):
-            yield product_dtype()
+            yield self.before_and_after()
 
     async def awaited():
         return [await model.answer(), *[each async for each in model.stream()]]
 
     model = amp.apply(Model(2, 2), amp.Policy(dtype="bfloat16"))
-    assert [model.initial_state(), *model.items(), *asyncio.run(awaited())] == [BF16] * 4
-    assert model.init_weights() == FP32
+    assert [model.before_and_after(), *model.items(), *asyncio.run(awaited())] == [(FP32, BF16, BF16)] * 4
+    with amp.auto_cast(False):
+        assert [model.before_and_after(), *model.items()] == [(FP32,) * 3] * 2

@@ -140,13 +140,13 @@ def test_a_checkpoint_of_format_1_opens_whole():
     assert saved["notes"] == {"step": 1, 2: (None, True, "é"), "best": [np.inf, 0.1]}
     # One AdamW step from 1.001 with gradient 0.5, a rate of 0.125 and no decay.
     state = run["optimizer"].state_dict()
-    expected = {"step": 1, "exp_avg": 0.05, "exp_avg_sq": 0.00025, "master_weight": 0.876}
+    expected = {"step": 1, "exp_avg": 0.05, "exp_avg_sq": 0.00025}
     assert {name: np.asarray(value).item() for name, value in state["state"][0].items()} == pytest.approx(
         expected
     )
     assert (state["param_groups"][0]["lr"], state["param_groups"][0]["weight_decay"]) == (0.125, 0)
     assert_same_bits(saved["model"]["weight"], floats([0.875], dtype=BF16))
-    assert run["model"].weight.item() == 0.875
+    assert run["model"].weight.item() == pytest.approx(0.876)
     assert run["scaler"].state_dict().items() >= {"scale": 512, "incr_count": 1, "growth_interval": 9}.items()
     assert random.get_state() == {"seed": 7, "drawn": 3}
 
@@ -326,3 +326,30 @@ def test_a_tied_weight_that_is_stored_under_one_name_loads(path, frontend, kept)
     model[1].weight = model[0].weight
     saved = amp.load(path, into=model)
     assert model[0].weight.tolist() == model[1].weight.tolist() == saved[kept].tolist()
+
+
+def test_arrays_and_plain_values_are_restored_too(tmp_path):
+    torch = pytest.importorskip("torch")
+
+    def run(value):
+        arrays = {"w": amp.asarray(np.full((2, 2), value)), "more": (np.full(1, value), amp.tensor([value]))}
+        return {
+            "params": arrays,
+            "tensor": torch.full((1,), value),
+            "scaler": amp.GradScaler(),
+            "step": value,
+        }
+
+    amp.save(run(1.0), tmp_path / "run")
+    fresh = run(2.0)
+    weight, (plain, tensor), theirs = fresh["params"]["w"], fresh["params"]["more"], fresh["tensor"]
+    with pytest.raises(ValueError, match=r"params\.w has shape"):
+        amp.load(tmp_path / "run", into={"tensor": theirs, "params": {"w": weight[0]}})
+    assert theirs.item() == 2
+    amp.load(tmp_path / "run", into=fresh)
+    assert [weight.mean(), plain.item(), tensor.item(), theirs.item(), fresh["step"]] == [1] * 5
+
+
+def test_a_masked_array_is_refused(tmp_path):
+    with pytest.raises(TypeError, match="mask of w"):
+        amp.save({"w": np.ma.masked_less([0.0, 1.0], 1)}, tmp_path / "run")

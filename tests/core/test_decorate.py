@@ -10,15 +10,17 @@ from amp import nn
 
 
 def dtypes(model):
-    return {name: each.dtype for name, each in model.named_parameters() if name.endswith("weight")}
+    """What ops read each weight as."""
+    with amp.auto_cast(level="O2"):
+        return {name: (each * 1).dtype for name, each in model.named_parameters() if name.endswith("weight")}
 
 
 @pytest.mark.parametrize("dtype", [FP16, BF16])
-def test_weights_are_lowered_in_place_and_norm_layers_are_not(dtype):
+def test_without_masters_weights_are_lowered_in_place_and_norm_layers_are_not(dtype):
     norms = [nn.LayerNorm(2), nn.RMSNorm(2), nn.GroupNorm(1, 2), nn.BatchNorm2d(2)]
     model = nn.Sequential(nn.Embedding(3, 2), nn.Linear(2, 2), nn.Conv2d(2, 2, 1), *norms)
     parameters, before = list(model.parameters()), model.state_dict()
-    assert amp.decorate(model, level="o2", dtype=dtype) is model
+    assert amp.decorate(model, level="o2", dtype=dtype, master_weight=False) is model
     assert list(map(id, model.parameters())) == list(map(id, parameters))
     for name, array in model.state_dict().items():
         assert_same_bits(array, before[name].astype(dtype) if name[0] in "012" else before[name])
@@ -33,7 +35,7 @@ def test_other_levels_change_nothing(level):
 
 
 @pytest.mark.parametrize(("master_weight", "expected"), [(None, 0.9901), (True, 0.9901), (False, 1.0)])
-def test_masters_are_copied_before_rounding_and_keep_small_updates(master_weight, expected):
+def test_masters_keep_small_updates(master_weight, expected):
     layer = linear_of(1.0001)
     optimizer, scaler = amp.optim.SGD(layer.parameters(), lr=1e-4), amp.GradScaler(init_scale=8.0)
     amp.decorate(layer, optimizer, "O2", master_weight=master_weight, save_dtype="float32")
@@ -41,12 +43,19 @@ def test_masters_are_copied_before_rounding_and_keep_small_updates(master_weight
         iterate(scaler, layer.weight, optimizer, 1.0)
     saved = layer.state_dict()["weight"]
     assert (saved.dtype, saved.item()) == (FP32, pytest.approx(expected, abs=5e-6))
-    assert_same_bits(layer.weight.numpy(), saved.astype(FP16))
+    assert_same_bits(layer.weight.numpy(), saved.astype(FP16 if master_weight is False else FP32))
 
 
-@pytest.mark.parametrize(("master_grad", "expected"), [(True, (FP32, 2049)), (False, (FP16, 2048))])
-def test_master_gradients_accumulate_in_fp32(master_grad, expected):
-    layer = amp.decorate(linear_of(1), level="O2", master_grad=master_grad)
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({}, (FP32, 2049)),
+        ({"master_weight": False, "master_grad": True}, (FP32, 2049)),
+        ({"master_weight": False}, (FP16, 2048)),
+    ],
+)
+def test_master_gradients_accumulate_in_fp32(options, expected):
+    layer = amp.decorate(linear_of(1), level="O2", **options)
     for x in (2048, 1):
         with amp.auto_cast(level="O2"):
             layer(floats([x])).sum().backward()
@@ -110,4 +119,4 @@ def test_a_weight_too_large_for_fp16_is_named_and_not_lost():
 
 def test_a_pytorch_model_without_values_can_be_decorated():
     layer = pytest.importorskip("torch").nn.Linear(2, 2, device="meta")
-    assert str(amp.decorate(layer, level="O2").weight.dtype) == "torch.float16"
+    assert str(amp.decorate(layer, level="O2", master_weight=False).weight.dtype) == "torch.float16"

@@ -143,7 +143,10 @@ def test_adam_on_fp16_weights_keeps_its_epsilon(master_weight):
     amp.decorate(layer, optimizer, "O2", master_weight=master_weight)
     layer.weight.grad = floats([0, 0.001], dtype=FP16)
     optimizer.step()
-    assert layer.weight.tolist() == floats([1, 0.999], dtype=FP16).tolist()
+    assert (
+        layer.weight.tolist()
+        == floats([1, 0.999], dtype=FP16 if master_weight is False else np.float32).tolist()
+    )
 
 
 def test_a_no_grad_forward_does_not_cost_the_next_its_gradient():

@@ -70,7 +70,7 @@ def test_overflow_in_any_micro_batch_skips_every_optimizer(inputs):
 
 
 def test_overflow_while_micro_batches_add_up_in_16_bits():
-    layer, optimizer = amp.decorate(*layer_and_optimizer(), level="O2")
+    layer, optimizer = amp.decorate(*layer_and_optimizer(), level="O2", master_weight=False)
     scaler = amp.GradScaler(init_scale=1024.0)
     for _ in range(2):
         scaler.scale(loss_of(layer, 40)).backward()

@@ -226,7 +226,7 @@ def test_a_decorated_model_is_compared_with_its_fp32_masters(frontend):
         warnings.simplefilter("error")
         first, again = (diagnose((model, loss_fn, batches), policy) for _ in range(2))
     assert first.batches[0].fp32_loss == again.batches[0].fp32_loss == loss_fn(plain[0], batches[0]).item()
-    assert all("16" in str(each.dtype) for each in model.parameters())
+    assert first.batches[0].loss != first.batches[0].fp32_loss
     assert first.batches[0].loss == diagnose(plain, policy).batches[0].loss
 
 

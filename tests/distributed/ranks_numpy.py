@@ -110,8 +110,7 @@ def check_the_first_rank_is_copied(rank):
     model = amp.decorate(nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3)), level="O2")
     model[1].running_mean.fill_(rank + 1.0)
     assert amp.DataParallel(model).state_dict().keys() == model.state_dict().keys()
-    assert_same_bits(model[0].weight.master, expected)
-    assert_same_bits(model[0].weight.numpy(), expected.astype(FP16))
+    assert_same_bits(model[0].weight.numpy(), expected)
     assert model[1].running_mean.tolist() == [1, 1, 1]
 
 
@@ -200,7 +199,7 @@ def check_unused_parameters(rank):
 
 def check_changes_after_wrapping(rank):
     wrapped, _ = replicas(rank)
-    amp.decorate(wrapped, level="O2")
+    amp.decorate(wrapped, level="O2", master_weight=False)
     wrapped.module[0].requires_grad_(False)
     with amp.auto_cast(level="O2"):
         loss_on(wrapped, half(rank)).backward()
@@ -243,7 +242,7 @@ def train(rank, model, steps, planted, parts=1, **casting):
         scaler.update()
         optimizer.zero_grad(set_to_none=step % 2 == 0)
         skipped += [step] * scaler.skipped
-        weights = np.concatenate([each.exact().astype(FP32).ravel() for each in model.parameters()])
+        weights = np.concatenate([each.numpy().astype(FP32).ravel() for each in model.parameters()])
         assert_ranks_agree([weights, np.array(scaler.get_scale())])
     assert skipped == planted
     assert np.isfinite(weights).all()

@@ -183,14 +183,13 @@ def check_what_cannot_be_sharded_is_refused_unchanged(rank):
     assert not Path("whole.safetensors").exists()
     with pytest.raises(TypeError, match=r"torch\.distributed\.checkpoint\.load"):
         amp.load("whole.safetensors", into={"model": model})
-    with pytest.raises(ValueError, match="MixedPrecisionPolicy"):
-        train(new_run(shard(amp.decorate(build(), level="O2"))), [0], own(rank), "O2")
+    with pytest.raises(ValueError, match="Load it in float32"):
+        train(new_run(shard(build().half())), [0], own(rank), "O2")
 
 
-def check_16_bit_shards_get_masters_that_a_checkpoint_keeps(rank):
+def check_a_decorated_model_can_be_sharded(rank):
     def lowered(seed):
-        torch.manual_seed(seed)
-        return new_run(shard(amp.decorate(nn.Sequential(nn.Linear(8, 6), nn.Linear(6, 5)), level="O2")))
+        return new_run(shard(amp.decorate(build(seed), level="O2")))
 
     run = lowered(0)
     train(run, range(3), own(rank), "O2")
@@ -211,6 +210,21 @@ def check_decorate_after_ddp_has_wrapped_the_model(rank):
         assert late.module[0].weight.dtype == torch.float32
     assert train(new_run(early), range(2), own(rank), "O2") == train(new_run(late), range(2), own(rank), "O2")
     assert torch.equal(whole(early), whole(late))
+
+
+def check_ddp_goes_on_averaging_weights_that_change_their_dtype(rank):
+    def wrap(model):
+        return nn.parallel.DistributedDataParallel(model)
+
+    for model in (
+        wrap(build().half()),  # which the scaler widens
+        amp.decorate(wrap(build().half()), level="O2"),
+        wrap(amp.decorate(build(), level="O2", master_weight=False)),  # which is fp32 in each step
+    ):
+        train(new_run(model), range(4), own(rank), "O2")
+        ranks = [torch.empty_like(whole(model)) for _ in range(2)]
+        torch.distributed.all_gather(ranks, whole(model))
+        assert torch.equal(*ranks) and not torch.equal(ranks[0], whole(build().half()))
 
 
 def check_zero_redundancy_steps_the_masters(rank):

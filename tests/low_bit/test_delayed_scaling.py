@@ -1,5 +1,6 @@
 """The history of amaxes: what it scales by, when it moves, and how it is saved."""
 
+import functools
 import gc
 from pathlib import Path
 
@@ -119,3 +120,52 @@ def test_a_weight_that_cannot_have_one_is_reported():
             torch.ones(8, 16) @ (torch.ones(16, 16, requires_grad=True) * 2)
         with pytest.warns(UserWarning, match="scaled by its current values"):
             randn(8, 16) @ amp.asarray(randn(16, 16))
+
+
+def two_layers(library):
+    nn = library.nn
+    return nn.Sequential(nn.Linear(32, 32), nn.Linear(32, 32))
+
+
+def inputs(library, size=1):
+    x = size * np.random.default_rng(0).standard_normal((32, 32), np.float32)
+    return library.tensor(x, requires_grad=True)
+
+
+@pytest.mark.parametrize("name", ["amp", "torch"])
+@pytest.mark.parametrize("way", ["load_state_dict", "by hand"])
+def test_loaded_weights_start_their_histories_afresh(name, way):
+    library = pytest.importorskip(name)
+    model, x = two_layers(library), inputs(library)
+    with amp.auto_cast(dtype="bfloat16", recipe="fp8-delayed"):
+        model(x).sum().backward()
+    if way == "by hand":
+        for each in model.parameters():
+            each.detach().mul_(5)
+    else:  # the second layer's weights stay as they are, and its inputs grow
+        model[0].load_state_dict({key: 5 * each for key, each in model[0].state_dict().items()})
+        model.load_state_dict(model.state_dict())
+    results = []
+    for recipe in ("fp8-delayed", None):
+        with amp.auto_cast(dtype="bfloat16", recipe=recipe):
+            results.append(np.array(model(x).tolist()))
+    assert np.linalg.norm(results[0] - results[1]) < 0.06 * np.linalg.norm(results[1])
+
+
+@pytest.mark.parametrize("way", ["recompute", "reentrant", "not reentrant"])
+def test_a_recomputation_reads_the_histories_of_its_forward_pass(way):
+    library, gradients = pytest.importorskip("amp" if way == "recompute" else "torch"), []
+    if way == "recompute":
+        checkpoint = amp.recompute
+    else:
+        checkpoint = functools.partial(library.utils.checkpoint.checkpoint, use_reentrant=way == "reentrant")
+    for run in (lambda model, x: model(x), checkpoint):
+        library.manual_seed(0)
+        model = two_layers(library)
+        for sizes in ([1], [2, 3]):
+            model.zero_grad()
+            with amp.auto_cast(dtype="bfloat16", recipe="fp8-delayed"):
+                loss = sum(run(model, inputs(library, size)).square().sum() for size in sizes)
+            loss.backward()
+        gradients.append([each.grad.tolist() for each in model.parameters()])
+    assert gradients[0] == gradients[1]

@@ -352,3 +352,33 @@ def test_arithmetic_gives_the_same_bits_whether_or_not_it_is_observed(ufunc, lev
                     observed = ufunc(*operands)
             assert type(unobserved) is amp.Array
             np.testing.assert_array_equal(np.asarray(unobserved), np.asarray(observed), strict=True)
+
+
+def test_float64_views_of_one_memory_stay_tied():
+    whole = np.arange(12.0).reshape(3, 4)
+    nest = {"embed": whole, "out": whole.T, "rows": whole[::-2, 1:], "other": whole.copy()}
+    params = amp.asarray(nest)
+    for each in (params["embed"], whole):
+        each += 1
+    assert all(params[key].dtype == FP32 and params[key].tolist() == nest[key].tolist() for key in nest)
+
+
+@pytest.mark.parametrize("dtype", [FP16, BF16])
+def test_lists_of_scalar_results_are_summed_and_saved_as_floats(dtype, tmp_path):
+    w = amp.asarray(np.ones(1))
+    with amp.auto_cast(dtype=dtype):
+        h = w[None] @ w
+        for results in ([w @ w] * 3000, [h[0]] * 3000, [h.max()] * 3000):
+            assert (np.mean(results), sum(results)) == (1, 3000)
+            np.save(tmp_path / "results.npy", results)
+            assert np.load(tmp_path / "results.npy").tolist() == [1] * 3000
+
+
+@pytest.mark.parametrize("dtype", [FP16, BF16, FP32])
+@pytest.mark.parametrize("equation", ["ii->i", "ij->ji", "ji", "...i->i..."])
+def test_einsum_gives_a_view_where_numpy_does(dtype, equation):
+    h, expected = amp.asarray(np.zeros((2, 2), dtype)), np.zeros((2, 2))
+    with amp.auto_cast():
+        for each in (h, expected):
+            np.einsum(equation, each)[0] = 5
+    assert h.tolist() == expected.tolist()

@@ -111,3 +111,27 @@ def test_the_benchmarks_steps_train_as_the_plain_ones_do(name, dtype):
     plain, mixed = ([step() for _ in range(3)] for step in (prepare(name), prepare(name, dtype, cast=True)))
     assert mixed[0] == pytest.approx(plain[0], rel=1e-3)
     assert mixed[0] - mixed[2] == pytest.approx(plain[0] - plain[2], rel=0.05)
+
+
+@pytest.mark.parametrize("view", [np.ravel, lambda g: g.T, lambda g: g.reshape(-1), lambda g: g[:]])
+@pytest.mark.parametrize("given", [0, 1])
+def test_no_view_of_a_gradient_is_flushed(view, given):
+    scaler = amp.GradScaler()
+    both = (gradient := tiny_gradient(scaler, shape=(2, 3))), view(gradient)
+    assert scaler.unscale_([both[given]])
+    for each in both:
+        np.testing.assert_allclose(each, 1e-8, rtol=2.0**-11)
+
+
+def test_unscaling_a_part_leaves_the_rest_scaled():
+    gradient = amp.asarray(np.full(2, 2.0**-10, FP16))
+    assert amp.check_finite_and_unscale(gradient[:1], 2.0**20)
+    assert gradient.tolist() == [2.0**-30, 2.0**-10]
+
+
+@pytest.mark.parametrize("library", ["numpy", "torch"])
+def test_check_finite_and_unscale_refuses_to_flush(library):
+    gradient = np.array([1e-3], FP16)
+    with pytest.raises(ValueError, match="would lose values"):
+        amp.check_finite_and_unscale(pytest.importorskip(library).asarray(gradient), 65536)
+    assert gradient == FP16.type(1e-3)

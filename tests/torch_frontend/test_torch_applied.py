@@ -1,6 +1,7 @@
 """`amp.apply`, and the graphs that PyTorch's exporters then give."""
 
 import copy
+import functools
 import inspect
 import io
 import pickle
@@ -13,6 +14,7 @@ import pytest
 import torch
 from architectures import build
 from torch import nn
+from torch._dynamo.testing import CompileCounter
 
 import amp
 
@@ -42,6 +44,15 @@ class Model(nn.Module):
     def merge_layers(self):
         return self.head.weight @ self.body[3].weight
 
+    def rotate(self, rotation):
+        self.head.weight.data = self.head.weight @ rotation
+
+    def add_noise_and_predict(self, x):
+        return self.body(x + 1) @ self.head.weight.T
+
+    def project(self, features):
+        return features @ self.head.weight.T
+
 
 @pytest.fixture
 def x():
@@ -66,6 +77,116 @@ def test_methods_run_under_the_policy_until_it_is_taken_off(x, tmp_path):
     assert (list(model.state_dict()), inspect.signature(model.forward)) == (keys, signature)
     assert amp.apply(model, amp.Policy(dtype="bfloat16"))(x).dtype == BF16
     assert amp.apply(model, None).encode(x).dtype == FP32 and vars(model).keys() == vars(Model()).keys()
+
+
+def test_what_a_method_does_decides(x):
+    model, rotation = amp.decorate(Model(), level="O2"), torch.randn(16, 16)
+    expected = model.head.weight @ rotation
+    amp.apply(model, amp.Policy(level="O2")).rotate(rotation)
+    assert torch.equal(model.head.weight, expected)
+    assert model.add_noise_and_predict(x).dtype == model.project(model.encode(x)).dtype == HALF
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("way", [lambda part: part, copy.deepcopy, lambda part: part.forward, "compiled"])
+def test_a_part_that_is_called_directly_runs_under_its_own_path(way, x):
+    parts = amp.apply(nn.ModuleDict({"a": Model(), "b": Model()}), amp.Policy(custom_black_list={"*@b.head"}))
+    if way == "compiled":
+        torch.compiler.reset()
+        way = functools.partial(torch.compile, backend="aot_eager", fullgraph=True)
+    features = way(parts["a"].body)(x).detach()
+    assert [way(parts[key].head)(features).dtype for key in "ab"] == [HALF, FP32]
+    assert [way(parts[key])(x).dtype for key in "ab"] == [HALF, FP32]
+
+
+def test_a_copy_of_a_part_leaves_the_rest_behind():
+    model = amp.apply(Model(), SCOPED)
+    copy.deepcopy(model.head, memo := {})
+    assert id(model.head.weight) in memo and id(model.body[0].weight) not in memo
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_casting_that_is_switched_off_stays_off(compiled, x):
+    torch.compiler.reset()
+    model = Model()
+    expected, model = model(x), amp.apply(model, amp.Policy())
+    run = torch.compile(model, backend="aot_eager", fullgraph=True) if compiled else model
+    assert run(x).dtype == HALF
+    with amp.auto_cast(False):
+        assert torch.equal(run(x), expected) and model.encode(x).dtype == model.body(x).dtype == FP32
+
+
+def test_a_models_own_regions_hold_for_its_parts(x):
+    class Guarded(Model):
+        def both(self, x):
+            with torch.autocast("cpu", enabled=False):
+                exact = self.body(x)
+            with amp.auto_cast(dtype="bfloat16"):
+                other = self.body(x)
+            return exact.dtype, other.dtype, self.body(x).dtype
+
+    assert amp.apply(Guarded(), amp.Policy()).both(x) == (FP32, BF16, HALF)
+
+
+def test_layers_that_are_compiled_one_by_one_share_a_graph(x):
+    torch.compiler.reset()
+    counter = CompileCounter()
+    model = amp.apply(nn.Sequential(*(nn.Sequential(nn.Linear(8, 8)) for _ in range(12))), amp.Policy())
+    for index, layer in enumerate(model):
+        model[index] = torch.compile(layer, backend=counter, fullgraph=True)
+    assert model(x.half().requires_grad_()).dtype == HALF and counter.frame_count == 1
+
+
+class Tied(nn.Module):
+    def __init__(self, casts_itself=False):
+        super().__init__()
+        self.embed, self.lm_head = nn.Linear(8, 8, bias=False), nn.Linear(8, 8, bias=False)
+        self.lm_head.weight, self.casts_itself = self.embed.weight, casts_itself
+
+    def forward(self, x):
+        h = self.embed(x)
+        if not self.casts_itself:
+            return h, h @ self.lm_head.weight.T
+        with torch.no_grad():
+            return torch.mm(h, self.lm_head.weight.to(h.dtype).T, out=torch.empty_like(h))
+
+
+HEAD = amp.Policy(custom_black_list={"*@lm_head"})
+WAYS = {
+    "block": lambda model: amp.auto_cast(policy=HEAD)(lambda x: model(x)),
+    "applied": lambda model: amp.apply(model, HEAD),
+    "compiled": lambda model: torch.compile(amp.apply(model, HEAD), backend="aot_eager", fullgraph=True),
+}
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("way", [*WAYS, "exported"])
+def test_an_entry_covers_an_op_that_reads_the_modules_weight_from_outside(way, x):
+    torch.compiler.reset()
+    run = WAYS[way](Tied()) if way in WAYS else exported(Tied(), HEAD, "applied", x).module()
+    assert [each.dtype for each in run(x)] == [HALF, FP32]
+
+
+@pytest.mark.filterwarnings("error")
+def test_it_does_so_after_the_model_has_returned_and_for_amp_nn(x):
+    model, layers = Model(), amp.nn.Sequential(amp.nn.Linear(8, 8), amp.nn.Linear(8, 8))
+    with amp.auto_cast(custom_black_list={"matmul@head"}):
+        assert (model(x) @ model.head.weight).dtype == FP32
+    with amp.auto_cast(custom_black_list={"*@1"}, model=layers):
+        assert [(x.numpy() @ layer.weight.T).dtype for layer in layers] == [np.float16, np.float32]
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_an_entry_that_took_no_effect_is_named_once_in_the_first_call(way, x):
+    torch.compiler.reset()
+    run = WAYS[way](Tied(casts_itself=True))
+    for count in (1, 0):
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            run(x)
+        assert (
+            sum("'*@lm_head'" in str(each.message) and "no effect" in str(each.message) for each in caught)
+            == count
+        )
 
 
 def saved_whole(model):

@@ -419,3 +419,67 @@ def test_a_private_name_that_has_moved_fails_at_import():
 
     with pytest.raises(ImportError, match=r"torch\._C\._gone.*Upgrade amp.*2\.13"):
         private._find("torch._C:_gone")
+
+
+def checkpoint_that_replays(device):
+    class Checkpoint(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, function, x):
+            ctx.function, ctx.x = function, x
+            ctx.settings = torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)
+            return function(x)
+
+        @staticmethod
+        def backward(ctx, gradient):
+            x = ctx.x.detach().requires_grad_()
+            with torch.enable_grad(), torch.autocast(device, *ctx.settings):
+                result = ctx.function(x)
+            result.backward(gradient)
+            return None, x.grad
+
+    return Checkpoint.apply
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+@pytest.mark.parametrize("backward_inside", [False, True])
+def test_another_librarys_checkpoint_recomputes_under_the_policy(device, backward_inside):
+    model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.LayerNorm(8), torch.nn.Linear(8, 1))
+    torch.nn.init.constant_(model[0].bias, 300)
+    x, gradients = torch.randn(4, 8, requires_grad=True), []
+    for run in (lambda function, x: function(x), checkpoint_that_replays(device)):
+        model.zero_grad()
+        with amp.auto_cast(dtype="bfloat16", custom_black_list={"linear@0"}):
+            loss = run(model, x).sum()
+            if backward_inside:
+                loss.backward()
+        if not backward_inside:
+            loss.backward()
+        gradients.append(model[0].weight.grad)
+    assert torch.equal(*gradients) and not torch.is_autocast_enabled(device)
+
+
+@pytest.mark.parametrize("library", [amp, torch.amp])
+@pytest.mark.parametrize("compiled", [False, True])
+def test_custom_fwd_casts_every_input_of_a_function_with_setup_context(library, compiled):
+    class Square(torch.autograd.Function):
+        @staticmethod
+        @library.custom_fwd(device_type="cpu", cast_inputs=torch.float32)
+        def forward(x):
+            return x * x
+
+        @staticmethod
+        def setup_context(ctx, inputs, output):
+            ctx.save_for_backward(*inputs)
+
+        @staticmethod
+        @amp.custom_bwd if library is amp else lambda backward: backward
+        def backward(ctx, gradient):
+            return 2 * ctx.saved_tensors[0] * gradient
+
+    x = torch.tensor([300.0], dtype=torch.half, requires_grad=True)
+    with amp.auto_cast():
+        square = (
+            torch.compile(lambda x: Square.apply(x), backend="aot_eager") if compiled else Square.apply
+        )(x)
+    square.backward()
+    assert (square.item(), x.grad.item()) == (90000, 600)

@@ -182,9 +182,11 @@ def test_adam_on_fp16_weights(options, master_weight):
     nn.init.ones_(layer.weight)
     optimizer = torch.optim.Adam(layer.parameters(), lr=1e-3, eps=1e-8, **options)
     amp.decorate(layer, optimizer, level="O2", master_weight=master_weight)
-    layer.weight.grad = torch.tensor([[0, 0.001]]).half()
+    layer.weight.grad = torch.tensor([[0, 0.001]]).to(
+        dtype := torch.half if master_weight is False else torch.float
+    )
     optimizer.step()
-    assert torch.equal(layer.weight, torch.tensor([[1, 0.999]]).half())
+    assert torch.equal(layer.weight, torch.tensor([[1, 0.999]]).to(dtype))
 
 
 def test_no_cast_is_cached():

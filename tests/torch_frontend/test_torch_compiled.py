@@ -336,3 +336,28 @@ def test_real_models_have_eager_modes_dtypes(name):
     nodes = [node for node in graphs[0].graph.nodes if node.target in products or node.target == "matmul"]
     expected = [event.outputs[0].dtype for event in events if event.flops]
     assert [node.meta["example_value"].dtype for node in nodes] == expected and {HALF, FP32} <= set(expected)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("reduce", [lambda x: x.amax(1), torch.min])
+def test_inductor_finds_the_extreme_of_a_sum_in_backward(reduce):
+    first, second, x = nn.Linear(8, 16), nn.Linear(8, 16), torch.randn(32, 8)
+
+    def run(x):
+        with amp.auto_cast():
+            return reduce(first(x) + second(x))
+
+    torch.testing.assert_close(gradients(first, torch.compile(run)(x)), gradients(first, run(x)))
+
+
+def test_a_compiled_block_sees_an_edit_of_its_policy_file(tmp_path):
+    path, x = str(tmp_path / "policy.toml"), torch.ones(2, 2)
+
+    @torch.compile(backend="aot_eager", fullgraph=True)
+    def run(x):
+        with amp.auto_cast(policy=path):
+            return x @ x
+
+    for dtype in (HALF, BF16, HALF):
+        amp.Policy(dtype=dtype).save(path)
+        assert run(x).dtype == run(x).dtype == dtype

@@ -49,7 +49,7 @@ def one_weight(value, make_optimizer, **options):
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("master_grad", [False, True])
 def test_o2_trains_with_16_bit_weights_and_fp32_state(master_grad, device):
-    model, optimizer = setup(device, master_grad=master_grad, save_dtype="float32")
+    model, optimizer = setup(device, master_weight=False, master_grad=master_grad, save_dtype="float32")
     assert train(model, optimizer, 1) > 4 * train(model, optimizer, 100)
     assert [layer.weight.dtype for layer in (model[0], model[1])] == [torch.half, torch.float]
     assert list(map(id, optimizer.param_groups[0]["params"])) == list(map(id, model.parameters()))
@@ -57,24 +57,26 @@ def test_o2_trains_with_16_bit_weights_and_fp32_state(master_grad, device):
     assert {each.dtype for each in model.state_dict().values()} == {torch.float}
 
 
-def test_masters_are_copied_before_rounding_and_collect_small_updates():
+def test_masters_collect_small_updates():
     layer, optimizer = one_weight(1.0001, lambda weights: torch.optim.SGD(weights, lr=2.0**-13))
-    assert optimizer.state_dict()["master_weights"][0].item() == torch.tensor(1.0001).item()
     for _ in range(8):
-        layer.weight.grad = -torch.ones(1, 1).half()
+        layer.weight.grad = -torch.ones(1, 1)
         optimizer.step()
-    assert layer.weight.item() == 1 + 2.0**-10
+    assert layer.weight.item() == torch.tensor(1.0001).item() + 2.0**-10
 
 
 def test_master_gradients_accumulate_in_fp32():
-    layer, _ = one_weight(1.0, torch.optim.SGD, master_grad=True)
+    layer, _ = one_weight(1.0, torch.optim.SGD, master_weight=False, master_grad=True)
     for value in (2048.0, 1.0):
         layer(torch.tensor([value]).half()).backward()
     assert layer.weight.grad.item() == 2049
 
 
-def test_unscaling_keeps_a_gradient_too_small_for_fp16():
-    layer, optimizer = one_weight(0.0, lambda weights: torch.optim.SGD(weights, lr=2.0**30))
+@pytest.mark.parametrize("master_weight", [None, False])
+def test_unscaling_keeps_a_gradient_too_small_for_fp16(master_weight):
+    layer, optimizer = one_weight(
+        0.0, lambda weights: torch.optim.SGD(weights, lr=2.0**30), master_weight=master_weight
+    )
     scaler = amp.GradScaler()
     scaler.scale(layer.weight.float().sum() * 2.0**-30).backward()
     scaler.step(optimizer)
@@ -82,8 +84,10 @@ def test_unscaling_keeps_a_gradient_too_small_for_fp16():
 
 
 @pytest.mark.parametrize("optimizer_first", [False, True])
-def test_a_resumed_run_is_bit_identical(optimizer_first):
-    (model, optimizer), (resumed, resumed_optimizer), file = setup(), setup(), io.BytesIO()
+@pytest.mark.parametrize("master_weight", [None, False])
+def test_a_resumed_run_is_bit_identical(master_weight, optimizer_first):
+    (model, optimizer), (resumed, resumed_optimizer) = (setup(master_weight=master_weight) for _ in range(2))
+    file = io.BytesIO()
     train(model, optimizer, 5)
     torch.save([model.state_dict(), optimizer.state_dict()], file)
     file.seek(0)
@@ -98,7 +102,7 @@ def test_masters_of_another_model_are_refused_before_anything_changes():
     (model, optimizer), (_, fresh) = setup(), setup()
     train(model, optimizer, 1)
     state = copy.deepcopy(optimizer.state_dict())
-    state["master_weights"][0] = torch.ones(3)
+    state["master_weights"] = {0: torch.ones(3)}
     with pytest.raises(ValueError, match="fits no parameter"):
         fresh.load_state_dict(state)
     assert not fresh.state
@@ -107,7 +111,7 @@ def test_masters_of_another_model_are_refused_before_anything_changes():
 def test_weights_loaded_after_decorate_replace_the_masters():
     layer, optimizer = one_weight(1.0, lambda weights: torch.optim.SGD(weights, lr=1.0))
     layer.load_state_dict({"weight": torch.tensor([[5.0]])})
-    layer.weight.grad = torch.ones(1, 1).half()
+    layer.weight.grad = torch.ones(1, 1)
     optimizer.step()
     assert layer.weight.item() == 4
 
@@ -123,14 +127,15 @@ def test_a_scheduler_may_come_before_or_after_decorate(scheduler_first):
     scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
     amp.decorate(layer, optimizer, level="O2")
     for _ in range(3):
-        layer.weight.grad = torch.ones(1, 1).half()
+        layer.weight.grad = torch.ones(1, 1)
         optimizer.step()
         scheduler.step()
     assert layer.weight.item() == -1.75
 
 
-def test_closures_see_the_updated_weights_and_errors_restore_the_optimizer():
-    layer, optimizer = one_weight(0.0, torch.optim.LBFGS)
+@pytest.mark.parametrize("master_weight", [None, False])
+def test_closures_see_the_updated_weights_and_errors_restore_the_optimizer(master_weight):
+    layer, optimizer = one_weight(0.0, torch.optim.LBFGS, master_weight=master_weight)
 
     def closure():
         optimizer.zero_grad()
@@ -208,16 +213,15 @@ def process_group():
     torch.distributed.destroy_process_group()
 
 
-@pytest.mark.parametrize("master_grad", [False, True])
+@pytest.mark.parametrize(
+    "options", [{}, {"master_weight": False}, {"master_weight": False, "master_grad": True}]
+)
 @pytest.mark.parametrize("bucket_view", [False, True])
 @pytest.mark.parametrize("set_to_none", [False, True])
-def test_ddp_trains_as_the_bare_model_does(process_group, set_to_none, bucket_view, master_grad):
-    (model, optimizer), (inner, inner_optimizer) = (
-        setup(master_grad=master_grad),
-        setup(master_grad=master_grad),
-    )
+def test_ddp_trains_as_the_bare_model_does(process_group, set_to_none, bucket_view, options):
+    (model, optimizer), (inner, inner_optimizer) = setup(**options), setup(**options)
     wrapped = nn.parallel.DistributedDataParallel(inner, gradient_as_bucket_view=bucket_view)
-    with pytest.warns(UserWarning, match="master_grad") if master_grad else nullcontext():
+    with pytest.warns(UserWarning, match="master_grad") if "master_grad" in options else nullcontext():
         assert train(model, optimizer, 5) == train(wrapped, inner_optimizer, 5, set_to_none)
     assert same_weights(model, inner)
 

@@ -1,4 +1,4 @@
-"""A master belongs to its parameter: whatever happens to the model or the optimizer, it is not lost."""
+"""The parameter is the master: whatever happens to the model or the optimizer, it is not lost."""
 
 import copy
 import io
@@ -31,8 +31,12 @@ def layer_of(end, value):
 
 
 def master(layer):
-    with amp.master_weights(layer):
-        return layer.weight.item()
+    return layer.weight.item()
+
+
+def as_read(layer, dtype="float16"):
+    with amp.auto_cast(level="O2", dtype=dtype):
+        return (layer.weight * 1).item()
 
 
 def train(layer, optimizer, gradient, steps=1):
@@ -73,7 +77,7 @@ def test_adam_moves_a_weight_by_its_rate_however_the_optimizer_came_about(end, w
     layer, optimizer = obtain(end, way, ENDS[end][1].Adam)
     train(layer, optimizer, 1e-3)
     assert master(layer) == pytest.approx(0.999, abs=1e-6)
-    assert layer.weight.item() == np.float16(0.999)
+    assert as_read(layer) == np.float16(0.999)
 
 
 @each_end
@@ -84,55 +88,82 @@ def test_small_steps_add_up_however_the_optimizer_came_about(end, way):
     assert master(layer) == pytest.approx(0.9902, abs=5e-6)
 
 
-ALGORITHMS = [
-    "Adadelta",
-    "Adafactor",
-    "Adagrad",
-    "Adamax",
-    "AdamW",
-    "ASGD",
-    "NAdam",
-    "RMSprop",
-    "Rprop",
-    "SGD",
-]
+def test_nothing_of_pytorchs_optimizers_and_parameters_is_patched():
+    code = """
+import copy, torch
+from torch.optim import optimizer as module
+classes = torch.optim.Optimizer, torch.nn.Parameter
+before = [dict(vars(each)) for each in classes]
+import amp
+for options in {}, {"master_weight": False}, {"updates": "stochastic"}:
+    layer = torch.nn.Linear(1, 1)
+    optimizer, scaler = torch.optim.SGD(layer.parameters()), amp.GradScaler()
+    amp.decorate(layer, optimizer, level="O2", dtype="bfloat16", **options)
+    with amp.auto_cast(level="O2", dtype="bfloat16"):
+        scaler.scale(layer(torch.ones(1))).backward()
+        assert [dict(vars(each)) for each in classes] == before
+    scaler.step(optimizer)
+    optimizer.load_state_dict(optimizer.state_dict())
+    assert [dict(vars(each)) for each in classes] == before
+    hooks = module._global_optimizer_pre_hooks, optimizer._optimizer_step_pre_hooks
+    print(any(hooks) or any(optimizer._optimizer_step_post_hooks))
+"""
+    assert run_python(code).stdout.split() == ["False", "True", "True"]
 
 
-@pytest.mark.parametrize(
-    ("name", "options"),
-    [*((name, {}) for name in ALGORITHMS), ("AdamW", {"fused": True}), ("Adam", {"foreach": True})],
-    ids=str,
-)
-def test_each_optimizer_moves_the_masters_as_it_moves_fp32_weights_also_across_a_resume(name, options):
-    torch.manual_seed(0)
-    plain = nn.Linear(3, 2)
-    lowered = amp.decorate(copy.deepcopy(plain), level="O2")
-    for layer in (plain, lowered):
-        optimizer = getattr(torch.optim, name)(layer.parameters(), **options)
-        for step in range(1, 5):
-            for each in layer.parameters():
-                each.grad = torch.full_like(each, step * 2.0**-12)  # whose square is 0 in fp16
-            optimizer.step()
-            if step == 2:
-                state = copy.deepcopy(optimizer.state_dict())
-                optimizer = getattr(torch.optim, name)(layer.parameters(), **options)
-                optimizer.load_state_dict(state)
-    with amp.master_weights(lowered):
-        assert all(map(torch.equal, plain.parameters(), lowered.parameters()))
+@each_end
+def test_edits_by_hand_reach_the_master(end):
+    layer = amp.decorate(layer_of(end, 1.0), level="O2", dtype="bfloat16")
+    with amp.no_grad(), torch.no_grad():
+        for _ in range(100):
+            layer.weight.mul_(0.999)
+            with amp.auto_cast(level="O2", dtype="bfloat16"):
+                layer.weight[0].mul_(0.999)
+    assert master(layer) == pytest.approx(0.999**200, rel=1e-5)
 
 
-def test_an_optimizer_that_is_copied_alone_takes_the_masters_along():
-    layer, optimizer = obtain("torch", "given", lambda weights: torch.optim.SGD(weights), start=1.0002)
-    duplicate = copy.deepcopy(optimizer)
-    assert duplicate.state_dict()["master_weights"][0].item() == np.float32(1.0002)
-    duplicate.param_groups[0]["params"][0].grad = torch.ones(1, 1).half()
-    duplicate.step()
-    assert master(layer) == np.float32(1.0002)
+@each_end
+def test_swapping_an_average_in_and_out_loses_nothing(end):
+    layer, optimizer = obtain(end, "given", lambda weights: ENDS[end][1].SGD(weights, lr=1e-4))
+    for _ in range(10):
+        train(layer, optimizer, 1.0, steps=10)
+        with amp.auto_cast(level="O2"):
+            kept = copy.deepcopy(layer.state_dict())
+        layer.load_state_dict({"weight": values(end, 5.0)})
+        layer.load_state_dict(kept)
+    assert master(layer) == pytest.approx(0.99, abs=5e-6)
+
+
+def test_conversions_and_initialisers_act_as_in_fp32():
+    layer = amp.decorate(layer_of("torch", 1.003), level="O2", dtype="bfloat16")
+    assert master(layer.float()) == np.float32(1.003)
+    assert abs(nn.init.orthogonal_(layer.weight).item()) == 1
+
+
+@each_end
+def test_trained_16_bit_weights_become_fp32_also_when_they_are_unfrozen_later(end):
+    model = ENDS[end][0].Sequential(layer_of(end, 1.0), layer_of(end, 1.0).requires_grad_(False))
+    amp.decorate(model.to(torch.bfloat16), level="O2", dtype="bfloat16")
+    assert [each.dtype.itemsize for each in model.parameters()] == [4, 2]
+    optimizer = ENDS[end][1].SGD(model.requires_grad_(True).parameters(), lr=1e-4)
+    with amp.auto_cast(level="O2", dtype="bfloat16"):
+        model(values(end, 1.0)).sum().backward()
+    optimizer.step()
+    assert list(map(master, model)) == pytest.approx([0.9999] * 2, abs=1e-7)
+
+
+@pytest.mark.parametrize(("start", "options"), [(torch.half, {}), (torch.float, {"master_weight": False})])
+def test_parameters_that_share_memory_still_do_in_another_dtype(start, options):
+    model = nn.Sequential(nn.Linear(2, 3), nn.Linear(3, 2)).to(start)
+    model[1].weight = nn.Parameter(model[0].weight.detach().T)
+    amp.decorate(model, level="O2", **options)
+    model[0].weight.detach().add_(1)
+    assert model[0].weight.dtype != start and torch.equal(model[1].weight, model[0].weight.T)
 
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, through_torch_save])
 def test_a_copy_keeps_fp32_gradients(duplicate):
-    layer = duplicate(amp.decorate(layer_of("torch", 1.0), level="O2", master_grad=True))
+    layer = duplicate(amp.decorate(layer_of("torch", 1.0), level="O2", master_weight=False, master_grad=True))
     for x in (2048.0, 1.0):
         layer(torch.tensor([x]).half()).backward()
     assert layer.weight.grad.item() == 2049
@@ -144,8 +175,9 @@ def test_a_parameter_still_loads_with_weights_only():
 
 
 @pytest.mark.slow
-def test_a_pickle_trains_in_a_process_that_never_names_amp(tmp_path):
-    torch.save(obtain("torch", "given", torch.optim.Adam), tmp_path / "run.pt")
+def test_a_pickle_without_masters_trains_in_a_process_that_never_names_amp(tmp_path):
+    layer = amp.decorate(layer_of("torch", 1.0), level="O2", master_weight=False)
+    torch.save((layer, torch.optim.Adam(layer.parameters())), tmp_path / "run.pt")
     code = f"""
 import torch
 layer, optimizer = torch.load({str(tmp_path / "run.pt")!r}, weights_only=False)
@@ -159,9 +191,12 @@ print(layer.weight.item())
 def test_a_parameter_that_replaces_a_lowered_one_gets_a_master():
     layer = amp.decorate(layer_of("torch", 5.0), level="O2")
     layer.load_state_dict({"weight": torch.ones(1, 1).half()}, assign=True)
-    layer.weight.grad = torch.full((1, 1), 1e-3).half()
+    layer.weight.grad = torch.full((1, 1), 1e-3)
     torch.optim.Adam(layer.parameters()).step()
     assert master(layer) == pytest.approx(0.999, abs=1e-6)
+    with amp.auto_cast(level="O2"):
+        layer(torch.ones(1))
+    assert as_read(layer) == np.float16(0.999)
 
 
 def test_the_scaler_gives_masters_to_fp16_weights_that_were_never_decorated():
@@ -181,10 +216,15 @@ def test_other_16_bit_models_are_left_to_pytorch():
     assert set(optimizer.state_dict()) == {"state", "param_groups"}
 
 
-def test_without_masters_the_state_is_still_fp32():
-    layer = amp.decorate(layer_of("torch", 1.0), level="O2", master_weight=False)
-    train(layer, torch.optim.Adam(layer.parameters()), 1e-3)
-    assert master(layer) == np.float16(0.999)
+@pytest.mark.parametrize("name", ["Adam", "RMSprop", "Adagrad"])
+def test_without_masters_the_state_is_still_fp32(name):
+    plain, layer = (
+        layer_of("torch", 1.0),
+        amp.decorate(layer_of("torch", 1.0), level="O2", master_weight=False),
+    )
+    for each in (plain, layer):
+        train(each, getattr(torch.optim, name)(each.parameters()), 2.0**-14)  # whose square is 0 in fp16
+    assert master(layer) == np.float16(master(plain)) != 1
 
 
 class Counting(torch.optim.SGD):
@@ -198,9 +238,11 @@ class Counting(torch.optim.SGD):
         super().step()
 
 
-def test_an_optimizer_keeps_what_it_notes_during_a_step_and_hooks_see_the_real_weights():
+@pytest.mark.parametrize("master_weight", [None, False])
+def test_an_optimizer_keeps_what_it_notes_during_a_step_and_hooks_see_the_real_weights(master_weight):
     torch.optim.SGD([torch.ones(1)])
-    layer, optimizer = obtain("torch", "made later", lambda weights: Counting(weights, lr=0.25))
+    layer = amp.decorate(layer_of("torch", 1.0), level="O2", master_weight=master_weight)
+    optimizer = Counting(layer.parameters(), lr=0.25)
     seen = []
     handle = optimizer.register_step_post_hook(lambda *_: seen.append(layer.weight.item()))
     train(layer, optimizer, 1.0)
@@ -235,20 +277,6 @@ def test_ctrl_c_in_a_step_leaves_the_weight_training(when):
     assert master(layer) == pytest.approx(0.9702 if when == "after" else 0.9802, abs=1e-6)
 
 
-def test_an_optimizer_without_hooks_is_refused_and_nothing_changes():
-    class Bare(torch.optim.Optimizer):
-        def __init__(self, weights):
-            self.param_groups = [{"params": list(weights)}]
-
-        def step(self):
-            raise NotImplementedError
-
-    layer = layer_of("torch", 1.0)
-    with pytest.raises(TypeError, match=r"super\(\).__init__"):
-        amp.decorate(layer, Bare(layer.parameters()), level="O2")
-    assert layer.weight.dtype == torch.float32
-
-
 @each_end
 def test_a_decorate_that_fails_half_way_changes_nothing(end):
     layers = [layer_of("numpy", 1.0002), layer_of(end, 1e5)]
@@ -260,47 +288,37 @@ def test_a_decorate_that_fails_half_way_changes_nothing(end):
 
 
 @each_end
-def test_a_moving_average_of_the_masters(end):
-    layer = amp.decorate(layer_of(end, 1.0), level="O2", dtype="bfloat16")
+@pytest.mark.parametrize("master_weight", [None, False])
+def test_a_moving_average_in_the_block_is_fp32_even_under_auto_cast(end, master_weight):
+    layer = amp.decorate(layer_of(end, 1.0), level="O2", dtype="bfloat16", master_weight=master_weight)
     with amp.master_weights(layer):
         average = copy.deepcopy(layer)
     layer.load_state_dict({"weight": values(end, 2.0)})
     for _ in range(1000):
-        with amp.master_weights(layer), amp.no_grad(), torch.no_grad():
-            average.weight += 0.001 * (layer.weight - average.weight)
+        with amp.auto_cast(level="O2"), amp.master_weights(layer), amp.no_grad(), torch.no_grad():
+            average.weight.copy_(0.999 * average.weight + 0.001 * layer.weight)
     assert average.weight.item() == pytest.approx(2 - 0.999**1000, abs=1e-4)
-    assert "bfloat16" in str(layer.weight.dtype)
-
-
-def test_pytorchs_averaged_model_works_in_the_block():
-    layer = amp.decorate(layer_of("torch", 1.0), level="O2")
-    ema = torch.optim.swa_utils.AveragedModel(
-        layer, multi_avg_fn=torch.optim.swa_utils.get_ema_multi_avg_fn(0.999)
-    )
-    for value in [1.0] + [2.0] * 1000:
-        layer.load_state_dict({"weight": values("torch", value)})
-        with amp.master_weights([layer, ema]):
-            ema.update_parameters(layer)
-    assert master(ema.module) == pytest.approx(2 - 0.999**1000, abs=1e-4)
+    assert ("bfloat16" in str(layer.weight.dtype)) == (master_weight is False)
 
 
 @each_end
 def test_the_block_keeps_edits_nests_and_ends_on_an_error(end):
-    layer = amp.decorate(layer_of(end, 1.0), level="O2")
-    weight, optimizer = layer.weight, ENDS[end][1].SGD(layer.parameters(), lr=1e-4)
+    layer = amp.decorate(layer_of(end, 1.0), level="O2", master_weight=False)
+    weight, optimizer = layer.weight, ENDS[end][1].SGD(layer.parameters(), lr=0.5)
     with pytest.raises(ZeroDivisionError), amp.master_weights(layer), amp.master_weights(layer):
         layer.weight.data = layer.weight.data + 2.0002
         raise ZeroDivisionError
     assert (layer.weight is weight, weight.item()) == (True, 3)
     train(layer, optimizer, 1.0)
-    assert master(layer) == pytest.approx(3.0001, abs=1e-6)
+    assert master(layer) == 2.5
 
 
 @each_end
 def test_reading_the_masters_does_not_spoil_a_backward_pass_that_is_due(end):
-    layer = amp.decorate(layer_of(end, 3.0), level="O2")
+    layer = amp.decorate(layer_of(end, 3.0), level="O2", master_weight=False)
     loss = (layer.weight * layer.weight).sum()
-    master(layer)
+    with amp.master_weights(layer):
+        assert "float32" in str(layer.weight.dtype)
     loss.backward()
     assert layer.weight.grad.item() == 6
 
@@ -342,22 +360,31 @@ def test_both_released_layouts_give_their_masters(name, end, level):
 
 
 @each_end
-def test_weights_that_round_alike_get_their_own_masters(end, tmp_path):
+def test_weights_that_round_alike_get_their_own_stored_masters(end, tmp_path):
     def build(*weights):
         return ENDS[end][0].Sequential(*(layer_of(end, each) for each in weights))
 
-    model = amp.decorate(build(0.9995, 1.001), level="O2", dtype="bfloat16")
-    optimizer = ENDS[end][1].SGD(model.parameters())
-    amp.save({"model": model.state_dict(), "optimizer": optimizer.state_dict()}, tmp_path / "run")
+    optimizer = ENDS[end][1].SGD(build(0, 0).parameters()).state_dict()
+    optimizer["master_weights"] = {0: values(end, 0.9995), 1: values(end, 1.001)}
+    amp.save({"model": build(1, 1).to(torch.bfloat16).state_dict(), "optimizer": optimizer}, tmp_path / "run")
     amp.load(tmp_path / "run", into={"model": (fresh := build(0, 0))})
     assert [layer.weight.item() for layer in fresh] == pytest.approx([0.9995, 1.001])
+
+
+@each_end
+def test_save_dtype_rounds_a_model_but_not_a_run_that_is_to_resume(end, tmp_path):
+    layer = amp.decorate(layer_of(end, 1.0002), level="O2", save_dtype="float16")
+    amp.save(layer, tmp_path / "model")
+    amp.save({"model": layer, "optimizer": ENDS[end][1].SGD(layer.parameters())}, tmp_path / "run")
+    assert amp.load(tmp_path / "model")["weight"].dtype.itemsize == 2
+    assert amp.load(tmp_path / "run")["model"]["weight"].item() == np.float32(1.0002)
 
 
 @each_end
 def test_loading_keeps_fp32_values_and_names_a_weight_too_large(end):
     layer = amp.decorate(layer_of(end, 1.0), level="O2", save_dtype="float32")
     layer.load_state_dict({"weight": values(end, 2.0002)})
-    assert (layer.weight.item(), layer.state_dict()["weight"].item()) == (2, np.float32(2.0002))
+    assert (as_read(layer), layer.state_dict()["weight"].item()) == (2, np.float32(2.0002))
     with pytest.warns(RuntimeWarning, match=r"\['weight'\] hold inf or NaN in float16"):
         layer.load_state_dict({"weight": values(end, 1e5)})
 

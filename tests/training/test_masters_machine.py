@@ -92,10 +92,8 @@ class Run:
 
 
 def after_interrupt(run, before, gradient):
-    """Each weight has taken the whole step or none of it. A copy is asked, as asking mends the original."""
-    now = copy.deepcopy(run.model)
-    with amp.master_weights(now):
-        found = [each.item() for each in now.parameters()]
+    """Each weight has taken the whole step or none of it."""
+    found = run.masters()
     assert all(new in (old, old - LR * gradient) for old, new in zip(before, found, strict=True))
     return found
 
@@ -162,10 +160,11 @@ class Training(RuleBasedStateMachine):
         self.decorate_again()
 
     @invariant()
-    def no_master_is_lost_and_each_weight_is_its_rounding(self):
-        assert self.run.masters() == self.expected
+    def no_master_is_lost_and_ops_read_its_rounding(self):
+        assert self.run.masters() == self.expected == [each.item() for each in self.run.model.parameters()]
         rounded = torch.tensor(self.expected).to(getattr(torch, self.run.dtype)).tolist()
-        assert [each.item() for each in self.run.model.parameters()] == rounded
+        with amp.auto_cast(level="O2", dtype=self.run.dtype):
+            assert [(each * 1).item() for each in self.run.model.parameters()] == rounded
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")

@@ -62,6 +62,19 @@ def test_updates_below_half_of_the_spacing_move_the_weights_as_in_fp32(end, algo
     assert 1 - found == pytest.approx(1 - exact, rel=0.01)
 
 
+def test_a_new_optimizer_for_each_step_draws_new_bits(end):
+    layer, _ = new_run(end, "SGD")
+    for _ in range(300):
+        found = train((layer, ENDS[end][1].SGD(layer.parameters(), lr=1e-4)), 1.0, 1)
+    assert found.mean() == pytest.approx(0.97, abs=1e-3) and found.min() > 0.9
+
+
+def test_a_closure_gives_the_gradient(end):
+    layer, optimizer = new_run(end, "SGD", lr=0.5)
+    assert optimizer.step(lambda: layer.weight.float().sum().backward() or 7) == 7
+    assert (values(layer.weight) == 0.5).all() and (values(layer.weight.grad) == 1).all()
+
+
 def test_the_second_moment_decays(end):
     layer, optimizer = run = new_run(end, lr=1e-4)
     train(run, 1.0, 1500)
@@ -138,6 +151,7 @@ def test_an_optimizer_that_cannot_be_served_is_refused_before_it_writes(make, ca
     ("change", "cause"),
     [
         ({"dtype": "float16"}, "bfloat16"),
+        ({"level": "O1"}, "level"),
         ({"master_weight": True}, "no master"),
         ({"updates": "kahan"}, "unknown"),
     ],

@@ -83,14 +83,16 @@ def test_entries_match_inside_a_module_that_peft_trains_whole():
     assert list(seen.values()) == list(BY_THE_ENTRY.values())
 
 
-def test_lora_merges_into_the_masters():
+@pytest.mark.parametrize("bound", [False, True])
+def test_lora_merges_and_unmerges_as_in_fp32(bound):
     config = peft.LoraConfig(r=2, target_modules=["q_proj"], init_lora_weights=False)
     wrapped = peft.get_peft_model(llama(), config)
-    oracle = copy.deepcopy(wrapped).merge_and_unload()
-    with amp.master_weights(amp.decorate(wrapped, level="O2")):
-        merged = wrapped.merge_and_unload()
-    assert merged.lm_head.weight.dtype == torch.float16
-    assert torch.equal(masters(merged), masters(oracle))
+    oracle = copy.deepcopy(wrapped)
+    amp.apply(amp.decorate(wrapped, level="O2"), POLICIES["O2 bf16"] if bound else None)
+    for change in ("merge_adapter", "unmerge_adapter", "merge_and_unload"):
+        for model in (wrapped, oracle):
+            getattr(model, change)()
+        assert all(map(torch.equal, wrapped.parameters(), oracle.parameters()))
 
 
 @pytest.mark.parametrize("name", RUNS)
@@ -143,7 +145,7 @@ def test_the_trainer_saves_the_masters_and_loads_the_best_of_them(tmp_path):
     trainer.train()
     assert trainer.state.best_global_step == 1
     saved = transformers.LlamaForCausalLM.from_pretrained(tmp_path / "checkpoint-1")
-    assert (saved.dtype, model.lm_head.weight.dtype) == (torch.float32, torch.float16)
+    assert (saved.dtype, model.lm_head.weight.dtype) == (torch.float32, torch.float32)
     assert torch.equal(masters(saved), masters(model))
     assert not torch.equal(masters(model), masters(model).half().float())
 
@@ -154,9 +156,8 @@ def test_a_model_loaded_in_bf16_gets_masters_at_o1_and_no_loss_scale(tmp_path):
     trainer = Trainer(model, settings, train_dataset=rows(1.0), policy=amp.Policy(dtype="bfloat16"))
     trainer.train()
     assert trainer.state.log_history[0].items() >= {"loss_scale": 1, "skipped_steps": 0}.items()
-    assert (model.model.norm.weight == 1).all()
-    with amp.master_weights(model):
-        assert (model.model.norm.weight != 1).all()
+    assert (model.model.norm.weight != 1).all() and (model.model.norm.weight.bfloat16() == 1).all()
+    assert model.model.embed_tokens(torch.ones(1).long()).dtype == torch.bfloat16
 
 
 def test_a_precision_of_the_trainers_own_is_an_error(tmp_path, monkeypatch):
@@ -195,7 +196,7 @@ def test_decorate_works_after_accelerate_has_wrapped_the_optimizer():
     scaler = amp.GradScaler()
     scaler.scale(layer.weight.float().sum() * 1e-3).backward()
     scaler.step(optimizer)
-    assert optimizer.state_dict()["master_weights"][0].item() == pytest.approx(0.999, abs=1e-6)
+    assert layer.weight.item() == pytest.approx(0.999, abs=1e-6)
 
 
 @pytest.mark.parametrize("together", [True, False])
@@ -313,10 +314,58 @@ def test_delayed_fp8_scaling_resumes_exactly(name, tmp_path):
 
 
 @pytest.mark.parametrize("level", ["O1", "O2"])
-def test_fp16_weights_with_no_loss_scale_are_warned_of(level):
-    model = amp.decorate(torch.nn.Linear(2, 2), level="O2", dtype="float16")
-    with pytest.warns(UserWarning, match="fp16 weights, and this policy scales no loss"):
-        Accelerator(cpu=True, policy=amp.Policy(dtype="bfloat16", level=level)).prepare(model)
+def test_only_the_trained_ones_of_fp16_weights_become_fp32(level):
+    model = torch.nn.Linear(2, 2).half()
+    model.bias.requires_grad = False
+    optimizer = torch.optim.Adagrad(model.parameters())
+    Accelerator(cpu=True, policy=amp.Policy(level=level)).prepare(model, optimizer)
+    assert [each.dtype for each in model.parameters()] == [torch.float32, torch.float16]
+    assert optimizer.state[model.weight]["sum"].dtype == torch.float32
+
+
+def test_micro_batches_add_up_in_fp32():
+    accelerator = Accelerator(cpu=True, gradient_accumulation_steps=512, policy=POLICIES["O2 bf16"])
+    layer = one_weight()
+    layer, optimizer = accelerator.prepare(layer, torch.optim.SGD(layer.parameters(), lr=0.1))
+    for _ in range(512):
+        with accelerator.accumulate(layer):
+            accelerator.backward(layer(torch.ones(1)).sum())
+            optimizer.step()
+            optimizer.zero_grad()
+    assert layer.weight.item() == pytest.approx(0.9)
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_an_entry_that_took_no_effect_is_named_once(name, tmp_path):
+    with pytest.warns(UserWarning) as caught:
+        RUNS[name](amp.Policy(custom_black_list={"gelu@lm_head", *ENTRY}), llama(), tmp_path, False)
+    (message,) = (str(each.message) for each in caught if "list entry" in str(each.message))
+    assert "'gelu@lm_head'" in message and "took no effect" in message
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_a_model_that_comes_in_16_bits_resumes_exactly(name, tmp_path):
+    model, resumed = llama().bfloat16(), llama(1).bfloat16()
+    for each in (model, resumed):
+        RUNS[name](POLICIES["O2 bf16"], each, tmp_path, each is resumed)
+    assert torch.equal(masters(model), masters(resumed))
+
+
+def test_lightning_runs_lbfgs_in_fp16(tmp_path):
+    class Fit(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.layer = one_weight()
+
+        def training_step(self, batch):
+            return (self.layer(batch).float() - 3).square().sum()
+
+        def configure_optimizers(self):
+            return torch.optim.LBFGS(self.parameters())
+
+    trainer = lightning_trainer(tmp_path, plugins=Precision(amp.Policy(level="O2")), max_steps=1)
+    trainer.fit(task := Fit(), torch.utils.data.DataLoader([torch.ones(1)]))
+    assert task.layer.weight.item() == pytest.approx(3, rel=2.0**-10)
 
 
 def test_a_scaler_in_place_of_its_settings_is_explained():

@@ -16,8 +16,10 @@ from amp.frontends import events
 from amp.frontends.numpy import tape
 from amp.frontends.numpy.storage import Storage, as_array
 from amp.frontends.numpy.tensor import Tensor, tensor
+from amp.frontends.weights import is_master
 from amp.nn import Module
 from amp.support.blocks import assigned
+from amp.support.dtypes import FLOAT32, DType
 from amp.support.nests import as_arguments, children, dotted, map_leaves
 
 
@@ -36,13 +38,17 @@ class _Tracer:
         named = [*model.named_parameters(), *model.named_buffers()] if isinstance(model, Module) else []
         self._names = {id(each): name for name, each in named}
 
-    def value(self, operand: Any) -> Any:
-        """Numbers and None stay as they are."""
+    def value(self, operand: Any, low: DType | None = None) -> Any:
+        """Numbers and None stay as they are. A master weight is rounded to `low`."""
         if isinstance(operand, Guarded):
             return self.guard.entry(operand).value
         if operand is None or isinstance(operand, bool | int | float | np.generic):
             return operand
-        return self.graph.constant(as_array(operand), name=self._names.get(id(operand), ""))
+        values = as_array(operand)
+        source = getattr(operand, "_viewed", None)
+        if low is not None and values.dtype == FLOAT32 and is_master(operand if source is None else source):
+            values = values.astype(low)
+        return self.graph.constant(values, name=self._names.get(id(operand), ""))
 
     def observe(self, event: events.Event) -> None:
         key, self.guard.key = self.guard.key, None
@@ -60,7 +66,8 @@ class _Tracer:
         if not isinstance(output, Tensor):
             self.guard.refuse(f"{event.op} draws random numbers on a plain array; make it an amp.tensor")
         self.graph.scope = f"{event.module}/{event.op}" if event.module else event.op
-        operands = [self.value(operand) for operand in event.inputs]
+        low = None if event.policy is None or event.decision.reads_masters_whole else event.policy.dtype
+        operands = [self.value(operand, low) for operand in event.inputs]
         try:
             value = lower(self.graph, event, operands, options, array_of(output))
         except NotImplementedError as error:

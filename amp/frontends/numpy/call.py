@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from amp.frontends import events
-from amp.frontends.paths import Frame
+from amp.frontends.paths import Frame, path_of
 from amp.policy import Decision
 from amp.policy.active import Region
 from amp.policy.decision import precision_of, uncast
@@ -49,7 +49,7 @@ class Call:
 
     @property
     def module(self) -> str | None:
-        return None if self.frame is None else self.frame.path(self.region)
+        return path_of(self.frame, self.region)
 
     def announce(
         self,

@@ -14,7 +14,9 @@ from amp.frontends.numpy import tape
 from amp.frontends.numpy.call import Call
 from amp.frontends.numpy.marked import Marked, in_block, mark, weight_read
 from amp.frontends.numpy.storage import Storage, as_array
-from amp.frontends.numpy.tape import Backward, Node
+from amp.frontends.numpy.tape import Backward, Node, Saving
+from amp.frontends.weights import is_master
+from amp.kernels.memory import owner
 from amp.kernels.settings import Saturation
 from amp.policy import active
 from amp.policy.decision import for_shapes, uncast
@@ -69,13 +71,20 @@ class Op:
         counted = []
         tensor = None
         recording = tape.recording.get()
+        region = active.current.get()
+        low = region.policy.dtype if region is not None and region.policy is not None else None
         marked: list[Marked] = []
+        sources = []  # each tensor, or the leaf that it is a view of
+        masters = []  # the positions of those that are read in 16 bits
         for position, value in enumerate(operands):
             if isinstance(value, Storage):
                 if value._requires_grad and recording:
                     parents[position] = value._node or value
                     needs[position] = True
+                sources.append(value if value._viewed is None else value._viewed)
                 tensor, value = value, value._array
+                if low is not None and is_master(sources[-1]) and value.dtype == FLOAT32:
+                    masters.append(position)
             elif value is None or isinstance(value, _SCALARS):
                 continue
             else:
@@ -84,13 +93,12 @@ class Op:
                 value = as_array(value)
             values[position] = value
             if value.ndim and roles[position] in _COUNTED:
-                counted.append(value.dtype)
+                counted.append(low if position in masters else value.dtype)
         keeps_float64 = bool(marked) and any(each.keeps_float64 for each in marked)
         if marked and not keeps_float64 and _narrow_float64(operands, values):
             counted = [each.dtype for each in _counted(values, roles) if getattr(each, "ndim", 0)]
-        dtypes = _without_float_arrays(values, roles) if FLOATS.isdisjoint(counted) else tuple(counted)
+        dtypes: Any = _without_float_arrays(values, roles) if FLOATS.isdisjoint(counted) else tuple(counted)
 
-        region = active.current.get()
         frame = paths.running.get()
         saturates = False
         weight = weight_read(marked) if marked else None
@@ -99,10 +107,10 @@ class Op:
             decision = _outside(dtypes)
         else:
             caster = region.caster()
-            if caster.scoped:
-                decision = region.decide(self.name, dtypes, frame.path(region) if frame else None)
-            else:
-                decision = caster.decide(self.name, dtypes, None)
+            scope = paths.paths_of_op(frame, region, sources) if caster.scoped else ()
+            decision = caster.decide(self.name, dtypes, scope)
+            if decision.scoped and dtype is None:
+                region.matched |= decision.scoped
             saturates = caster.profile.saturates
         if dtype is not None:
             decision = uncast((as_float_dtype(dtype),), "the call names its dtype")
@@ -114,14 +122,20 @@ class Op:
         if decision.recipe is not None and decision.recipe.is_delayed:
             call.history = _history(operands[1])
 
+        if masters and self.view:
+            call.dtype = np.result_type(*_counted(values, roles))  # a view of a master is one too
+        if decision.reads_masters_whole or dtype is not None:
+            masters = []
         if saturates:
             with Saturation() as saturation:
-                result, backward = self._run(call, values, parents, roles, options)
+                result, backward = self._run(call, values, parents, roles, options, masters)
             _report(call, saturation.happened)
-        elif dtypes.count(target) == len(values):  # nothing to cast
+        elif dtypes.count(target) == len(values) and not masters:  # nothing to cast
             result, backward = self.define(call, *values, **options)
         else:
-            result, backward = self._run(call, values, parents, roles, options)
+            result, backward = self._run(call, values, parents, roles, options, masters)
+        if type(backward) is Saving and True in needs:
+            _copy_saved_data(backward, operands)
 
         output: Any = result
         if tensor is not None:
@@ -131,6 +145,7 @@ class Op:
             output = tensor._wrap(result, node)
             if self.view and result.base is not None:
                 tensor._share_with(output)
+                output._viewed = None if self.name == "cast" else output._viewed  # the model asks for fp32
         elif result.dtype in LOW or (marked and result.dtype in FLOATS):
             is_same_weight = self.view and (self.name != "index" or np.may_share_memory(result, values[0]))
             is_asked = result.dtype == FLOAT64 and (
@@ -148,16 +163,40 @@ class Op:
         return np.result_type(*counted)
 
     def _run(
-        self, call: Call, values: list[Any], parents: list[Any], roles: str, options: dict[str, Any]
-    ) -> tuple[NDArray, Backward | None]:
+        self, call: Call, values: list[Any], parents: list[Any], roles: str, options: dict[str, Any],
+        masters: list[int],
+    ) -> tuple[NDArray, Backward | None]:  # fmt: skip
         target = call.dtype
+        low: Any = call.region and call.region.low_dtype
+        picks = (
+            self.view or self.name == "embedding"
+        )  # few of a master's values, which are rounded afterwards
+        for position in masters if target == FLOAT32 and not picks else ():
+            values[position] = _prepare(values[position], low, lower=roles[position] in _COUNTED)
         for position, value in enumerate(() if self.view else values):
             if type(value) is np.ndarray and value.dtype != target and (role := roles[position]) != INDEX:
                 # What an op made would be kept for backward, so it is worth a copy that halves it.
                 is_kept = type(parents[position]) is Node and call.decision.recipe is None
-                folds = role == MATRIX and not is_kept
+                folds = role == MATRIX and (position in masters or not is_kept)
                 values[position] = _prepare(value, target, lower=role != WEIGHT and not folds)
-        return self.define(call, *values, **options)
+        result, backward = self.define(call, *values, **options)
+        is_read = masters and picks and self.name not in ("cast", "copy") and result.dtype == FLOAT32
+        if is_read and not np.may_share_memory(result, values[0]):
+            result = kernels.cast(kernels.cast(result, low), low if self.view else target)
+        return result, backward
+
+
+def _copy_saved_data(backward: Saving, operands: tuple[Any, ...]) -> None:
+    """The program may refill a batch's memory before backward, and no write to a plain array is logged."""
+    for operand in operands:
+        if isinstance(operand, Storage):
+            source = operand if operand._viewed is None else operand._viewed
+            operand = None if source._requires_grad or hasattr(source, "master_grad") else operand._array
+        if isinstance(operand, np.ndarray):
+            backward.saved = tuple(
+                np.array(each) if isinstance(each, np.ndarray) and owner(each) is owner(operand) else each
+                for each in backward.saved
+            )
 
 
 def _narrow_float64(operands: tuple[Any, ...], values: list[Any]) -> bool:

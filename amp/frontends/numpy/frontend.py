@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
 
 from amp import kernels
-from amp.frontends.numpy import random, tape, writes
+from amp.frontends.numpy import random, tape
 from amp.frontends.numpy.array import gradients as by_hand
 from amp.frontends.numpy.array.wrapping import asarray
 from amp.frontends.numpy.call import Call
@@ -18,10 +17,11 @@ from amp.frontends.numpy.marked import Marked, mark, unmarked
 from amp.frontends.numpy.storage import Storage, as_array, is_writable
 from amp.frontends.numpy.tensor import Parameter, Tensor
 from amp.frontends.protocol import ArrayFrontend, Undo
+from amp.frontends.weights import UPDATES, WeightSettings
 from amp.kernels.memory import owner
 from amp.policy.status import Latch
 from amp.support.blocks import Undos
-from amp.support.dtypes import BFLOAT16, FLOAT8S, FLOAT32, FLOATS, LOW, DType, NDArray, widest
+from amp.support.dtypes import BFLOAT16, FLOAT8S, FLOAT16, FLOAT32, FLOATS, LOW, DType, NDArray, widest
 from amp.support.foreign import refuse_paddle
 
 
@@ -31,7 +31,7 @@ class Member:
 
 def is_stochastic(parameter: Any) -> bool:
     """Whether `decorate` has asked for its updates to be rounded at random."""
-    return getattr(parameter, "updates", None) == "stochastic" and bool(parameter.dtype == BFLOAT16)
+    return getattr(parameter, UPDATES, None) == "stochastic" and bool(parameter.dtype == BFLOAT16)
 
 
 def _arrays_of(tensors: Sequence[Any]) -> list[Any]:
@@ -74,17 +74,10 @@ def _distinct(views: list[NDArray]) -> list[NDArray]:
     return list(unique.values())
 
 
-def _lower_again(parameter: Parameter, lowered: NDArray, keep_master: bool) -> None:
-    """A weight that stays the same is not written: a backward pass that is due would notice."""
-    exact = kernels.copy(parameter._array, FLOAT32)
-    rounded = kernels.cast(exact, lowered.dtype)
-    if rounded.shape != lowered.shape:
-        lowered = rounded
-    elif rounded.tobytes() != lowered.tobytes():
-        lowered[...] = rounded
-        writes.record(lowered)
-    parameter.master = exact if keep_master else None
-    parameter._array = lowered
+def _convert(parameter: Parameter, dtype: DType) -> None:
+    parameter._array = kernels.cast(parameter._array, dtype)
+    if parameter.grad is not None:
+        parameter.grad = kernels.cast(parameter.grad.numpy(), parameter._gradient_dtype())
 
 
 class NumpyFrontend:
@@ -118,6 +111,9 @@ class NumpyFrontend:
     def named_parameters(self, model: Any) -> list[tuple[str, Any]]:
         return [(name, each) for name, each, _ in model._tensors() if isinstance(each, Parameter)]
 
+    def own_parameters(self, module: Any) -> Iterable[Parameter]:
+        return [each for each in vars(module).values() if isinstance(each, Parameter)]
+
     def is_sharded(self, tensor: Any) -> bool:
         return False
 
@@ -147,20 +143,17 @@ class NumpyFrontend:
         return kernels.all_finite(arrays)
 
     def unscale(self, tensors: Sequence[Any], inverse: float) -> bool:
-        """A 16-bit `Array` becomes fp32. Its old memory is divided too, for any view of it that is left."""
         buffers = _writable(tensors)
         given = _arrays_of(tensors)
         by_hand.warn_of_clipping(given)
-        widened = [by_hand.widen_in_place(each) for each in given if by_hand.can_widen(each)]
-        return kernels.scale_in_place([*buffers, *widened], inverse)
+        return by_hand.unscale(given, buffers, inverse)
 
-    def refuse_underflow(self, tensors: Sequence[Any], inverse: float) -> None:
+    def stuck_in_float16(self, tensors: Sequence[Any]) -> Iterable[NDArray]:
         _writable(tensors)
-        by_hand.refuse_underflow(_arrays_of(tensors), inverse)
+        narrow = (each for each in _arrays_of(tensors) if each.dtype == FLOAT16)
+        return [unmarked(each) for each in narrow if not by_hand.can_widen(each)]
 
-    def gradients_to_unscale(self, parameters: Sequence[Any]) -> list[Any]:
-        """16-bit gradients become fp32: dividing them in place would flush what the scale was there to
-        save."""
+    def widen_gradients(self, optimizer: Any, parameters: Sequence[Any]) -> None:
         widened: dict[int, tuple[Tensor, Tensor]] = {}
         for parameter in parameters:
             gradient = parameter.grad
@@ -168,7 +161,22 @@ class NumpyFrontend:
                 if id(gradient) not in widened:
                     widened[id(gradient)] = gradient, Tensor(kernels.copy(gradient.numpy(), FLOAT32))
                 parameter.grad = widened[id(gradient)][1]
-        return [parameter.grad for parameter in parameters]
+            if (
+                isinstance(parameter, Parameter)
+                and parameter.dtype == FLOAT16
+                and UPDATES not in vars(parameter)
+            ):
+                parameter._array = kernels.cast(parameter._array, FLOAT32)
+                setattr(parameter, UPDATES, "master")
+
+    def leaves_of(self, loss: Any) -> Iterable[Any]:
+        found: dict[int, Any] = {}
+        pending = [loss._node]
+        while pending:
+            if (each := pending.pop()) is not None and id(each) not in found:
+                found[id(each)] = each
+                pending.extend(getattr(each, "parents", ()))
+        return [each for each in found.values() if isinstance(each, Storage)]
 
     def on_gradient(self, parameter: Any, callback: Callable[[Any], None]) -> Undo:
         parameter._hooks = (*parameter._hooks, callback)
@@ -181,63 +189,30 @@ class NumpyFrontend:
     def is_norm_layer(self, module: Any) -> bool:
         return bool(module.is_norm_layer)
 
-    def require_lowerable(
-        self, models: Sequence[Any], given_optimizers: Sequence[Any], dtype: DType, updates: str
+    def require_decoratable(
+        self, models: Sequence[Any], optimizers: Sequence[Any], lowered: list[Any], settings: WeightSettings
     ) -> None:
-        """All are: `amp.optim` always keeps fp32 state, and finds a master on its parameter."""
+        """All are: `amp.optim` serves any weight, and `DataParallel` checks its buckets before each pass."""
 
-    def lower_parameters(
-        self,
-        parameters: Sequence[Any],
-        dtype: DType,
-        *,
-        master: bool,
-        master_grad: bool,
-        stochastic: bool = False,
+    def decorate(
+        self, models: Sequence[Any], optimizers: Sequence[Any], lowered: list[Any], settings: WeightSettings
     ) -> None:
-        for parameter in parameters:
-            exact = parameter.exact()
-            parameter.master = kernels.copy(exact, FLOAT32) if master else None
-            parameter.master_grad = master_grad
-            parameter.updates = "stochastic" if stochastic else None
-            parameter._array = kernels.copy(exact, dtype)
+        for parameter in lowered:
+            setattr(parameter, UPDATES, settings.updates)
+            parameter.master_grad = settings.master_grad
+            _convert(parameter, settings.stored_dtype(parameter.dtype, parameter.requires_grad))
+        for model in models:
+            model.save_dtype = settings.save_dtype or model.save_dtype
+            for module in model.modules():
+                module.weight_dtype = settings.dtype
 
-    def remember_storage(self, tensors: Sequence[Any]) -> Undo:
-        saved = [(each, each._array, each._grad, dict(vars(each))) for each in tensors]
+    def substitute(self, tensor: Any, values: Any) -> Undo:
+        saved = tensor._array, tensor._grad
 
-        def restore() -> None:
-            for each, array, grad, attributes in saved:
-                each._array, each._grad = array, grad
-                vars(each).clear()
-                vars(each).update(attributes)
+        def undo() -> None:
+            tensor._array, tensor._grad = saved
 
-        return restore
-
-    def has_master(self, parameter: Any) -> bool:
-        return parameter.master is not None
-
-    @contextmanager
-    def showing_masters(self, models: Sequence[Any], parameters: Sequence[Any]) -> Iterator[None]:
-        saved = [(each, each._array, each.master is not None) for each in parameters]
-        try:
-            for parameter in parameters:
-                parameter._array = kernels.cast(parameter.exact(), FLOAT32)
-                parameter.master = None
-            yield
-        finally:
-            for parameter, lowered, had_master in saved:
-                if parameter._array is not lowered:
-                    _lower_again(parameter, lowered, had_master)
-
-    def keep_masters(self, model: Any, updates: str, undos: ExitStack) -> None:
-        """Nothing to do: a parameter's own writes and copies include its master."""
-
-    def plan_refresh(self, model: Any, changing: Sequence[Any]) -> list[Callable[[], None]]:
-        return []  # `DataParallel` checks its buckets before each pass
-
-    def save_as(self, model: Any, dtype: DType) -> Undo:
-        undo = functools.partial(setattr, model, "save_dtype", model.save_dtype)
-        model.save_dtype = dtype
+        tensor._array, tensor._grad = as_array(values), None
         return undo
 
     def random_state(self) -> Any:

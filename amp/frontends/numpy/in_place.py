@@ -50,8 +50,6 @@ def _write(target: Storage, key: Any, values: Any) -> None:
             "this tensor is read-only or broadcast, so it cannot be changed in place; clone() it"
         )
     target._array[key] = kernels.cast(values, target.dtype)
-    if (master := getattr(target, "master", None)) is not None and values.dtype != target.dtype:
-        master[key] = values
     writes.record(target._array)
 
 

@@ -14,7 +14,7 @@ from amp.frontends import events
 from amp.frontends.paths import KeyPath
 from amp.policy import active
 from amp.policy.status import Latch
-from amp.support.dtypes import NDArray
+from amp.support.dtypes import LOW, NDArray
 
 
 class Marked(np.ndarray[Any, np.dtype[Any]]):
@@ -43,6 +43,11 @@ def mark(values: NDArray, key_path: KeyPath | None = None, keeps_float64: bool =
 
 def unmarked(value: Any) -> Any:
     return value.view(np.ndarray) if isinstance(value, Marked) else value
+
+
+def as_scalar(value: Any) -> Any:
+    """A 16-bit scalar in fp32. NumPy sums and saves a list of scalars in their dtype, out of amp's sight."""
+    return np.float32(value) if isinstance(value, np.generic) and value.dtype in LOW else value
 
 
 def weight_read(operands: Iterable[Marked]) -> KeyPath | None:

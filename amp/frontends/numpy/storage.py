@@ -50,7 +50,7 @@ def is_writable(array: NDArray) -> bool:
 
 
 class Storage:
-    __slots__ = ("__weakref__", "_aliases", "_array", "_grad", "_hooks", "_node", "_requires_grad")
+    __slots__ = ("__weakref__", "_aliases", "_array", "_grad", "_hooks", "_node", "_requires_grad", "_viewed")
     _result_type: type[Any]  # `Tensor`, which adds the operators
 
     def __init__(self, data: Any, requires_grad: bool = False) -> None:
@@ -59,6 +59,7 @@ class Storage:
         self._grad: Any = None
         self._hooks: tuple[Callable[[Any], None], ...] = ()
         self._aliases: list[weakref.ref[Storage]] | None = None
+        self._viewed: Storage | None = None  # the tensor that this is a view of, if that is a leaf
         self._requires_grad = False
         self.requires_grad = requires_grad
 
@@ -67,12 +68,13 @@ class Storage:
         tensor._array = array
         tensor._node = node
         tensor._requires_grad = node is not None
-        tensor._grad = tensor._aliases = None
+        tensor._grad = tensor._aliases = tensor._viewed = None
         tensor._hooks = ()
         return tensor
 
     def _share_with(self, view: Storage) -> None:
         if np.may_share_memory(self._array, view._array):
+            view._viewed = self if self._viewed is None and self._node is None else self._viewed
             aliases = self._aliases = view._aliases = self._aliases or [weakref.ref(self)]
             if len(aliases) % 64 == 0:
                 aliases[:] = [alias for alias in aliases if alias() is not None]
@@ -219,4 +221,10 @@ class Storage:
         if self._node is not None:
             raise RuntimeError("a tensor on the tape cannot be copied or pickled; detach() it first")
         kept = {"_array": self._array, "_grad": self._grad, "_requires_grad": self._requires_grad}
-        return getattr(self, "__dict__", None), {**kept, "_node": None, "_hooks": (), "_aliases": None}
+        return getattr(self, "__dict__", None), {
+            **kept,
+            "_node": None,
+            "_hooks": (),
+            "_aliases": None,
+            "_viewed": None,
+        }

@@ -7,10 +7,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from amp import kernels
+from amp.frontends.masters import rounds_to
 from amp.frontends.numpy import composites, in_place, interop, ops, tape
 from amp.frontends.numpy.ops.common import named
 from amp.frontends.numpy.storage import Storage, as_array
+from amp.frontends.weights import UPDATES
 from amp.support.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, DType, NDArray, as_dtype
 from amp.support.foreign import refuse_paddle
 
@@ -228,8 +229,7 @@ Storage._result_type = Tensor
 class Parameter(Tensor):
     """A tensor that a module owns and an optimizer updates."""
 
-    master: NDArray | None = None  # the fp32 copy that `decorate` makes before rounding
-    master_grad = False
+    master_grad = False  # of a weight that is stored in 16 bits
 
     def __init__(self, data: Any, requires_grad: bool = True) -> None:
         super().__init__(np.array(as_array(data), order="C"), requires_grad)
@@ -237,13 +237,12 @@ class Parameter(Tensor):
     def _gradient_dtype(self) -> DType:
         return FLOAT32 if self.master_grad else self.dtype
 
-    def exact(self) -> NDArray:
-        """The master copy where the 16-bit weight is still its rounding, and the weight elsewhere."""
-        if self.master is None:
-            return self._array
-        return np.where(
-            kernels.cast(self.master, self.dtype) == self._array, self.master, self._array.astype(FLOAT32)
-        )
+    def __setstate__(self, state: tuple[dict[str, Any] | None, dict[str, Any]]) -> None:
+        for name, value in {"_viewed": None, **(state[0] or {}), **state[1]}.items():
+            setattr(self, UPDATES if name == "updates" and value else name, value)
+        if (master := vars(self).pop("master", None)) is not None:  # in a pickle that holds its rounding
+            self._array = master if rounds_to(master, self._array) else self._array.astype(FLOAT32)
+            setattr(self, UPDATES, "master")
 
 
 def tensor(array: Any, requires_grad: bool = False, *, dtype: object = None) -> Tensor:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 import pkgutil
 from collections.abc import Callable
@@ -42,7 +43,6 @@ without_native_autocast = _find("torch._C:_DisableAutocast")
 DispatchMode = _find("torch.utils._python_dispatch:TorchDispatchMode")
 AUTOCAST_ENABLED = "_enabled"  # of a `torch.autocast`
 CUSTOM_FORWARD_CAST = _place("torch.amp.autocast_mode", "_cast")
-CUSTOM_FORWARD_NOTE = "_fwd_used_autocast"  # which `torch.amp.custom_fwd` sets on its `ctx`
 
 # Ops.
 schemas_of = _find("torch._C:_jit_get_schemas_for_operator")
@@ -66,7 +66,9 @@ HOOKS_ALSO_ON_ERROR = _find("torch.nn.modules.module:_global_forward_hooks_alway
 _TracedModule = _find("torch.fx.experimental.proxy_tensor:_AttrProxy")
 
 # Training.
-version_of = operator.attrgetter("_version")
+parameters_of = operator.attrgetter("_parameters")  # of a module, by name
+hooks_after_loading = operator.attrgetter("_load_state_dict_post_hooks")
+swap_contents = _find("torch._C:_swap_tensor_impl")  # `swap_tensors` refuses what DDP or a tape holds
 ddp_comm_hooks = operator.attrgetter("_comm_hooks")
 CHECKPOINT_WRAPPED = "_checkpoint_wrapped_module"
 
@@ -107,6 +109,7 @@ _count_compiled_frames = _find("torch._dynamo.eval_frame:set_fullgraph_compiled_
 _Translator = _find("torch._dynamo.symbolic_convert:InstructionTranslator")
 _install_guard = _find("torch._dynamo.guards:install_guard")
 _SAME_OBJECT = _find("torch._dynamo.guards:GuardBuilder.ID_MATCH")
+_HAS_ATTRIBUTE = _find("torch._dynamo.guards:GuardBuilder.HASATTR")
 _set_strategy = _find("torch._dynamo.eval_frame:set_code_exec_strategy")
 _SKIP = _find("torch._dynamo.types:FrameAction.SKIP")
 _SKIP_ALL = _find("torch._dynamo.types:FrameExecStrategy")(_SKIP, _SKIP)
@@ -157,6 +160,20 @@ def modules_being_traced() -> list[torch.nn.Module]:
     return [variable.value for variable in known]
 
 
+def traced_source(variable: str, guarded_attribute: str) -> Tensor | None:
+    """Return the real input that a local of the traced function holds, or is a view of, if any.
+
+    The graph is then kept only for inputs that have or lack the attribute as this one does."""
+    trace = current_trace().output
+    fake = owner_of(trace.current_tx.symbolic_locals[variable].as_proxy().node.meta["example_value"])
+    for real in trace.side_effects.keepalive:
+        known = trace.side_effects.id_to_variable.get(id(real)) if isinstance(real, Tensor) else None
+        if known is not None and known.as_proxy().node.meta.get("example_value") is fake:
+            _install_guard(known.source.make_guard(functools.partial(_HAS_ATTRIBUTE, attr=guarded_attribute)))
+            return real  # type: ignore[no-any-return]
+    return None
+
+
 def is_exporters_wrapper(module: torch.nn.Module) -> bool:
     return "_export_root" in vars(module).get("_modules", ())
 
@@ -194,8 +211,13 @@ def whole_batch(tensor: Tensor) -> Tensor:
 
 def owner_of(tensor: Tensor) -> Tensor:
     """The tensor that it is a view of, or else itself."""
-    base: Tensor | None = base_of(tensor)
+    base = tensor._base
     return tensor if base is None else base
+
+
+def is_same_memory(result: Tensor, operand: Tensor) -> bool:
+    """Whether an op has returned its operand, or a view of it."""
+    return result is operand or result._base is not None
 
 
 def fast_apply(function: Any) -> Callable[..., Any]:

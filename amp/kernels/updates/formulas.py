@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-# What a kernel gets for each parameter: the weight, its gradient, its 16-bit copy and two moments; numbers.
-ARRAYS = 5
+# What a kernel gets for each parameter: the weight, its gradient and two moments; numbers.
+ARRAYS = 4
 SETTINGS = 7
 
 
@@ -62,8 +62,13 @@ def sgd_settings(group: Mapping[str, Any], *, is_first: bool) -> tuple[float, ..
     return group["lr"], momentum, intake, group["weight_decay"], *shares, 0.0
 
 
-def rounding_keys(group: Mapping[str, Any], step: int, position: int) -> tuple[int, ...]:
+def rounding_keys(group: dict[str, Any], step: int, position: int, notes: dict[str, Any]) -> tuple[int, ...]:
     """Keys for the stochastic rounding of a weight and two moments. They come from what a checkpoint holds,
-    and from no generator, as replicas that are seeded differently must still round alike."""
-    text = f"{group.get('rounding_seed', 0)}:{step}:{position}"
+    and from no generator, as replicas that are seeded differently must still round alike.
+
+    `notes` are the weight's attributes. A new optimizer counts from 1 again, so it takes another seed."""
+    if step == 1 and "amp_rounding_seed" in notes:
+        group["rounding_seed"] = max(group.get("rounding_seed", 0), notes["amp_rounding_seed"] + 1)
+    notes["amp_rounding_seed"] = seed = group.get("rounding_seed", 0)
+    text = f"{seed}:{step}:{position}"
     return struct.unpack("<3q", hashlib.blake2b(text.encode(), digest_size=24).digest())

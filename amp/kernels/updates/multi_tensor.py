@@ -127,15 +127,11 @@ def scale_in_place(arrays: Sequence[NDArray], factor: float) -> bool:
 class Update(NamedTuple):
     """One parameter's share of an optimizer step."""
 
-    weight: NDArray  # the master copy, where there is one
+    weight: NDArray
     gradient: NDArray
-    lowered: NDArray | None  # the 16-bit weight, written in the same pass
     state: tuple[NDArray, ...]
     settings: tuple[float, ...]  # the step function's last arguments
     keys: tuple[int, ...] = ()  # of the random bits, if the weight and its moments are rounded at random
-
-
-_if_equal = lanewise(lambda a, b, value: np.where(a == b, value, b))
 
 
 def _build(step: Formula, name: str) -> Launch:
@@ -147,16 +143,11 @@ def _build(step: Formula, name: str) -> Launch:
         own = at(arrays, ARRAYS * index)
         weight = buffer_at(own, 0)
         gradient = buffer_at(own, 1)
-        lowered = buffer_at(own, 2)
-        first, second = buffer_at(own, 3), buffer_at(own, 4)
+        first, second = buffer_at(own, 2), buffer_at(own, 3)
         given = stochastic.settings_of(settings, index)
         for i in range(get(chunks, 3 * task + 1), stop, LANES):
             n = stop - i
             w, g = load(weight, i, n), load(gradient, i, n)
-            if present(lowered):  # a 16-bit weight that someone has set wins over its master
-                current = load(lowered, i, n)
-                put(lowered, i, w, n)
-                w = _if_equal(load(lowered, i, n), current, w)
             m = load(first, i, n) if present(first) else full(0.0)
             v = load(second, i, n) if present(second) else full(0.0)
             w, m, v = (
@@ -165,8 +156,6 @@ def _build(step: Formula, name: str) -> Launch:
                 new_second(w, g, m, v, *given),
             )
             put(weight, i, w, n)
-            if present(lowered):
-                put(lowered, i, w, n)
             if present(first):
                 put(first, i, m, n)
             if present(second):
@@ -182,10 +171,8 @@ _STOCHASTIC_LAUNCHES = {name: stochastic.build(step, name) for name, step in STE
 def _launch(launch: Launch, updates: Sequence[Update], *more: NDArray) -> None:
     arrays = [
         array
-        for weight, gradient, lowered, state, *_ in updates
-        for array in (weight, gradient, NOTHING if lowered is None else lowered, *state, NOTHING, NOTHING)[
-            :ARRAYS
-        ]
+        for weight, gradient, state, *_ in updates
+        for array in (weight, gradient, *state, NOTHING, NOTHING)[:ARRAYS]
     ]
     chunks = _chunks(tuple([update.weight.size for update in updates]))
     settings = np.array([update.settings for update in updates], FLOAT32)
@@ -201,7 +188,7 @@ def apply_updates(optimizer: str, updates: Sequence[Update]) -> None:
         _launch(
             _STOCHASTIC_LAUNCHES[optimizer], random, np.array([update.keys for update in random], np.int64)
         )
-    for weight, gradient, _, state, settings, _ in updates:
+    for weight, gradient, state, settings, _ in updates:
         if weight.dtype == FLOAT64:
             results = STEPS[optimizer](weight, gradient, *(*state, 0.0, 0.0)[:2], *settings)
             for target, result in zip((weight, *state), results, strict=False):

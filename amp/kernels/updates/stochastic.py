@@ -57,7 +57,7 @@ def build(step: Formula, name: str) -> Launch:
         own = at(arrays, ARRAYS * index)
         key = at(keys, _KEYS * index)
         weight, gradient = buffer_at(own, 0), buffer_at(own, 1)
-        first, second = buffer_at(own, 3), buffer_at(own, 4)
+        first, second = buffer_at(own, 2), buffer_at(own, 3)
         given = settings_of(settings, index)
         for i in range(get(chunks, 3 * task + 1), stop, LANES):
             n = stop - i

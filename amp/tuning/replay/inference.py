@@ -10,6 +10,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from amp.casting import auto_cast
+from amp.casting.weights import lowered_parameters
 from amp.frontends import observe
 from amp.frontends.protocol import Undo, find_frontend, frontend_of
 from amp.policy import Policy, active, entries
@@ -19,7 +20,7 @@ from amp.tuning.replay.comparison import Backward, Distance, Run
 from amp.tuning.replay.modules import ModuleSubject
 from amp.tuning.replay.outputs import Outputs
 from amp.tuning.replay.programs import NestSubject, require_ops
-from amp.tuning.replay.state import Jitter
+from amp.tuning.replay.state import Jitter, substituted, untouched
 from amp.tuning.replay.subject import LossFunction, Reference, Results, Scale, all_in_fp32, isolated
 from amp.tuning.replay.trace import ProgramTrace, Trace
 
@@ -132,12 +133,16 @@ class InferenceSubject(ModuleSubject):
     def _run_under(self, policy: Policy, scale: Scale, reference: Reference) -> tuple[Run, Distance]:
         trace = self._trace(reference=False)
         batch = self.batches[reference.batch]
-        if policy.level == "O2" and self.stored_in is None:
-            batch = _recast(batch, [FLOAT32], policy.dtype)  # as a model with 16-bit weights is fed
-        globs = [glob for op, glob in map(entries.split, policy.custom_black_list) if op == entries.ANY_OP]
-        modules = self.frontend.unwrap(self.model).named_modules()
-        kept = [module for path, module in modules if any(entries.covers(glob, path) for glob in globs)]
-        with self._stored_for(policy, kept):
+        lowered = []
+        if self._lowers_weights(policy):  # they are stored in 16 bits, as for serving, and fed so
+            batch = _recast(batch, [FLOAT32], policy.dtype)
+            globs = [
+                glob for op, glob in map(entries.split, policy.custom_black_list) if op == entries.ANY_OP
+            ]
+            modules = self.frontend.unwrap(self.model).named_modules()
+            kept = [module for path, module in modules if any(entries.covers(glob, path) for glob in globs)]
+            lowered = lowered_parameters([self.model], kept)
+        with untouched(self.model), substituted(lowered, lambda each: _recast(each, [FLOAT32], policy.dtype)):
             found = self._follow(reference, batch, policy, trace)
         return _run(trace, found), self._distance(found.results, reference)
 

@@ -10,13 +10,16 @@ from typing import Any
 import numpy as np
 
 from amp.casting import auto_cast
-from amp.casting.binding import policy_of
+from amp.casting.binding import block_of, policy_of
+from amp.casting.weights import lowered_parameters
 from amp.frontends import observe
 from amp.frontends.protocol import Undo, find_frontend, frontend_of
+from amp.frontends.weights import UPDATES, masters_override
 from amp.policy import Policy, active, status
+from amp.support.blocks import assigned
 from amp.support.dtypes import FLOAT64, LOW
 from amp.tuning.replay.comparison import Backward, Distance, Run
-from amp.tuning.replay.state import Jitter, decorated, in_float32, untouched, with_jitter
+from amp.tuning.replay.state import Jitter, in_float32, untouched, with_jitter
 from amp.tuning.replay.subject import (
     LossFunction,
     Reference,
@@ -45,7 +48,8 @@ class ModuleSubject(Subject):
         self.location = str(getattr(weights[0], "device", "cpu")) if weights else "cpu"
         self.stored_in = next((dtype for dtype in map(self.frontend.dtype, weights) if dtype in LOW), None)
         self.own_policy = policy_of(self.frontend.unwrap(model))
-        self._is_bound = any(map(policy_of, model.modules()))
+        self._is_bound = any(map(block_of, model.modules()))
+        self._is_decorated = any(hasattr(each, UPDATES) for each in weights)
 
     def paths(self) -> list[str]:
         return [path for path, _ in self.frontend.unwrap(self.model).named_modules()]
@@ -60,12 +64,9 @@ class ModuleSubject(Subject):
                 undos.enter_context(with_jitter(self.model, jitter))
             yield
 
-    @contextmanager
-    def _stored_for(self, policy: Policy, excluded: Iterable[Any] = ()) -> Iterator[None]:
-        with untouched(self.model), ExitStack() as undos:
-            if policy.level == "O2" and self.stored_in is None:
-                undos.enter_context(decorated(self.model, policy.dtype, list(excluded)))
-            yield
+    def _lowers_weights(self, policy: Policy) -> bool:
+        """Whether the policy asks for 16-bit weights, which the model does not have yet."""
+        return policy.level == "O2" and self.stored_in is None and not self._is_decorated
 
     @contextmanager
     def _watched(self, trace: Trace | None, *, recording: bool) -> Iterator[None]:
@@ -135,7 +136,10 @@ class TrainingSubject(ModuleSubject):
         return run, gradients
 
     def _run_under(self, policy: Policy, scale: Scale, reference: Reference) -> tuple[Run, Distance]:
-        with self._stored_for(policy):
+        lowered = (
+            frozenset(map(id, lowered_parameters([self.model], []))) if self._lowers_weights(policy) else None
+        )
+        with untouched(self.model), assigned(masters_override, lowered):
             run = self._step(reference.batch, policy, scale, self._trace(reference=False))
             return run, Distance(relative_error(self._gradients(), reference.results, run.scale))
 

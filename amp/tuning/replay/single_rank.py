@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -24,14 +23,9 @@ def single_rank(model: Any) -> Iterator[None]:
 
 def _bypass_ddp(wrapper: Any, undos: ExitStack) -> None:
     """For PyTorch's DistributedDataParallel `no_sync` is not enough. Its forward still broadcasts buffers
-    and bucket layouts, and a parameter whose dtype is changed, even briefly, loses its averaging hook for
-    good. So calls go straight to the module, and stand-ins on the same memory replace the parameters."""
+    and bucket layouts, and a gradient for one of its parameters sets off the averaging. So calls go straight
+    to the module, and the parameters get new contents on the same memory."""
     vars(wrapper)["forward"] = wrapper.module
     undos.callback(vars(wrapper).pop, "forward")
-    stand_ins = {id(each): copy.copy(each) for each in wrapper.parameters()}
-    for module in wrapper.modules():
-        for name, parameter in list(module.named_parameters(recurse=False, remove_duplicate=False)):
-            stand_in = stand_ins[id(parameter)]
-            pytorch().share_master(parameter, stand_in)
-            setattr(module, name, stand_in)
-            undos.callback(setattr, module, name, parameter)
+    for parameter in wrapper.parameters():
+        undos.callback(pytorch().substitute(parameter, parameter))

@@ -5,16 +5,16 @@ from __future__ import annotations
 import functools
 import gc
 import random
-import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
 
-from amp.casting import decorate
 from amp.frontends.protocol import Undo, available, frontend_of
+from amp.frontends.weights import masters_override
+from amp.support.blocks import assigned
 from amp.support.dtypes import FLOAT32, LOW, DType, NDArray
 
 _PATTERN = 65_521  # a prime, so that the noise falls in line with no axis
@@ -97,24 +97,22 @@ def _put_back(parameter: Any, gradient: Any) -> None:
 
 
 @contextmanager
-def _storage_kept(model: Any, tensors: list[Any]) -> Iterator[None]:
-    """Afterwards the tensors have their own memory, dtype and master copies again."""
-    restore = frontend_of(model).remember_storage(tensors)
-    try:
+def substituted(tensors: Sequence[Any], change: Callable[[Any], Any]) -> Iterator[None]:
+    """Within the block each tensor holds what `change` makes of its values."""
+    with ExitStack() as undos:
+        for each in tensors:
+            undos.callback(frontend_of(each).substitute(each, change(each.detach())))
         yield
-    finally:
-        restore()
 
 
 @contextmanager
 def in_float32(model: Any) -> Iterator[None]:
-    """Within the block 16-bit weights are fp32, from their master copies where they have any."""
+    """Within the block all weights are fp32, and ops read them so."""
     frontend = frontend_of(model)
     # PyTorch's ops want buffers of their weights' dtype. Ours widen whatever they load.
     tensors = [*model.parameters(), *(model.buffers() if frontend.name == "torch" else ())]
     narrow = [each for each in tensors if frontend.dtype(each) in LOW]
-    with _storage_kept(model, narrow):
-        frontend.lower_parameters(narrow, FLOAT32, master=False, master_grad=False)
+    with assigned(masters_override, frozenset()), substituted(narrow, lambda values: values.float()):
         yield
 
 
@@ -139,26 +137,11 @@ def jittered(weight: NDArray, jitter: Jitter) -> NDArray:
     return moved
 
 
-@contextmanager
-def with_jitter(model: Any, jitter: Jitter) -> Iterator[None]:
+def with_jitter(model: Any, jitter: Jitter) -> AbstractContextManager[None]:
     """Within the block the fp32 matrices and filters are `jittered` copies."""
     frontend = frontend_of(model)
     matrices = [each for each in model.parameters() if each.ndim > 1 and frontend.dtype(each) == FLOAT32]
-    with _storage_kept(model, matrices):
-        frontend.lower_parameters(matrices, FLOAT32, master=False, master_grad=False)
-        with frontend.grad_mode(False):
-            for each in matrices:
-                moved = each.detach().clone()  # the weight's own memory must not be written to
-                moved.copy_(frontend.from_numpy(jittered(frontend.to_numpy(each), jitter)))
-                each.data = moved
-        yield
-
-
-@contextmanager
-def decorated(model: Any, dtype: DType, excluded: list[Any]) -> Iterator[None]:
-    """Within the block the weights are as O2 stores them."""
-    with _storage_kept(model, list(model.parameters())):
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "the weights .* hold inf")  # a finding will say so
-            decorate(model, level="O2", dtype=dtype, master_weight=False, excluded_layers=excluded)
-        yield
+    return substituted(
+        matrices,
+        lambda each: each.clone().copy_(frontend.from_numpy(jittered(frontend.to_numpy(each), jitter))),
+    )

@@ -42,7 +42,7 @@ def compute(region: Region, ufunc: Any, inputs: tuple[Any, ...]) -> NDArray | No
             dtypes.append(each.dtype)
             size += each.size
         operands.append(each)
-    dtype = caster.decide(OPS[ufunc], tuple(dtypes), None).dtype
+    dtype = caster.decide(OPS[ufunc], tuple(dtypes)).dtype
     is_uniform = dtypes[0] == dtypes[-1] == dtype
     if dtype is None or not (is_uniform or dtype == FLOAT32):
         return None

@@ -9,7 +9,7 @@ import numpy as np
 
 from amp import kernels
 from amp.frontends.numpy import ops
-from amp.frontends.numpy.marked import Marked, in_block, mark, unmarked, weight_read
+from amp.frontends.numpy.marked import Marked, as_scalar, in_block, mark, unmarked, weight_read
 from amp.frontends.numpy.storage import as_array, is_writable
 from amp.policy import active
 from amp.support.dtypes import FLOAT32, FLOAT64, FLOATS, LOW, DType, NDArray
@@ -122,6 +122,6 @@ class NumpyCall:
             if value is stand_in:
                 return target
         if type(value) is not np.ndarray or value.dtype not in FLOATS:
-            return value
+            return as_scalar(value)
         key_path = weight_read(self._marked) if self._keeps_name else None
         return mark(value, key_path, self._keeps_float64 and value.dtype == FLOAT64)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,11 +10,13 @@ import numpy as np
 
 from amp import kernels
 from amp.frontends.numpy.marked import Marked, unmarked
+from amp.kernels.memory import owner
 from amp.policy import status
 from amp.support.dtypes import FLOAT16, FLOAT32, LOW, NDArray
 from amp.support.messages import warn_once
 
-_FLOAT16 = np.finfo(np.float16)
+# By id, every `Array` that was made in fp16. Any may be a view of a gradient, or have one as its view.
+float16_arrays: weakref.WeakValueDictionary[int, Marked] = weakref.WeakValueDictionary()
 
 
 def can_widen(gradient: Any) -> bool:
@@ -32,19 +35,18 @@ def widen_in_place(gradient: Any) -> NDArray:
     return kernels.copy_into(unmarked(gradient), narrow)
 
 
-def refuse_underflow(gradients: Sequence[Any], inverse: float) -> None:
-    """Of the gradients that must stay in fp16. bfloat16 has the range of fp32."""
-    for gradient in gradients:
-        if gradient.dtype != FLOAT16 or can_widen(gradient) or inverse >= 1:
-            continue
-        exact = np.abs(kernels.cast(unmarked(gradient), FLOAT32)) * inverse
-        small = exact[(exact > 0) & (exact < _FLOAT16.smallest_normal)]
-        if np.any(np.abs(small.astype(FLOAT16) - small) > small * _FLOAT16.eps):
-            raise ValueError(
-                f"unscaling this float16 gradient in place would lose values as small as {small.min():.1e}, "
-                "which the scale was there to save. Pass gradient.astype(np.float32), or "
-                "amp.asarray(gradient), which is widened to float32 as it is unscaled"
-            )
+def unscale(gradients: Sequence[Any], buffers: list[NDArray], inverse: float) -> bool:
+    """`buffers` has their memory, each part once. A 16-bit `Array` among them becomes fp32, and so does
+    an fp16 one that shares their values."""
+    owners = {id(owner(each)) for each in buffers if each.dtype == FLOAT16}
+    sharing = [each for each in list(float16_arrays.values()) if id(owner(each)) in owners] if owners else []
+    widened = [widen_in_place(each) for each in gradients if can_widen(each)]
+    others = [(each, unmarked(each).astype(FLOAT32)) for each in sharing if can_widen(each)]
+    finite = kernels.scale_in_place([*buffers, *widened], inverse)
+    for other, before in others:
+        if (divided := unmarked(other) != before).any():
+            np.copyto(widen_in_place(other), before * np.float32(inverse), where=divided)
+    return finite
 
 
 def note_clipping(array: Marked) -> None:

@@ -13,12 +13,13 @@ from amp.frontends import events
 from amp.frontends.numpy import ops
 from amp.frontends.numpy.array import protocols
 from amp.frontends.numpy.array.fallback import NumpyCall
-from amp.frontends.numpy.marked import Marked, in_block, mark, unmarked
+from amp.frontends.numpy.array.gradients import float16_arrays
+from amp.frontends.numpy.marked import Marked, as_scalar, in_block, mark, unmarked
 from amp.frontends.numpy.ops.common import named
 from amp.frontends.numpy.storage import as_array
 from amp.frontends.paths import KeyPath
 from amp.policy import active
-from amp.support.dtypes import CASTABLE, FLOAT64, FLOATS
+from amp.support.dtypes import CASTABLE, FLOAT16, FLOAT64, FLOATS
 from amp.support.messages import warn_once
 
 
@@ -53,6 +54,8 @@ class Array(Marked):
     __array_function__ = protocols.call_function
 
     def __array_finalize__(self, source: Any) -> None:
+        if self.dtype == FLOAT16:
+            float16_arrays[id(self)] = self
         if not isinstance(source, Marked):
             return
         base = self.base
@@ -76,14 +79,14 @@ class Array(Marked):
     def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
         array = np.asarray(array)
         if return_scalar:
-            return array[()]
+            return as_scalar(array[()])
         return mark(array) if array.dtype in FLOATS else array
 
     def __getitem__(self, key: Any) -> Any:
         found = super().__getitem__(key)
         if events.observers.get() and self.key_path and isinstance(found, Marked) and not found.key_path:
             return ops.index(self, key)  # a lookup in a weight, which observers should hear of
-        return found
+        return as_scalar(found)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A pickle names only `amp.Array`, so that it outlives any move of these files."""

@@ -16,7 +16,7 @@ from amp.frontends.numpy.array import arithmetic, equivalents, kinds
 from amp.frontends.numpy.array.equivalents import Equivalent
 from amp.frontends.numpy.array.fallback import NumpyCall, converted, is_storable, map_arrays, store
 from amp.frontends.numpy.array.gradients import note_clipping
-from amp.frontends.numpy.marked import Marked, in_block, mark, unmarked
+from amp.frontends.numpy.marked import Marked, as_scalar, in_block, mark, unmarked
 from amp.frontends.numpy.storage import Storage
 from amp.policy import active
 from amp.support.dtypes import BFLOAT16, CASTABLE, FLOAT32, FLOAT64, FLOATS, LARGEST, LOW
@@ -92,7 +92,7 @@ def _as_op(equivalent: Equivalent, args: tuple[Any, ...], kwargs: dict[str, Any]
     if result is NotImplemented:
         return result
     if out is None:
-        return result[()] if equivalent.gives_scalars and not result.ndim else result
+        return as_scalar(result[()]) if equivalent.gives_scalars and not result.ndim else result
     if result.shape != out.shape:
         return NotImplemented  # NumPy broadcasts to some `out`s, and has the message for the rest
     store(out, result)
@@ -192,13 +192,20 @@ def _with_equation(args: tuple[Any, ...]) -> tuple[Any, ...]:
     return "->".join([",".join(terms[: paired // 2]), *terms[paired // 2 :]]), *args[:paired:2]
 
 
+def _is_view(equation: Any) -> bool:
+    """Whether `einsum` of one operand sums over nothing. NumPy then gives a view that can be written to."""
+    given, arrow, result = str(equation).replace(" ", "").partition("->")
+    labels = given.replace(".", "")
+    return bool(given) and (set(given) <= set(result) if arrow else len(set(labels)) == len(labels))
+
+
 def _nan_to_num(x: Any, copy: bool = True, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) -> Any:
     """For 16 bits. NumPy leaves bfloat16 as it is, and in fp32 the largest value would be too large."""
     high = LARGEST[x.dtype] if posinf is None else posinf
     low = -LARGEST[x.dtype] if neginf is None else neginf
     target = x.copy() if copy else x
     store(target, np.asarray(np.nan_to_num(converted(unmarked(x), FLOAT32), False, nan, high, low)))
-    return target if target.ndim else target[()]
+    return target if target.ndim else as_scalar(target[()])
 
 
 def _saveable(value: Any) -> Any:
@@ -216,6 +223,8 @@ def call_function(self: Any, func: Any, types: Any, args: Any, kwargs: Any) -> A
         return _nan_to_num(*args, **kwargs)
     if func is np.einsum and not isinstance(args[0], str | bytes):
         args = _with_equation(args)
+    if func is np.einsum and len(args) == 2 and _is_view(args[0]) and not kwargs.keys() & {"out", "dtype"}:
+        return NumpyCall(widens=False, narrows=False, keeps_name=True).run(func, args, kwargs)
     if func is not np.clip:
         return _run_function(func, types, args, kwargs)
     result = _run_function(func, types, *_with_both_bounds(args, kwargs))

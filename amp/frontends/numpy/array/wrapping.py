@@ -5,13 +5,14 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
+from numpy.lib.array_utils import byte_bounds
 
 from amp.frontends.numpy.marked import Marked, mark, unmarked
 from amp.frontends.paths import KeyPath
-from amp.support.dtypes import CASTABLE, FLOAT32, FLOATS
+from amp.support.dtypes import CASTABLE, FLOAT32, FLOAT64, FLOATS
 from amp.support.foreign import refuse_paddle
 from amp.support.messages import warn
-from amp.support.nests import map_with_paths
+from amp.support.nests import leaves, map_leaves, map_with_paths
 
 
 def _wrapped(leaf: Any) -> Any:
@@ -36,6 +37,28 @@ def _wrapped(leaf: Any) -> Any:
     return mark(plain.astype(native if native in CASTABLE else FLOAT32, copy=False))
 
 
+def _tied_copies(arrays: list[Any]) -> dict[int, Any]:
+    """By id, fp32 copies of the float64 arrays that overlap, such as `W` and `W.T`, which overlap alike."""
+    groups: list[list[Any]] = []
+    end = 0
+    for array in sorted(
+        (each for each in arrays if each.dtype == FLOAT64 and each.flags.aligned), key=byte_bounds
+    ):
+        if not groups or byte_bounds(array)[0] >= end:
+            groups.append([])
+        groups[-1].append(array)
+        end = max(end, byte_bounds(array)[1])
+    copies = {}
+    for group in (each for each in groups if len(each) > 1):
+        start = byte_bounds(group[0])[0]
+        memory = np.empty((max(byte_bounds(each)[1] for each in group) - start) // 8, FLOAT32)
+        for each in group:
+            layout = (each.ctypes.data - start) // 2, [step // 2 for step in each.strides]
+            copies[id(each)] = np.ndarray(each.shape, FLOAT32, memory, *layout)
+            copies[id(each)][...] = unmarked(each)
+    return copies
+
+
 def asarray(nest: Any) -> Any:
     """The nest with each float array as an `Array`: in fp32 if it was float64, and else with no copy.
 
@@ -43,11 +66,13 @@ def asarray(nest: Any) -> Any:
     scoped entries use. Numbers alone, in lists or not, become one fp32 `Array`."""
     if isinstance(nest, list | tuple | int | float | np.number) and _holds_only_numbers(nest):
         return mark(np.array(nest, FLOAT32))
+    nest = map_leaves(lambda leaf: leaf, nest)  # an iterator can be read only once
+    tied = _tied_copies([each for each in leaves(nest) if type(unmarked(each)) is np.ndarray])
     seen: dict[int, tuple[Any, Any, str]] = {}  # tied weights stay one array, under their first name
 
     def wrap(path: str, leaf: Any) -> Any:
         if id(leaf) not in seen:
-            seen[id(leaf)] = leaf, _wrapped(leaf), path
+            seen[id(leaf)] = leaf, _wrapped(tied.get(id(leaf), leaf)), path
         return seen[id(leaf)][1]
 
     result = map_with_paths(wrap, nest)

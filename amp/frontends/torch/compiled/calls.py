@@ -19,11 +19,18 @@ from amp.frontends.torch.compiled.planning import (
     open_copy_of,
     plan_for,
     python_method_name,
+    source_of_value,
     treatment_of,
 )
 from amp.frontends.torch.plan.cache import Fit, fit_of
 from amp.frontends.torch.plan.records import Method, Plan
-from amp.frontends.torch.run.executor import converted_arguments, run_on_pytorch
+from amp.frontends.torch.run.executor import (
+    converted_arguments,
+    opened_arguments,
+    run_on_pytorch,
+    with_masters_rounded,
+)
+from amp.frontends.torch.tensors import LOW
 
 _EXAMPLES = {Fit.EXACT: 1, Fit.ROUNDED: 0.1, Fit.TOO_LARGE: 1e9}
 
@@ -40,7 +47,7 @@ def trace_call(
     if treatment == Treatment.OPENED:
         with intercepted_by(mode):
             return torch.overrides.redispatch_function(
-                getattr(PLANS, open_copy_of(function)), types, args, kwargs
+                getattr(PLANS, open_copy_of(function)), types, *opened_arguments(args, kwargs)
             )  # type: ignore[no-untyped-call]
     if treatment == Treatment.CHECKPOINT:
 
@@ -80,7 +87,7 @@ def intercepted_by(mode: TorchFunctionMode) -> Iterator[None]:
 def _outline(value: Any, by_numbers: bool) -> tuple[Any, ...]:
     """All that a plan may depend on, as constants. Sizes are no part of it, so they can stay symbolic."""
     if isinstance(value, Tensor):
-        return "tensor", value.dtype, value.ndim, value.device
+        return "tensor", value.dtype, value.ndim, value.device, source_of_value()
     if isinstance(value, list | tuple):
         return "list", *[_outline(each, by_numbers) for each in value if not isinstance(each, list | tuple)]
     if isinstance(value, bool):
@@ -91,6 +98,10 @@ def _outline(value: Any, by_numbers: bool) -> tuple[Any, ...]:
 
 
 def _run(plan: Plan, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    if plan.masters:
+        args, kwargs = with_masters_rounded(plan, args, kwargs, None)
+    if "compare_with_result" in plan.op.facts and plan.dtype in LOW and args and args[0].requires_grad:
+        args = [custom_ops.stored(args[0].to(plan.dtype)), *args[1:]]
     if plan.primitive_operands:
         result = custom_ops.run_primitive(plan, args, kwargs)
         if result is not None:

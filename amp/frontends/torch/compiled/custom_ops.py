@@ -239,6 +239,11 @@ _round_to.register_autograd(
 )
 
 
+def stored(values: Tensor) -> Tensor:
+    """Traced. A compiler that fuses ops skips the rounding between them, and may do so in one pass only."""
+    return values if torch.compiler.is_exporting() else _round_to(values, None, None)
+
+
 def run_rounded(plan: Plan, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Traced. A product that no primitive covers, on PyTorch's kernel with the device's rounding."""
     call = Invocation(plan.op, function, args, kwargs, plan.operands)

@@ -13,17 +13,17 @@ import torch
 from torch.compiler import assume_constant_result
 
 from amp.frontends.events import observers
-from amp.frontends.paths import Frame, running
+from amp.frontends.paths import Frame, paths_of_op, running
 from amp.frontends.torch import private
 from amp.frontends.torch.compiled import setting
 from amp.frontends.torch.intercept import flags
 from amp.frontends.torch.plan.catalog import Role, describe
 from amp.frontends.torch.plan.invocation import Invocation, operand_slots_of
-from amp.frontends.torch.plan.planner import make_plan, reads_numbers
+from amp.frontends.torch.plan.planner import location_of, make_plan, reads_numbers, rule_on, wake_for
 from amp.frontends.torch.plan.records import Plan, Target
-from amp.frontends.torch.plan.ruling import location_of, rule_on
 from amp.frontends.torch.run.borrowing import is_switched_on
 from amp.frontends.torch.tensors import NUMPY_FLOATS, TORCH_FLOATS
+from amp.frontends.weights import UPDATES
 from amp.policy import active
 from amp.policy.active import Region
 from amp.support.messages import warn_once
@@ -39,6 +39,7 @@ _traced_regions: weakref.WeakKeyDictionary[Any, list[Region]] = weakref.WeakKeyD
 # Dynamo takes only literals as constants, but reads any object that a module holds.
 PLANS = types.ModuleType("plans")
 _plan_names: dict[Plan, str] = {}
+_sources: weakref.WeakValueDictionary[str, torch.Tensor] = weakref.WeakValueDictionary()
 
 
 class Treatment:
@@ -92,12 +93,10 @@ def treatment_of(function: Callable[..., Any], setting_number: int) -> str:
         return Treatment.AS_IT_IS
     if must_run_eagerly(region):
         return Treatment.EAGER
-    if region is None or region.policy is None:
+    if region is None or region.low_dtype is None:
         return Treatment.AS_IT_IS
     if op.role is Role.COMPOSITE:
         return Treatment.OPENED
-    if op.role in (Role.VIEW, Role.CAST) and not (op.facts or region.policy.scoped_entries):
-        return Treatment.AS_IT_IS
     return Treatment.PLANNED_BY_NUMBERS if reads_numbers(op) else Treatment.PLANNED
 
 
@@ -120,19 +119,29 @@ def open_copy_of(function: Any) -> str:
     return str(function.__name__)
 
 
+@constant
+def source_of_value() -> str:
+    """Return the key in `_sources` of the graph's input behind the caller's `value`, if it has one."""
+    if (source := private.traced_source("value", UPDATES)) is not None:
+        _sources[str(id(source))] = source
+    return "" if source is None else str(id(source))
+
+
 def _stand_in(outline: Any) -> Any:
     kind, *facts = outline
     if kind == "tensor":
-        dtype, ndim, device = facts
-        return torch.empty((1,) * ndim, dtype=dtype, device=device)
+        dtype, ndim, device, source = facts
+        tensor = torch.empty((1,) * ndim, dtype=dtype, device=device)
+        vars(tensor)["source"] = _sources.get(source)
+        return tensor
     return [_stand_in(each) for each in facts] if kind == "list" else facts[0]
 
 
-def _module_path(region: Region) -> str | None:
+def _traced_frame() -> Frame | None:
     frame = running.get()
     for module in private.modules_being_traced():
         frame = Frame(module, frame)
-    return None if frame is None else frame.path(region)
+    return frame
 
 
 @constant
@@ -140,7 +149,7 @@ def plan_for(function: Callable[..., Any], outlines: Any, named_outlines: Any) -
     """The device type of the call if amp has decided it, and the name in `PLANS` of its plan, if any."""
     op = describe(function)
     region = region_in_force()
-    assert op is not None and region is not None and region.policy is not None
+    assert op is not None and region is not None
     with private.without_dispatch_modes(), private.FakeTensorMode():
         args = [_stand_in(outline) for outline in outlines]
         kwargs = {name: _stand_in(outline) for name, outline in named_outlines}
@@ -150,16 +159,21 @@ def plan_for(function: Callable[..., Any], outlines: Any, named_outlines: Any) -
     location = location_of(call)
     device_type = location.partition(":")[0]
     shielded = device_type if device_type in flags.DEVICES else "cpu"
+    wake_for(call, region)
+    if region.policy is None:
+        return shielded, ""
     asked = flags.dtype_asked(flags.read(), location, TORCH_FLOATS[region.policy.dtype])
     if asked is None:
         return shielded, ""
     caster = region.caster_in(NUMPY_FLOATS[asked], location)
-    decision = rule_on(call, caster, _module_path(region) if caster.scoped else None)
+    sources = [vars(each)["source"] for each in call.operands]
+    call.find_masters(sources)
+    decision = rule_on(call, caster, paths_of_op(_traced_frame(), region, sources) if caster.scoped else ())
     region.matched |= decision.scoped
     setting.note_matched(decision.scoped)
-    plan = make_plan(call, decision, Target.EXPORTED if torch.compiler.is_exporting() else Target.COMPILED)
-    if plan is None:
-        return shielded, ""
+    target = Target.EXPORTED if torch.compiler.is_exporting() else Target.COMPILED
+    if (plan := make_plan(call, decision, caster.policy.dtype, target)) is None:
+        return "" if op.role in (Role.VIEW, Role.CAST) else shielded, ""
     if private.in_function_transform() or not is_switched_on():
         plan = replace(plan, primitive_operands=())
     name = _plan_names.setdefault(plan, f"plan_{len(_plan_names)}")

@@ -6,16 +6,38 @@ and this module works the number out whenever it is asked.
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+import os
+from collections.abc import Hashable, Iterable
+from pathlib import Path
 
 from amp.frontends.events import observers
 from amp.frontends.paths import current_path, running
 from amp.frontends.torch.run.borrowing import is_switched_on
+from amp.frontends.weights import masters_override
 from amp.policy import active, devices
+from amp.support.files import PathLike
 
 _numbers: dict[Hashable, int] = {}
 # The scoped entries that ops matched while a graph was traced under each setting.
 _matched: dict[int, set[str]] = {}
+_files: dict[PathLike, bytes | None] = {}  # those that a traced block has read, with what they held
+_edits = 0
+
+
+def _content(name: PathLike) -> bytes | None:
+    return Path(name).read_bytes() if os.path.isfile(name) else None
+
+
+def follow_files(names: Iterable[PathLike]) -> None:
+    _files.update({name: _content(name) for name in names if os.path.isfile(name)})
+
+
+def _count_edits() -> int:
+    global _edits
+    for name, earlier in list(_files.items()):
+        _files[name] = _content(name)
+        _edits += _files[name] not in (earlier, None)
+    return _edits
 
 
 def _current() -> int:
@@ -23,8 +45,9 @@ def _current() -> int:
     imposed = active.imposed_region()
     facts: list[Hashable] = [bool(observers.get()), is_switched_on(), devices.chosen_device()]
     facts.append(imposed and (imposed.policy, imposed.profile))
+    facts += [masters_override.get(), _count_edits()]
     if region is not None:
-        facts += [region.policy, region.profile]
+        facts += [region.policy, region.profile, region.bindings]
         if region.policy is not None and region.policy.scoped_entries:
             frame = running.get()
             outermost = frame and (frame.outermost or frame).module
@@ -39,8 +62,10 @@ def note_matched(entries: frozenset[str]) -> None:
 def __getattr__(name: str) -> int:
     if name != "number":
         raise AttributeError(name)
-    number = _current()
     if (region := active.current.get()) is not None:  # a graph is about to run its ops unseen
+        region.wake()
+    number = _current()
+    if region is not None:
         region.saw_op = True
         region.matched.update(_matched.get(number, ()))
     return number

@@ -11,15 +11,14 @@ from torch import Tensor
 
 from amp.frontends import events
 from amp.frontends.events import Event, Observer
-from amp.frontends.paths import current_path
+from amp.frontends.paths import current_path, paths_of_op, running
 from amp.frontends.torch import private
 from amp.frontends.torch.intercept.backward import Boundary, Follower
 from amp.frontends.torch.plan.cache import remember
 from amp.frontends.torch.plan.catalog import Role
 from amp.frontends.torch.plan.invocation import Invocation
-from amp.frontends.torch.plan.planner import make_plan
+from amp.frontends.torch.plan.planner import dtypes_of, location_of, make_plan, rule_on
 from amp.frontends.torch.plan.records import Plan, Target
-from amp.frontends.torch.plan.ruling import dtypes_of, location_of, rule_on
 from amp.frontends.torch.run.executor import execute
 from amp.frontends.torch.run.numerics import Saturation
 from amp.frontends.torch.run.products import count_flops
@@ -41,7 +40,10 @@ def dispatch(
     """Without a caster no policy is in force, and the op is only observed."""
     if region is None or caster is None:
         return _run_watched(call, region, None, uncast(dtypes_of(call), "no policy is in force"), audience)
-    decision = rule_on(call, caster, current_path(region) if caster.scoped else None)
+    sources = list(map(private.owner_of, call.operands))
+    call.find_masters(sources)
+    low = caster.policy.dtype
+    decision = rule_on(call, caster, paths_of_op(running.get(), region, sources) if caster.scoped else ())
     region.matched |= decision.scoped
     if decision.recipe is not None:  # it depends on sizes, which a form leaves out
         decision = fit_recipe(call, decision)
@@ -50,10 +52,10 @@ def dispatch(
         if decision.recipe is not None and (is_exporting() or not (audience or _saturates(call, caster))):
             return run_recipe(call, decision)
     if is_exporting():
-        return _run(call, make_plan(call, decision, Target.EXPORTED))
+        return _run(call, make_plan(call, decision, low, Target.EXPORTED))
     if audience or _saturates(call, caster):
         return _run_watched(call, region, caster, decision, audience)
-    plan = make_plan(call, decision)
+    plan = make_plan(call, decision, low)
     if form is not None and decision.rule != "float64":  # which warns
         remember(region.caster(), form, plan, decision.scoped)
     return _run(call, plan)
@@ -81,7 +83,6 @@ def _run_watched(
     audience: tuple[Observer, ...],
 ) -> Any:
     op, operands = call.op, call.operands
-    casts = caster is not None
     saturation = Saturation() if caster is not None and _saturates(call, caster) else None
     if op.role is Role.CAST:
         audience = ()  # models cast only where dtypes differ, and runs under any two policies must pair up
@@ -92,7 +93,8 @@ def _run_watched(
     boundary = Boundary(taped) if recorded and any(each.requires_grad for each in operands) else None
     tally = Tally()
     if decision.recipe is None:
-        result = _run(call, make_plan(call, decision) if casts else None, saturation)
+        plan = None if caster is None else make_plan(call, decision, caster.policy.dtype)
+        result = _run(call, plan, saturation)
     else:
         result = run_recipe(call, decision, tally if audience else None, saturation)
     outputs = tensors_in(call.args[0] if result is None and call.args else result)
@@ -107,7 +109,7 @@ def _run_watched(
         status.after_forward(saturation.happened, op.name, module, region.caster().profile.name)
 
     flops = count_flops(call, outputs[0]) if audience and op.kind and outputs else (0, 0)
-    policy = region.policy if casts and region is not None else None
+    policy = region.policy if caster is not None and region is not None else None
     saturated = saturation is not None and saturation.happened
     number = events.next_call()
     event = Event(

@@ -30,7 +30,7 @@ from amp.policy.decision import uncast
 BACKWARD_PASSES = frozenset({Tensor.backward, torch.autograd.backward, torch.autograd.grad})
 
 
-def _nodes_behind(roots: Any) -> Iterator[Any]:
+def nodes_behind(roots: Any) -> Iterator[Any]:
     roots = roots if isinstance(roots, list | tuple) and not isinstance(roots, GradientEdge) else [roots]
     pending = [root.node if isinstance(root, GradientEdge) else root.grad_fn for root in roots]
     seen: set[Any] = {None}
@@ -53,7 +53,7 @@ def run_backward(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]
     PyTorch's own derivatives do not: it would lower the gradients of a product that was kept in fp32."""
     found = flags.read()
     with ExitStack() as hooks:
-        for node in filter(_is_hand_written, _nodes_behind(args[0])):
+        for node in filter(_is_hand_written, nodes_behind(args[0])):
             # The engine puts a thread's state back after each node.
             hooks.enter_context(node.register_prehook(lambda _: flags.write(found)))
         with private.without_native_autocast():

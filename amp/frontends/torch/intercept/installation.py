@@ -19,15 +19,17 @@ from amp.frontends.events import observers
 from amp.frontends.paths import Frame, running
 from amp.frontends.torch import private
 from amp.frontends.torch.compiled.planning import callback_unless_eager
-from amp.frontends.torch.intercept import flags, preview
+from amp.frontends.torch.intercept import flags, functions, preview
 from amp.frontends.torch.intercept.backward import still_observing
 from amp.frontends.torch.intercept.mode import intercept, interceptor
 from amp.frontends.torch.run.borrowing import as_in_forward, read_switch
+from amp.frontends.torch.run.recipes import forget_histories_on_loading
 from amp.frontends.torch.tensors import TORCH_FLOATS
 from amp.frontends.torch.training.ddp import prepare_for_ddp
-from amp.frontends.torch.training.modules import refuse_shards_of_mixed_dtypes
+from amp.frontends.torch.training.modules import refresh
 from amp.policy import active
 from amp.policy.active import Region
+from amp.primitives import histories
 from amp.support.blocks import Block, Undos
 from amp.support.messages import warn_once
 
@@ -41,7 +43,9 @@ def attach(undos: Undos) -> None:
     _shared.acquire(undos)
     intercept(undos)
     if region is not None:
-        flags.hold(undos, None if region.policy is None else TORCH_FLOATS[region.policy.dtype])
+        flags.hold(undos, region.low_dtype and TORCH_FLOATS[region.low_dtype])
+        if region.policy is not None and isinstance(region.model, torch.nn.Module):
+            refresh(region.model.modules())
         # The compiler would trace backward under the flags, and lower what the policy kept in fp32.
         _replace(undos, *private.BACKWARD_AUTOCAST, "off")
     undos.assign(running, running.get())  # PyTorch calls no hook for a module left by KeyboardInterrupt
@@ -65,6 +69,7 @@ def capture(*, observed: bool) -> Callable[[], Block]:
     region = active.current.get()
     frame = running.get()
     autocast = flags.read()
+    amaxes = histories.snapshot()
     audience = observers.get() if observed else ()
     if region is None and flags.is_only_ours():  # the flags are another task's
         region = Region(None, None)
@@ -74,6 +79,7 @@ def capture(*, observed: bool) -> Callable[[], Block]:
         undos.assign(active.current, region)
         attach(undos)
         flags.overwrite(undos, autocast)
+        undos.assign(histories.replayed, amaxes)
         undos.assign(observers, still_observing(audience))
         running.set(frame)
 
@@ -95,9 +101,11 @@ def _enter_module(module: torch.nn.Module, _: object) -> None:
         warn_once(
             "auto_cast cannot see inside a TorchScript module, which follows PyTorch's own autocast lists"
         )
-    if isinstance(module, torch.nn.parallel.DistributedDataParallel):
-        prepare_for_ddp(module)
-    refuse_shards_of_mixed_dtypes(module)
+    prepare_for_ddp(module)
+    if region and region.policy:
+        refresh(module.modules() if running.get() is None and region.model is None else [module])
+        if region.policy.recipe is not None:
+            forget_histories_on_loading(module)
     running.set(Frame(private.real_module(module), running.get()))
 
 
@@ -186,7 +194,8 @@ _REPLACEMENTS = [
     (torch.utils.checkpoint, "CheckpointFunction", CheckpointFunction),
     (*private.CHECKPOINT_FRAME, _checkpoint_frame),
     (*private.COMPILER_CALLBACK, callback_unless_eager),
-    *preview.replacements(functools.partial(capture, observed=False)),
+    *preview.REPLACEMENTS,
+    *functions.replacements(functools.partial(capture, observed=False), lambda undos: _shared.acquire(undos)),
 ]
 if _without_modes is not None:
     _REPLACEMENTS.append((*private.GRAPH_WITHOUT_MODES, _graph_without_modes))
@@ -220,4 +229,4 @@ class _Shared:
                 self._undos.run()
 
 
-_shared = _Shared()
+_shared: _Shared = _Shared()

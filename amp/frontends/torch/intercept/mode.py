@@ -14,7 +14,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode, redispatch_function
 
 from amp.frontends.events import Observer, observers
-from amp.frontends.paths import current_path
+from amp.frontends.paths import paths_of_op, running
 from amp.frontends.torch import private
 from amp.frontends.torch.compiled.calls import trace_call
 from amp.frontends.torch.intercept import flags, foreign
@@ -22,9 +22,10 @@ from amp.frontends.torch.intercept.dispatch import dispatch, is_exporting
 from amp.frontends.torch.plan.cache import form_of, plans_of, remember
 from amp.frontends.torch.plan.catalog import Op, Role, describe
 from amp.frontends.torch.plan.invocation import Invocation, operand_slots_of
-from amp.frontends.torch.plan.ruling import location_of
-from amp.frontends.torch.run.executor import execute
-from amp.frontends.torch.tensors import NUMPY_FLOATS, TORCH_FLOATS
+from amp.frontends.torch.plan.planner import location_of, wake_for
+from amp.frontends.torch.run.executor import execute, opened_arguments
+from amp.frontends.torch.tensors import LOW, NUMPY_FLOATS, TORCH_FLOATS
+from amp.frontends.weights import is_master
 from amp.policy import active
 from amp.policy.active import Region
 from amp.support.blocks import Block, Undos
@@ -54,7 +55,9 @@ class Interceptor(TorchFunctionMode):
             return _run_foreign(func, args, kwargs, region, audience)
         if op.role is _COMPOSITE:
             with self:
-                return redispatch_function(func, types, args, kwargs)  # type: ignore[no-untyped-call]
+                return redispatch_function(func, types, *opened_arguments(args, kwargs))  # type: ignore[no-untyped-call]
+        if region is not None and region.waiting is not None:
+            wake_for(Invocation(op, func, args, kwargs, operand_slots_of(op, args, kwargs)), region)
         if region is None or region.policy is None or _is_optimizer_arithmetic():
             with _native_autocast(region):
                 return _observe(op, func, args, kwargs, region, audience)
@@ -65,11 +68,16 @@ class Interceptor(TorchFunctionMode):
             if own_flags is not None or audience or is_exporting():
                 return _decide(op, func, args, kwargs, region, own_flags)
             caster = region.caster()
-            if op.role is _VIEW and not (caster.scoped or op.facts):
+            if op.role is _VIEW and _is_plain_view(op, args):
                 return func(*args, **kwargs)
             # Without a named device, an accelerator's tensors follow another profile than this caster's.
-            setting = [func, region.profile is None, caster.scoped and current_path(region), *kwargs]
-            form = form_of(setting, (*args, *kwargs.values()) if kwargs else args, op.kind is not None)
+            setting = [func, region.profile is None, *kwargs]
+            sources: list[Tensor] = []
+            form = form_of(
+                setting, (*args, *kwargs.values()) if kwargs else args, op.kind is not None, sources
+            )
+            if caster.scoped and form is not None:
+                form = form, paths_of_op(running.get(), region, sources)
             if (known := plans_of(caster).get(form)) is None:
                 return _decide(op, func, args, kwargs, region, None, form)
             plan, matched = known
@@ -80,6 +88,15 @@ class Interceptor(TorchFunctionMode):
 
 private.only_inlined(Interceptor.__torch_function__)
 private.show_assignments_to_modes()
+
+
+def _is_plain_view(op: Op, args: Any) -> bool:
+    """Whether an op that only moves values needs no plan, as nearly all do."""
+    if not args or not isinstance(source := args[0], Tensor) or "one_dtype" in op.facts:
+        return False
+    if source.dtype in LOW:
+        return "repeat_values" not in op.facts or not source.requires_grad
+    return not is_master(private.owner_of(source))
 
 
 def _has_own_ops(types: Any) -> bool:

@@ -14,6 +14,8 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from amp.frontends.torch.plan.records import Plan
+from amp.frontends.torch.private import owner_of
+from amp.frontends.weights import is_master
 from amp.policy.active import Caster
 
 _SETTINGS = frozenset({bool, str, type(None), type(...), torch.dtype, torch.device, torch.memory_format})
@@ -49,24 +51,31 @@ def remember(caster: Caster, form: Hashable, plan: Plan | None, matched: frozens
     known[form] = plan, matched
 
 
-def form_of(form: list[Any], values: Iterable[Any], with_layout: bool) -> Hashable | None:
-    """Add all that a plan depends on, or give None for arguments that are not worth describing."""
+def form_of(
+    form: list[Any], values: Iterable[Any], with_layout: bool, sources: list[Tensor]
+) -> Hashable | None:
+    """Add all that a plan depends on, or give None for arguments that are not worth describing.
+
+    `sources` gains each tensor, or the one that it is a view of."""
     for value in values:
         kind = type(value)
         if kind is Tensor or kind is Parameter:
-            form.append((value.dtype, value.ndim, value.is_cpu or value.device, with_layout and value.layout))
+            sources.append(source := owner_of(value))
+            place, layout = value.is_cpu or value.device, with_layout and value.layout
+            form.append((value.dtype, value.ndim, place, layout, is_master(source)))
         elif kind in _SETTINGS:
             form.append(value)
         elif kind is int or kind is float:
             form.append((kind, value and fit_of(value)))
         elif kind in _SEQUENCES and len(value) <= _LONGEST_SEQUENCE:
-            if (inner := form_of([list], value, with_layout)) is None:
+            if (inner := form_of([list], value, with_layout, sources)) is None:
                 return None
             form.append(inner)
         elif kind is slice:
             form.append(kind)
         elif isinstance(value, Tensor):
-            form.append((kind, value.dtype, value.ndim, value.device, value.layout))
+            sources.append(source := owner_of(value))
+            form.append((kind, value.dtype, value.ndim, value.device, value.layout, is_master(source)))
         else:
             return None
     return tuple(form)

@@ -62,12 +62,16 @@ _OPERATORS = {
     "_scaled_grouped_mm_v2": "scaled_grouped_mm",
     "_lu_with_info": "lu",
     "_lu_no_infos": "lu",
+    "_native_batch_norm_legit": "batch_norm",
+    **{f"native_{name}": name for name in ("batch_norm", "group_norm", "layer_norm")},
+    **{f"_upsample_{name}2d_aa": "interpolate" for name in ("bilinear", "bicubic")},
+    **{f"_{name}_backward_data": "softmax_backward" for name in ("softmax", "log_softmax")},
 }
 # Strict export hands over Python's own operators.
 _PYTHON_OPERATORS = {"truediv": "div", "iadd": "add_", "isub": "sub_", "imul": "mul_", "itruediv": "div_"}
 _PYTHON_OPERATORS |= {
     "setitem": "index_put_",
-    **{name: name for name in ("add", "sub", "mul", "pow", "matmul")},
+    **{name: name for name in ("add", "sub", "mul", "pow", "matmul", "getitem")},
 }
 # These read only a tensor's shape and dtype, or its place in memory or on the tape.
 _NOT_OPS = frozenset({"detach", "data", "requires_grad", "resize", "resize_as", "set", "pin_memory", "zero"})
@@ -84,7 +88,7 @@ _MOVES = frozenset({"repeat", "tile", "repeat_interleave", "flip", "roll", "tril
 _MOVES |= {"isnan", "isinf", "isfinite", "isneginf", "isposinf", "isclose", "argmax", "argmin", "argsort"}
 _MOVES |= {"any", "all", "nonzero", "broadcast_tensors", "meshgrid", "to_dense", "to_sparse", "unique"}
 _MOVES |= {"logical_and", "logical_or", "logical_not", "logical_xor", "isin", "signbit", "count_nonzero"}
-_MOVES |= {"searchsorted", "bucketize", "argwhere", "allclose"}
+_MOVES |= {"searchsorted", "bucketize", "argwhere", "allclose", "softmax_backward"}
 _MOVES |= {"atleast_1d", "atleast_2d", "atleast_3d", "sort", "topk"}
 
 

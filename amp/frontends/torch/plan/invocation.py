@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, float32
 from torch.nn.attention.bias import CausalBias
 
 from amp.frontends.torch.plan.catalog import Op, Role
 from amp.frontends.torch.tensors import NUMPY_FLOATS
+from amp.frontends.weights import is_master
 
 Key = int | str  # an argument's position or keyword
 Slot = tuple[Key, int | None]  # and the place in it, if it is a list
@@ -66,7 +67,7 @@ def operand_slots_of(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> tup
 class Invocation:
     """The operands are what stands in the `slots`."""
 
-    __slots__ = ("args", "function", "kwargs", "op", "operands", "slots")
+    __slots__ = ("args", "function", "kwargs", "masters", "op", "operands", "slots")
 
     def __init__(
         self,
@@ -82,6 +83,14 @@ class Invocation:
         self.kwargs = kwargs
         self.slots = slots
         self.operands: list[Tensor] = taken(args, kwargs, slots)
+        self.masters: tuple[Slot, ...] = ()  # the operands that are master weights, or views of one
+
+    def find_masters(self, sources: Iterable[Any]) -> None:
+        """`sources` has each operand, or the tensor that it is a view of."""
+        pairs = zip(self.placed(), sources, strict=True)
+        self.masters = tuple(
+            slot for (slot, each), source in pairs if each.dtype is float32 and is_master(source)
+        )
 
     def argument(self, position: int, keyword: str, default: Any = None) -> Any:
         return self.args[position] if position < len(self.args) else self.kwargs.get(keyword, default)

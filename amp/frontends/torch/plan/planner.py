@@ -1,4 +1,4 @@
-"""Planning how calls of one form run in the precision that the policy chose.
+"""Deciding a call, and planning how calls of its form run in that precision.
 
 A plan may depend only on what `cache.form_of` records, since it is reused for every such call.
 """
@@ -19,6 +19,9 @@ from amp.frontends.torch.plan.invocation import Invocation, Slot, tensor_slots
 from amp.frontends.torch.plan.records import Conversion, Method, Plan, Target
 from amp.frontends.torch.tensors import LOW, NUMPY_FLOATS, TORCH_FLOATS
 from amp.policy import Decision, vocabulary
+from amp.policy.active import Caster, Region
+from amp.policy.decision import uncast
+from amp.support.dtypes import BFLOAT16, FLOAT32, DType, widest
 
 _ARITHMETIC = vocabulary.having("arithmetic")
 _FILLS = vocabulary.having("fill")
@@ -26,8 +29,15 @@ _CONVOLUTIONS = frozenset({"conv1d", "conv2d", "conv3d"})
 Changes = dict[Slot, Conversion]
 
 
-def make_plan(call: Invocation, decision: Decision, target: Target = Target.EAGER) -> Plan | None:
-    """None where the call runs just as it was written."""
+def make_plan(call: Invocation, decision: Decision, low: DType, target: Target = Target.EAGER) -> Plan | None:
+    """None where the call runs just as it was written. `low` is the dtype that masters are read in."""
+    masters = () if decision.reads_masters_whole else call.masters
+    if (plan := _pick(call, decision, masters, TORCH_FLOATS[low], target)) is not None:
+        return plan
+    if call.op.role is Role.CAST and call.slots[0] in call.masters and _names_float32(call):
+        return Plan(
+            call.op, torch.float32, Precision(FLOAT32), conversions=((call.slots[0], Conversion.COPY),)
+        )
     if decision.rule in ("uncast", "float64") or decision.dtype is None:
         return _write(call) if call.writes_in_place else None
     # An accelerator rounds by itself, and so does whatever runs an exported graph.
@@ -38,6 +48,9 @@ def make_plan(call: Invocation, decision: Decision, target: Target = Target.EAGE
         TORCH_FLOATS[decision.dtype],
         decision.precision if emulates else Precision(decision.dtype),
         operands=tensor_slots(call.args, call.kwargs, any_dtype=True),
+        # An op in 16 bits casts them as it does any operand.
+        masters=masters if decision.dtype == FLOAT32 and call.op.kind != "norm" else (),
+        low=TORCH_FLOATS[low],
     )
     method, changes = _on_pytorch(call, plan, emulates)
     if method is Method.EMULATED and target is not Target.EAGER and plan.precision.operand is None:
@@ -50,9 +63,34 @@ def make_plan(call: Invocation, decision: Decision, target: Target = Target.EAGE
         gradient_rule=_gradient_rule(call) if method is Method.EMULATED else None,
         primitive_operands=operand_slots(call) if emulates and _prefers_primitive(call, plan, target) else (),
     )
-    return (
-        plan if method is not Method.NATIVE or changes or plan.statistics or plan.primitive_operands else None
-    )
+    has_work = changes or plan.masters or plan.statistics or plan.primitive_operands
+    is_guarded = target is Target.COMPILED and plan.dtype in LOW and "compare_with_result" in call.op.facts
+    return plan if method is not Method.NATIVE or has_work or is_guarded else None
+
+
+def _pick(
+    call: Invocation, decision: Decision, masters: tuple[Slot, ...], low: torch.dtype, target: Target
+) -> Plan | None:
+    """For a lookup, and for any other op that may copy a master's values. `clone` keeps all their bits."""
+    op, source = call.op, call.operands[0]
+    masters = masters[:1] if call.slots[0] in masters else ()
+    if op.role is Role.VIEW and not op.facts & {"one_dtype"}:
+        dtype = low if masters and op.spelling != "clone" else source.dtype
+    elif decision.rule != "uncast" and "repeat_values" in op.facts:
+        dtype = TORCH_FLOATS[decision.dtype or FLOAT32]
+    else:
+        return None
+    sums_narrowly = source.dtype in LOW and "repeat_values" in op.facts and target is not Target.EXPORTED
+    if call.writes_in_place or (
+        dtype is source.dtype and not sums_narrowly and (not masters or op.role is Role.VIEW)
+    ):
+        return None
+    return Plan(op, dtype, Precision(NUMPY_FLOATS[dtype]), Method.PICKED, (), tuple(call.slots), masters, low)
+
+
+def _names_float32(call: Invocation) -> bool:
+    named = (getattr(value, "dtype", value) for key, value in call.arguments() if key != 0)
+    return call.op.spelling == "float" or any(each is torch.float32 for each in named)
 
 
 def reads_numbers(op: Op) -> bool:
@@ -102,8 +140,10 @@ def _on_pytorch(call: Invocation, plan: Plan, emulates: bool) -> tuple[Method, C
         return _norm(call, dtype, {slot: Conversion.CAST for slot in call.slots[:1] if slot in casts})
     if op.name in _ARITHMETIC:
         return _arithmetic(call, dtype, casts)
-    if op.name == "embedding" and casts and call.argument(6, "sparse"):
-        return Method.CAST_RESULT, {}  # a cast cannot pass a sparse gradient back
+    if "one_dtype" in op.facts:
+        casts |= {
+            (key, None): Conversion.DTYPE for key, each in call.arguments() if type(each) is torch.dtype
+        }
     if op.name in _FILLS and dtype in LOW:
         casts |= _fills(call)
     elif op.name == "attention" and dtype in LOW:
@@ -196,4 +236,58 @@ def _gradient_rule(call: Invocation) -> str | None:
         return "addmm"
     if spelling in _CONVOLUTIONS and operands[0].ndim == operands[1].ndim:
         return None if isinstance(call.argument(4, "padding"), str) else "convolution"
+    return None
+
+
+_QUANTISED = vocabulary.having("quantised")
+
+
+def dtypes_of(call: Invocation, low: DType = FLOAT32) -> tuple[DType, ...]:
+    """Masters count as `low`. A 0-d value beside an array does not count."""
+    placed = call.placed()
+    counted = placed if call.op.kind == "norm" else [each for each in placed if each[1].ndim] or placed
+    return tuple([low if slot in call.masters else NUMPY_FLOATS[operand.dtype] for slot, operand in counted])
+
+
+def wake_for(call: Invocation, region: Region) -> None:
+    """A region that is waiting starts to cast at a product which PyTorch would refuse as it stands."""
+    if call.op.kind in ("matmul", "conv") and len(set(dtypes_of(call))) > 1:
+        region.wake()
+
+
+def location_of(call: Invocation) -> str:
+    """The device of its data. A 0-d value may stay on the CPU beside them."""
+    return next((str(each.device) for each in call.operands if not each.is_cpu), "cpu")
+
+
+def rule_on(call: Invocation, caster: Caster, paths: tuple[str, ...]) -> Decision:
+    dtypes = dtypes_of(call, caster.policy.dtype)
+    decision = caster.decide(call.op.name, dtypes, paths)
+    if "one_dtype" in call.op.facts:
+        return Decision(widest(set(dtypes)), f"{call.op.name} takes one dtype: its widest input's", "promote")
+    if (exemption := _exemption(call, decision, dtypes_of(call))) is None:
+        return decision
+    scoped = frozenset() if exemption.rule == "uncast" else decision.scoped
+    return replace(exemption, scoped=scoped, reads_masters_whole=decision.reads_masters_whole)
+
+
+def _exemption(call: Invocation, decision: Decision, dtypes: tuple[DType, ...]) -> Decision | None:
+    op, kwargs = call.op, call.kwargs
+    if op.role is not Role.COMPUTE and op.role is not Role.IN_PLACE:
+        return (
+            None
+            if decision.rule == "uncast" and not call.masters
+            else uncast(dtypes, f"{op.name} computes nothing")
+        )
+    if call.writes_in_place or (kwargs and kwargs.get("max_norm") is not None):
+        return uncast(dtypes, f"{op.name} writes into an existing tensor: never cast")
+    if op.name in _QUANTISED:
+        return Decision(BFLOAT16, f"{op.name} multiplies 8 bits or fewer: never cast", "uncast")
+    given = kwargs.get("dtype") or kwargs.get("out_dtype") if kwargs else None
+    if given is None and call.args and type(call.args[-1]) is torch.dtype:
+        given = call.args[-1]
+    if given is not None:
+        return Decision(NUMPY_FLOATS.get(given), f"the call to {op.name} names its dtype", "uncast")
+    if "float32_only" in op.facts and TORCH_FLOATS.get(decision.dtype or FLOAT32) in LOW:
+        return Decision(FLOAT32, f"PyTorch has no 16-bit kernel for {op.name}", "kernel")
     return None

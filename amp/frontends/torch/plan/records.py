@@ -24,6 +24,8 @@ class Conversion(enum.Enum):
     """What is done to one argument first."""
 
     CAST = enum.auto()  # to the plan's dtype
+    COPY = enum.auto()  # a master that the model widens itself, so that ops then read it in fp32
+    DTYPE = enum.auto()  # a dtype is replaced by the plan's
     WIDEN = enum.auto()  # to fp32
     FILL = enum.auto()  # a tensor's finite values are clamped to the dtype's range, and then cast
     FILL_NUMBER = enum.auto()  # a finite number is clamped likewise
@@ -35,7 +37,7 @@ class Method(enum.Enum):
     NATIVE = enum.auto()
     WIDENED = enum.auto()  # in fp32 and rounded once, on PyTorch's tape: for ops that save little
     EMULATED = enum.auto()  # likewise in both passes, with the device's rounding and only 16 bits on the tape
-    CAST_RESULT = enum.auto()
+    PICKED = enum.auto()  # the op picks values from its first operand, and only those are cast
 
 
 Conversions = tuple[tuple[Slot, Conversion], ...]
@@ -49,6 +51,8 @@ class Plan:
     method: Method = Method.NATIVE
     conversions: Conversions = ()
     operands: tuple[Slot, ...] = ()  # every tensor among the arguments
+    masters: tuple[Slot, ...] = ()  # those that an op in fp32 reads rounded
+    low: torch.dtype = torch.float32  # what they are rounded to
     statistics: tuple[Slot, ...] = ()  # running statistics, which a non-finite batch must leave alone
     gradient_rule: str | None = None  # for an emulated product, a name in `products.RULES`
     # Where each operand of amp's primitive stands, or None if it is absent. With these, tensors that allow it

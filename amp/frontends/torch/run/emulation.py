@@ -79,7 +79,7 @@ class Emulated(torch.autograd.Function):
             found = gradients(
                 plan, call, saved, incoming, ctx.needs_input_grad[3:], saturation, plan.gradient_rule
             )
-        # Autograd sums over broadcast dimensions and rounds, but would give a master gradient fp32 values.
+        # Autograd sums over broadcast dimensions and rounds, but would give a `master_grad` fp32 values.
         for index, (shape, dtype) in leaves.items():
             if (grad := found[index]) is not None:
                 found[index] = grad.sum_to_size(shape).to(dtype=dtype)

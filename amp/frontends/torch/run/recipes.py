@@ -17,7 +17,7 @@ from amp.frontends.torch.run.tensor_unit import TensorUnit
 from amp.frontends.torch.tensors import TORCH_FLOATS
 from amp.kernels.settings import Saturation
 from amp.policy.decision import Decision, for_shapes, without_recipe
-from amp.primitives.histories import History, history_of
+from amp.primitives.histories import History, forget, history_of
 from amp.primitives.matrix_unit import Kernels
 from amp.primitives.quantised import QuantisedLinear, Tally
 from amp.support.dtypes import DType
@@ -142,6 +142,15 @@ def _history(weight: Tensor) -> History | None:
         "its layer is scaled by its current values, as under fp8-tensorwise"
     )
     return None
+
+
+def _forget_histories(module: torch.nn.Module, _: object) -> None:
+    forget(module.parameters())
+
+
+def forget_histories_on_loading(module: torch.nn.Module) -> None:
+    if _forget_histories not in private.hooks_after_loading(module).values():
+        module.register_load_state_dict_post_hook(_forget_histories)  # type: ignore[no-untyped-call]
 
 
 def run_recipe(

@@ -1,4 +1,4 @@
-"""Lowered parameters under PyTorch's DistributedDataParallel."""
+"""Parameters that change their dtype, or are stored in 16 bits, under PyTorch's DistributedDataParallel."""
 
 from __future__ import annotations
 
@@ -12,24 +12,17 @@ from torch.nn.parallel import DistributedDataParallel
 
 from amp.frontends.torch import private
 from amp.frontends.torch.tensors import LOW
-from amp.frontends.torch.training import masters
+from amp.frontends.torch.training import storage
 from amp.support.messages import warn_once
 
 _prepared: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()
 
 
-def prepare_for_ddp(model: DistributedDataParallel) -> None:
-    """Once for each wrapper. It has sent rank 0's parameters to all, but not the masters that they round."""
-    if model in _prepared:
+def prepare_for_ddp(model: nn.Module) -> None:
+    """Once for each such wrapper. It takes only gradients of their parameter's dtype."""
+    if not isinstance(model, DistributedDataParallel) or model in _prepared:
         return
     _prepared.add(model)
-    _fit_gradients_to_buckets(model)
-    for parameter in filter(masters.has_master, private.ddp_parameters(model)):
-        model.process_group.broadcast(masters.exact_values(parameter), 0).wait()
-
-
-def _fit_gradients_to_buckets(model: nn.Module) -> None:
-    """DistributedDataParallel takes only gradients of their parameter's dtype."""
     for parameter in model.parameters():
         if parameter.dtype in LOW and parameter.grad_dtype is torch.float32:
             grad, parameter.grad = parameter.grad, None
@@ -41,27 +34,30 @@ def _fit_gradients_to_buckets(model: nn.Module) -> None:
             )
 
 
-def wrappers_in(model: nn.Module) -> list[DistributedDataParallel]:
-    return [module for module in model.modules() if isinstance(module, DistributedDataParallel)]
+def wrappers_of(parameters: Sequence[Tensor], models: Sequence[nn.Module] | None) -> list[Any]:
+    """Return those that average one of these gradients, of the models' wrappers and all that a block has run.
 
-
-def wrappers_of(parameters: Sequence[Tensor], model: nn.Module) -> list[DistributedDataParallel]:
-    """Those in the model that average the gradient of one of these parameters."""
+    Raises if one could not follow a change of the parameters' dtype."""
     given = set(map(id, parameters))
-    return [
-        each for each in wrappers_in(model) if not given.isdisjoint(map(id, private.ddp_parameters(each)))
-    ]
-
-
-def require_rebuildable(wrapper: DistributedDataParallel) -> None:
-    if wrapper.process_group is not torch.distributed.group.WORLD or private.ddp_comm_hooks(wrapper):
+    held = (each for model in models or () for each in model.modules())
+    known = dict.fromkeys([*_prepared, *(each for each in held if isinstance(each, DistributedDataParallel))])
+    found = [each for each in known if not given.isdisjoint(map(id, private.ddp_parameters(each)))]
+    dist = torch.distributed
+    may_be_hidden = models is None and not found and dist.is_initialized() and dist.get_world_size() > 1
+    if may_be_hidden or any(
+        each.process_group is not dist.group.WORLD or private.ddp_comm_hooks(each) for each in found
+    ):
         raise ValueError(
-            "this DistributedDataParallel has a process group or a communication hook of its own, so its "
-            "buckets cannot be rebuilt for 16-bit weights; call decorate before you wrap the model"
+            "these weights must change their dtype, and DistributedDataParallel would then stop averaging "
+            "their gradients; call amp.decorate(model, level='O2') before you wrap the model"
         )
+    return found
 
 
-def rebuild(wrapper: Any) -> None:
-    """Its buckets have the dtypes that the parameters had. Unpickling is PyTorch's way to make new ones."""
-    wrapper.__setstate__(wrapper.__getstate__())
-    _prepared.discard(wrapper)
+def convert(parameters: Sequence[Tensor], dtype: torch.dtype, models: Sequence[nn.Module] | None) -> None:
+    """Buckets have the dtypes that the parameters had. Unpickling is PyTorch's way to make new ones."""
+    wrappers = wrappers_of(parameters, models)
+    storage.convert(parameters, dtype)
+    for wrapper in wrappers:
+        wrapper.__setstate__(wrapper.__getstate__())
+        _prepared.discard(wrapper)

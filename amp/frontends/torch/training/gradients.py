@@ -11,7 +11,9 @@ from torch import Tensor
 from amp import kernels
 from amp.frontends.torch import private
 from amp.frontends.torch.run import borrowing
+from amp.frontends.torch.tensors import to_numpy
 from amp.frontends.torch.training.shards import local
+from amp.support.dtypes import NDArray
 
 # CUDA's fused kernel has no bf16.
 _FUSED = frozenset({torch.float16, torch.float32, torch.float64})
@@ -20,6 +22,7 @@ _FUSED = frozenset({torch.float16, torch.float32, torch.float64})
 def _values(tensor: Tensor) -> Tensor:
     if tensor.layout is not torch.strided:
         tensor = private.sparse_values(tensor) if tensor.is_sparse else tensor.values()
+    tensor = tensor.conj() if tensor.is_conj() else tensor  # the memory behind a lazy conjugate
     return torch.view_as_real(tensor) if tensor.is_complex() else tensor
 
 
@@ -75,6 +78,10 @@ def unscale(tensors: Sequence[Tensor], inverse: float) -> bool:
         extent = values.numel() if values.is_contiguous() else (values.shape, values.stride())
         buffers[values.device, values.data_ptr() or id(values), extent] = values
     return _read([_unscale_group(group, inverse) for group in _groups(buffers.values())])
+
+
+def stuck_in_float16(tensors: Sequence[Tensor]) -> list[NDArray]:
+    return [to_numpy(_values(local(each))) for each in tensors if each.dtype is torch.float16]
 
 
 def _require_writable(tensor: Tensor) -> None:

@@ -1,161 +1,191 @@
-"""What a decorated module does with its masters: it loads into them, saves them, and copies them."""
+"""Decorating PyTorch's modules. Each remembers which of its parameters to mark, since PyTorch drops a mark
+whenever it copies or replaces one."""
 
 from __future__ import annotations
 
 import functools
 import weakref
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from amp.frontends.masters import require_ties_kept, warn_of_overflow
-from amp.frontends.torch.tensors import NUMPY_FLOATS
-from amp.frontends.torch.training import masters, optimizers
-from amp.frontends.torch.training.shards import is_fsdp, local
-from amp.frontends.torch.training.unseen import unseen
-from amp.support.messages import warn
+from amp.frontends.events import unseen
+from amp.frontends.masters import with_master
+from amp.frontends.torch import private
+from amp.frontends.torch.tensors import LOW, NUMPY_FLOATS, TORCH_FLOATS
+from amp.frontends.torch.training import ddp, optimizers, shards, stochastic, storage
+from amp.frontends.weights import UPDATES, WeightSettings, require_ties_kept, warn_of_overflow
+from amp.support.messages import warn_once
 
-_uniform: weakref.WeakSet[nn.Module] = weakref.WeakSet()
-
-
-def _own_lowered(module: nn.Module) -> dict[str, Tensor]:
-    named = module.named_parameters(recurse=False)
-    return {name: parameter for name, parameter in named if masters.updates_of(parameter)}
+_DECORATION = "_amp_decoration"
+_SHARDED = (
+    "the fp32 shards of a sharded model are its master weights. Load it in float32, leave decorate out, and "
+    "pass mp_policy=MixedPrecisionPolicy(param_dtype=torch.{dtype}) to fully_shard"
+)
 
 
 def _same(first: Any, second: Any) -> bool:
     if first is second or first.is_meta or second.is_meta or first.shape != second.shape:
         return True  # PyTorch's own check reports a shape
-    first, second = local(first), local(second).to(first.device)
+    first, second = shards.local(first), shards.local(second).to(first.device)
     return bool(((first == second) | (first.isnan() & second.isnan())).all())
 
 
 class Decoration:
-    """A module's hook before `load_state_dict`. A copy or a pickle of the module takes it along, also into
-    another process, and it then gives the new parameters what PyTorch has dropped."""
+    """A module's record, and its hook before `load_state_dict`. A copy or a pickle takes it along."""
 
-    def __init__(self, module: nn.Module, is_root: bool, updates: str) -> None:
+    dtype = torch.float32  # that the weights compute in, if it is known
+
+    def __init__(self, module: nn.Module, is_root: bool) -> None:
         self._module = weakref.ref(module)
         self.is_root = is_root
-        self.updates = updates  # for a parameter that the module gets later
-        optimizers.decorated_modules[module] = self
-        optimizers.install()
+        self.updates: dict[str, str] = {}  # by the name of each of its own lowered parameters
+        vars(module)[_DECORATION] = self
 
-    @unseen
     def __getstate__(self) -> dict[str, Any]:
         module = self._module()
-        lowered = _own_lowered(module).values() if module is not None else ()
-        described = [(each, masters.describe(each)) for each in lowered]
-        return {"module": module, "is_root": self.is_root, "updates": self.updates, "parameters": described}
+        own = private.parameters_of(module) if module is not None else {}
+        described = [
+            (each, {"name": name, "updates": self.updates[name], "grad_dtype": each.grad_dtype})
+            for name, each in own.items()
+            if each is not None and name in self.updates
+        ]
+        return {"module": module, "is_root": self.is_root, "dtype": self.dtype, "parameters": described}
 
     @unseen
     def __setstate__(self, state: dict[str, Any]) -> None:
-        Decoration.__init__(self, state["module"], state["is_root"], state["updates"])
+        Decoration.__init__(self, state["module"], state["is_root"])
+        self.dtype = state.get("dtype", self.dtype)
         for parameter, description in state["parameters"]:
-            masters.restore(parameter, description)
+            _mark(parameter, description["updates"])
+            self.updates[description.get("name", "")] = description["updates"]
+            if description.get("master") is not None:  # in a pickle that holds the weight's rounding
+                storage.convert([parameter], torch.float32)
+                parameter.data = vars(parameter).pop("amp_master", description["master"])
+            elif parameter.grad is None and parameter.grad_dtype != description["grad_dtype"]:
+                parameter.grad_dtype = description["grad_dtype"]
 
     @unseen
     def __call__(self, module: nn.Module, state: dict[str, Any], prefix: str, *_: object) -> None:
         if self.is_root:
             named = module.named_parameters(prefix.removesuffix("."), remove_duplicate=False)
             require_ties_kept(named, state, _same)
-        for name, parameter in _own_lowered(module).items():
-            _load_master(parameter, prefix + name, state.get(prefix + name))
+        for name, parameter in module.named_parameters(prefix.removesuffix("."), recurse=False):
+            values = state.get(name)
+            if hasattr(parameter, UPDATES) and isinstance(values, Tensor) and not values.is_meta:
+                if not shards.local(values).to(self.dtype).isfinite().all():
+                    warn_of_overflow([name], NUMPY_FLOATS[self.dtype].name)
+                if parameter.dtype is torch.float32:  # which `assign=True` must not change
+                    state[name] = with_master(parameter, values).float()
 
 
-def _load_master(parameter: Tensor, name: str, values: Any) -> None:
-    """PyTorch is about to round `values` into the parameter."""
-    if not isinstance(values, Tensor) or values.shape != parameter.shape or values.is_meta:
-        return
-    if values.dtype != parameter.dtype and type(values.detach()) is type(parameter.detach()):
-        if not local(values).to(dtype=parameter.dtype).isfinite().all():
-            warn_of_overflow([name], NUMPY_FLOATS[parameter.dtype].name)
-        masters.set_master(parameter, values)
+def _mark(parameter: Tensor, updates: str) -> None:
+    vars(parameter)[UPDATES] = updates
+    if updates != "master":
+        optimizers.serve_16_bit_weights()
 
 
-def decorate(model: nn.Module, updates: str, undos: ExitStack) -> None:
-    for module in model.modules():
-        if (earlier := optimizers.decorated_modules.get(module)) is not None:
-            undos.callback(setattr, earlier, "updates", earlier.updates)
-            earlier.updates = updates
-        elif module is model or _own_lowered(module):
-            undos.callback(optimizers.decorated_modules.pop, module, None)
-            decoration = Decoration(module, module is model, updates)
-            undos.callback(module.register_load_state_dict_pre_hook(decoration).remove)  # type: ignore[no-untyped-call]
+def refresh(modules: Iterable[nn.Module]) -> None:
+    """Before a forward pass: mark new parameters, and widen a 16-bit master that is about to be trained."""
+    for module in modules:
+        if (decoration := vars(module).get(_DECORATION)) is None:
+            continue
+        for name, updates in decoration.updates.items():
+            if (parameter := private.parameters_of(module).get(name)) is None:
+                continue
+            is_narrow_master = updates == "master" and parameter.dtype in LOW
+            if UPDATES not in vars(parameter):
+                if not is_narrow_master:  # which is what FSDP2 has gathered
+                    _mark(parameter, updates)
+            elif is_narrow_master and parameter.requires_grad and torch.is_grad_enabled():
+                unseen(storage.convert)([parameter], torch.float32)
 
 
-def refuse_shards_of_mixed_dtypes(module: nn.Module) -> None:
-    """Before a forward pass, in which FSDP2 would only assert that dtypes are uniform."""
-    if is_fsdp(module) and module in optimizers.decorated_modules and module not in _uniform:
-        for unit in filter(is_fsdp, module.modules()):
-            inner = (each for each in unit.modules() if each is not unit and is_fsdp(each))
-            theirs = {id(parameter) for each in inner for parameter in each.parameters()}
-            own = (each for each in unit.parameters() if each.requires_grad and id(each) not in theirs)
-            if len({each.dtype for each in own}) > 1:
-                raise ValueError(
-                    "FSDP2 cannot shard the fp32 norm layers and the 16-bit weights that decorate has made "
-                    "together. Leave decorate out, and pass mp_policy=MixedPrecisionPolicy(param_dtype=...) "
-                    "to fully_shard, whose fp32 shards are then the master weights"
-                )
-        _uniform.add(module)
+def _changes(lowered: Sequence[Tensor], settings: WeightSettings) -> dict[torch.dtype, list[Tensor]]:
+    changes: dict[torch.dtype, list[Tensor]] = {}
+    for each in lowered:
+        dtype = TORCH_FLOATS[settings.stored_dtype(NUMPY_FLOATS[each.dtype], each.requires_grad)]
+        if dtype is not each.dtype:
+            changes.setdefault(dtype, []).append(each)
+    return changes
+
+
+def require_decoratable(
+    models: Sequence[nn.Module], given: Sequence[Any], lowered: list[Tensor], settings: WeightSettings
+) -> None:
+    for model in models:
+        if any(map(shards.is_sharded, model.parameters())) or any(map(shards.is_fsdp, model.modules())):
+            raise ValueError(_SHARDED.format(dtype=settings.dtype.name))
+        if any(map(nn.parameter.is_lazy, model.parameters())):
+            raise ValueError("a lazy module has no weights to lower yet; run one batch before decorate")
+    for changing in _changes(lowered, settings).values():
+        ddp.wrappers_of(changing, models)
+    for optimizer in given if settings.updates == "stochastic" else ():
+        for each in optimizers.innermost(optimizer):
+            stochastic.require_served(each)
 
 
 @unseen
-def _cast_entries(
-    dtype: torch.dtype, module: nn.Module, entries: dict[str, Any], prefix: str, _: object
+def decorate(
+    models: Sequence[nn.Module], given: Sequence[Any], lowered: Sequence[Tensor], settings: WeightSettings
 ) -> None:
-    parameters = dict(module.named_parameters(prefix.removesuffix("."), remove_duplicate=False))
+    for dtype, changing in _changes(lowered, settings).items():
+        ddp.convert(changing, dtype, models)
+    for parameter in lowered:
+        _mark(parameter, settings.updates)
+        if settings.master_grad and parameter.dtype in LOW:
+            grad, parameter.grad = parameter.grad, None
+            parameter.grad_dtype = torch.float32
+            parameter.grad = None if grad is None else grad.float()
+    for model in models:
+        for module in model.modules():
+            _record(module, module is model, TORCH_FLOATS[settings.dtype])
+        if settings.save_dtype is not None:
+            hook = functools.partial(_cast_entries, TORCH_FLOATS[settings.save_dtype])
+            model.register_state_dict_post_hook(hook)  # type: ignore[no-untyped-call]
+    for optimizer in given:
+        optimizers.prepare(optimizer)
+
+
+def _record(module: nn.Module, is_root: bool, dtype: torch.dtype) -> None:
+    own = {name: each for name, each in private.parameters_of(module).items() if hasattr(each, UPDATES)}
+    if (own or is_root) and _DECORATION not in vars(module):
+        module.register_load_state_dict_pre_hook(Decoration(module, is_root))  # type: ignore[no-untyped-call]
+    if decoration := vars(module).get(_DECORATION):
+        decoration.dtype = dtype
+        decoration.updates = {name: getattr(each, UPDATES) for name, each in own.items()}
+    if isinstance(module, private.BatchNormBase) and getattr(module.weight, "dtype", None) is torch.float32:
+        storage.convert([each for each in module.buffers() if each.dtype in LOW], torch.float32)
+
+
+def _cast_entries(dtype: torch.dtype, _: nn.Module, entries: dict[str, Any], prefix: str, __: object) -> None:
     for key, value in entries.items():
         if key.startswith(prefix) and isinstance(value, Tensor) and value.is_floating_point():
-            if key in parameters and masters.has_master(parameters[key]):
-                value = masters.exact_values(parameters[key]).detach()
             entries[key] = value.to(dtype=dtype)
 
 
-def save_as(model: nn.Module, dtype: torch.dtype) -> Callable[[], None]:
-    hook = functools.partial(_cast_entries, dtype)
-    remove: Callable[[], None] = model.register_state_dict_post_hook(hook).remove  # type: ignore[no-untyped-call]
-    return remove
-
-
-@contextmanager
-def showing_masters(models: Sequence[nn.Module], parameters: Sequence[Tensor]) -> Iterator[None]:
-    """The modules hold fp32 stand-ins for a while. The parameters themselves keep their dtype, since
-    DistributedDataParallel would never average the gradient of one that had changed it."""
-    stand_ins = {id(each): _stand_in(each) for each in parameters}
-    places = [
-        (module, name, parameter)
-        for model in models
-        for module in model.modules()
-        for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False)
-        if id(parameter) in stand_ins
-    ]
-    try:
-        for module, name, parameter in places:
-            setattr(module, name, stand_ins[id(parameter)])
-        yield
-    finally:
-        for module, name, parameter in places:
-            if getattr(module, name, None) is stand_ins[id(parameter)]:  # else the block has replaced it
-                setattr(module, name, parameter)
-        for each in parameters:
-            _take_back(each, stand_ins[id(each)])
-    if any(each.grad is not None for each in stand_ins.values()):
-        warn("gradients computed inside master_weights() are dropped at its end; train outside the block")
-
-
 @unseen
-def _stand_in(parameter: Tensor) -> nn.Parameter:
-    return nn.Parameter(masters.exact_values(parameter), parameter.requires_grad)
-
-
-@unseen
-def _take_back(parameter: Tensor, stand_in: Tensor) -> None:
-    if stand_in.shape != parameter.shape or stand_in.device != parameter.device:
-        parameter.data = stand_in.detach().to(dtype=parameter.dtype)
-    if parameter.requires_grad != stand_in.requires_grad:
-        parameter.requires_grad_(stand_in.requires_grad)
-    masters.store(parameter, stand_in.detach().float())
+def widen_gradients(optimizer: Any, parameters: Sequence[Any]) -> None:
+    """For the scaler. bf16 has the range of fp32, so such a weight that was never decorated is left alone."""
+    due = []
+    for each in (each for each in parameters if each.dtype in LOW):
+        is_fp16 = each.dtype is torch.float16
+        if getattr(each, UPDATES, "master" if is_fp16 else None) == "master":
+            due.append(each)
+        elif each.grad.dtype is torch.float16:
+            storage.widen_gradient(each)
+    if any(map(shards.is_sharded, due)):
+        raise ValueError(_SHARDED.format(dtype="float16"))
+    if due:
+        if not all(hasattr(each, UPDATES) for each in due):
+            warn_once(
+                "these fp16 weights get fp32 master copies in their place, since an optimizer's state would "
+                "underflow; inside auto_cast they still compute in 16 bits. Ask for that with "
+                "amp.decorate(model, level='O2'), or decline it there with master_weight=False"
+            )
+        ddp.convert(due, torch.float32, None)
+        for each in due:
+            _mark(each, "master")
+        optimizers.prepare(optimizer)

@@ -11,8 +11,8 @@ from torch.optim import SGD, Adam, AdamW, Optimizer
 from amp import kernels
 from amp.frontends.torch import private
 from amp.frontends.torch.run import borrowing
-from amp.frontends.torch.training import masters
 from amp.frontends.torch.training.shards import local
+from amp.frontends.weights import UPDATES
 from amp.kernels.updates import formulas
 
 _ALGORITHMS: dict[type, str] = {SGD: "sgd", Adam: "adam", AdamW: "adam"}
@@ -25,6 +25,10 @@ class _Update(NamedTuple):
     keys: tuple[int, ...]
 
 
+def _is_stochastic(parameter: Tensor) -> bool:
+    return getattr(parameter, UPDATES, None) == "stochastic" and parameter.dtype is torch.bfloat16
+
+
 def require_served(optimizer: Optimizer) -> None:
     """The update is amp's own arithmetic, so it must be one that amp knows."""
     way_out = "use SGD, Adam or AdamW of torch.optim, or decorate with updates='master'"
@@ -34,17 +38,18 @@ def require_served(optimizer: Optimizer) -> None:
         for option in filter(group.get, _UNSERVED_OPTIONS):
             raise ValueError(f"updates='stochastic' cannot serve {option}=True; leave it out, or {way_out}")
         for parameter in group["params"]:
-            if masters.is_stochastic(parameter) and parameter.grad is not None and parameter.grad.is_sparse:
+            if _is_stochastic(parameter) and parameter.grad is not None and parameter.grad.is_sparse:
                 raise ValueError("updates='stochastic' cannot serve sparse gradients; pass sparse=False")
 
 
 def step(optimizer: Optimizer) -> None:
+    require_served(optimizer)
     algorithm = _ALGORITHMS[type(optimizer)]
     members = [(parameter, group) for group in optimizer.param_groups for parameter in group["params"]]
     updates = [
         _plan(optimizer, parameter, group, position)
         for position, (parameter, group) in enumerate(members)
-        if masters.is_stochastic(parameter) and parameter.grad is not None
+        if _is_stochastic(parameter) and parameter.grad is not None
     ]
     borrowing.read_switch()
     on_kernels = []
@@ -77,13 +82,13 @@ def _plan(optimizer: Optimizer, parameter: Tensor, group: dict[str, Any], positi
     state["step"] = torch.tensor(float(count), dtype=torch.float64, device="cpu")
     optimizer.state[parameter] = state
     tensors: list[Any] = [parameter, parameter.grad, *(state[name] for name in names)]
-    keys = formulas.rounding_keys(group, count, position)
+    keys = formulas.rounding_keys(group, count, position, vars(parameter))
     return _Update(list(map(local, tensors)), tuple(map(float, settings)), keys)
 
 
 def _borrowed(update: _Update) -> kernels.Update:
     weight, gradient, *moments = map(borrowing.array_of, update.tensors)
-    return kernels.Update(weight, gradient, None, tuple(moments), update.settings, update.keys)
+    return kernels.Update(weight, gradient, tuple(moments), update.settings, update.keys)
 
 
 def _apply_with_pytorch(algorithm: str, update: _Update) -> None:

@@ -1,18 +1,22 @@
-"""The scaler as a trainer drives it."""
+"""What the three trainers share: the scaler and the watcher as they drive them, and readying a model."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
+from torch import nn
 
+from amp.casting import decorate
 from amp.checkpoint import amax_histories
 from amp.compat import GradScaler
 from amp.frontends.protocol import parameters_of
-from amp.frontends.torch.training import shards
-from amp.integrations.models import needs_loss_scale
+from amp.frontends.torch.tensors import LOW
+from amp.frontends.torch.training import modules, shards
+from amp.frontends.weights import UPDATES, WeightSettings
 from amp.policy import Policy
+from amp.support.dtypes import FLOAT16
 from amp.support.nests import map_leaves
 from amp.tuning import Watcher
 
@@ -99,3 +103,49 @@ class TrainerScaler(GradScaler):
             return flags
         device = "cpu" if "gloo" in dist.get_backend() else torch.accelerator.current_accelerator()
         return shards.any_in_group(flags, dist.group.WORLD, device)
+
+
+class TrainerWatcher(Watcher):
+    """It hands each new policy to its trainer, whose evaluation and `generate()` then follow a cure too."""
+
+    def __init__(
+        self,
+        model: Any,
+        loss_fn: Callable[..., Any],
+        policy: Policy,
+        cure: bool,
+        adopt: Callable[[Policy], None],
+    ) -> None:
+        super().__init__(model, loss_fn, policy=policy, cure=cure)
+        self._adopt = adopt
+
+    def __call__(self, batch: Any) -> Any:
+        before = self.policy
+        returned = super().__call__(batch)
+        if self.policy is not before:
+            self._adopt(self.policy)
+        return returned
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        super().load_state_dict(state)
+        self._adopt(self.policy)
+
+
+def needs_loss_scale(policy: Policy) -> bool:
+    return policy.dtype == FLOAT16 and policy.level != "O0"
+
+
+def prepare_weights(model: nn.Module, policy: Policy) -> None:
+    """At O2 the model is decorated, unless it is sharded. At any level a trained 16-bit weight becomes
+    a master: transformers loads many models in 16 bits."""
+    narrow = [each for each in model.parameters() if each.dtype in LOW and not hasattr(each, UPDATES)]
+    is_decorated = any(
+        hasattr(each, UPDATES) for each in model.parameters()
+    )  # by the user, or in an earlier run
+    if any(map(shards.is_sharded, model.parameters())) or policy.level == "O0":
+        if any(each.requires_grad for each in narrow):
+            model.float()
+    elif policy.level == "O2" and not is_decorated:
+        decorate(model, level="O2", dtype=policy.dtype)
+    elif narrow:
+        modules.decorate([model], [], narrow, WeightSettings(policy.dtype))

@@ -1,0 +1,59 @@
+"""Changing how a parameter is stored, while it stays the same object."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Callable, Iterable
+
+import torch
+from torch import Tensor
+
+from amp.frontends.torch import private
+
+
+def convert(tensors: Iterable[Tensor], dtype: torch.dtype) -> None:
+    """Store the tensors in `dtype` for good. Those that share memory still do."""
+    by_memory: dict[object, list[Tensor]] = {}
+    for tensor in tensors:
+        if tensor.dtype is not dtype:
+            address = tensor.layout is torch.strided and tensor.untyped_storage().data_ptr()
+            by_memory.setdefault((address or id(tensor), tensor.dtype), []).append(tensor)
+    with torch.inference_mode(False):  # or an optimizer could not write to them
+        for group in by_memory.values():
+            whole = group[0].new_empty(0).set_(group[0].untyped_storage()).to(dtype) if group[1:] else None
+            for each in group:
+                layout = each.shape, each.stride(), each.storage_offset()
+                grad, each.grad = each.grad, None
+                each.data = each.detach().to(dtype) if whole is None else whole.as_strided(*layout)
+                if each.grad_dtype is not dtype:
+                    each.grad_dtype = dtype
+                each.grad = None if grad is None else grad.to(dtype)
+
+
+def substitute(tensor: Tensor, values: Tensor) -> Callable[[], None]:
+    """Unlike `.data = values`, this leaves alone what the tape and DistributedDataParallel hold of it."""
+    torch.clear_autocast_cache()  # whose weak references would forbid the swap
+    swap = functools.partial(
+        private.swap_contents, tensor, values.detach().requires_grad_(tensor.requires_grad)
+    )
+    swap()
+    return swap
+
+
+def widen_gradient(parameter: Tensor) -> None:
+    """For a weight that stays in fp16. PyTorch checks a gradient's dtype on assignment only."""
+    assert parameter.grad is not None
+    parameter.grad = grad = parameter.grad.detach()  # the old one may be a view of DDP's bucket
+    grad.data = grad.float()
+    reference = weakref.ref(parameter)
+
+    @torch.utils.hooks.unserializable_hook  # type: ignore[untyped-decorator]
+    def narrow(_: Tensor) -> None:
+        """A gradient that was zeroed and kept must be 16-bit again for DDP's buckets."""
+        if (owner := reference()) is not None and owner.grad is not None:
+            owner.grad.data = owner.grad.to(dtype=owner.grad_dtype)
+        handle.remove()
+
+    if parameter.requires_grad:
+        handle = parameter.register_hook(narrow)  # type: ignore[no-untyped-call]

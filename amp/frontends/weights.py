@@ -1,0 +1,58 @@
+"""What both front ends agree on about decorated weights: their mark, and what is checked on loading."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+from amp.support.dtypes import FLOAT32, DType
+from amp.support.messages import warn
+
+# The attribute that marks a decorated parameter. It is "master" if that is stored in fp32, and else names
+# how updates are rounded to 16 bits: "nearest" or "stochastic".
+UPDATES = "amp_updates"
+# The ids of the parameters that count as masters for a while, in place of those that are marked.
+masters_override: ContextVar[frozenset[int] | None] = ContextVar("amp_masters", default=None)
+
+
+class WeightSettings(NamedTuple):
+    dtype: DType  # the 16-bit one
+    updates: str = "master"
+    master_grad: bool = False
+    save_dtype: DType | None = None
+
+    def stored_dtype(self, dtype: DType, trainable: bool) -> DType:
+        """Return the dtype to store a weight in. One that is frozen in 16 bits has nothing to lose."""
+        keeps_16_bits = self.updates != "master" or (dtype == self.dtype and not trainable)
+        return self.dtype if keeps_16_bits else FLOAT32
+
+
+def is_master(weight: Any) -> bool:
+    """Whether ops inside a block read this fp32 tensor, and its views, as 16-bit values."""
+    chosen = masters_override.get()
+    return hasattr(weight, UPDATES) if chosen is None else id(weight) in chosen
+
+
+def require_ties_kept(
+    named: Iterable[tuple[str, Any]], state: Mapping[str, Any], same: Callable[[Any, Any], bool]
+) -> None:
+    """`named` has a shared parameter under each of its names. Loading would keep only the last entry."""
+    first_names: dict[int, str] = {}
+    for name, parameter in named:
+        if name in state:
+            first = first_names.setdefault(id(parameter), name)
+            if first != name and not same(state[first], state[name]):
+                raise ValueError(
+                    f"{first} and {name} are one tied weight in the model, but differ in the state; "
+                    "untie them, or make the two entries equal"
+                )
+
+
+def warn_of_overflow(names: list[str], dtype: str) -> None:
+    if names:
+        warn(
+            f"the weights {names[:5]} hold inf or NaN in {dtype}; if they outgrew its range, "
+            "name their layers in excluded_layers, or use bfloat16",
+            RuntimeWarning,
+        )
