@@ -1,6 +1,8 @@
-"""google/flan-t5-small, whose loss is NaN in fp16, through Seq2SeqTrainer."""
+"""Pretrained models through the trainers: google/flan-t5-small, whose loss is NaN in fp16, and distilgpt2."""
 
+import functools
 import math
+import pydoc_data.topics
 import runpy
 from pathlib import Path
 
@@ -9,7 +11,7 @@ import pytest
 import transformers
 
 import amp
-from amp.integrations.transformers import Seq2SeqTrainer
+from amp.integrations.transformers import Seq2SeqTrainer, Trainer
 
 pytestmark = pytest.mark.download
 EXAMPLE = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "flan_t5.py"))
@@ -68,3 +70,26 @@ def test_the_tuned_policy_trains(tuned, lora, tmp_path):
     before, after, text = fine_tune(tuned, tmp_path, steps=12, lora=lora)
     assert after < 0.75 * before
     assert text.startswith("Das Haus ist")
+
+
+def test_distilgpt2_fine_tunes_at_o2_under_schedule_free_adamw_as_in_fp32(tmp_path):
+    name = "distilbert/distilgpt2"
+    text = "".join(pydoc_data.topics.topics.values())[:40_000]
+    tokens = transformers.AutoTokenizer.from_pretrained(name)(text, return_tensors="pt").input_ids[0]
+    rows = [{"input_ids": each, "labels": each} for each in tokens[: 80 * 48].view(80, 48)]
+    held_out, training = rows[::5], [row for index, row in enumerate(rows) if index % 5]
+    settings = {"use_cpu": True, "save_strategy": "no", "per_device_train_batch_size": 4, "max_steps": 16}
+    settings |= {"optim": "schedule_free_adamw", "lr_scheduler_type": "constant", "learning_rate": 2e-4}
+    losses = []
+    for kind in (
+        transformers.Trainer,
+        functools.partial(Trainer, policy=amp.Policy(level="O2", dtype="bfloat16")),
+    ):
+        model = transformers.AutoModelForCausalLM.from_pretrained(name)
+        trainer = kind(model, transformers.TrainingArguments(tmp_path, **settings), None, training, held_out)
+        before = trainer.evaluate()["eval_loss"]
+        trainer.train()
+        losses.append(trainer.evaluate()["eval_loss"])
+        print(before, losses[-1])
+        assert losses[-1] < 0.9 * before
+    assert losses[1] == pytest.approx(losses[0], rel=0.01)

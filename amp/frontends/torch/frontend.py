@@ -18,7 +18,7 @@ from amp.frontends.torch.intercept.backward import bind_latch
 from amp.frontends.torch.training import gradients, modules, shards, storage
 from amp.policy.status import Latch
 from amp.support.blocks import Undos
-from amp.support.dtypes import CASTABLE, DType
+from amp.support.dtypes import CASTABLE, DType, NDArray
 
 __all__ = ["FRONTEND"]
 
@@ -50,7 +50,6 @@ def _inside(module: nn.Module) -> Any:
 class TorchFrontend:
     name = "torch"
     dtype = staticmethod(tensors.numpy_dtype)
-    to_numpy = staticmethod(unseen(tensors.to_numpy))
     from_numpy = staticmethod(tensors.from_numpy)
     is_sharded = staticmethod(shards.is_sharded)
     any_rank = staticmethod(unseen(shards.any_rank))
@@ -70,6 +69,10 @@ class TorchFrontend:
         undos = Undos() if undos is None else undos
         installation.attach(undos)
         return undos.run
+
+    @unseen
+    def to_numpy(self, tensor: Tensor) -> NDArray:
+        return tensors.to_numpy(tensor)
 
     def unwrap(self, module: Any) -> Any:
         while (inner := _inside(module)) is not None:
