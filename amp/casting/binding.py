@@ -125,12 +125,9 @@ def _bound(attribute: Any) -> BoundMethod | None:
 
 def _methods(kind: type) -> dict[str, Callable[..., Any]]:
     """`forward`, and the methods that the user's classes add to those of the framework."""
-    inherited = {
-        name for each in kind.__mro__ if each.__module__.startswith(("torch.", "amp.")) for name in vars(each)
-    }
-    names = [
-        name for name in dir(kind) if name == "forward" or not (name in inherited or name.endswith("__"))
-    ]
+    frameworks = [each for each in kind.__mro__ if each.__module__.startswith(("torch.", "amp."))]
+    inherited = {name for each in frameworks for name in vars(each)} - {"forward"}
+    names = [name for name in dir(kind) if name not in inherited and not name.endswith("__")]
     return {name: found for name in names if inspect.isfunction(found := inspect.getattr_static(kind, name))}
 
 

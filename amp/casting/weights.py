@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -11,7 +12,7 @@ from amp.frontends.weights import WeightSettings, masters_override, warn_of_over
 from amp.policy import Policy, active
 from amp.policy.documents import choice
 from amp.support.blocks import assigned
-from amp.support.dtypes import BFLOAT16, FLOAT32, LOW, DType, as_float_dtype
+from amp.support.dtypes import BFLOAT16, CASTABLE, LOW, DType, as_float_dtype
 from amp.support.foreign import refuse_paddle
 from amp.support.nests import leaves
 
@@ -81,7 +82,8 @@ def master_weights(model: Any) -> Iterator[Any]:
     everything = {id(each): each for part in _models(model, "master_weights") for each in part.parameters()}
     with assigned(masters_override, frozenset()), ExitStack() as blocks:
         for parameter in everything.values():
-            if frontend_of(parameter).dtype(parameter) in LOW:
+            frontend = frontend_of(parameter)
+            if frontend.dtype(parameter) in LOW and not frontend.is_sharded(parameter):
                 blocks.enter_context(_widened(parameter))
         yield model
 
@@ -103,15 +105,10 @@ def _widened(parameter: Any) -> Iterator[None]:
 
 def _warn_of_overflow(models: list[Any], lowered: list[Any], dtype: DType) -> None:
     frontend = frontend_of(models[0])
-    round_to = "bfloat16" if dtype == BFLOAT16 else "half"
+    with_values = [each for each in lowered if not getattr(each, "is_meta", False)]
+    rounded = operator.methodcaller("bfloat16" if dtype == BFLOAT16 else "half")
     with active.resumed(None):
-        broken = {
-            id(each)
-            for each in lowered
-            if not (
-                getattr(each, "is_meta", False) or frontend.all_finite([getattr(each.detach(), round_to)()])
-            )
-        }
+        broken = {id(each) for each in with_values if not frontend.all_finite([rounded(each.detach())])}
     names = [name for model in models for name, each in model.named_parameters() if id(each) in broken]
     warn_of_overflow(names, dtype.name)
 
@@ -141,9 +138,5 @@ def lowered_parameters(models: list[Any], excluded: list[Any]) -> list[Any]:
     for module in (each for model in models for each in model.modules()):
         if frontend.is_norm_layer(module) or isinstance(module, classes) or id(module) in instances:
             kept.update(map(id, module.parameters()))
-    everything = {id(each): each for model in models for each in model.parameters()}
-    return [
-        each
-        for key, each in everything.items()
-        if frontend.dtype(each) in LOW or (frontend.dtype(each) == FLOAT32 and key not in kept)
-    ]
+    floats = {id(each): (each, frontend.dtype(each)) for model in models for each in model.parameters()}
+    return [each for key, (each, dtype) in floats.items() if dtype in (LOW if key in kept else CASTABLE)]

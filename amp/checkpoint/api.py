@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from amp.checkpoint import amax_histories, encoding, masters
-from amp.checkpoint.fit import is_model, require_array_fit, require_fit, with_ties_filled
+from amp.checkpoint import amax_histories, encoding
+from amp.checkpoint.fit import is_model, names_by_parameter, require_array_fit, require_fit, with_ties_filled
+from amp.frontends import masters
 from amp.frontends.protocol import available, find_frontend, parameters_of, stored_array
 from amp.support.files import PathLike
 from amp.support.nests import children, dotted, leaves, map_leaves
@@ -52,15 +53,10 @@ def _state_of(resumes: bool, value: Any) -> Any:
         return value.state_dict()
     _refuse_shards(value.parameters(), "save")
     state, frontend = value.state_dict(), find_frontend(value)
-    if resumes and frontend is not None:
-        named = [*frontend.named_parameters(value), *value.named_buffers()]
-        state.update(
-            {
-                name: each.detach()
-                for name, each in named
-                if getattr(state.get(name), "dtype", each.dtype) != each.dtype
-            }
-        )
+    named = [*frontend.named_parameters(value), *value.named_buffers()] if resumes and frontend else []
+    for name, each in named:
+        if name in state and state[name].dtype != each.dtype:
+            state[name] = each.detach()
     return state
 
 
@@ -101,9 +97,7 @@ def load(path: PathLike, into: Any = None) -> Any:
     """
     _require_path(path, "load('run.safetensors', into={'model': model})")
     if into is not None and not (children(into) or _is_stateful(into) or _is_array(into)):
-        raise TypeError(
-            "into= holds nothing with a load_state_dict(); pass a model, or a dict of objects or arrays"
-        )
+        raise TypeError("into= holds nothing with a load_state_dict(), and no array; pass a model or a dict")
     for target in filter(_is_stateful, leaves(into)):
         _refuse_shards(target.parameters() if is_model(target) else parameters_of(target), "load")
     saved = encoding.read(path)
@@ -138,16 +132,15 @@ def _parts(into: Any, saved: Any, name: str) -> Iterator[_Part]:
 
 
 def _made_ready(part: _Part, pairs: Mapping[int, Any]) -> _Part:
-    if is_model(part.target):
-        state = masters.with_masters(part.target, with_ties_filled(part.target, part.state), pairs)
-    elif _is_array(part.target):
-        require_array_fit(part.name, part.target, part.state)
-        return _Part(
-            part.name, None, _as_tensors_of(part.target, part.state), functools.partial(_write, part.target)
-        )
-    else:
-        state = masters.in_table_layout(part.state) if part.assign is None else part.state
-    return part._replace(state=_as_tensors_of(part.target, state))
+    name, target, state, assign = part
+    if is_model(target):
+        state = masters.with_masters(names_by_parameter(target), with_ties_filled(target, state), pairs)
+    elif _is_array(target):
+        require_array_fit(name, target, state)
+        assign = functools.partial(_write, target)
+    elif hasattr(target, "param_groups") and (frontend := find_frontend(target)):
+        frontend.prepare_optimizer(target)
+    return _Part(name, target, _as_tensors_of(target, state), assign)
 
 
 def _write(target: Any, values: Any) -> None:

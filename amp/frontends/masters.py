@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
+import numpy as np
+
 from amp import kernels
-from amp.frontends.protocol import frontend_of, stored_array
-from amp.support.dtypes import FLOAT32, LOW, NDArray
+from amp.frontends.protocol import find_frontend, frontend_of, same_values, stored_array
+from amp.support.dtypes import CASTABLE, FLOAT32, LOW, NDArray
+from amp.support.nests import children
 
 # Such a state has its masters in each parameter's state, or in one table by position.
 IN_STATE = "master_weight"
@@ -69,3 +72,53 @@ def with_master(parameter: Any, values: Any) -> Any:
 def forget_masters(parameters: list[Any]) -> None:
     for parameter in parameters:
         getattr(parameter, "__dict__", {}).pop(_WAITING, None)
+
+
+def _is_optimizer_state(value: Any) -> bool:
+    return isinstance(value, Mapping) and "param_groups" in value and "state" in value
+
+
+def _entries(nest: Any) -> Iterator[Any]:
+    """Each optimizer's state dict whole, and every other value of the nest."""
+    if isinstance(nest, list | tuple | Mapping) and not _is_optimizer_state(nest):
+        for item in children(nest).values():
+            yield from _entries(item)
+    else:
+        yield nest
+
+
+def _floats(value: Any) -> NDArray | None:
+    frontend = find_frontend(value)
+    return frontend.to_numpy(value) if frontend and frontend.dtype(value) in CASTABLE else None
+
+
+def pair_with_weights(saved: Any) -> dict[int, Any]:
+    """Each master of the file's optimizers by the id of its weight, for a file whose model holds roundings.
+
+    An optimizer has no names, so a master belongs to the first weight left that equals or rounds it."""
+    entries = list(_entries(saved))
+    states = filter(_is_optimizer_state, entries)
+    unpaired = {id(each): each for state in states for each in split_masters(state)[1].values()}
+    weights = [(id(each), array) for each in entries if unpaired and (array := _floats(each)) is not None]
+    pairs: dict[int, Any] = {}
+    for matches in (np.array_equal, rounds_to):
+        for master in list(unpaired.values()):
+            values = stored_array(master, "a master weight")
+            for key, array in weights:
+                if key not in pairs and matches(values, array):
+                    pairs[key] = unpaired.pop(id(master))
+                    break
+    return pairs
+
+
+def with_masters(ties: list[list[str]], state: Any, pairs: Mapping[int, Any]) -> Any:
+    """A model's saved state with the paired masters in it. `ties` has the names of each parameter."""
+    if not pairs or not isinstance(state, Mapping):
+        return state
+    exact = dict(state)
+    for names in ties:
+        tied = [name for name in names if name in state]
+        weight = next((state[name] for name in tied if id(state[name]) in pairs), None)
+        if weight is not None:
+            exact.update({name: pairs[id(weight)] for name in tied if same_values(state[name], weight)})
+    return exact

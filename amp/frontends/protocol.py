@@ -26,8 +26,8 @@ class Frontend(Protocol):
     def owns(self, value: object) -> bool:
         """Whether `value` is a tensor, a module or an optimizer of this front end."""
 
-    def attach(self, undos: Undos | None = None) -> Undo:
-        """Start intercepting this thread's ops, until the result or `undos` is run. Calls may overlap."""
+    def attach(self, undos: Undos) -> None:
+        """Start intercepting this thread's ops, until `undos` is run. Calls may overlap."""
 
     def dtype(self, tensor: Any) -> DType:
         """The tensor's dtype, as NumPy's."""
@@ -89,6 +89,9 @@ class Frontend(Protocol):
         self, models: Sequence[Any], optimizers: Sequence[Any], lowered: list[Any], settings: WeightSettings
     ) -> None:
         """Mark the `lowered` ones of the models' parameters, and store them as the settings say."""
+
+    def prepare_optimizer(self, optimizer: Any) -> None:
+        """Make it load a state with fp32 moments, or with stored masters, without a loss."""
 
     def substitute(self, tensor: Any, values: Any) -> Undo:
         """Give the tensor the memory and dtype of `values`, and no gradient, until the result is called."""

@@ -139,9 +139,7 @@ def prepare_weights(model: nn.Module, policy: Policy) -> None:
     """At O2 the model is decorated, unless it is sharded. At any level a trained 16-bit weight becomes
     a master: transformers loads many models in 16 bits."""
     narrow = [each for each in model.parameters() if each.dtype in LOW and not hasattr(each, UPDATES)]
-    is_decorated = any(
-        hasattr(each, UPDATES) for each in model.parameters()
-    )  # by the user, or in an earlier run
+    is_decorated = any(hasattr(each, UPDATES) for each in model.parameters())
     if any(map(shards.is_sharded, model.parameters())) or policy.level == "O0":
         if any(each.requires_grad for each in narrow):
             model.float()

@@ -13,16 +13,6 @@ from amp.kernels import forking
 
 if TYPE_CHECKING:
     from amp.kernels.api import *  # noqa: F403
-    from amp.kernels.api import blend_statistics as blend_statistics
-    from amp.kernels.api import draw_bernoulli as draw_bernoulli
-    from amp.kernels.api import from_bytes as from_bytes
-    from amp.kernels.api import laid_out as laid_out
-    from amp.kernels.api import normalise_planes as normalise_planes
-    from amp.kernels.api import normalise_planes_backward as normalise_planes_backward
-    from amp.kernels.api import quantise as quantise
-    from amp.kernels.api import rotate as rotate
-    from amp.kernels.api import scaled_matmul as scaled_matmul
-    from amp.kernels.api import two_batch_axes as two_batch_axes
 else:
 
     def __getattr__(name: str) -> Any:
@@ -30,6 +20,6 @@ else:
         if not name.startswith("_") and importlib.util.find_spec(f"{__name__}.{name}") is None:
             with forking.loading:
                 api = importlib.import_module(f"{__name__}.api")
-            if hasattr(api, name):
+            if name in api.__all__:
                 return globals().setdefault(name, getattr(api, name))
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

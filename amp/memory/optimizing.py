@@ -9,12 +9,13 @@ from contextlib import nullcontext
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
-from amp.frontends.weights import UPDATES
+from amp.frontends.weights import is_master
 from amp.memory import places, planning
 from amp.memory.measuring import Trace, measure
 from amp.memory.recomputing import require_numpy_frontend
 from amp.nn import Module
 from amp.optim import Optimizer
+from amp.support.dtypes import FLOAT32
 from amp.support.messages import printable, warn
 
 # Plans that are tried for real, each under a limit tightened by what the last one missed by.
@@ -63,9 +64,7 @@ class MemoryReport:
 
 def _resident(model: Module, optimizer: Optimizer | None) -> MemoryUse:
     weights = sum(tensor.numpy().nbytes for tensor in (*model.parameters(), *model.buffers()))
-    masters = sum(
-        each.numpy().nbytes for each in model.parameters() if getattr(each, UPDATES, "") == "master"
-    )
+    masters = sum(4 * each.size for each in model.parameters() if is_master(each) and each.dtype == FLOAT32)
     state = 0 if optimizer is None else optimizer.state_bytes()
     trained = [each for each in model.parameters() if each.requires_grad]
     gradients = sum(each.size * each._gradient_dtype().itemsize for each in trained)

@@ -65,9 +65,7 @@ class Region:
     due: frozenset[str] = frozenset()  # those that an op should have matched by the block's end
     model_path: str | None = None  # that of `model` itself, where `apply` has opened the region
     paths: Any = None  # the `Paths` under `model`, found on first use
-    recent_paths: deque[Any] = field(
-        default_factory=lambda: deque(maxlen=4)
-    )  # or else, under outermost modules
+    recent_paths: deque[Any] = field(default_factory=lambda: deque(maxlen=4))  # under outermost modules
     bindings: tuple[object, ...] = ()  # of the calls of `apply` whose models are running
     waiting: Policy | None = None  # that of a model's method, which has yet to call a module
     saw_op: bool = False  # besides those that asked for a caster

@@ -1,10 +1,12 @@
-"""The scaler's record of one iteration: which gradients are unscaled, and which optimizers have stepped."""
+"""The scaler's record of one iteration: which gradients are unscaled, which optimizers have stepped, and how
+to undo a step whose closure overflows."""
 
 from __future__ import annotations
 
 import functools
 import weakref
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,6 +16,7 @@ from amp.frontends.protocol import Undo, by_frontend, frontend_of, parameters_of
 from amp.policy import status
 from amp.policy.status import Latch, StatusFlag
 from amp.scaling.finite import unscale_all
+from amp.support.nests import map_leaves
 
 _MIXED = (
     "a scaled backward pass ran after unscale_(), so these gradients are partly scaled. "
@@ -53,7 +56,6 @@ class Ledger:
     restarted: set[int] = field(default_factory=set)  # the optimizers that began again with no `update()`
     rounds: int = 0  # how often `scale()` has followed the unscaling of hand-written gradients
     ends_round: bool = False
-    backward_passes: int = 0
     losses: deque[Any] = field(default_factory=lambda: deque(maxlen=2))  # the latest that were scaled
     # By its id, each gradient from before the factor changed: its parameter, itself, and the factor it bears.
     carried: dict[int, tuple[Any, Any, float]] = field(default_factory=dict)
@@ -88,9 +90,8 @@ class Ledger:
         """Return the value for `carried` if the factor changed now."""
         found = [each for optimizer in optimizers.values() for each in parameters_of(optimizer())]
         found += [each for loss in self.losses for each in frontend_of(loss).leaves_of(loss)]
-        pending = (
-            each for each in found if each.grad is not None and id(_buffer(each.grad)) not in self._unscaled
-        )
+        with_gradients = (each for each in found if each.grad is not None)
+        pending = (each for each in with_gradients if id(_buffer(each.grad)) not in self._unscaled)
         return {id(each.grad): (each, each.grad, self.factor or 1.0) for each in pending} | self.carried
 
     def reopen(self, optimizer: Any) -> None:
@@ -129,7 +130,6 @@ class Ledger:
                 "call scaler.scale(loss) after the update() that moved the scale"
             )
         self.factor, self.settled = factor, True
-        self.backward_passes += 1
         self._rescale_carried(factor)
         while self._unwatched:
             verdict = self._unwatched[-1]
@@ -152,3 +152,22 @@ class Ledger:
     def close(self) -> None:
         for undo in self._watches:
             undo()
+
+
+class Overflow(Exception):
+    """A closure raises it to abandon the step."""
+
+
+def step_or_undo(optimizer: Any, closure: Callable[[], Any]) -> Any:
+    """Step, unless the closure raises `Overflow`. The weights may have moved by then, and are put back."""
+    weights = [(each, each.detach().clone()) for each in parameters_of(optimizer) if each.requires_grad]
+    states = {key: map_leaves(lambda each: each, state) for key, state in optimizer.state.items()}
+    try:
+        return optimizer.step(closure)
+    except Overflow:
+        for parameter, values in weights:
+            parameter.detach().copy_(values)
+            parameter.grad = None
+        optimizer.state.clear()
+        optimizer.state.update(states)
+        return None

@@ -14,9 +14,8 @@ import numpy as np
 from amp.frontends.protocol import frontend_of, parameters_of
 from amp.policy import devices, status
 from amp.policy.status import Latch
-from amp.scaling.closures import Overflow, step_or_undo
 from amp.scaling.finite import any_shard, check_finite, refuse_underflow, status_is_clean
-from amp.scaling.ledger import Ledger, Verdict
+from amp.scaling.ledger import Ledger, Overflow, Verdict, step_or_undo
 from amp.scaling.rule import ScaleRule, ScaleState, advance
 from amp.support.files import PathLike
 from amp.support.foreign import refuse_paddle
@@ -43,6 +42,13 @@ def set_flag_reducer(reducer: Callable[[list[bool]], list[bool]] | None) -> None
 class LossScaler:
     """Scales a loss, unscales its gradients, skips the steps that overflow, and moves the scale by a rule."""
 
+    _backward_passes = 0
+
+    @functools.cached_property
+    def _optimizers(self) -> dict[int, weakref.ref[Any]]:
+        """All that it has unscaled, by id. A pickle leaves them out."""
+        return {}
+
     def __init__(
         self, state: ScaleState, rule: ScaleRule, *, enabled: bool = True, device: PathLike | None = None
     ) -> None:
@@ -51,7 +57,6 @@ class LossScaler:
         self._enabled = enabled
         self._device = None if device is None else devices.get_profile(device).source
         self._ledger = Ledger()
-        self._optimizers: dict[int, weakref.ref[Any]] = {}  # all that it has unscaled
         self._last_factor: float | None = None
         self._last_flagged = False
         self._skipped = False
@@ -75,10 +80,7 @@ class LossScaler:
         """The loss, or each value of a nest, times the scale, in at least fp32."""
         if not self._enabled:
             return outputs
-        self._drop_interrupted_step()
-        verdicts = self._ledger.verdicts.values()
-        if not self._rule.dynamic and verdicts and all(verdict.stepped for verdict in verdicts):
-            self.update()  # a fixed scale needs no call from the user
+        self._begin_iteration()
         self._ledger.rounds += self._ledger.ends_round
         self._ledger.ends_round = False
         if self._ledger.rounds > _MOST_ROUNDS:
@@ -90,6 +92,12 @@ class LossScaler:
         scaled = map_leaves(lambda loss: self._scale_one(loss, factor), outputs)
         self._ledger.factor = self._last_factor = factor
         return scaled
+
+    def _begin_iteration(self) -> None:
+        self._drop_interrupted_step()
+        verdicts = self._ledger.verdicts.values()
+        if not self._rule.dynamic and verdicts and all(verdict.stepped for verdict in verdicts):
+            self.update()  # a fixed scale needs no call from the user
 
     def _scale_one(self, loss: Any, factor: float) -> Any:
         if isinstance(loss, int | float | np.ndarray | np.generic):
@@ -103,6 +111,7 @@ class LossScaler:
 
     def _before_backward(self, factor: float) -> Latch:
         """The ledger is looked up now: backward may run in a later iteration than `scale()` did."""
+        self._backward_passes += 1
         return self._ledger.before_backward(factor)
 
     def unscale_(self, optimizer: Any) -> bool:
@@ -196,7 +205,8 @@ class LossScaler:
             )
         if not self._enabled:
             return optimizer.step(*args, **kwargs)
-        closure = next(filter(callable, (*args, kwargs.get("closure"))), None)
+        if closure := next(filter(callable, (*args, kwargs.get("closure"))), None):
+            self._begin_iteration()
         earlier = self._ledger.verdicts.get(id(optimizer))
         self._ledger.stepping = True
         try:
@@ -220,14 +230,13 @@ class LossScaler:
 
     def _evaluate(self, optimizer: Any, closure: Callable[[], Any], may_repeat: bool) -> Any:
         """Run the closure and unscale its gradients. Running it again would drop any from before the step."""
-        ledger, parameters = self._ledger, parameters_of(optimizer)
+        parameters = parameters_of(optimizer)
         while True:
-            ledger.reopen(optimizer)
-            passes = ledger.backward_passes
-            ledger.stepping = False  # or `scale` would take this step for one that was interrupted
-            loss = closure()
+            self._ledger.reopen(optimizer)
+            self._ledger.stepping = False  # or `scale` would take this step for one that was interrupted
+            passes, loss, ledger = self._backward_passes, closure(), self._ledger
             ledger.factor = ledger.factor or self._state.scale  # for gradients that never were scaled
-            if ledger.backward_passes == passes and id(optimizer) not in ledger.verdicts:
+            if self._backward_passes == passes and id(optimizer) not in ledger.verdicts:
                 ledger.reopen(optimizer)
             if id(optimizer) not in ledger.verdicts:
                 self.unscale_(optimizer)
@@ -286,8 +295,5 @@ class LossScaler:
     def __getstate__(self) -> dict[str, Any]:
         if (ledger := self._ledger).verdicts:
             raise RuntimeError("a scaler cannot be copied between unscale_() or step() and update()")
-        return {
-            **vars(self),
-            "_ledger": Ledger(ledger.factor, ledger.settled, ledger.latch),
-            "_optimizers": {},
-        }
+        fresh = Ledger(ledger.factor, ledger.settled, ledger.latch)
+        return {**vars(self), "_ledger": fresh, "_optimizers": {}}

@@ -94,3 +94,11 @@ def test_a_gradient_that_is_a_lazy_conjugate():
     assert amp.check_finite(weight.grad)
     scaler.step(torch.optim.SGD([weight], lr=1.0))
     assert weight.item() == 1 + 1j
+
+
+def test_closures_at_a_fixed_scale_need_no_update():
+    scaler = amp.GradScaler(init_scale=8.0, use_dynamic_loss_scaling=False)
+    weight, optimizer = weight_and_optimizer()
+    for _ in range(3):
+        scaler.step(optimizer, lambda: optimizer.zero_grad() or backward(scaler, weight, 2.0))
+    assert weight.item() == -6

@@ -168,9 +168,7 @@ class Op:
     ) -> tuple[NDArray, Backward | None]:  # fmt: skip
         target = call.dtype
         low: Any = call.region and call.region.low_dtype
-        picks = (
-            self.view or self.name == "embedding"
-        )  # few of a master's values, which are rounded afterwards
+        picks = self.view or self.name == "embedding"  # and then rounds what it has picked
         for position in masters if target == FLOAT32 and not picks else ():
             values[position] = _prepare(values[position], low, lower=roles[position] in _COUNTED)
         for position, value in enumerate(() if self.view else values):

@@ -89,8 +89,8 @@ class NumpyFrontend:
         refuse_paddle(value)  # this front end is asked first, by every function that takes either's objects
         return False
 
-    def attach(self, undos: Undos | None = None) -> Undo:
-        return lambda: None  # every op already goes through the dispatcher
+    def attach(self, undos: Undos) -> None:
+        """Every op goes through the dispatcher already."""
 
     def dtype(self, tensor: Any) -> DType:
         dtype: DType = tensor.dtype
@@ -161,11 +161,8 @@ class NumpyFrontend:
                 if id(gradient) not in widened:
                     widened[id(gradient)] = gradient, Tensor(kernels.copy(gradient.numpy(), FLOAT32))
                 parameter.grad = widened[id(gradient)][1]
-            if (
-                isinstance(parameter, Parameter)
-                and parameter.dtype == FLOAT16
-                and UPDATES not in vars(parameter)
-            ):
+            is_plain = isinstance(parameter, Parameter) and not hasattr(parameter, UPDATES)
+            if is_plain and parameter.dtype == FLOAT16:
                 parameter._array = kernels.cast(parameter._array, FLOAT32)
                 setattr(parameter, UPDATES, "master")
 
@@ -205,6 +202,9 @@ class NumpyFrontend:
             model.save_dtype = settings.save_dtype or model.save_dtype
             for module in model.modules():
                 module.weight_dtype = settings.dtype
+
+    def prepare_optimizer(self, optimizer: Any) -> None:
+        """Those of `amp.optim` do so by themselves."""
 
     def substitute(self, tensor: Any, values: Any) -> Undo:
         saved = tensor._array, tensor._grad

@@ -221,10 +221,5 @@ class Storage:
         if self._node is not None:
             raise RuntimeError("a tensor on the tape cannot be copied or pickled; detach() it first")
         kept = {"_array": self._array, "_grad": self._grad, "_requires_grad": self._requires_grad}
-        return getattr(self, "__dict__", None), {
-            **kept,
-            "_node": None,
-            "_hooks": (),
-            "_aliases": None,
-            "_viewed": None,
-        }
+        unset = dict.fromkeys(("_node", "_aliases", "_viewed"))
+        return getattr(self, "__dict__", None), {**kept, **unset, "_hooks": ()}

@@ -15,9 +15,8 @@ from amp.frontends.protocol import PyTorchFrontend, Undo
 from amp.frontends.torch import private, tensors
 from amp.frontends.torch.intercept import flags, foreign, installation
 from amp.frontends.torch.intercept.backward import bind_latch
-from amp.frontends.torch.training import gradients, modules, shards, storage
+from amp.frontends.torch.training import gradients, modules, optimizers, shards, storage
 from amp.policy.status import Latch
-from amp.support.blocks import Undos
 from amp.support.dtypes import CASTABLE, DType, NDArray
 
 __all__ = ["FRONTEND"]
@@ -49,6 +48,7 @@ def _inside(module: nn.Module) -> Any:
 
 class TorchFrontend:
     name = "torch"
+    attach = staticmethod(installation.attach)
     dtype = staticmethod(tensors.numpy_dtype)
     from_numpy = staticmethod(tensors.from_numpy)
     is_sharded = staticmethod(shards.is_sharded)
@@ -59,16 +59,12 @@ class TorchFrontend:
     widen_gradients = staticmethod(modules.widen_gradients)
     require_decoratable = staticmethod(modules.require_decoratable)
     decorate = staticmethod(modules.decorate)
+    prepare_optimizer = staticmethod(optimizers.prepare)
     substitute = staticmethod(unseen(storage.substitute))
     is_autocast_suspended = staticmethod(flags.is_switched_off)
 
     def owns(self, value: object) -> bool:
         return isinstance(value, Tensor | nn.Module | torch.optim.Optimizer)
-
-    def attach(self, undos: Undos | None = None) -> Undo:
-        undos = Undos() if undos is None else undos
-        installation.attach(undos)
-        return undos.run
 
     @unseen
     def to_numpy(self, tensor: Tensor) -> NDArray:

@@ -136,9 +136,8 @@ class InferenceSubject(ModuleSubject):
         lowered = []
         if self._lowers_weights(policy):  # they are stored in 16 bits, as for serving, and fed so
             batch = _recast(batch, [FLOAT32], policy.dtype)
-            globs = [
-                glob for op, glob in map(entries.split, policy.custom_black_list) if op == entries.ANY_OP
-            ]
+            black = map(entries.split, policy.custom_black_list)
+            globs = [glob for op, glob in black if op == entries.ANY_OP]
             modules = self.frontend.unwrap(self.model).named_modules()
             kept = [module for path, module in modules if any(entries.covers(glob, path) for glob in globs)]
             lowered = lowered_parameters([self.model], kept)

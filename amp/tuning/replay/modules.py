@@ -136,9 +136,9 @@ class TrainingSubject(ModuleSubject):
         return run, gradients
 
     def _run_under(self, policy: Policy, scale: Scale, reference: Reference) -> tuple[Run, Distance]:
-        lowered = (
-            frozenset(map(id, lowered_parameters([self.model], []))) if self._lowers_weights(policy) else None
-        )
+        lowered = None
+        if self._lowers_weights(policy):
+            lowered = frozenset(map(id, lowered_parameters([self.model], [])))
         with untouched(self.model), assigned(masters_override, lowered):
             run = self._step(reference.batch, policy, scale, self._trace(reference=False))
             return run, Distance(relative_error(self._gradients(), reference.results, run.scale))

@@ -6,8 +6,6 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from amp.frontends.protocol import pytorch
-
 
 @contextmanager
 def single_rank(model: Any) -> Iterator[None]:
@@ -17,15 +15,7 @@ def single_rank(model: Any) -> Iterator[None]:
             if hasattr(type(wrapper), "no_sync"):
                 undos.enter_context(wrapper.no_sync())
                 if hasattr(wrapper, "reducer"):
-                    _bypass_ddp(wrapper, undos)
+                    # PyTorch's forward would still broadcast buffers and bucket layouts.
+                    vars(wrapper)["forward"] = wrapper.module
+                    undos.callback(vars(wrapper).pop, "forward")
         yield
-
-
-def _bypass_ddp(wrapper: Any, undos: ExitStack) -> None:
-    """For PyTorch's DistributedDataParallel `no_sync` is not enough. Its forward still broadcasts buffers
-    and bucket layouts, and a gradient for one of its parameters sets off the averaging. So calls go straight
-    to the module, and the parameters get new contents on the same memory."""
-    vars(wrapper)["forward"] = wrapper.module
-    undos.callback(vars(wrapper).pop, "forward")
-    for parameter in wrapper.parameters():
-        undos.callback(pytorch().substitute(parameter, parameter))

@@ -67,38 +67,22 @@ def _buffers_of(model: Any) -> list[tuple[Any, str, Any]]:
 def untouched(model: Any) -> Iterator[None]:
     """The block starts with no gradients, and works on copies of the buffers, which a tape may still need."""
     frontend = frontend_of(model)
-    gradients = [(parameter, parameter.grad) for parameter in model.parameters()]
     buffers = _buffers_of(model)
     with frontend.grad_mode(False):
         copies = {id(buffer): buffer.clone() for _, _, buffer in buffers}
     try:
-        for parameter, _ in gradients:
-            parameter.grad = None
         for module, name, buffer in buffers:
             setattr(module, name, copies[id(buffer)])
-        yield
+        with substituted(list(model.parameters()), lambda values: values):
+            yield
     finally:
         for module, name, buffer in buffers:
             setattr(module, name, buffer)
-        for parameter, gradient in gradients:
-            _put_back(parameter, gradient)
-
-
-def _put_back(parameter: Any, gradient: Any) -> None:
-    """PyTorch refuses to be handed the fp32 gradient that unscaling leaves on a 16-bit parameter."""
-    allowed = getattr(parameter, "grad_dtype", None)
-    if gradient is None or allowed is None or gradient.dtype == allowed:
-        parameter.grad = gradient
-        return
-    values = gradient.data
-    gradient.data = values.to(allowed)
-    parameter.grad = gradient
-    gradient.data = values
 
 
 @contextmanager
 def substituted(tensors: Sequence[Any], change: Callable[[Any], Any]) -> Iterator[None]:
-    """Within the block each tensor holds what `change` makes of its values."""
+    """Within the block each tensor holds what `change` makes of its values, with no gradient."""
     with ExitStack() as undos:
         for each in tensors:
             undos.callback(frontend_of(each).substitute(each, change(each.detach())))

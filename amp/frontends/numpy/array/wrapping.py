@@ -41,9 +41,7 @@ def _tied_copies(arrays: list[Any]) -> dict[int, Any]:
     """By id, fp32 copies of the float64 arrays that overlap, such as `W` and `W.T`, which overlap alike."""
     groups: list[list[Any]] = []
     end = 0
-    for array in sorted(
-        (each for each in arrays if each.dtype == FLOAT64 and each.flags.aligned), key=byte_bounds
-    ):
+    for array in sorted((each for each in arrays if each.flags.aligned), key=byte_bounds):
         if not groups or byte_bounds(array)[0] >= end:
             groups.append([])
         groups[-1].append(array)
@@ -67,7 +65,8 @@ def asarray(nest: Any) -> Any:
     if isinstance(nest, list | tuple | int | float | np.number) and _holds_only_numbers(nest):
         return mark(np.array(nest, FLOAT32))
     nest = map_leaves(lambda leaf: leaf, nest)  # an iterator can be read only once
-    tied = _tied_copies([each for each in leaves(nest) if type(unmarked(each)) is np.ndarray])
+    plain = (each for each in leaves(nest) if type(unmarked(each)) is np.ndarray)
+    tied = _tied_copies([each for each in plain if each.dtype == FLOAT64])
     seen: dict[int, tuple[Any, Any, str]] = {}  # tied weights stay one array, under their first name
 
     def wrap(path: str, leaf: Any) -> Any:

@@ -22,8 +22,7 @@ from amp.frontends.torch.compiled.planning import (
     source_of_value,
     treatment_of,
 )
-from amp.frontends.torch.plan.cache import Fit, fit_of
-from amp.frontends.torch.plan.records import Method, Plan
+from amp.frontends.torch.plan.records import Fit, Method, Plan, fit_of
 from amp.frontends.torch.run.executor import (
     converted_arguments,
     opened_arguments,

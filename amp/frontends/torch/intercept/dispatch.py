@@ -14,11 +14,10 @@ from amp.frontends.events import Event, Observer
 from amp.frontends.paths import current_path, paths_of_op, running
 from amp.frontends.torch import private
 from amp.frontends.torch.intercept.backward import Boundary, Follower
-from amp.frontends.torch.plan.cache import remember
 from amp.frontends.torch.plan.catalog import Role
 from amp.frontends.torch.plan.invocation import Invocation
 from amp.frontends.torch.plan.planner import dtypes_of, location_of, make_plan, rule_on
-from amp.frontends.torch.plan.records import Plan, Target
+from amp.frontends.torch.plan.records import Plan, Target, remember
 from amp.frontends.torch.run.executor import execute
 from amp.frontends.torch.run.numerics import Saturation
 from amp.frontends.torch.run.products import count_flops

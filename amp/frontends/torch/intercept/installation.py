@@ -44,7 +44,7 @@ def attach(undos: Undos) -> None:
     intercept(undos)
     if region is not None:
         flags.hold(undos, region.low_dtype and TORCH_FLOATS[region.low_dtype])
-        if region.policy is not None and isinstance(region.model, torch.nn.Module):
+        if region.policy is not None and region.is_idle and isinstance(region.model, torch.nn.Module):
             refresh(region.model.modules())
         # The compiler would trace backward under the flags, and lower what the policy kept in fp32.
         _replace(undos, *private.BACKWARD_AUTOCAST, "off")

@@ -19,10 +19,10 @@ from amp.frontends.torch import private
 from amp.frontends.torch.compiled.calls import trace_call
 from amp.frontends.torch.intercept import flags, foreign
 from amp.frontends.torch.intercept.dispatch import dispatch, is_exporting
-from amp.frontends.torch.plan.cache import form_of, plans_of, remember
 from amp.frontends.torch.plan.catalog import Op, Role, describe
 from amp.frontends.torch.plan.invocation import Invocation, operand_slots_of
 from amp.frontends.torch.plan.planner import location_of, wake_for
+from amp.frontends.torch.plan.records import form_of, plans_of, remember
 from amp.frontends.torch.run.executor import execute, opened_arguments
 from amp.frontends.torch.tensors import LOW, NUMPY_FLOATS, TORCH_FLOATS
 from amp.frontends.weights import is_master
@@ -73,9 +73,8 @@ class Interceptor(TorchFunctionMode):
             # Without a named device, an accelerator's tensors follow another profile than this caster's.
             setting = [func, region.profile is None, *kwargs]
             sources: list[Tensor] = []
-            form = form_of(
-                setting, (*args, *kwargs.values()) if kwargs else args, op.kind is not None, sources
-            )
+            values = (*args, *kwargs.values()) if kwargs else args
+            form = form_of(setting, values, op.kind is not None, sources)
             if caster.scoped and form is not None:
                 form = form, paths_of_op(running.get(), region, sources)
             if (known := plans_of(caster).get(form)) is None:

@@ -44,7 +44,7 @@ def _cast_inputs_as_on_cuda(value: Any, device_type: str, dtype: torch.dtype) ->
 
 
 # Each is an owner, its attribute, and what stands in for that.
-REPLACEMENTS = [
-    (torch.autocast, "__init__", _initialise_as_on_cuda),
-    (*private.CUSTOM_FORWARD_CAST, _cast_inputs_as_on_cuda),
-] * (not torch.cuda.is_available())
+REPLACEMENTS: list[tuple[Any, str, Any]] = []
+if not torch.cuda.is_available():
+    REPLACEMENTS.append((torch.autocast, "__init__", _initialise_as_on_cuda))
+    REPLACEMENTS.append((*private.CUSTOM_FORWARD_CAST, _cast_inputs_as_on_cuda))

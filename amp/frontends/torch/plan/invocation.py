@@ -87,10 +87,8 @@ class Invocation:
 
     def find_masters(self, sources: Iterable[Any]) -> None:
         """`sources` has each operand, or the tensor that it is a view of."""
-        pairs = zip(self.placed(), sources, strict=True)
-        self.masters = tuple(
-            slot for (slot, each), source in pairs if each.dtype is float32 and is_master(source)
-        )
+        found = zip(self.slots, self.operands, map(is_master, sources), strict=True)
+        self.masters = tuple(slot for slot, each, is_marked in found if is_marked and each.dtype is float32)
 
     def argument(self, position: int, keyword: str, default: Any = None) -> Any:
         return self.args[position] if position < len(self.args) else self.kwargs.get(keyword, default)

@@ -1,6 +1,6 @@
 """Deciding a call, and planning how calls of its form run in that precision.
 
-A plan may depend only on what `cache.form_of` records, since it is reused for every such call.
+A plan may depend only on what `form_of` records, since it is reused for every such call.
 """
 
 from __future__ import annotations
@@ -13,10 +13,9 @@ from torch import Tensor
 from amp.formats.records import Precision
 from amp.frontends.torch.plan import hardware
 from amp.frontends.torch.plan.bindings import BINDINGS, operand_slots
-from amp.frontends.torch.plan.cache import Fit, fit_of
 from amp.frontends.torch.plan.catalog import Op, Role
 from amp.frontends.torch.plan.invocation import Invocation, Slot, tensor_slots
-from amp.frontends.torch.plan.records import Conversion, Method, Plan, Target
+from amp.frontends.torch.plan.records import Conversion, Fit, Method, Plan, Target, fit_of
 from amp.frontends.torch.tensors import LOW, NUMPY_FLOATS, TORCH_FLOATS
 from amp.policy import Decision, vocabulary
 from amp.policy.active import Caster, Region
@@ -35,9 +34,8 @@ def make_plan(call: Invocation, decision: Decision, low: DType, target: Target =
     if (plan := _pick(call, decision, masters, TORCH_FLOATS[low], target)) is not None:
         return plan
     if call.op.role is Role.CAST and call.slots[0] in call.masters and _names_float32(call):
-        return Plan(
-            call.op, torch.float32, Precision(FLOAT32), conversions=((call.slots[0], Conversion.COPY),)
-        )
+        copy = (call.slots[0], Conversion.COPY)
+        return Plan(call.op, torch.float32, Precision(FLOAT32), conversions=(copy,))
     if decision.rule in ("uncast", "float64") or decision.dtype is None:
         return _write(call) if call.writes_in_place else None
     # An accelerator rounds by itself, and so does whatever runs an exported graph.
@@ -81,9 +79,8 @@ def _pick(
     else:
         return None
     sums_narrowly = source.dtype in LOW and "repeat_values" in op.facts and target is not Target.EXPORTED
-    if call.writes_in_place or (
-        dtype is source.dtype and not sums_narrowly and (not masters or op.role is Role.VIEW)
-    ):
+    rounds = dtype is not source.dtype or (masters and op.role is not Role.VIEW)
+    if call.writes_in_place or not (rounds or sums_narrowly):
         return None
     return Plan(op, dtype, Precision(NUMPY_FLOATS[dtype]), Method.PICKED, (), tuple(call.slots), masters, low)
 
@@ -141,9 +138,8 @@ def _on_pytorch(call: Invocation, plan: Plan, emulates: bool) -> tuple[Method, C
     if op.name in _ARITHMETIC:
         return _arithmetic(call, dtype, casts)
     if "one_dtype" in op.facts:
-        casts |= {
-            (key, None): Conversion.DTYPE for key, each in call.arguments() if type(each) is torch.dtype
-        }
+        named = [(key, None) for key, each in call.arguments() if type(each) is torch.dtype]
+        casts |= dict.fromkeys(named, Conversion.DTYPE)
     if op.name in _FILLS and dtype in LOW:
         casts |= _fills(call)
     elif op.name == "attention" and dtype in LOW:
@@ -274,11 +270,8 @@ def rule_on(call: Invocation, caster: Caster, paths: tuple[str, ...]) -> Decisio
 def _exemption(call: Invocation, decision: Decision, dtypes: tuple[DType, ...]) -> Decision | None:
     op, kwargs = call.op, call.kwargs
     if op.role is not Role.COMPUTE and op.role is not Role.IN_PLACE:
-        return (
-            None
-            if decision.rule == "uncast" and not call.masters
-            else uncast(dtypes, f"{op.name} computes nothing")
-        )
+        is_right = decision.rule == "uncast" and not call.masters  # a view of a master stays in fp32
+        return None if is_right else uncast(dtypes, f"{op.name} computes nothing")
     if call.writes_in_place or (kwargs and kwargs.get("max_norm") is not None):
         return uncast(dtypes, f"{op.name} writes into an existing tensor: never cast")
     if op.name in _QUANTISED:

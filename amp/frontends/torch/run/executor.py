@@ -68,11 +68,9 @@ def opened_arguments(args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Seque
     """For a function that is opened. With `options`, `linear_cross_entropy` is one kernel of one dtype."""
     if kwargs.get("options") is None or args[0].dtype is not torch.float32:
         return args, kwargs
-    bias = kwargs.get("linear_bias")
-    return (args[0], widened(args[1]), *args[2:]), {
-        **kwargs,
-        "linear_bias": None if bias is None else widened(bias),
-    }
+    if kwargs.get("linear_bias") is not None:
+        kwargs = {**kwargs, "linear_bias": widened(kwargs["linear_bias"])}
+    return (args[0], widened(args[1]), *args[2:]), kwargs
 
 
 def _may_repeat(call: Invocation) -> bool:
@@ -80,17 +78,13 @@ def _may_repeat(call: Invocation) -> bool:
     if call.op.spelling != "getitem":
         return not call.kwargs.get("sparse")
     key = call.args[1] if isinstance(call.args[1], tuple) else call.args[1:]
-    return any(
-        isinstance(each, list) or (getattr(each, "ndim", 0) and each.dtype.itemsize > 1) for each in key
-    )
+    has_indices = [each.dtype.itemsize > 1 for each in key if getattr(each, "ndim", 0)]
+    return any(has_indices) or any(isinstance(each, list | tuple | range) for each in key)
 
 
 def _pick(plan: Plan, call: Invocation, saturation: Saturation | None) -> Any:
     source, *others = call.operands
-    sums_narrowly = (
-        source.dtype in LOW and source.requires_grad and torch.is_grad_enabled() and _may_repeat(call)
-    )
-    if sums_narrowly:
+    if source.dtype in LOW and source.requires_grad and torch.is_grad_enabled() and _may_repeat(call):
         source = source.float()
     if call.op.spelling == "embedding_bag":  # which weighs its rows
         others = [each.to(source.dtype) for each in others]

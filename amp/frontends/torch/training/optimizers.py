@@ -26,9 +26,8 @@ _undos: Any = WeakIdKeyDictionary()  # by optimizer: what ends its step, or its 
 
 def innermost(optimizer: Optimizer) -> Iterator[Optimizer]:
     """The optimizers that a wrapper holds, or else the optimizer itself."""
-    inner = [
-        each for each in vars(optimizer).values() if isinstance(each, Optimizer) and each is not optimizer
-    ]
+    held = (each for each in vars(optimizer).values() if each is not optimizer)
+    inner = [each for each in held if isinstance(each, Optimizer)]
     yield from (found for each in inner for found in innermost(each)) if inner else [optimizer]
 
 
@@ -90,10 +89,8 @@ def _adopt(optimizer: Optimizer, *_: object) -> None:
         if not has_work or next(innermost(optimizer)) is not optimizer:
             return
         prepare(optimizer)
-        _step_hooks[optimizer] = (
-            optimizer.register_step_pre_hook(_begin),
-            optimizer.register_step_post_hook(_end),
-        )
+        before = optimizer.register_step_pre_hook(_begin)
+        _step_hooks[optimizer] = before, optimizer.register_step_post_hook(_end)
     for handle, last in zip(_step_hooks[optimizer], (True, False), strict=True):
         handle.hooks_dict_ref().move_to_end(handle.id, last=last)
 

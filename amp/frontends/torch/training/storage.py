@@ -34,9 +34,8 @@ def convert(tensors: Iterable[Tensor], dtype: torch.dtype) -> None:
 def substitute(tensor: Tensor, values: Tensor) -> Callable[[], None]:
     """Unlike `.data = values`, this leaves alone what the tape and DistributedDataParallel hold of it."""
     torch.clear_autocast_cache()  # whose weak references would forbid the swap
-    swap = functools.partial(
-        private.swap_contents, tensor, values.detach().requires_grad_(tensor.requires_grad)
-    )
+    stand_in = values.detach().requires_grad_(tensor.requires_grad)
+    swap = functools.partial(private.swap_contents, tensor, stand_in)
     swap()
     return swap
 
