@@ -170,7 +170,8 @@ def apply(model: Model, policy: Policy | PathLike | None) -> Model:
                 f"the list entry {entry!r} matches no module. Paths are those of the model's named_modules()"
             )
             block._matched.add(entry)
-    independent = [path for path, module in modules[1:] if policy_of(module) is not None]
+    # What computes a parametrized weight is no part to call: outside a forward pass it stays exact.
+    independent = [path for path, each in modules[1:] if policy_of(each) or path.endswith("parametrizations")]
     for path, module in modules[1:]:
         if not any(_is_inside(path, each) for each in independent):
             own = frozenset(entry for entry in named if all(_is_inside(each, path) for each in named[entry]))

@@ -116,9 +116,6 @@ class ArrayFrontend(Frontend, Protocol):
 class PyTorchFrontend(Frontend, Protocol):
     """What only PyTorch needs: it has an autocast, custom autograd functions and wrappers of its own."""
 
-    def cast(self, value: Any, dtype: DType) -> Any:
-        """A tensor that a policy could cast, in `dtype` and on the tape; anything else as it is."""
-
     def is_autocast_suspended(self) -> bool:
         """Whether the model has switched casting off with PyTorch's own `autocast(enabled=False)`."""
 

@@ -3,9 +3,9 @@ to undo a step whose closure overflows."""
 
 from __future__ import annotations
 
+import copy
 import functools
 import weakref
-from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -56,7 +56,8 @@ class Ledger:
     restarted: set[int] = field(default_factory=set)  # the optimizers that began again with no `update()`
     rounds: int = 0  # how often `scale()` has followed the unscaling of hand-written gradients
     ends_round: bool = False
-    losses: deque[Any] = field(default_factory=lambda: deque(maxlen=2))  # the latest that were scaled
+    loss: Any = None  # the latest that was scaled
+    _reached: dict[int, Any] = field(default_factory=dict)  # by id, the leaves of the losses before it
     # By its id, each gradient from before the factor changed: its parameter, itself, and the factor it bears.
     carried: dict[int, tuple[Any, Any, float]] = field(default_factory=dict)
     _unscaled: dict[int, Any] = field(default_factory=dict)
@@ -86,11 +87,17 @@ class Ledger:
         self._unscaled.update(fresh)
         return finite and all(frontend.all_finite(group) for frontend, group in shared.items())
 
+    def note_loss(self, loss: Any) -> None:
+        """Its tape is walked only if another loss follows, or if the factor changes."""
+        if self.loss is not None:
+            self._reached.update({id(each): each for each in frontend_of(self.loss).leaves_of(self.loss)})
+        self.loss = loss
+
     def still_scaled(self, optimizers: dict[int, weakref.ref[Any]]) -> dict[int, tuple[Any, Any, float]]:
         """Return the value for `carried` if the factor changed now."""
         found = [each for optimizer in optimizers.values() for each in parameters_of(optimizer())]
-        found += [each for loss in self.losses for each in frontend_of(loss).leaves_of(loss)]
-        with_gradients = (each for each in found if each.grad is not None)
+        self.note_loss(None)
+        with_gradients = (each for each in (*found, *self._reached.values()) if each.grad is not None)
         pending = (each for each in with_gradients if id(_buffer(each.grad)) not in self._unscaled)
         return {id(each.grad): (each, each.grad, self.factor or 1.0) for each in pending} | self.carried
 
@@ -158,10 +165,14 @@ class Overflow(Exception):
     """A closure raises it to abandon the step."""
 
 
+def _copied(value: Any) -> Any:
+    return value.detach().clone() if hasattr(value, "detach") else copy.copy(value)
+
+
 def step_or_undo(optimizer: Any, closure: Callable[[], Any]) -> Any:
     """Step, unless the closure raises `Overflow`. The weights may have moved by then, and are put back."""
-    weights = [(each, each.detach().clone()) for each in parameters_of(optimizer) if each.requires_grad]
-    states = {key: map_leaves(lambda each: each, state) for key, state in optimizer.state.items()}
+    weights = [(each, _copied(each)) for each in parameters_of(optimizer) if each.requires_grad]
+    states = {key: map_leaves(_copied, state) for key, state in optimizer.state.items()}
     try:
         return optimizer.step(closure)
     except Overflow:

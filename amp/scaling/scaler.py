@@ -106,7 +106,7 @@ class LossScaler:
         if type(loss) in (int, float):
             return loss * factor
         if self._rule.dynamic and getattr(loss, "requires_grad", False):
-            self._ledger.losses.append(loss)
+            self._ledger.note_loss(loss)
         return frontend_of(loss).scale(loss, factor, functools.partial(self._before_backward, factor))
 
     def _before_backward(self, factor: float) -> Latch:

@@ -1,5 +1,7 @@
 """Iterations that are not one backward pass and one step: closures, uneven optimizers, a missing `update`."""
 
+import copy
+
 import numpy as np
 import pytest
 import torch
@@ -25,12 +27,17 @@ def torch_weight_and_optimizer():
 
 @pytest.mark.parametrize("make", [weight_and_optimizer, torch_weight_and_optimizer])
 @pytest.mark.parametrize("change", ["grows", "overflow", "forced"])
-def test_gradients_that_are_carried_over_follow_the_scale(make, change):
+@pytest.mark.parametrize("order", [1, -1])
+def test_gradients_that_are_carried_over_follow_the_scale(make, change, order):
     scaler = amp.GradScaler(init_scale=8.0, growth_interval=1 if change == "grows" else 100)
     (first, often), (second, seldom) = make(), make()
     for step in range(4):
         often.zero_grad()
-        scaler.scale(first.sum() * (np.inf if change == "overflow" else 1) + second.sum()).backward()
+        for loss in [
+            second.sum(),
+            *(first.sum() * (np.inf if change == "overflow" else 1) for _ in range(3)),
+        ][::order]:
+            scaler.scale(loss).backward()
         scaler.step(often)
         if step % 2:
             scaler.step(seldom)
@@ -66,8 +73,11 @@ def test_lbfgs_finds_the_minimum_in_one_step_though_the_first_scale_overflows(op
 
 def test_a_step_whose_closure_fails_half_way_is_undone():
     scaler = amp.GradScaler(init_scale=4.0)
-    layer, optimizer, closure, expected = least_squares(scaler)
+    layer, optimizer, closure, _ = least_squares(scaler, max_iter=3, lr=0.1)
+    scaler.step(optimizer, closure)
+    scaler.update()
     before, factors = layer.weight.clone(), iter([1, 1, torch.nan])
+    state = copy.deepcopy(optimizer.state[layer.weight])
 
     def failing():
         loss = closure() * (factor := next(factors))
@@ -77,8 +87,7 @@ def test_a_step_whose_closure_fails_half_way_is_undone():
     scaler.step(optimizer, closure=failing)
     scaler.update()
     assert scaler.skipped and scaler.get_scale() == 2 and torch.equal(layer.weight, before)
-    scaler.step(optimizer, closure)
-    torch.testing.assert_close(layer.weight, expected, rtol=0, atol=2e-3)
+    torch.testing.assert_close(optimizer.state[layer.weight], state, rtol=0, atol=0)
 
 
 def test_a_closure_may_add_to_earlier_micro_batches():

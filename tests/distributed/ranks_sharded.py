@@ -183,8 +183,20 @@ def check_what_cannot_be_sharded_is_refused_unchanged(rank):
     assert not Path("whole.safetensors").exists()
     with pytest.raises(TypeError, match=r"torch\.distributed\.checkpoint\.load"):
         amp.load("whole.safetensors", into={"model": model})
-    with pytest.raises(ValueError, match="Load it in float32"):
-        train(new_run(shard(build().half())), [0], own(rank), "O2")
+
+
+def check_fp16_shards_add_up_updates_that_are_below_their_spacing(rank):
+    model, scaler = shard(build().half()), amp.GradScaler(init_loss_scaling=1024)
+    with torch.no_grad():
+        model[3].bias.fill_(1)
+    optimizer = torch.optim.SGD([model[3].bias], lr=2.0**-14, momentum=1e-9)
+    for _ in range(32):
+        scaler.scale(model[3].bias.full_tensor().float().sum()).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        optimizer.zero_grad()
+    assert (model[3].bias.full_tensor() == 1 - 32 * 2.0**-14).all()
+    assert optimizer.state[model[3].bias]["momentum_buffer"].dtype == torch.float32
 
 
 def check_a_decorated_model_can_be_sharded(rank):

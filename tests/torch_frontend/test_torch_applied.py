@@ -368,3 +368,10 @@ def test_flan_t5s_encoder_runs_in_fp16_where_amp_is_not_installed(tmp_path):
         error = np.linalg.norm(np.load(tmp_path / name) - expected) / np.linalg.norm(expected)
         print(name, error)
         assert error < 0.01
+
+
+def test_a_parametrized_weight_is_exact_outside_a_forward_pass(x):
+    layer = nn.utils.parametrizations.orthogonal(nn.Linear(8, 8))
+    expected = layer.weight
+    assert amp.apply(layer, amp.Policy())(x).dtype == HALF
+    assert torch.equal(nn.utils.parametrize.remove_parametrizations(layer, "weight").weight, expected)

@@ -417,3 +417,13 @@ def test_masters_that_were_saved_loaded_or_edited_in_inference_mode_train_on(tmp
         layer.weight += 1
     train(layer, optimizer, 1.0)
     assert master(layer) == pytest.approx(2, abs=1e-6)
+
+
+def test_only_the_state_of_a_weight_that_was_widened_becomes_fp32():
+    layers = layer_of("torch", 1.0).bfloat16(), layer_of("torch", 1.0)
+    optimizer = torch.optim.Adagrad([layer.weight for layer in layers])
+    optimizer.state[layers[1].weight]["by choice"] = torch.ones(1).bfloat16()
+    train(amp.decorate(layers, level="O2")[0], optimizer, 1.0)
+    amp.decorate(layers, optimizer, level="O2")
+    assert optimizer.state[layers[0].weight]["sum"].dtype == torch.float32
+    assert optimizer.state[layers[1].weight]["by choice"].dtype == torch.bfloat16

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
@@ -82,6 +81,10 @@ def _convert(parameter: Parameter, dtype: DType) -> None:
 
 class NumpyFrontend:
     name = "numpy"
+    wrap_weights = staticmethod(asarray)
+    random_state = staticmethod(random.get_state)
+    set_random_state = staticmethod(random.set_state)
+    grad_mode = staticmethod(tape.grad_mode)
 
     def owns(self, value: object) -> bool:
         if isinstance(value, Storage | np.ndarray | np.generic | Member):
@@ -101,9 +104,6 @@ class NumpyFrontend:
 
     def from_numpy(self, array: NDArray) -> Tensor:
         return Tensor(array)
-
-    def wrap_weights(self, nest: Any) -> Any:
-        return asarray(nest)
 
     def unwrap(self, module: Any) -> Any:
         return module.unwrapped()
@@ -214,15 +214,6 @@ class NumpyFrontend:
 
         tensor._array, tensor._grad = as_array(values), None
         return undo
-
-    def random_state(self) -> Any:
-        return random.get_state()
-
-    def set_random_state(self, state: Any) -> None:
-        random.set_state(state)
-
-    def grad_mode(self, enabled: bool) -> AbstractContextManager[Any]:
-        return tape.grad_mode(enabled)
 
 
 FRONTEND: ArrayFrontend = NumpyFrontend()

@@ -17,9 +17,7 @@ from amp.frontends.torch.intercept import flags, foreign, installation
 from amp.frontends.torch.intercept.backward import bind_latch
 from amp.frontends.torch.training import gradients, modules, optimizers, shards, storage
 from amp.policy.status import Latch
-from amp.support.dtypes import CASTABLE, DType, NDArray
-
-__all__ = ["FRONTEND"]
+from amp.support.dtypes import NDArray
 
 _NORM_LAYERS = (private.BatchNormBase, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
 _NORM_SUFFIXES = ("LayerNorm", "RMSNorm")  # transformers defines its own for each architecture
@@ -119,10 +117,6 @@ class TorchFrontend:
 
     def grad_mode(self, enabled: bool) -> AbstractContextManager[Any]:
         return torch.enable_grad() if enabled else torch.no_grad()
-
-    def cast(self, value: Any, dtype: DType) -> Any:
-        castable = isinstance(value, Tensor) and tensors.numpy_dtype(value) in CASTABLE
-        return value.to(tensors.TORCH_FLOATS[dtype]) if castable else value
 
 
 FRONTEND: PyTorchFrontend = TorchFrontend()

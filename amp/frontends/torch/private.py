@@ -68,7 +68,7 @@ _TracedModule = _find("torch.fx.experimental.proxy_tensor:_AttrProxy")
 # Training.
 parameters_of = operator.attrgetter("_parameters")  # of a module, by name
 hooks_after_loading = operator.attrgetter("_load_state_dict_post_hooks")
-swap_contents = _find("torch._C:_swap_tensor_impl")  # `swap_tensors` refuses what DDP or a tape holds
+_swap_impl = _find("torch._C:_swap_tensor_impl")  # `swap_tensors` refuses what DDP or a tape holds
 ddp_comm_hooks = operator.attrgetter("_comm_hooks")
 CHECKPOINT_WRAPPED = "_checkpoint_wrapped_module"
 
@@ -215,9 +215,11 @@ def owner_of(tensor: Tensor) -> Tensor:
     return tensor if base is None else base
 
 
-def is_same_memory(result: Tensor, operand: Tensor) -> bool:
-    """Whether an op has returned its operand, or a view of it."""
-    return result is operand or result._base is not None
+def swap_contents(first: Any, second: Any) -> None:
+    _swap_impl(first, second)
+    if hasattr(first, "_local_tensor"):  # a DTensor's values
+        first._local_tensor, second._local_tensor = second._local_tensor, first._local_tensor
+        first._spec, second._spec = second._spec, first._spec
 
 
 def fast_apply(function: Any) -> Callable[..., Any]:

@@ -9,6 +9,8 @@ from collections.abc import Callable, Iterable, Iterator, MutableMapping, Sequen
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+import numpy as np
+
 from amp.casting import auto_cast
 from amp.casting.weights import lowered_parameters
 from amp.frontends import observe
@@ -40,7 +42,8 @@ def _recast(batch: Any, sources: Iterable[DType], dtype: DType) -> Any:
     frontend = find_frontend(batch) if _is_float(batch) else None
     if frontend is None or frontend.dtype(batch) not in sources:
         return batch
-    return frontend.cast(batch, dtype) if hasattr(frontend, "cast") else batch.astype(dtype)
+    own_dtype = frontend.from_numpy(np.empty(0, dtype)).dtype
+    return batch.astype(dtype) if hasattr(batch, "astype") else batch.to(own_dtype)
 
 
 class _Steering:

@@ -100,14 +100,8 @@ def _is_plain_view(op: Op, args: Any) -> bool:
 
 def _has_own_ops(types: Any) -> bool:
     """Such a subclass is another library's op in all but name, and its parts are not ours to cast."""
-    return any(
-        not issubclass(kind, Tensor) or (private.runs_its_own_ops(kind) and not _is_pytorchs(kind))
-        for kind in types
-    )
-
-
-def _is_pytorchs(kind: type) -> bool:
-    return kind.__module__.startswith("torch.nested")
+    others = (kind for kind in types if not kind.__module__.startswith("torch.nested"))
+    return any(not issubclass(kind, Tensor) or private.runs_its_own_ops(kind) for kind in others)
 
 
 def _is_optimizer_arithmetic() -> bool:

@@ -1,6 +1,6 @@
 """Plans: how calls of one form run. A plan holds no tensor and no function, so that any executor can read it.
 
-Each is remembered, so that the next call of its form that nothing watches skips the decision and the planning.
+Each is remembered, so that the next call of its form that nothing watches skips the planning.
 """
 
 from __future__ import annotations

@@ -20,10 +20,6 @@ from amp.frontends.weights import UPDATES, WeightSettings, require_ties_kept, wa
 from amp.support.messages import warn_once
 
 _DECORATION = "_amp_decoration"
-_SHARDED = (
-    "the fp32 shards of a sharded model are its master weights. Load it in float32, leave decorate out, and "
-    "pass mp_policy=MixedPrecisionPolicy(param_dtype=torch.{dtype}) to fully_shard"
-)
 
 
 def _same(first: Any, second: Any) -> bool:
@@ -117,7 +113,10 @@ def require_decoratable(
 ) -> None:
     for model in models:
         if any(map(shards.is_sharded, model.parameters())) or any(map(shards.is_fsdp, model.modules())):
-            raise ValueError(_SHARDED.format(dtype=settings.dtype.name))
+            raise ValueError(
+                "the fp32 shards of a sharded model are its master weights. Leave decorate out, and pass "
+                f"mp_policy=MixedPrecisionPolicy(param_dtype=torch.{settings.dtype.name}) to fully_shard"
+            )
         if any(map(nn.parameter.is_lazy, model.parameters())):
             raise ValueError("a lazy module has no weights to lower yet; run one batch before decorate")
     for changing in _changes(lowered, settings).values():
@@ -172,12 +171,12 @@ def widen_gradients(optimizer: Any, parameters: Sequence[Any]) -> None:
     due = []
     for each in (each for each in parameters if each.dtype in LOW):
         is_fp16 = each.dtype is torch.float16
+        if is_fp16 and shards.is_sharded(each):  # FSDP2 has fixed its dtype
+            _mark(each, "nearest")
         if getattr(each, UPDATES, "master" if is_fp16 else None) == "master":
             due.append(each)
         elif each.grad.dtype is torch.float16:
             storage.widen_gradient(each)
-    if any(map(shards.is_sharded, due)):
-        raise ValueError(_SHARDED.format(dtype="float16"))
     if due:
         if not all(hasattr(each, UPDATES) for each in due):
             warn_once(
@@ -188,4 +187,4 @@ def widen_gradients(optimizer: Any, parameters: Sequence[Any]) -> None:
         ddp.convert(due, torch.float32, None)
         for each in due:
             _mark(each, "master")
-        optimizers.prepare(optimizer)
+    optimizers.widen_state(optimizer)

@@ -16,12 +16,13 @@ from amp.frontends.events import unseen
 from amp.frontends.masters import forget_masters, restore_masters, split_masters
 from amp.frontends.protocol import parameters_of
 from amp.frontends.torch.tensors import LOW, widened
-from amp.frontends.torch.training import stochastic, storage
+from amp.frontends.torch.training import shards, stochastic, storage
 from amp.frontends.weights import UPDATES
 from amp.support.blocks import Undos
 
 _step_hooks: Any = WeakIdKeyDictionary()
 _undos: Any = WeakIdKeyDictionary()  # by optimizer: what ends its step, or its loading
+_exact: Any = WeakIdKeyDictionary()  # by fp16 shard: its value before rounding, as it cannot be widened
 
 
 def innermost(optimizer: Optimizer) -> Iterator[Optimizer]:
@@ -37,9 +38,10 @@ def _stored_in_16_bits(optimizer: Optimizer, updates: str) -> list[Tensor]:
 
 
 def widen_state(optimizer: Optimizer) -> None:
-    """Some optimizers, such as Adagrad, make their state before a parameter has become fp32."""
-    for parameter, state in getattr(optimizer, "state", {}).items():
-        if isinstance(state, dict) and getattr(parameter, "dtype", None) is torch.float32:
+    """Of parameters that were 16-bit when it was made. Other 16-bit state is the optimizer's choice."""
+    for parameter in parameters_of(optimizer):
+        if parameter.dtype is torch.float32 and vars(parameter).pop(storage.WIDENED, False):
+            state = optimizer.state.get(parameter, {})
             state.update({key: widened(each) for key, each in state.items() if isinstance(each, Tensor)})
 
 
@@ -72,12 +74,16 @@ def _widen_weights(optimizer: Optimizer) -> None:
             exact = parameter.detach()
             undo()
             parameter.detach().copy_(exact)
+            if shards.is_sharded(parameter):
+                _exact[parameter] = exact
 
     for parameter in _stored_in_16_bits(optimizer, "nearest"):
-        grad = parameter.grad
-        undo = storage.substitute(parameter, parameter.detach().float())
+        grad, values = parameter.grad, parameter.detach().float()
+        if (kept := _exact.pop(parameter, None)) is not None:
+            values = kept.where(kept.to(parameter.dtype).float() == values, values)
+        undo = storage.substitute(parameter, values)
         _undos[optimizer].append(functools.partial(narrow, parameter, undo))
-        parameter.grad = None if grad is None else widened(grad)
+        parameter.grad, vars(parameter)[storage.WIDENED] = None if grad is None else widened(grad), True
     widen_state(optimizer)
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import weakref
 from collections.abc import Callable, Iterable
 
@@ -10,6 +9,9 @@ import torch
 from torch import Tensor
 
 from amp.frontends.torch import private
+from amp.frontends.torch.training import shards
+
+WIDENED = "amp_widened"  # on a parameter, until its optimizer's state is fp32 too
 
 
 def convert(tensors: Iterable[Tensor], dtype: torch.dtype) -> None:
@@ -26,6 +28,7 @@ def convert(tensors: Iterable[Tensor], dtype: torch.dtype) -> None:
                 layout = each.shape, each.stride(), each.storage_offset()
                 grad, each.grad = each.grad, None
                 each.data = each.detach().to(dtype) if whole is None else whole.as_strided(*layout)
+                vars(each)[WIDENED] = True
                 if each.grad_dtype is not dtype:
                     each.grad_dtype = dtype
                 each.grad = None if grad is None else grad.to(dtype)
@@ -35,14 +38,17 @@ def substitute(tensor: Tensor, values: Tensor) -> Callable[[], None]:
     """Unlike `.data = values`, this leaves alone what the tape and DistributedDataParallel hold of it."""
     torch.clear_autocast_cache()  # whose weak references would forbid the swap
     stand_in = values.detach().requires_grad_(tensor.requires_grad)
-    swap = functools.partial(private.swap_contents, tensor, stand_in)
-    swap()
-    return swap
+    private.swap_contents(tensor, stand_in)
+    return lambda: private.swap_contents(tensor, stand_in)
 
 
 def widen_gradient(parameter: Tensor) -> None:
     """For a weight that stays in fp16. PyTorch checks a gradient's dtype on assignment only."""
     assert parameter.grad is not None
+    if shards.is_sharded(parameter):  # on which `.data` does not reach the values
+        parameter.grad_dtype = None
+        parameter.grad = parameter.grad.float()
+        return
     parameter.grad = grad = parameter.grad.detach()  # the old one may be a view of DDP's bucket
     grad.data = grad.float()
     reference = weakref.ref(parameter)
