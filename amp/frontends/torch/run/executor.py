@@ -93,7 +93,7 @@ def _pick(plan: Plan, call: Invocation, saturation: Saturation | None) -> Any:
         return rounded(result, plan.dtype) if call.op.computes else result
     if not plan.masters:
         return cast(result, plan.dtype, saturation)
-    is_master_still = result is source or private.base_of(result) is not None
+    is_master_still = result is source or private.owner_of(result) is not result
     return result if is_master_still else cast(cast(result, plan.low, saturation), plan.dtype, saturation)
 
 
