@@ -189,10 +189,9 @@ def test_memory_is_flat_over_2000_steps_with_varying_shapes():
 
     from amp.kernels.memory import POOL
 
-    model, scaler, totals = Stack(recomputing=True, depth=1), amp.GradScaler(), []
-    optimizer, data = amp.optim.AdamW(model.parameters()), randn(400, 48)
-    tracemalloc.start()
-    try:
+    def totals_of_a_run():
+        model, scaler = Stack(recomputing=True, depth=1), amp.GradScaler()
+        optimizer, data = amp.optim.AdamW(model.parameters()), randn(400, 48)
         for step, rows in enumerate(np.random.default_rng(0).integers(2, 400, 2000), 1):
             with amp.auto_cast():
                 loss = loss_of(model, data[:rows])
@@ -201,7 +200,12 @@ def test_memory_is_flat_over_2000_steps_with_varying_shapes():
             optimizer.zero_grad()
             if step % 1000 == 0:
                 gc.collect()
-                totals.append(tracemalloc.get_traced_memory()[0] + POOL.reset_peak() + POOL.idle)
+                yield tracemalloc.get_traced_memory()[0] + POOL.reset_peak() + POOL.idle
+
+    list(totals_of_a_run())  # one kernel is first needed late in the run, and compiling it takes memory
+    tracemalloc.start()
+    try:
+        totals = list(totals_of_a_run())
     finally:
         tracemalloc.stop()
     assert totals[1] - totals[0] < 400_000  # under one activation, and 400 bytes a step
