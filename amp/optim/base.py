@@ -13,7 +13,7 @@ from amp.frontends.numpy import writes
 from amp.frontends.numpy.frontend import Member, is_stochastic
 from amp.frontends.numpy.storage import is_writable
 from amp.frontends.numpy.tensor import Tensor
-from amp.frontends.protocol import stored_array
+from amp.frontends.protocol import parameters_of, stored_array
 from amp.frontends.weights import UPDATES
 from amp.kernels import memory
 from amp.kernels.updates import formulas
@@ -54,9 +54,6 @@ class Optimizer(Member):
         """Count the step, and return the parameter's moments and the kernel's settings."""
         raise NotImplementedError
 
-    def _parameters(self) -> list[Tensor]:
-        return [parameter for group in self.param_groups for parameter in group["params"]]
-
     def _count_step(self, parameter: Tensor) -> int:
         state = self.state.setdefault(parameter, {})
         step: int = state.get("step", 0) + 1
@@ -96,7 +93,7 @@ class Optimizer(Member):
                     f"amp.optim updates leaf amp.Tensors, not {type(parameter).__name__}; "
                     "PyTorch models use torch.optim"
                 )
-        everything = [*self._parameters(), *group["params"]]
+        everything = [*parameters_of(self), *group["params"]]
         if len(set(map(id, everything))) < len(everything):
             raise ValueError("a parameter appears twice in the optimizer; list it once")
         self._validate(group)
@@ -104,7 +101,7 @@ class Optimizer(Member):
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Drop every gradient, or with `set_to_none=False` zero them in place."""
-        for parameter in self._parameters():
+        for parameter in parameters_of(self):
             parameter.clear_grad(set_to_none)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -120,7 +117,7 @@ class Optimizer(Member):
         ]
         for parameter, *_ in due:
             self._require_updatable(parameter)
-        forget_masters(self._parameters())
+        forget_masters(parameters_of(self))
         kernels.apply_updates(self._kernel, [self._update(*each) for each in due])
         return loss
 
@@ -152,7 +149,7 @@ class Optimizer(Member):
     def state_dict(self) -> dict[str, Any]:
         """Copies of the state, by each parameter's position."""
         state: dict[int, dict[str, Any]] = {}
-        parameters = self._parameters()
+        parameters = parameters_of(self)
         for position, parameter in enumerate(parameters):
             own = {
                 name: value if name == "step" else value.copy()
@@ -184,9 +181,9 @@ class Optimizer(Member):
         keys = (key for group in saved_groups for key in group["params"])
         states = {
             each: self._read(state_dict["state"].get(key, {}), each)
-            for key, each in zip(keys, self._parameters(), strict=True)
+            for key, each in zip(keys, parameters_of(self), strict=True)
         }
-        restore_masters(saved_masters, self._parameters())
+        restore_masters(saved_masters, parameters_of(self))
         for group, saved in zip(self.param_groups, saved_groups, strict=True):
             group.update(saved, params=group["params"])
         self.state = {parameter: state for parameter, state in states.items() if state}

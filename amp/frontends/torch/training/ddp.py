@@ -25,9 +25,7 @@ def prepare_for_ddp(model: nn.Module) -> None:
     _prepared.add(model)
     for parameter in model.parameters():
         if parameter.dtype in LOW and parameter.grad_dtype is torch.float32:
-            grad, parameter.grad = parameter.grad, None
-            parameter.grad_dtype = parameter.dtype
-            parameter.grad = None if grad is None else grad.to(dtype=parameter.dtype)
+            storage.set_grad_dtype(parameter, parameter.dtype)
             warn_once(
                 "under PyTorch's DistributedDataParallel, master_grad cannot keep gradients in fp32: they "
                 "are accumulated and averaged in 16 bits, and widened before unscaling"

@@ -135,9 +135,7 @@ def decorate(
     for parameter in lowered:
         _mark(parameter, settings.updates)
         if settings.master_grad and parameter.dtype in LOW:
-            grad, parameter.grad = parameter.grad, None
-            parameter.grad_dtype = torch.float32
-            parameter.grad = None if grad is None else grad.float()
+            storage.set_grad_dtype(parameter, torch.float32)
     for model in models:
         for module in model.modules():
             _record(module, module is model, TORCH_FLOATS[settings.dtype])

@@ -26,12 +26,16 @@ def convert(tensors: Iterable[Tensor], dtype: torch.dtype) -> None:
             whole = group[0].new_empty(0).set_(group[0].untyped_storage()).to(dtype) if group[1:] else None
             for each in group:
                 layout = each.shape, each.stride(), each.storage_offset()
-                grad, each.grad = each.grad, None
                 each.data = each.detach().to(dtype) if whole is None else whole.as_strided(*layout)
                 vars(each)[WIDENED] = True
-                if each.grad_dtype is not dtype:
-                    each.grad_dtype = dtype
-                each.grad = None if grad is None else grad.to(dtype)
+                set_grad_dtype(each, dtype)
+
+
+def set_grad_dtype(parameter: Tensor, dtype: torch.dtype) -> None:
+    grad, parameter.grad = parameter.grad, None
+    if parameter.grad_dtype is not dtype:  # once it is set, it no longer follows the parameter's
+        parameter.grad_dtype = dtype
+    parameter.grad = None if grad is None else grad.to(dtype)
 
 
 def substitute(tensor: Tensor, values: Tensor) -> Callable[[], None]:
