@@ -120,6 +120,7 @@ class auto_cast:
             self.policy.require_support(profile)
         region = Region(self.policy if casts else None, profile, self.model, matched=self._matched)
         region.due = self.policy.scoped_entries
+        region.is_inference = not all(each.is_grad_enabled() for each in available())
         if outer is not None:
             outer.saw_op = True  # the inner block answers for itself
             region.status, region.bindings = outer.status, outer.bindings

@@ -47,11 +47,12 @@ def _model_paths(region: Region) -> Paths:
 class Frame:
     """One call of a module. Paths are only worked out when something asks for one."""
 
-    __slots__ = ("_paths", "caller", "module", "outermost")
+    __slots__ = ("_paths", "caller", "is_inference", "module", "outermost")
 
-    def __init__(self, module: Any, caller: Frame | None) -> None:
+    def __init__(self, module: Any, caller: Frame | None, is_inference: bool = False) -> None:
         self.module = module
         self.caller = caller
+        self.is_inference = is_inference  # whether gradients were off when it was called
         self.outermost: Frame | None = caller and (caller.outermost or caller)
         self._paths: Paths | None = None
 
@@ -85,6 +86,11 @@ class KeyPath(Frame):
 
 
 running: ContextVar[Frame | None] = ContextVar("amp_module", default=None)
+
+
+def is_inference(frame: Frame | None, region: Region) -> bool:
+    """If not, code that switches gradients off is updating weights, and must read masters whole."""
+    return region.is_inference or (frame is not None and frame.is_inference)
 
 
 def path_of(frame: Frame | None, region: Region | None) -> str | None:

@@ -102,6 +102,9 @@ class Frontend(Protocol):
     def set_random_state(self, state: Any) -> None:
         """Put the generators back to what `random_state` gave."""
 
+    def is_grad_enabled(self) -> bool:
+        """Whether ops are being recorded for backward."""
+
     def grad_mode(self, enabled: bool) -> AbstractContextManager[Any]:
         """A block in which ops are, or are not, recorded for backward."""
 

@@ -55,7 +55,7 @@ class Module(Member):
         raise NotImplementedError(f"{type(self).__name__} needs a forward method")
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        with assigned(paths.running, paths.Frame(self, paths.running.get())):
+        with assigned(paths.running, paths.Frame(self, paths.running.get(), not tape.recording.get())):
             if self.call_through is not None:
                 return self.call_through(self.forward, *args, **kwargs)
             return self.forward(*args, **kwargs)

@@ -68,6 +68,7 @@ class Region:
     recent_paths: deque[Any] = field(default_factory=lambda: deque(maxlen=4))  # under outermost modules
     bindings: tuple[object, ...] = ()  # of the calls of `apply` whose models are running
     waiting: Policy | None = None  # that of a model's method, which has yet to call a module
+    is_inference: bool = False  # whether gradients were off when it was entered
     saw_op: bool = False  # besides those that asked for a caster
     ran_recipe: bool = False  # here or in a region inside
     _casters: dict[str, Caster] = field(default_factory=dict)

@@ -82,6 +82,36 @@ def test_an_op_gives_what_it_gives_for_a_16_bit_weight(name, way):
     torch.testing.assert_close(found, expected, rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("way", WAYS)
+def test_inference_reads_a_master_as_training_does(way):
+    h, model = torch.randn(3, 4).half(), amp.decorate(Reader(READS["repeat"]), level="O2")
+    expected = in_a_block(model, h)
+    with torch.no_grad():
+        torch.testing.assert_close(WAYS[way](model, h), expected, rtol=0, atol=0)
+
+
+def test_a_reentrant_checkpoint_reads_a_master_alike_in_both_runs():
+    def read(w, h):
+        return checkpoint(lambda h: h + w[IDS], h, use_reentrant=True)
+
+    h, model = torch.randn(3, 4).half().requires_grad_(), amp.decorate(Reader(read), level="O2")
+    torch.testing.assert_close(in_a_block(model, h), h + model.table.weight.half()[IDS], rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("way", ["eager", "observed", "compiled"])
+@pytest.mark.parametrize("no_grad", [torch.no_grad, torch.inference_mode])
+def test_an_update_in_a_forward_pass_keeps_every_bit(way, no_grad):
+    def decay(w, h):
+        with torch.no_grad() if way == "compiled" else no_grad():
+            w.copy_(w * 0.999)
+        return h + w
+
+    model = amp.decorate(Reader(decay), level="O2")
+    expected = model.table.weight * 0.999
+    assert WAYS[way](nn.Sequential(model), torch.ones(3, 4).half()).dtype == HALF
+    assert torch.equal(model.table.weight, expected)
+
+
 def test_a_graph_is_not_shared_by_a_decorated_and_a_plain_model():
     torch.compiler.reset()
     h, model = torch.ones(3, 4).half(), Reader(READS["transpose"])

@@ -122,6 +122,52 @@ def test_edits_by_hand_reach_the_master(end):
     assert master(layer) == pytest.approx(0.999**200, rel=1e-5)
 
 
+UPDATES_BY_HAND = {
+    "step": lambda weight: weight.copy_(weight - 1e-4 * weight.grad),
+    "decay": lambda weight: weight.copy_(weight * 0.999),
+    "clamp": lambda weight: weight.copy_(weight.sub_(1e-4).clamp(-2, 2)),
+    "average": lambda weight: weight.copy_(0.999 * weight + 0.001 * weight.T * 2),
+    "rows": lambda weight: weight.__setitem__([0], weight[[0]] - 1e-4),
+}
+
+
+@each_end
+@pytest.mark.parametrize("name", UPDATES_BY_HAND)
+@pytest.mark.parametrize("in_forward", [False, True])
+def test_an_update_by_hand_inside_a_block_gives_the_bits_of_fp32(end, name, in_forward):
+    def update(layer):
+        with amp.no_grad() if end == "numpy" else torch.no_grad():
+            UPDATES_BY_HAND[name](layer.weight)
+
+    class Updating(ENDS[end][0].Sequential):
+        def forward(self):
+            update(self[0])
+
+    plain, layer = layer_of(end, 1.0), amp.decorate(layer_of(end, 1.0), level="O2", dtype="bfloat16")
+    for each in (plain, layer):
+        each.weight.sum().backward()
+    for _ in range(20):
+        update(plain)
+        with amp.auto_cast(level="O2", dtype="bfloat16"):
+            Updating(layer)() if in_forward else update(layer)
+    assert master(layer) == master(plain) != 1
+
+
+@each_end
+def test_inference_reads_masters_in_16_bits_wherever_gradients_were_switched_off(end):
+    class Doubling(ENDS[end][0].Sequential):
+        def forward(self):
+            return self[0].weight * 2
+
+    model = amp.decorate(Doubling(layer_of(end, 1.003)), level="O2", dtype="bfloat16")
+    no_grad = amp.no_grad if end == "numpy" else torch.no_grad
+    with no_grad():
+        assert as_read(model[0], "bfloat16") == 1
+    with amp.auto_cast(level="O2", dtype="bfloat16"), no_grad():
+        activation = model()
+        assert (activation.item(), (activation + model[0].weight).item()) == (2, 3)
+
+
 @each_end
 def test_swapping_an_average_in_and_out_loses_nothing(end):
     layer, optimizer = obtain(end, "given", lambda weights: ENDS[end][1].SGD(weights, lr=1e-4))

@@ -8,6 +8,7 @@ from typing import Any
 
 from amp.casting.binding import policy_of
 from amp.casting.context import as_policy, auto_cast
+from amp.frontends.numpy.tape import no_grad
 from amp.frontends.protocol import find_frontend
 from amp.nn import Module
 from amp.policy import Policy, active
@@ -23,7 +24,8 @@ def _evaluating(model: Any) -> Iterator[None]:
     try:
         if modes:
             model.eval()
-        yield
+        with no_grad():
+            yield
     finally:
         for module, training in modes:
             module.training = training

@@ -115,8 +115,7 @@ def trace(model: Any, inputs: Any) -> bytes:
         ):
             given = positional[0] if len(positional) == 1 else arguments
             declared = tracer.declare_inputs(given, "" if named else "input")
-            with tape.no_grad():
-                results = model(*positional, **named)
+            results = model(*positional, **named)
             if tracer.guard.refusal is not None:
                 raise tracer.guard.refusal
             return tracer.graph.serialize(declared, tracer.declare_outputs(results))

@@ -72,7 +72,10 @@ class Op:
         tensor = None
         recording = tape.recording.get()
         region = active.current.get()
+        frame = paths.running.get()
         low = region.policy.dtype if region is not None and region.policy is not None else None
+        if region is not None and not (recording or paths.is_inference(frame, region)):  # an update by hand
+            low = low if any(getattr(each, "dtype", None) in LOW for each in operands) else None
         marked: list[Marked] = []
         sources = []  # each tensor, or the leaf that it is a view of
         masters = []  # the positions of those that are read in 16 bits
@@ -99,7 +102,6 @@ class Op:
             counted = [each.dtype for each in _counted(values, roles) if getattr(each, "ndim", 0)]
         dtypes: Any = _without_float_arrays(values, roles) if FLOATS.isdisjoint(counted) else tuple(counted)
 
-        frame = paths.running.get()
         saturates = False
         weight = weight_read(marked) if marked else None
         frame = weight or frame

@@ -84,6 +84,7 @@ class NumpyFrontend:
     wrap_weights = staticmethod(asarray)
     random_state = staticmethod(random.get_state)
     set_random_state = staticmethod(random.set_state)
+    is_grad_enabled = staticmethod(tape.recording.get)
     grad_mode = staticmethod(tape.grad_mode)
 
     def owns(self, value: object) -> bool:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -17,7 +16,6 @@ from amp.frontends.torch.intercept import flags, foreign, installation
 from amp.frontends.torch.intercept.backward import bind_latch
 from amp.frontends.torch.training import gradients, modules, optimizers, shards, storage
 from amp.policy.status import Latch
-from amp.support.dtypes import NDArray
 
 _NORM_LAYERS = (private.BatchNormBase, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
 _NORM_SUFFIXES = ("LayerNorm", "RMSNorm")  # transformers defines its own for each architecture
@@ -48,6 +46,7 @@ class TorchFrontend:
     name = "torch"
     attach = staticmethod(installation.attach)
     dtype = staticmethod(tensors.numpy_dtype)
+    to_numpy = staticmethod(unseen(tensors.to_numpy))
     from_numpy = staticmethod(tensors.from_numpy)
     is_sharded = staticmethod(shards.is_sharded)
     any_rank = staticmethod(unseen(shards.any_rank))
@@ -58,15 +57,13 @@ class TorchFrontend:
     require_decoratable = staticmethod(modules.require_decoratable)
     decorate = staticmethod(modules.decorate)
     prepare_optimizer = staticmethod(optimizers.prepare)
+    is_grad_enabled = staticmethod(torch.is_grad_enabled)
+    grad_mode = staticmethod(torch.set_grad_enabled)
     substitute = staticmethod(unseen(storage.substitute))
     is_autocast_suspended = staticmethod(flags.is_switched_off)
 
     def owns(self, value: object) -> bool:
         return isinstance(value, Tensor | nn.Module | torch.optim.Optimizer)
-
-    @unseen
-    def to_numpy(self, tensor: Tensor) -> NDArray:
-        return tensors.to_numpy(tensor)
 
     def unwrap(self, module: Any) -> Any:
         while (inner := _inside(module)) is not None:
@@ -114,9 +111,6 @@ class TorchFrontend:
             backend = torch.get_device_module(accelerator)
             for index, saved in enumerate(state.get(accelerator.type, [])[: backend.device_count()]):
                 backend.set_rng_state(tensors.from_numpy(saved), index)
-
-    def grad_mode(self, enabled: bool) -> AbstractContextManager[Any]:
-        return torch.enable_grad() if enabled else torch.no_grad()
 
 
 FRONTEND: PyTorchFrontend = TorchFrontend()

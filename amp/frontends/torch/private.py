@@ -79,7 +79,7 @@ node_number = operator.methodcaller("_sequence_nr")
 in_function_transform = _find("torch._C:_are_functorch_transforms_active")
 function_of = operator.attrgetter("_forward_cls")  # of the node of a `torch.autograd.Function`
 without_function_transforms = _find("torch._C:_DisableFuncTorch")
-base_of = operator.attrgetter("_base")
+_is_forward_ad_enabled = _find("torch._C:_is_fwd_grad_enabled")
 _will_run_node = _find("torch._C:_will_engine_execute_node")
 _is_in_tls = _find("torch._C:_is_key_in_tls")
 _from_tls = _find("torch._C:_get_obj_in_tls")
@@ -186,6 +186,11 @@ def real_module(module: torch.nn.Module) -> torch.nn.Module:
 def backward_callers_context() -> Any:
     """An accelerator's backward runs on another thread, to which PyTorch hands the caller's `Context`."""
     return _from_tls("context") if _is_in_tls("context") else None
+
+
+def in_autograd_function() -> bool:
+    """In its `forward`, PyTorch switches off forward-mode gradients too, which `no_grad` leaves on."""
+    return not (_is_forward_ad_enabled() or torch.is_inference_mode_enabled())
 
 
 def backward_reaches(node: Any) -> bool:

@@ -18,12 +18,19 @@ from amp.frontends.torch import private
 from amp.frontends.torch.compiled import setting
 from amp.frontends.torch.intercept import flags
 from amp.frontends.torch.plan.catalog import Role, describe
-from amp.frontends.torch.plan.invocation import Invocation, operand_slots_of
-from amp.frontends.torch.plan.planner import location_of, make_plan, reads_numbers, rule_on, wake_for
+from amp.frontends.torch.plan.invocation import Invocation
+from amp.frontends.torch.plan.planner import (
+    is_update,
+    location_of,
+    make_plan,
+    reads_numbers,
+    rule_on,
+    wake_for,
+)
 from amp.frontends.torch.plan.records import Plan, Target
 from amp.frontends.torch.run.borrowing import is_switched_on
 from amp.frontends.torch.tensors import NUMPY_FLOATS, TORCH_FLOATS
-from amp.frontends.weights import UPDATES
+from amp.frontends.weights import UPDATES, is_master
 from amp.policy import active
 from amp.policy.active import Region
 from amp.support.messages import warn_once
@@ -139,8 +146,8 @@ def _stand_in(outline: Any) -> Any:
 
 def _traced_frame() -> Frame | None:
     frame = running.get()
-    for module in private.modules_being_traced():
-        frame = Frame(module, frame)
+    for module in private.modules_being_traced():  # a trace does not say if gradients were on at the call
+        frame = Frame(module, frame, not module.training or (frame is not None and frame.is_inference))
     return frame
 
 
@@ -153,7 +160,7 @@ def plan_for(function: Callable[..., Any], outlines: Any, named_outlines: Any) -
     with private.without_dispatch_modes(), private.FakeTensorMode():
         args = [_stand_in(outline) for outline in outlines]
         kwargs = {name: _stand_in(outline) for name, outline in named_outlines}
-    call = Invocation(op, function, args, kwargs, operand_slots_of(op, args, kwargs))
+    call = Invocation(op, function, args, kwargs)
     if not call.operands:
         return "", ""
     location = location_of(call)
@@ -167,7 +174,7 @@ def plan_for(function: Callable[..., Any], outlines: Any, named_outlines: Any) -
         return shielded, ""
     caster = region.caster_in(NUMPY_FLOATS[asked], location)
     sources = [vars(each)["source"] for each in call.operands]
-    call.find_masters(sources)
+    call.find_masters(sources, any(map(is_master, sources)) and is_update(_traced_frame(), region))
     decision = rule_on(call, caster, paths_of_op(_traced_frame(), region, sources) if caster.scoped else ())
     region.matched |= decision.scoped
     setting.note_matched(decision.scoped)

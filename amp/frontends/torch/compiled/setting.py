@@ -11,7 +11,7 @@ from collections.abc import Hashable, Iterable
 from pathlib import Path
 
 from amp.frontends.events import observers
-from amp.frontends.paths import current_path, running
+from amp.frontends.paths import current_path, is_inference, running
 from amp.frontends.torch.run.borrowing import is_switched_on
 from amp.frontends.weights import masters_override
 from amp.policy import active, devices
@@ -47,7 +47,7 @@ def _current() -> int:
     facts.append(imposed and (imposed.policy, imposed.profile))
     facts += [masters_override.get(), _count_edits()]
     if region is not None:
-        facts += [region.policy, region.profile, region.bindings]
+        facts += [region.policy, region.profile, region.bindings, is_inference(running.get(), region)]
         if region.policy is not None and region.policy.scoped_entries:
             frame = running.get()
             outermost = frame and (frame.outermost or frame).module

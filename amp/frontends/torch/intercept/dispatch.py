@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 
 from amp.frontends import events
-from amp.frontends.events import Event, Observer
+from amp.frontends.events import Event
 from amp.frontends.paths import current_path, paths_of_op, running
 from amp.frontends.torch import private
 from amp.frontends.torch.intercept.backward import Boundary, Follower
 from amp.frontends.torch.plan.catalog import Role
 from amp.frontends.torch.plan.invocation import Invocation
-from amp.frontends.torch.plan.planner import dtypes_of, location_of, make_plan, rule_on
+from amp.frontends.torch.plan.planner import dtypes_of, is_update, location_of, make_plan, rule_on
 from amp.frontends.torch.plan.records import Plan, Target, remember
 from amp.frontends.torch.run.executor import execute
 from amp.frontends.torch.run.numerics import Saturation
@@ -29,18 +29,13 @@ from amp.policy.decision import uncast
 from amp.primitives.quantised import Tally
 
 
-def dispatch(
-    call: Invocation,
-    region: Region | None,
-    caster: Caster | None,
-    audience: tuple[Observer, ...],
-    form: Hashable = None,
-) -> Any:
+def dispatch(call: Invocation, region: Region | None, caster: Caster | None, form: Hashable = None) -> Any:
     """Without a caster no policy is in force, and the op is only observed."""
     if region is None or caster is None:
-        return _run_watched(call, region, None, uncast(dtypes_of(call), "no policy is in force"), audience)
+        return _run_watched(call, region, None, uncast(dtypes_of(call), "no policy is in force"))
+    is_watched = events.observers.get() or _saturates(call, caster)
     sources = list(map(private.owner_of, call.operands))
-    call.find_masters(sources)
+    call.find_masters(sources, is_update(running.get(), region))
     low = caster.policy.dtype
     decision = rule_on(call, caster, paths_of_op(running.get(), region, sources) if caster.scoped else ())
     region.matched |= decision.scoped
@@ -48,12 +43,12 @@ def dispatch(
         decision = fit_recipe(call, decision)
         form = None
         region.ran_recipe |= decision.recipe is not None
-        if decision.recipe is not None and (is_exporting() or not (audience or _saturates(call, caster))):
+        if decision.recipe is not None and (is_exporting() or not is_watched):
             return run_recipe(call, decision)
     if is_exporting():
         return _run(call, make_plan(call, decision, low, Target.EXPORTED))
-    if audience or _saturates(call, caster):
-        return _run_watched(call, region, caster, decision, audience)
+    if is_watched:
+        return _run_watched(call, region, caster, decision)
     plan = make_plan(call, decision, low)
     if form is not None and decision.rule != "float64":  # which warns
         remember(region.caster(), form, plan, decision.scoped)
@@ -74,21 +69,15 @@ def _run(call: Invocation, plan: Plan | None, saturation: Saturation | None = No
     return execute(plan, call.function, call.args, call.kwargs, saturation)
 
 
-def _run_watched(
-    call: Invocation,
-    region: Region | None,
-    caster: Caster | None,
-    decision: Decision,
-    audience: tuple[Observer, ...],
-) -> Any:
+def _run_watched(call: Invocation, region: Region | None, caster: Caster | None, decision: Decision) -> Any:
     op, operands = call.op, call.operands
     saturation = Saturation() if caster is not None and _saturates(call, caster) else None
-    if op.role is Role.CAST:
-        audience = ()  # models cast only where dtypes differ, and runs under any two policies must pair up
+    # Models cast only where dtypes differ, and runs under any two policies must pair up.
+    audience = () if op.role is Role.CAST else events.observers.get()
     recorded = torch.is_grad_enabled() and not private.in_function_transform()
     # The tape records a write into a view as a write into the whole of its base.
-    base = private.base_of(operands[0]) if call.writes_in_place and "out" not in call.kwargs else None
-    taped = operands if base is None else [base, *operands[1:]]
+    base = private.owner_of(operands[0]) if call.writes_in_place and "out" not in call.kwargs else operands[0]
+    taped = [base, *operands[1:]]
     boundary = Boundary(taped) if recorded and any(each.requires_grad for each in operands) else None
     tally = Tally()
     if decision.recipe is None:
@@ -118,7 +107,7 @@ def _run_watched(
         follower = Follower(
             replace(event, flops=flops[1], counts=tally.backward), audience, saturation, status
         )
-        follower.follow(boundary, outputs if base is None else [base])
+        follower.follow(boundary, outputs if base is operands[0] else [base])
     if audience:
         with torch.no_grad():
             events.emit(replace(event, counts=tally.forward) if tally.forward else event, audience)

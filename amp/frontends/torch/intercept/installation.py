@@ -106,7 +106,7 @@ def _enter_module(module: torch.nn.Module, _: object) -> None:
         refresh(module.modules() if running.get() is None and region.model is None else [module])
         if region.policy.recipe is not None:
             forget_histories_on_loading(module)
-    running.set(Frame(private.real_module(module), running.get()))
+    running.set(Frame(private.real_module(module), running.get(), not torch.is_grad_enabled()))
 
 
 def _leave_module(module: torch.nn.Module, *_: object) -> None:

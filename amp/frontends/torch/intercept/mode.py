@@ -20,8 +20,8 @@ from amp.frontends.torch.compiled.calls import trace_call
 from amp.frontends.torch.intercept import flags, foreign
 from amp.frontends.torch.intercept.dispatch import dispatch, is_exporting
 from amp.frontends.torch.plan.catalog import Op, Role, describe
-from amp.frontends.torch.plan.invocation import Invocation, operand_slots_of
-from amp.frontends.torch.plan.planner import location_of, wake_for
+from amp.frontends.torch.plan.invocation import Invocation
+from amp.frontends.torch.plan.planner import is_update, location_of, wake_for
 from amp.frontends.torch.plan.records import form_of, plans_of, remember
 from amp.frontends.torch.run.executor import execute, opened_arguments
 from amp.frontends.torch.tensors import LOW, NUMPY_FLOATS, TORCH_FLOATS
@@ -57,28 +57,31 @@ class Interceptor(TorchFunctionMode):
             with self:
                 return redispatch_function(func, types, *opened_arguments(args, kwargs))  # type: ignore[no-untyped-call]
         if region is not None and region.waiting is not None:
-            wake_for(Invocation(op, func, args, kwargs, operand_slots_of(op, args, kwargs)), region)
+            wake_for(Invocation(op, func, args, kwargs), region)
         if region is None or region.policy is None or _is_optimizer_arithmetic():
             with _native_autocast(region):
-                return _observe(op, func, args, kwargs, region, audience)
+                is_observed = audience and not _is_optimizer_arithmetic()
+                if is_observed and (call := Invocation(op, func, args, kwargs)).operands:
+                    return dispatch(call, region, None)
+                return func(*args, **kwargs)
         own_flags = flags.changed_by_model(TORCH_FLOATS[region.policy.dtype])
         if own_flags is not None and not audience and flags.are_all_off(own_flags):
             return func(*args, **kwargs)  # as they are while a compiled graph runs
         with private.without_native_autocast():
             if own_flags is not None or audience or is_exporting():
-                return _decide(op, func, args, kwargs, region, own_flags)
+                return _decide(Invocation(op, func, args, kwargs), region, own_flags)
             caster = region.caster()
             if op.role is _VIEW and _is_plain_view(op, args):
                 return func(*args, **kwargs)
             # Without a named device, an accelerator's tensors follow another profile than this caster's.
-            setting = [func, region.profile is None, *kwargs]
+            setting = [func, region.profile is None, is_update(running.get(), region), *kwargs]
             sources: list[Tensor] = []
             values = (*args, *kwargs.values()) if kwargs else args
             form = form_of(setting, values, op.kind is not None, sources)
             if caster.scoped and form is not None:
                 form = form, paths_of_op(running.get(), region, sources)
             if (known := plans_of(caster).get(form)) is None:
-                return _decide(op, func, args, kwargs, region, None, form)
+                return _decide(Invocation(op, func, args, kwargs), region, None, form)
             plan, matched = known
             if matched:
                 region.matched |= matched
@@ -149,44 +152,19 @@ def _run_foreign(
     return result
 
 
-def _observe(
-    op: Op,
-    func: Callable[..., Any],
-    args: Any,
-    kwargs: dict[str, Any],
-    region: Region | None,
-    audience: tuple[Observer, ...],
-) -> Any:
-    if audience and not _is_optimizer_arithmetic():
-        call = Invocation(op, func, args, kwargs, operand_slots_of(op, args, kwargs))
-        if call.operands:
-            return dispatch(call, region, None, audience)
-    return func(*args, **kwargs)
-
-
-def _decide(
-    op: Op,
-    func: Callable[..., Any],
-    args: Any,
-    kwargs: dict[str, Any],
-    region: Region,
-    own_flags: flags.Flags | None,
-    form: Hashable = None,
-) -> Any:
-    call = Invocation(op, func, args, kwargs, operand_slots_of(op, args, kwargs))
+def _decide(call: Invocation, region: Region, own_flags: flags.Flags | None, form: Hashable = None) -> Any:
     if not call.operands or _retraces_a_graph(call):
         if form is not None:
             remember(region.caster(), form, None, frozenset())
-        return func(*args, **kwargs)
+        return call.function(*call.args, **call.kwargs)
     location = location_of(call)
     caster: active.Caster | None = region.caster(location)
     if own_flags is not None and caster is not None:
         asked = flags.dtype_asked(own_flags, location, TORCH_FLOATS[caster.policy.dtype])
         caster = None if asked is None else region.caster_in(NUMPY_FLOATS[asked], location)
-    audience = observers.get()
-    if caster is None and not audience:
-        return func(*args, **kwargs)
-    return dispatch(call, region, caster, audience, form)
+    if caster is None and not observers.get():
+        return call.function(*call.args, **call.kwargs)
+    return dispatch(call, region, caster, form)
 
 
 def _retraces_a_graph(call: Invocation) -> bool:

@@ -9,7 +9,7 @@ from torch import Tensor, float32
 from torch.nn.attention.bias import CausalBias
 
 from amp.frontends.torch.plan.catalog import Op, Role
-from amp.frontends.torch.tensors import NUMPY_FLOATS
+from amp.frontends.torch.tensors import LOW, NUMPY_FLOATS
 from amp.frontends.weights import is_master
 
 Key = int | str  # an argument's position or keyword
@@ -53,8 +53,8 @@ def replaced(
     return args, kwargs
 
 
-def operand_slots_of(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Slot, ...]:
-    """Of the float tensors that the op computes on. A mask object only looks like one."""
+def _operand_slots(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Slot, ...]:
+    """A mask object only looks like a float tensor."""
     slots = tensor_slots(args, kwargs)
     if op.name != "attention" or len(slots) <= 3:
         return slots
@@ -65,7 +65,7 @@ def operand_slots_of(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> tup
 
 
 class Invocation:
-    """The operands are what stands in the `slots`."""
+    """The operands are what stands in the `slots`: by default, the floats that the op computes on."""
 
     __slots__ = ("args", "function", "kwargs", "masters", "op", "operands", "slots")
 
@@ -75,18 +75,20 @@ class Invocation:
         function: Callable[..., Any],
         args: Sequence[Any],
         kwargs: dict[str, Any],
-        slots: Sequence[Slot],
+        slots: Sequence[Slot] | None = None,
     ) -> None:
         self.op = op
         self.function = function
         self.args = args
         self.kwargs = kwargs
-        self.slots = slots
-        self.operands: list[Tensor] = taken(args, kwargs, slots)
+        self.slots = _operand_slots(op, args, kwargs) if slots is None else slots
+        self.operands: list[Tensor] = taken(args, kwargs, self.slots)
         self.masters: tuple[Slot, ...] = ()  # the operands that are master weights, or views of one
 
-    def find_masters(self, sources: Iterable[Any]) -> None:
+    def find_masters(self, sources: Iterable[Any], in_update: bool) -> None:
         """`sources` has each operand, or the tensor that it is a view of."""
+        if in_update and self.op.role is not Role.CAST and LOW.isdisjoint(x.dtype for x in self.operands):
+            return
         found = zip(self.slots, self.operands, map(is_master, sources), strict=True)
         self.masters = tuple(slot for slot, each, is_marked in found if is_marked and each.dtype is float32)
 

@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 
 from amp.formats.records import Precision
+from amp.frontends.paths import Frame, is_inference
+from amp.frontends.torch import private
 from amp.frontends.torch.plan import hardware
 from amp.frontends.torch.plan.bindings import BINDINGS, operand_slots
 from amp.frontends.torch.plan.catalog import Op, Role
@@ -243,6 +245,11 @@ def dtypes_of(call: Invocation, low: DType = FLOAT32) -> tuple[DType, ...]:
     placed = call.placed()
     counted = placed if call.op.kind == "norm" else [each for each in placed if each[1].ndim] or placed
     return tuple([low if slot in call.masters else NUMPY_FLOATS[operand.dtype] for slot, operand in counted])
+
+
+def is_update(frame: Frame | None, region: Region) -> bool:
+    """Whether gradients were switched off in the middle of training, as they are to update weights."""
+    return not (torch.is_grad_enabled() or is_inference(frame, region) or private.in_autograd_function())
 
 
 def wake_for(call: Invocation, region: Region) -> None:
