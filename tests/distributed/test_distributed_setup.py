@@ -191,10 +191,10 @@ def test_paddle_s_xccl_leaves_the_choice_to_the_hardware(monkeypatch):
 def test_all_gather_returns_tensors_on_the_device_that_they_came_from(monkeypatch):
     import torch
 
-    from amp.frontends.torch import tensors
+    from amp.frontends.torch.frontend import TorchFrontend
 
     assert dist.all_gather(amp.nn.Parameter(np.float32([2])))[0].item() == 2
-    monkeypatch.setattr(tensors, "to_numpy", lambda tensor: np.zeros(tensor.shape, np.float32))
+    monkeypatch.setattr(TorchFrontend, "to_numpy", lambda _, tensor: np.zeros(tensor.shape, np.float32))
     (gathered,) = dist.all_gather(torch.empty(3, device="meta"))  # which stands in for an accelerator
     assert (gathered.device.type, gathered.shape) == ("meta", (3,))
 
