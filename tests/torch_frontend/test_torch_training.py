@@ -206,13 +206,6 @@ def test_a_step_reads_from_the_device_once_and_uses_no_fp64():
     assert torch.float64 not in dtypes
 
 
-@pytest.fixture
-def process_group():
-    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
-    yield
-    torch.distributed.destroy_process_group()
-
-
 @pytest.mark.parametrize(
     "options", [{}, {"master_weight": False}, {"master_weight": False, "master_grad": True}]
 )

@@ -41,35 +41,54 @@ def network():
     return nn.Sequential(nn.Linear(4, 6, bias=False), nn.Linear(6, 4, bias=False))
 
 
+def optimizer_for(model, name):
+    signature = inspect.signature(kind := OPTIMIZERS[name]).parameters
+    if "base" in signature:
+        return kind(torch.optim.SGD(model.parameters()))
+    given = list(model.parameters())
+    if name.startswith("pytorch_optimizer.") and name.endswith(("muon", "muonclip", "adago")):
+        given = [{"params": given, "use_muon": True}]
+    counts = dict.fromkeys(signature.keys() & {"num_data", "num_iterations"}, 100)
+    return kind(model if "model" in signature else given, **counts)
+
+
 def train(model, name):
     """The gradients are those of a fixed quadratic, and never pass through the model."""
     torch.manual_seed(1)
-    signature = inspect.signature(kind := OPTIMIZERS[name]).parameters
-    counts = dict.fromkeys(signature.keys() & {"num_data", "num_iterations"}, 100)
-    optimizer = kind(model if "model" in signature else list(model.parameters()), **counts)
+    optimizer = optimizer_for(model, name)
     getattr(optimizer, "train", lambda: None)()
 
+    def loss():
+        return sum((each - 0.1).square().sum() for each in model.parameters()) * 2.0**-7
+
+    @torch.enable_grad()
     def closure():
+        needs_hessian = name.endswith(("adahessian", "sophiah"))
         for each in model.parameters():
-            gradient = (each.detach() - 0.1) * 2.0**-6
+            gradient = ((each if needs_hessian else each.detach()) - 0.1) * 2.0**-6
             each.grad = gradient.to_sparse() if name.endswith("SparseAdam") else gradient
-        return sum((each.detach() - 0.1).square().sum() for each in model.parameters()) * 2.0**-7
+        return loss().detach()
 
     for _ in range(4):
-        closure()
-        optimizer.step(closure)
+        if hasattr(optimizer, "fused_backward"):  # it updates each weight as its gradient arrives
+            optimizer.fused_backward(loss(), 1e-2)
+        else:
+            closure()
+            optimizer.step(closure)
     getattr(optimizer, "eval", lambda: None)()
     return torch.cat([each.detach().flatten() for each in model.parameters()])
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
-def test_an_optimizer_gives_the_same_bits(name):
+def test_an_optimizer_gives_the_same_bits(name, request):
+    if name.endswith((".demo", ".distributedmuon")):
+        request.getfixturevalue("process_group")
     with warnings.catch_warnings(action="ignore"):
         try:
             expected = train(network(), name)
-        except Exception as error:
+        except Exception as error:  # one that a later release of its package has added
             assert not name.startswith("torch.")
-            pytest.skip(f"it needs more than parameters and gradients in fp32 too: {error!r:.100}")
+            pytest.skip(f"it does not run this way in fp32 either: {error!r:.100}")
         found = train(amp.decorate(network(), level="O2", dtype="bfloat16"), name)
     assert torch.equal(found.view(torch.int32), expected.view(torch.int32))
 
