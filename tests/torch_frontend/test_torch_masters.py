@@ -1,6 +1,7 @@
 """Ops read a master as a 16-bit value. The oracle is a model whose weights really are stored in 16 bits."""
 
 import copy
+import itertools
 
 import pytest
 import torch
@@ -98,11 +99,16 @@ def test_a_reentrant_checkpoint_reads_a_master_alike_in_both_runs():
     torch.testing.assert_close(in_a_block(model, h), h + model.table.weight.half()[IDS], rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("way", ["eager", "observed", "compiled"])
-@pytest.mark.parametrize("no_grad", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize(
+    ("way", "no_grad"),
+    [
+        *itertools.product(["eager", "observed"], [torch.no_grad, torch.inference_mode]),
+        ("compiled", torch.no_grad),
+    ],
+)
 def test_an_update_in_a_forward_pass_keeps_every_bit(way, no_grad):
     def decay(w, h):
-        with torch.no_grad() if way == "compiled" else no_grad():
+        with no_grad():
             w.copy_(w * 0.999)
         return h + w
 
@@ -110,6 +116,21 @@ def test_an_update_in_a_forward_pass_keeps_every_bit(way, no_grad):
     expected = model.table.weight * 0.999
     assert WAYS[way](nn.Sequential(model), torch.ones(3, 4).half()).dtype == HALF
     assert torch.equal(model.table.weight, expected)
+
+
+@pytest.mark.parametrize("grad_mode", [torch.enable_grad, torch.no_grad])
+def test_decorated_layers_that_are_alike_share_one_graph(grad_mode):
+    torch.compiler.reset()
+    graphs = []
+    model = amp.decorate(nn.ModuleList(Reader(READS["add"]) for _ in range(3)), level="O2")
+
+    @torch.compile(backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True)
+    def run(layer, h):
+        return layer(h)
+
+    with grad_mode(), amp.auto_cast(policy=O2):
+        assert [run(layer, torch.ones(3, 4).half()).dtype for layer in model] == [HALF] * 3
+    assert len(graphs) == 1
 
 
 def test_a_graph_is_not_shared_by_a_decorated_and_a_plain_model():

@@ -146,8 +146,8 @@ def _stand_in(outline: Any) -> Any:
 
 def _traced_frame() -> Frame | None:
     frame = running.get()
-    for module in private.modules_being_traced():  # a trace does not say if gradients were on at the call
-        frame = Frame(module, frame, not module.training or (frame is not None and frame.is_inference))
+    for module in private.modules_being_traced():
+        frame = Frame(module, frame)
     return frame
 
 
@@ -174,7 +174,9 @@ def plan_for(function: Callable[..., Any], outlines: Any, named_outlines: Any) -
         return shielded, ""
     caster = region.caster_in(NUMPY_FLOATS[asked], location)
     sources = [vars(each)["source"] for each in call.operands]
-    call.find_masters(sources, any(map(is_master, sources)) and is_update(_traced_frame(), region))
+    may_update = is_update(running.get(), region) and any(map(is_master, sources))
+    # A trace does not say if a module was called with gradients on. Asking last lets layers share a graph.
+    call.find_masters(sources, may_update and all(each.training for each in private.modules_being_traced()))
     decision = rule_on(call, caster, paths_of_op(_traced_frame(), region, sources) if caster.scoped else ())
     region.matched |= decision.scoped
     setting.note_matched(decision.scoped)
