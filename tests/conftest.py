@@ -1,5 +1,4 @@
 import os
-import sys
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -37,7 +36,10 @@ def default_settings(monkeypatch):
 def process_group(monkeypatch):
     import torch.distributed as dist
 
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
+    from amp.distributed.store import LOOPBACK, interface_variables
+
+    for name, value in interface_variables(LOOPBACK).items():
+        monkeypatch.setenv(name, value)
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     yield
     dist.destroy_process_group()
