@@ -1,6 +1,8 @@
 import os
+import sys
 
 import pytest
+from helpers import ROOT
 from hypothesis import HealthCheck, settings
 
 import amp
@@ -22,10 +24,26 @@ if int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1")) > 1:
     )  # PyTorch's threads would spin on the other worker's core
 
 
+# For the programs that tests start.
+os.environ["PYTHONPATH"] = os.pathsep.join([str(ROOT / "tests" / "fixtures"), str(ROOT)])
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not pytest.importorskip("torch").cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(params=["numpy", "torch"])
+def frontend(request):
+    return request.param
+
+
 @pytest.fixture(autouse=True)
 def default_settings(monkeypatch):
     monkeypatch.delenv("AMP_DEVICE", raising=False)
     amp.manual_seed(0)
+    if torch := sys.modules.get("torch"):
+        torch.manual_seed(0)
     threads = amp.get_num_threads()
     yield
     amp.set_device(None)

@@ -5,19 +5,16 @@ import gc
 import sys
 import warnings
 from contextlib import nullcontext
-from pathlib import Path
 
 import numpy as np
 import pytest
 from distributed_jobs import run_checks
+from helpers import BF16, EPS, FP16, FP32, FP64, assert_same_bits, randn, small_model
 
 import amp
 import amp.distributed as dist
 import amp.nn.functional as F
 from amp import nn
-
-sys.path.append(str(Path(__file__).parents[1]))
-from helpers import BF16, EPS, FP16, FP32, FP64, assert_same_bits, randn, small_model
 
 
 def assert_ranks_agree(arrays):

@@ -1,14 +1,11 @@
 """What each of two ranks checks under the trainers."""
 
-import sys
 from pathlib import Path
 
 import torch
 from distributed_jobs import run_checks
 
 import amp
-
-sys.path.insert(0, str(Path(__file__).parents[1] / "training"))
 
 
 def follow(name):

@@ -9,13 +9,13 @@ from pathlib import Path
 
 import pytest
 import ranks_scenes
-from distributed_jobs import HERE, LAUNCH, finish, launch, started, wait_until
+from distributed_jobs import LAUNCH, SCRIPTS, finish, launch, started, wait_until
 
 import amp.distributed as dist
 from amp.distributed import store
 from amp.distributed.launcher.supervisors import find_mpiexec
 
-SCENES = HERE / "ranks_scenes.py"
+SCENES = SCRIPTS / "ranks_scenes.py"
 TWO = "--nproc_per_node=2"
 slow = pytest.mark.slow
 

@@ -3,21 +3,21 @@
 import pytest
 import ranks_numpy
 import ranks_torch
-from distributed_jobs import HERE, ROOT, assert_passed, checks_in, launch
+from distributed_jobs import ROOT, SCRIPTS, assert_passed, checks_in, launch
 
 
 @pytest.fixture(scope="module", params=["gloo", "mpi"])
 def numpy_job(request, tmp_path_factory):
     folder, backend = tmp_path_factory.mktemp("job"), request.param
     return folder, *launch(
-        folder, "--nproc_per_node=2", f"--backend={backend}", HERE / "ranks_numpy.py", backend
+        folder, "--nproc_per_node=2", f"--backend={backend}", SCRIPTS / "ranks_numpy.py", backend
     )
 
 
 @pytest.fixture(scope="module")
 def torch_job(tmp_path_factory):
     folder = tmp_path_factory.mktemp("job")
-    return folder, *launch(folder, "--nproc_per_node=2", "--backend=gloo", HERE / "ranks_torch.py")
+    return folder, *launch(folder, "--nproc_per_node=2", "--backend=gloo", SCRIPTS / "ranks_torch.py")
 
 
 @pytest.mark.parametrize("name", checks_in(vars(ranks_numpy)))

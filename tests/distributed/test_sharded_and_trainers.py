@@ -4,7 +4,7 @@ import pytest
 import ranks_sharded
 import ranks_trainers
 import torch
-from distributed_jobs import HERE, assert_passed, checks_in, launch
+from distributed_jobs import SCRIPTS, assert_passed, checks_in, launch
 
 import amp
 
@@ -13,7 +13,7 @@ pytestmark = pytest.mark.slow
 
 def job(tmp_path_factory, script):
     folder = tmp_path_factory.mktemp("job")
-    return folder, launch(folder, "--nproc_per_node=2", "--backend=gloo", HERE / script)[1]
+    return folder, launch(folder, "--nproc_per_node=2", "--backend=gloo", SCRIPTS / script)[1]
 
 
 @pytest.fixture(scope="module")

@@ -5,7 +5,7 @@ import json
 from pathlib import Path
 
 import pytest
-from helpers import FP32, TARGETS
+from helpers import DATA, FP32, TARGETS
 
 from amp import Policy
 from amp.cli import main
@@ -15,7 +15,7 @@ from amp.export.translation import table
 from amp.policy.vocabulary import OPS
 
 PADDLE = json.loads(Path(__file__).with_name("paddle-lists.json").read_text())
-with open(Path(__file__).parents[1] / "data" / "op-facts.csv") as file:
+with open(DATA / "op-facts.csv") as file:
     FACTS = list(csv.DictReader(file))
 LEVELS = [("OD", True), ("O1", True), ("O2", True), ("O2", False)]
 

@@ -81,7 +81,6 @@ def test_unaligned_and_byte_swapped_arrays():
 def test_a_cpu_without_conversion_instructions_gets_the_same_bits():
     code = """
 import sys
-sys.path.insert(0, sys.path[1] + "/kernels")
 import test_casts as t
 from amp.kernels.native import host
 assert not (host.IS_X86 and host.CONVERTS_HALF)

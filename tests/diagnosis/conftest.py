@@ -1,6 +1,0 @@
-import pytest
-
-
-@pytest.fixture(params=["numpy", "torch"])
-def frontend(request):
-    return request.param
