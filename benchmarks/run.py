@@ -21,7 +21,7 @@ import chart
 import workloads
 from harness import MOST_STOLEN, Arena, Entry, cpu_name, use_threads
 
-from amp.policy import builtin_profiles
+from amp.policy.profile_files import builtin_profiles
 
 LOW = {"fp16": "float16", "bf16": "bfloat16"}
 # How far a 16-bit loss may be from fp32's. Fifty untrained layers of batch norm magnify rounding.

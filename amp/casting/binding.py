@@ -12,12 +12,13 @@ from typing import Any, TypeVar
 from amp.casting.context import as_policy, auto_cast, is_being_traced
 from amp.frontends.paths import Paths
 from amp.frontends.protocol import frontend_of
-from amp.policy import Policy, active, entries
+from amp.policy import active, entries
 from amp.policy.active import Region
+from amp.policy.policy import Policy
 from amp.support.files import PathLike
 from amp.support.foreign import refuse_paddle
-from amp.support.messages import warn
 from amp.support.resumable import is_resumable, wrap
+from amp.support.warnings import UnusedPolicyWarning, warn
 
 Model = TypeVar("Model")
 
@@ -167,7 +168,8 @@ def apply(model: Model, policy: Policy | PathLike | None) -> Model:
             named[entry] = paths
         elif block:
             warn(
-                f"the list entry {entry!r} matches no module. Paths are those of the model's named_modules()"
+                f"the list entry {entry!r} matches no module. Paths are those of the model's named_modules()",
+                UnusedPolicyWarning,
             )
             block._matched.add(entry)
     # What computes a parametrized weight is no part to call: outside a forward pass it stays exact.

@@ -16,7 +16,7 @@ from amp.frontends.torch.compiled import planning, setting
 from amp.frontends.torch.compiled.calls import intercepted_by
 from amp.frontends.torch.intercept import flags
 from amp.frontends.torch.intercept.mode import Interceptor
-from amp.frontends.torch.run.borrowing import read_switch
+from amp.frontends.torch.run.zero_copy import read_switch
 from amp.frontends.torch.tensors import TORCH_FLOATS
 
 

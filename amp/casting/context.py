@@ -12,14 +12,15 @@ from typing import Any, NamedTuple, TypeVar
 
 from amp.frontends.paths import running
 from amp.frontends.protocol import attach_all, available
-from amp.policy import Policy, active, devices, status
+from amp.policy import active, devices, status
 from amp.policy.active import Region
+from amp.policy.policy import Policy
 from amp.support.blocks import Undos, undos_of, watched_exit
 from amp.support.dtypes import FLOAT16, as_float_dtype
 from amp.support.files import PathLike
 from amp.support.foreign import PADDLE_WAY_OUT, refuse_paddle
-from amp.support.messages import warn, warn_once
 from amp.support.resumable import wrap
+from amp.support.warnings import NotCastWarning, UnusedPolicyWarning, warn, warn_once
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -160,7 +161,10 @@ class auto_cast:
         if error_type is None and entry.region.policy is not None and len(mine) == 1:
             warn_of_idle_entries(entry.region.due, self._matched)
             if len(available()) > entry.frontends:
-                warn("torch was first imported inside auto_cast, so its ops were not cast; import it earlier")
+                warn(
+                    "torch was first imported inside auto_cast, so its ops were not cast; import it earlier",
+                    NotCastWarning,
+                )
             elif not self._saw_op:
                 _warn_of_idle_block()
             elif not (self._ran_recipe or entry.region.is_idle):
@@ -184,7 +188,8 @@ def warn_of_idle_entries(due: frozenset[str], matched: set[str]) -> None:
         warn_once(
             f"the list entry {entry!r} matched no op that amp can cast, so it took no effect. Paths are "
             "those of named_modules(), relative to model= or else to the outermost module called, or the key "
-            "paths of the nest given to amp.asarray. Code that casts a weight itself is not covered"
+            "paths of the nest given to amp.asarray. Code that casts a weight itself is not covered",
+            UnusedPolicyWarning,
         )
 
 
@@ -194,7 +199,10 @@ def _warn_of_idle_block() -> None:
         "arrays: wrap the weights once, before the block, with `params = amp.asarray(params)`"
     )
     warn_once(
-        f"{message}. If the block holds Paddle code: {PADDLE_WAY_OUT}" if "paddle" in sys.modules else message
+        f"{message}. If the block holds Paddle code: {PADDLE_WAY_OUT}"
+        if "paddle" in sys.modules
+        else message,
+        NotCastWarning,
     )
 
 
@@ -202,7 +210,8 @@ def _warn_of_idle_recipe(policy: Policy) -> None:
     if policy.recipe is not None and not (policy.keep_16bit or policy.custom_black_list):
         warn_once(
             f"nothing in this block was quantised by {policy.recipe}. A recipe is for linear layers whose "
-            "shapes the hardware takes; Policy.explain(op, shapes=...) gives the reason for an op"
+            "shapes the hardware takes; Policy.explain(op, shapes=...) gives the reason for an op",
+            UnusedPolicyWarning,
         )
 
 

@@ -9,8 +9,9 @@ from typing import Any
 
 from amp.frontends.protocol import by_frontend, frontend_of, same_values
 from amp.frontends.weights import WeightSettings, masters_override, warn_of_overflow
-from amp.policy import Policy, active
+from amp.policy import active
 from amp.policy.documents import choice
+from amp.policy.policy import Policy
 from amp.support.blocks import assigned
 from amp.support.dtypes import BFLOAT16, CASTABLE, LOW, DType, as_float_dtype
 from amp.support.foreign import refuse_paddle

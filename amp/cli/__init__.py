@@ -13,8 +13,6 @@ import amp
 from amp.cli.commands import demo, devices, diagnose, export, launch, ops, tune
 from amp.cli.terminal import BAD_INPUT, complain
 
-__all__ = ["main"]
-
 
 def _show_version(wanted: bool) -> None:
     if wanted:

@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from amp.policy import Policy
+from amp.policy.policy import Policy
 
 Device = Annotated[
     str | None, typer.Option("--device", help="A profile from `amp devices`, or a profile file.")

@@ -17,7 +17,8 @@ import webencodings
 
 from amp.cli import hub
 from amp.cli.terminal import BAD_INPUT, progress
-from amp.policy import Policy, devices
+from amp.policy import devices
+from amp.policy.policy import Policy
 from amp.support.files import MEGABYTE
 from amp.support.messages import unknown
 
@@ -37,7 +38,7 @@ Tolerance = Annotated[
     ),
 ]
 Inference = Annotated[
-    bool, typer.Option("--inference", help="Judge the function's outputs, with no loss and no gradients.")
+    bool, typer.Option("--inference", help="Evaluator the function's outputs, with no loss and no gradients.")
 ]
 Text = Annotated[
     list[str] | None,

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from amp.casting import auto_cast, decorate
-from amp.policy import Profile, active, devices
+from amp.casting.context import auto_cast
+from amp.casting.weights import decorate
+from amp.policy import active, devices
 from amp.policy.active import Region
+from amp.policy.profile_files import Profile
 from amp.support.dtypes import BFLOAT16, FLOAT16, FLOAT32, as_float_dtype
 from amp.support.files import PathLike
 

@@ -9,8 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from amp.casting import auto_cast
-from amp.casting.context import is_being_traced
+from amp.casting.context import auto_cast, is_being_traced
 from amp.compat.context import is_autocast_enabled
 from amp.frontends.protocol import pytorch
 from amp.support.dtypes import as_float_dtype

@@ -9,7 +9,8 @@ from dataclasses import fields, replace
 from typing import Any
 
 from amp.frontends.protocol import parameters_of
-from amp.scaling import LossScaler, ScaleRule, ScaleState
+from amp.scaling.rule import ScaleRule, ScaleState
+from amp.scaling.scaler import LossScaler
 from amp.support.files import PathLike
 
 # Each setting under its own name, then Paddle's and PyTorch's state-dict keys for it.

@@ -16,7 +16,8 @@ import numpy as np
 
 from amp.debugging.places import place, source_lines
 from amp.debugging.summary import float_array, summarise, summarise_all
-from amp.frontends import Event, frontend_of, observe
+from amp.frontends.events import Event, observe
+from amp.frontends.protocol import frontend_of
 from amp.policy import entries
 from amp.policy.vocabulary import OPS
 from amp.support.dtypes import FLOAT16, LARGEST, NDArray

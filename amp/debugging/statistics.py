@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from typing import NamedTuple
 
-from amp.frontends import Event, observe
+from amp.frontends.events import Event, observe
 from amp.support.dtypes import LOW, SHORT_NAMES
 from amp.support.messages import printable, unknown
 

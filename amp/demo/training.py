@@ -13,14 +13,15 @@ from typing import Any
 import numpy as np
 
 from amp import nn, optim
-from amp.casting import auto_cast, decorate
-from amp.compat import GradScaler
+from amp.casting.context import auto_cast
+from amp.casting.weights import decorate
+from amp.compat.scaler import GradScaler
 from amp.demo.model import BYTES, CONTEXT, ByteGPT
-from amp.frontends import Event, observe
+from amp.frontends.events import Event, observe
 from amp.frontends.numpy.random import manual_seed
 from amp.frontends.numpy.tape import no_grad
 from amp.nn import functional as F
-from amp.policy import Policy
+from amp.policy.policy import Policy
 from amp.policy.vocabulary import OPS
 from amp.support.dtypes import NDArray
 from amp.support.files import MEGABYTE, read_text

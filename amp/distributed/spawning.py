@@ -14,7 +14,7 @@ from amp.distributed import store
 from amp.distributed.launcher import layout, variables
 from amp.kernels import settings
 from amp.support.extras import require
-from amp.support.messages import warn
+from amp.support.warnings import NotCastWarning, warn
 
 Ids = str | Sequence[int] | None
 
@@ -94,7 +94,7 @@ def spawn(
     if node.backend == "mpi":
         raise ValueError("MPI ranks are started by mpiexec; use amp launch --backend mpi, or spawn on gloo")
     if node.notice:
-        warn(node.notice)
+        warn(node.notice, NotCastWarning)
     meeting, master = store.host(store.LOOPBACK, node.timeout)
     environments = variables.for_workers(node, [node.describe(master.host)], master)
     folder = tempfile.TemporaryDirectory(prefix="amp-spawn-")

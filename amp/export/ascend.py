@@ -9,7 +9,7 @@ from typing import Any
 from amp.casting.context import as_policy
 from amp.export.shares import Shares, note_on_widening, read_shares
 from amp.export.translation import Behaviour, Translation, behaviour_off_the_lists, classify
-from amp.policy import Policy
+from amp.policy.policy import Policy
 from amp.support.files import MEGABYTE, PathLike, read_text
 
 _LISTS = {"black-list": Behaviour.BLACK, "white-list": Behaviour.WHITE}

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 from amp.export.translation import joined, table
 from amp.formats.recipes import Recipe
-from amp.policy import Policy, entries
+from amp.policy import entries
+from amp.policy.policy import Policy
 from amp.policy.recipes import builtin_recipes
 
 

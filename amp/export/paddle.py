@@ -13,7 +13,7 @@ from amp.export.translation import (
     joined,
     table,
 )
-from amp.policy import Policy
+from amp.policy.policy import Policy
 from amp.support.dtypes import FLOAT16
 from amp.support.files import PathLike
 

@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping
 
 from amp.export.translation import Behaviour, class_of, joined, table
-from amp.policy import Policy
+from amp.policy.policy import Policy
 from amp.policy.vocabulary import OPS
 from amp.support.files import PathLike, read_text
 

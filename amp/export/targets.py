@@ -7,7 +7,8 @@ from dataclasses import dataclass, replace
 
 from amp.export.paddle import classes_in_paddle
 from amp.export.translation import Behaviour, Classification, behaviour, class_of, classify, joined, table
-from amp.policy import Policy, documents
+from amp.policy import documents
+from amp.policy.policy import Policy
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 from amp.casting.context import as_policy
 from amp.export.layers import is_quantised, notes_on_lists, recipe_in, rules_of
 from amp.export.translation import joined
-from amp.policy import Policy, entries
+from amp.policy import entries
+from amp.policy.policy import Policy
 from amp.support.files import PathLike
 
 _TARGET = "torchao"

@@ -10,7 +10,8 @@ from enum import IntEnum
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from amp.policy import Policy, entries, vocabulary
+from amp.policy import entries, vocabulary
+from amp.policy.policy import Policy
 from amp.support.dtypes import FLOAT32
 
 

@@ -12,7 +12,9 @@ from typing import Any, Literal, ParamSpec, TypeVar
 
 from amp.formats.recipes import Counts
 from amp.frontends.protocol import attach_all
-from amp.policy import Decision, Policy, active
+from amp.policy import active
+from amp.policy.decision import Decision
+from amp.policy.policy import Policy
 from amp.support.blocks import Block, Undos
 
 
@@ -64,7 +66,7 @@ Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
 
-def unseen(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+def no_interception(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     """Its ops are neither cast nor observed.
 
     It runs in a copy of the context, so there is nothing to put back that Ctrl-C could leave undone."""
@@ -81,7 +83,7 @@ def unseen(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]
     return run
 
 
-@unseen
+@no_interception
 def emit(event: Event, audience: Iterable[Observer]) -> None:
     for observer in audience:
         observer(event)

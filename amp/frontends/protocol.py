@@ -10,7 +10,7 @@ from contextlib import AbstractContextManager
 from typing import Any, Protocol, cast
 
 from amp.frontends.weights import WeightSettings
-from amp.policy.status import Latch
+from amp.policy.status import FoundInf
 from amp.support.blocks import Undos
 from amp.support.dtypes import FLOAT8S, FLOAT32, DType, NDArray
 
@@ -53,7 +53,7 @@ class Frontend(Protocol):
     def any_rank(self, flags: list[bool], tensors: Sequence[Any]) -> list[bool]:
         """The flags, ORed over the ranks that the sharded ones among these tensors live on."""
 
-    def scale(self, loss: Any, factor: float, on_backward: Callable[[], Latch]) -> Any:
+    def scale(self, loss: Any, factor: float, on_backward: Callable[[], FoundInf]) -> Any:
         """`loss * factor` in at least fp32, seen by no policy or observer.
 
         Backward calls `on_backward` on reaching it, and reports that pass's saturation to the latch."""

@@ -7,7 +7,7 @@ from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 from amp.support.dtypes import FLOAT32, DType
-from amp.support.messages import warn
+from amp.support.warnings import OverflowWarning, warn
 
 # The attribute that marks a decorated parameter. It is "master" if that is stored in fp32, and else names
 # how updates are rounded to 16 bits: "nearest" or "stochastic".
@@ -54,5 +54,5 @@ def warn_of_overflow(names: list[str], dtype: str) -> None:
         warn(
             f"the weights {names[:5]} hold inf or NaN in {dtype}; if they outgrew its range, "
             "name their layers in excluded_layers, or use bfloat16",
-            RuntimeWarning,
+            OverflowWarning,
         )

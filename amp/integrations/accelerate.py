@@ -6,10 +6,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, Self
 
-from amp.casting import apply, auto_cast
-from amp.casting.binding import block_of
-from amp.casting.context import as_policy, warn_of_idle_entries
-from amp.policy import Policy
+from amp.casting.binding import apply, block_of
+from amp.casting.context import as_policy, auto_cast, warn_of_idle_entries
+from amp.policy.policy import Policy
 from amp.support.extras import require
 from amp.support.files import PathLike
 
@@ -21,7 +20,7 @@ else:
 from amp.frontends.protocol import pytorch
 from amp.frontends.torch.training import ddp, optimizers
 from amp.integrations.common import TrainerScaler, TrainerWatcher, prepare_weights
-from amp.tuning import Watcher
+from amp.tuning.watching.watcher import Watcher
 
 __all__ = ["Accelerator"]
 

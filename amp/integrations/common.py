@@ -8,17 +8,17 @@ from typing import Any
 import torch
 from torch import nn
 
-from amp.casting import decorate
+from amp.casting.weights import decorate
 from amp.checkpoint import amax_histories
-from amp.compat import GradScaler
+from amp.compat.scaler import GradScaler
 from amp.frontends.protocol import parameters_of
 from amp.frontends.torch.tensors import LOW
 from amp.frontends.torch.training import modules, shards
 from amp.frontends.weights import UPDATES, WeightSettings
-from amp.policy import Policy
+from amp.policy.policy import Policy
 from amp.support.dtypes import FLOAT16
 from amp.support.nests import map_leaves
-from amp.tuning import Watcher
+from amp.tuning.watching.watcher import Watcher
 
 _WATCHER = "amp.watcher"
 
@@ -52,7 +52,7 @@ class TrainerScaler(GradScaler):
             watcher.load_state_dict(state)
 
     def unscale_once(self, optimizer: Any) -> None:
-        if id(optimizer) not in self._ledger.verdicts:
+        if id(optimizer) not in self._step.verdicts:
             self.unscale_(optimizer)
 
     def update(self, new_scale: Any = None) -> None:
@@ -62,7 +62,7 @@ class TrainerScaler(GradScaler):
             super().update(new_scale)
 
     def _has_yet_to_step(self, optimizer: Any) -> bool:
-        verdict = self._ledger.verdicts.get(id(optimizer))
+        verdict = self._step.verdicts.get(id(optimizer))
         has_gradients = any(each.grad is not None for each in parameters_of(optimizer))
         return has_gradients and not (verdict and verdict.stepped)
 

@@ -9,11 +9,11 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
-from amp.casting import auto_cast
-from amp.casting.context import as_policy
+from amp.casting.context import as_policy, auto_cast
 from amp.frontends.paths import Paths
 from amp.frontends.protocol import pytorch
-from amp.policy import Policy, entries
+from amp.policy import entries
+from amp.policy.policy import Policy
 from amp.support.dtypes import FLOAT16
 from amp.support.extras import require
 from amp.support.files import PathLike
@@ -42,8 +42,8 @@ from amp.integrations.common import (  # noqa: E402
     TrainerWatcher,
     prepare_weights,
 )
-from amp.tuning import Watcher  # noqa: E402
 from amp.tuning.watching.passes import own_copy  # noqa: E402
+from amp.tuning.watching.watcher import Watcher  # noqa: E402
 
 __all__ = ["Precision"]
 

@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any
 
 from amp.casting.context import as_policy
-from amp.policy import Policy
+from amp.policy.policy import Policy
 from amp.support.extras import require
 from amp.support.files import PathLike
 
@@ -22,7 +22,7 @@ else:
 
 from amp.integrations.accelerate import Accelerator
 from amp.integrations.common import prepare_weights
-from amp.tuning import Watcher
+from amp.tuning.watching.watcher import Watcher
 
 __all__ = ["PolicyMixin", "Seq2SeqTrainer", "Trainer"]
 

@@ -20,6 +20,6 @@ else:
         if not name.startswith("_") and importlib.util.find_spec(f"{__name__}.{name}") is None:
             with forking.loading:
                 api = importlib.import_module(f"{__name__}.api")
-            if name in api.__all__:
+            if hasattr(api, name):
                 return globals().setdefault(name, getattr(api, name))
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

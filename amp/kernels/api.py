@@ -33,6 +33,3 @@ from amp.kernels.rows.probabilities import (
 from amp.kernels.rows.reductions import bias_gradient, peak, reduce, reduce_all, sum_to
 from amp.kernels.rows.row_norms import layer_norm, layer_norm_backward
 from amp.kernels.updates.multi_tensor import Update, all_finite, apply_updates, scale_in_place
-
-if not TYPE_CHECKING:  # a type checker reads the imports
-    __all__ = [name for name, value in list(globals().items()) if callable(value)]

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-from amp.frontends import Event, observe
+from amp.frontends.events import Event, observe
 from amp.frontends.numpy import random, tape
 from amp.frontends.numpy.tensor import Tensor
 from amp.kernels.memory import POOL, owner, zeros

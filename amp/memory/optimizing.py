@@ -16,7 +16,8 @@ from amp.memory.recomputing import require_numpy_frontend
 from amp.nn import Module
 from amp.optim import Optimizer
 from amp.support.dtypes import FLOAT32
-from amp.support.messages import printable, warn
+from amp.support.messages import printable
+from amp.support.warnings import PerformanceWarning, warn
 
 # Plans that are tried for real, each under a limit tightened by what the last one missed by.
 _ATTEMPTS = 4
@@ -142,6 +143,7 @@ def memory_optimize(
         warn(
             f"a budget of {report.budget:,} bytes cannot be met; the smallest that can is "
             f"{report.after.peak:,}, and the model now uses that. To go lower, shrink the batch or split "
-            "the model into more modules"
+            "the model into more modules",
+            PerformanceWarning,
         )
     return report

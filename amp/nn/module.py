@@ -19,8 +19,8 @@ from amp.primitives import histories
 from amp.support.blocks import assigned
 from amp.support.dtypes import FLOATS, LOW, DType, NDArray, as_float_dtype
 from amp.support.foreign import refuse_paddle
-from amp.support.messages import warn_once
 from amp.support.nests import dotted
+from amp.support.warnings import InputWarning, warn_once
 
 
 class Incompatible(NamedTuple):
@@ -123,7 +123,8 @@ class Module(Member):
                 if type(value) in (list, tuple, dict) and not found.issuperset(map(id, _held_in(value))):
                     warn_once(
                         f"{type(module).__name__}.{name} is a plain {type(value).__name__}, so its "
-                        "parameters are neither trained nor saved; use amp.nn.ModuleList or attributes"
+                        "parameters are neither trained nor saved; use amp.nn.ModuleList or attributes",
+                        InputWarning,
                     )
 
     def parameters(self) -> Iterator[Parameter]:

@@ -15,7 +15,7 @@ from amp.policy.profile_files import Profile
 from amp.policy.status import StatusFlag
 from amp.support.blocks import Block, assigned
 from amp.support.dtypes import FLOAT32, DType
-from amp.support.messages import warn_once
+from amp.support.warnings import NotCastWarning, warn_once
 
 
 class Caster:
@@ -37,6 +37,7 @@ class Caster:
             warn_once(
                 f"{op} got float64, NumPy's default, which auto_cast never lowers; "
                 "convert the data with .astype(np.float32)",
+                NotCastWarning,
                 key="float64",
             )
         return decision

@@ -14,7 +14,7 @@ from amp.policy import entries
 from amp.policy.profile_files import Profile
 from amp.policy.vocabulary import OPS, OpInfo
 from amp.support.dtypes import FLOAT32, FLOAT64, FLOATS, LOW, DType, widest
-from amp.support.messages import warn_once
+from amp.support.warnings import NotCastWarning, warn_once
 
 if TYPE_CHECKING:
     from amp.policy.policy import Policy
@@ -132,6 +132,7 @@ def for_shapes(
                 warn_once(
                     f"{cause}, so {op} with a weight of {tuple(right)} stays in 16 bits. Pad that size, or "
                     "put the layer on keep_16bit",
+                    NotCastWarning,
                     key=f"{recipe.name} refuses {name}",
                 )
             return without_recipe(decision, f"{cause}, so it stays in 16 bits")

@@ -7,10 +7,11 @@ from collections.abc import Iterable
 from contextvars import ContextVar
 
 from amp.support.blocks import Block, Undos
-from amp.support.messages import printable, warn_once
+from amp.support.messages import printable
+from amp.support.warnings import OverflowWarning, warn_once
 
 
-class Latch:
+class FoundInf:
     """A scaler's record of overflow in backward. It stays set until the scaler's `update()`."""
 
     def __init__(self) -> None:
@@ -37,30 +38,30 @@ class StatusFlag:
         self._note(overflowed)
         if not overflowed:
             return
-        if latches := _listeners():
-            for latch in latches:
-                latch.overflowed = True
+        if found_infs := _listeners():
+            for found_inf in found_infs:
+                found_inf.overflowed = True
             return
         place = f"{op} in {printable(module)}" if module else op
         warn_once(
             f"{place} overflowed in the forward pass, and {device} saturated the result. No loss scale "
             "cures that: put the op on custom_black_list, or run amp.diagnose",
-            RuntimeWarning,
+            OverflowWarning,
             key=f"overflow in {op}",
         )
 
-    def after_backward(self, overflowed: bool, latches: Iterable[Latch]) -> None:
+    def after_backward(self, overflowed: bool, found_infs: Iterable[FoundInf]) -> None:
         """`latches` belong to the scaled losses that this backward pass started from."""
         self._note(overflowed)
         if overflowed:
-            for latch in latches:
-                latch.overflowed = True
+            for found_inf in found_infs:
+                found_inf.overflowed = True
 
 
 # Outlives its `with` block, so that `check_finite` can read it afterwards.
 latest: ContextVar[StatusFlag | None] = ContextVar("amp_status", default=None)
 # Held weakly: a scaler that is dropped, or has moved on to its next step, stops listening.
-_listening: ContextVar[tuple[weakref.ref[Latch], ...]] = ContextVar("amp_latches", default=())
+_listening: ContextVar[tuple[weakref.ref[FoundInf], ...]] = ContextVar("amp_latches", default=())
 
 
 def set_aside() -> Block:
@@ -73,15 +74,15 @@ def set_aside() -> Block:
     return Block(begin)
 
 
-def _listeners() -> list[Latch]:
-    return [latch for reference in _listening.get() if (latch := reference()) is not None]
+def _listeners() -> list[FoundInf]:
+    return [found_inf for reference in _listening.get() if (found_inf := reference()) is not None]
 
 
-def listening() -> tuple[weakref.ref[Latch], ...]:
+def listening() -> tuple[weakref.ref[FoundInf], ...]:
     """The latches of the scalers that have scaled a hand-written gradient. Each dies at its `update()`."""
     return _listening.get()
 
 
-def listen(latch: Latch) -> None:
+def listen(found_inf: FoundInf) -> None:
     """Count every later overflow in this context as backward: hand-written gradients have no tape to tell."""
-    _listening.set(tuple(weakref.ref(each) for each in {*_listeners(), latch}))
+    _listening.set(tuple(weakref.ref(each) for each in {*_listeners(), found_inf}))

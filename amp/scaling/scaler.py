@@ -13,14 +13,14 @@ import numpy as np
 
 from amp.frontends.protocol import frontend_of, parameters_of
 from amp.policy import devices, status
-from amp.policy.status import Latch
+from amp.policy.status import FoundInf
 from amp.scaling.finite import any_shard, check_finite, refuse_underflow, status_is_clean
-from amp.scaling.ledger import Ledger, Overflow, Verdict, step_or_undo
 from amp.scaling.rule import ScaleRule, ScaleState, advance
+from amp.scaling.step_state import OptimizerState, Overflow, StepState, step_or_undo
 from amp.support.files import PathLike
 from amp.support.foreign import refuse_paddle
-from amp.support.messages import warn
 from amp.support.nests import leaves, map_leaves
+from amp.support.warnings import OverflowWarning, ScalerWarning, warn
 
 # Skips in a row, at a scale that cannot drop, before the user is told.
 _PATIENCE = 10
@@ -56,7 +56,7 @@ class LossScaler:
         self._rule = rule
         self._enabled = enabled
         self._device = None if device is None else devices.get_profile(device).source
-        self._ledger = Ledger()
+        self._step = StepState()
         self._last_factor: float | None = None
         self._last_flagged = False
         self._skipped = False
@@ -70,7 +70,7 @@ class LossScaler:
     @property
     def skipped_steps(self) -> int:
         """How many steps have overflowed so far, this one included."""
-        return self._state.skipped_steps + (self._skipped and bool(self._ledger.verdicts))
+        return self._state.skipped_steps + (self._skipped and bool(self._step.verdicts))
 
     def get_scale(self) -> float:
         """The current scale, or 1 while disabled."""
@@ -81,38 +81,38 @@ class LossScaler:
         if not self._enabled:
             return outputs
         self._begin_iteration()
-        self._ledger.rounds += self._ledger.ends_round
-        self._ledger.ends_round = False
-        if self._ledger.rounds > _MOST_ROUNDS:
+        self._step.rounds += self._step.ends_round
+        self._step.ends_round = False
+        if self._step.rounds > _MOST_ROUNDS:
             raise RuntimeError(
                 f"gradients were unscaled {_MOST_ROUNDS} times with no update(), so the scale cannot move; "
                 "call scaler.update() after each iteration, and sum micro-batches before unscale_()"
             )
-        factor = (self._ledger.settled and self._ledger.factor) or self._state.scale
+        factor = (self._step.settled and self._step.factor) or self._state.scale
         scaled = map_leaves(lambda loss: self._scale_one(loss, factor), outputs)
-        self._ledger.factor = self._last_factor = factor
+        self._step.factor = self._last_factor = factor
         return scaled
 
     def _begin_iteration(self) -> None:
         self._drop_interrupted_step()
-        verdicts = self._ledger.verdicts.values()
+        verdicts = self._step.verdicts.values()
         if not self._rule.dynamic and verdicts and all(verdict.stepped for verdict in verdicts):
             self.update()  # a fixed scale needs no call from the user
 
     def _scale_one(self, loss: Any, factor: float) -> Any:
         if isinstance(loss, int | float | np.ndarray | np.generic):
-            status.listen(self._ledger.latch)
-            self._ledger.listens = self._ledger.settled = True
+            status.listen(self._step.found_inf)
+            self._step.listens = self._step.settled = True
         if type(loss) in (int, float):
             return loss * factor
         if self._rule.dynamic and getattr(loss, "requires_grad", False):
-            self._ledger.note_loss(loss)
+            self._step.note_loss(loss)
         return frontend_of(loss).scale(loss, factor, functools.partial(self._before_backward, factor))
 
-    def _before_backward(self, factor: float) -> Latch:
+    def _before_backward(self, factor: float) -> FoundInf:
         """The ledger is looked up now: backward may run in a later iteration than `scale()` did."""
         self._backward_passes += 1
-        return self._ledger.before_backward(factor)
+        return self._step.before_backward(factor)
 
     def unscale_(self, optimizer: Any) -> bool:
         """Divide the gradients by the scale, in place, and return whether the step may be taken.
@@ -121,42 +121,45 @@ class LossScaler:
         """
         if not self._enabled:
             return True
-        if self._ledger.unscaling is not None:
-            warn("unscale_() was interrupted and left the gradients partly scaled, so this step is dropped")
+        if self._step.unscaling is not None:
+            warn(
+                "unscale_() was interrupted and left the gradients partly scaled, so this step is dropped",
+                ScalerWarning,
+            )
             self._drop_interrupted_step()
-        ledger = self._ledger
-        if id(optimizer) in ledger.verdicts:
+        current = self._step
+        if id(optimizer) in current.verdicts:
             # Once is an interrupt. A loop with no `update()` would never move the scale, nor free a gradient.
-            if id(optimizer) in ledger.restarted or not ledger.has_started_over(optimizer):
+            if id(optimizer) in current.restarted or not current.has_started_over(optimizer):
                 raise RuntimeError(_TWICE)
-            warn(_NO_UPDATE)
-            del ledger.verdicts[id(optimizer)]
-            ledger.restarted.add(id(optimizer))
-        flagged = ledger.latch.overflowed
+            warn(_NO_UPDATE, ScalerWarning)
+            del current.verdicts[id(optimizer)]
+            current.restarted.add(id(optimizer))
+        flagged = current.found_inf.overflowed
         has_optimizer = hasattr(optimizer, "param_groups")
         if has_optimizer:
             with suppress(TypeError):  # it may take no weak reference
                 self._optimizers[id(optimizer)] = weakref.ref(optimizer)
             gradients = [each for each in parameters_of(optimizer) if each.grad is not None]
-            finite = not gradients or ledger.unscale_parameters(
+            finite = not gradients or current.unscale_parameters(
                 optimizer, gradients, self._factor_in_gradients()
             )
         else:
             gradients = list(leaves(optimizer))
-            if ledger.has_unscaled(gradients):
+            if current.has_unscaled(gradients):
                 raise RuntimeError(_TWICE)
-            scale = ledger.factor or self._state.scale
+            scale = current.factor or self._state.scale
             refuse_underflow(gradients, scale)
-            ledger.ends_round = True
-            finite = ledger.unscale(gradients, scale)
-            flagged = flagged or (not ledger.listens and self._latest_run_overflowed())
+            current.ends_round = True
+            finite = current.unscale(gradients, scale)
+            flagged = flagged or (not current.listens and self._latest_run_overflowed())
         tensors = parameters_of(optimizer) if has_optimizer else gradients
         flagged, overflowed, has_gradients = self._any_rank([flagged, not finite, bool(gradients)], tensors)
-        ledger.latch.overflowed = flagged  # a status flag does not say whose gradient overflowed
+        current.found_inf.overflowed = flagged  # a status flag does not say whose gradient overflowed
         finite = not (has_gradients and (flagged or overflowed))
-        ledger.record(Verdict(optimizer, finite, has_gradients, stepped=not has_optimizer))
-        self._skipped = not all(each.finite for each in ledger.verdicts.values())
-        ledger.unscaling = None
+        current.record(OptimizerState(optimizer, finite, has_gradients, stepped=not has_optimizer))
+        self._skipped = not all(each.finite for each in current.verdicts.values())
+        current.unscaling = None
         return finite
 
     def _any_rank(self, flags: list[bool], tensors: list[Any]) -> list[bool]:
@@ -164,24 +167,24 @@ class LossScaler:
 
     def _drop_interrupted_step(self) -> None:
         """After Ctrl-C in `unscale_` or `step`, the next iteration starts afresh."""
-        ledger = self._ledger
-        if ledger.unscaling is not None or ledger.stepping:
-            owners = [ledger.unscaling, *(verdict.owner for verdict in ledger.verdicts.values())]
+        current = self._step
+        if current.unscaling is not None or current.stepping:
+            owners = [current.unscaling, *(verdict.owner for verdict in current.verdicts.values())]
             for parameter in (each for owner in owners for each in parameters_of(owner)):
                 parameter.grad = None
-            ledger.close()
-            self._ledger = Ledger()
+            current.close()
+            self._step = StepState()
 
     def _latest_run_overflowed(self) -> bool:
         """For gradients that never went through `scale()`. Only a device that saturates raises a flag."""
         flag = status.latest.get()
-        if self._device is None and flag is not None and flag is not self._ledger.earlier_run:
+        if self._device is None and flag is not None and flag is not self._step.earlier_run:
             return flag.read()
         return not status_is_clean(self._device)
 
     def _factor_in_gradients(self) -> float:
-        if self._ledger.factor is not None:
-            return self._ledger.factor
+        if self._step.factor is not None:
+            return self._step.factor
         problem = "scale() was not called since the last update()"
         way_out = "Call zero_grad(), then scaler.scale(loss).backward()"
         if self._last_flagged:
@@ -190,7 +193,10 @@ class LossScaler:
             raise RuntimeError(
                 f"{problem}, and the scale has changed, so the scale of these gradients is unknown. {way_out}"
             )
-        warn(f"{problem}, yet the gradients are divided by the scale; call scaler.scale(loss).backward()")
+        warn(
+            f"{problem}, yet the gradients are divided by the scale; call scaler.scale(loss).backward()",
+            ScalerWarning,
+        )
         return self._state.scale
 
     def step(self, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
@@ -207,71 +213,71 @@ class LossScaler:
             return optimizer.step(*args, **kwargs)
         if closure := next(filter(callable, (*args, kwargs.get("closure"))), None):
             self._begin_iteration()
-        earlier = self._ledger.verdicts.get(id(optimizer))
-        self._ledger.stepping = True
+        earlier = self._step.verdicts.get(id(optimizer))
+        self._step.stepping = True
         try:
-            if earlier is not None and not earlier.stepped and self._ledger.unscaling is None:
-                self._ledger.refuse_backward_since(earlier)
-            elif closure is None or self._ledger.settled:
+            if earlier is not None and not earlier.stepped and self._step.unscaling is None:
+                self._step.refuse_backward_since(earlier)
+            elif closure is None or self._step.settled:
                 self.unscale_(optimizer)
-            verdict = self._ledger.verdicts.get(id(optimizer), Verdict(optimizer, True, False))
+            verdict = self._step.verdicts.get(id(optimizer), OptimizerState(optimizer, True, False))
             if closure is not None:
                 evaluate = functools.partial(self._evaluate, optimizer, closure, not verdict.has_gradients)
                 result = step_or_undo(optimizer, evaluate) if verdict.finite else None
-                verdict = self._ledger.verdicts.get(id(optimizer), verdict)
+                verdict = self._step.verdicts.get(id(optimizer), verdict)
             else:
                 result = optimizer.step(*args, **kwargs) if verdict.finite and verdict.has_gradients else None
         except Exception:  # unlike an interrupt, an error is the caller's to mend before it tries again
-            self._ledger.stepping = False
+            self._step.stepping = False
             raise
         verdict.stepped = True
-        self._ledger.stepping = False
+        self._step.stepping = False
         return result
 
     def _evaluate(self, optimizer: Any, closure: Callable[[], Any], may_repeat: bool) -> Any:
         """Run the closure and unscale its gradients. Running it again would drop any from before the step."""
         parameters = parameters_of(optimizer)
         while True:
-            self._ledger.reopen(optimizer)
-            self._ledger.stepping = False  # or `scale` would take this step for one that was interrupted
-            passes, loss, ledger = self._backward_passes, closure(), self._ledger
-            ledger.factor = ledger.factor or self._state.scale  # for gradients that never were scaled
-            if self._backward_passes == passes and id(optimizer) not in ledger.verdicts:
-                ledger.reopen(optimizer)
-            if id(optimizer) not in ledger.verdicts:
+            self._step.reopen(optimizer)
+            self._step.stepping = False  # or `scale` would take this step for one that was interrupted
+            passes, loss, current = self._backward_passes, closure(), self._step
+            current.factor = current.factor or self._state.scale  # for gradients that never were scaled
+            if self._backward_passes == passes and id(optimizer) not in current.verdicts:
+                current.reopen(optimizer)
+            if id(optimizer) not in current.verdicts:
                 self.unscale_(optimizer)
-            if ledger.verdicts[id(optimizer)].finite:
+            if current.verdicts[id(optimizer)].finite:
                 return loss
-            lower = max(ledger.factor * self._rule.backoff_factor, self._rule.min_scale)
-            can_help = may_repeat and self._rule.dynamic and lower < ledger.factor and check_finite(loss)
+            lower = max(current.factor * self._rule.backoff_factor, self._rule.min_scale)
+            can_help = may_repeat and self._rule.dynamic and lower < current.factor and check_finite(loss)
             if self._any_rank([not can_help], parameters)[0]:
                 raise Overflow
             for parameter in parameters:
                 parameter.grad = None
-            ledger.carried = ledger.still_scaled(self._optimizers)
+            current.carried = current.still_scaled(self._optimizers)
             self._state = replace(self._state, scale=lower, clean_streak=0)
-            ledger.factor, ledger.latch.overflowed = self._state.scale, False
+            current.factor, current.found_inf.overflowed = self._state.scale, False
 
     def update(self, new_scale: Any = None) -> None:
         """End the iteration and move the scale. Without a checked gradient since the last call, it stays."""
         if not self._enabled:
             return
-        if self._ledger.unscaling is not None:
+        if self._step.unscaling is not None:
             self._drop_interrupted_step()
         state = self._state
         forced = None if new_scale is None else ScaleState(new_scale).scale
-        checked = [verdict.finite for verdict in self._ledger.verdicts.values() if verdict.has_gradients]
+        checked = [verdict.finite for verdict in self._step.verdicts.values() if verdict.has_gradients]
         if checked:
             self._state = advance(state, self._rule, all(checked))
-            self._last_flagged = self._ledger.latch.overflowed
-            self._ledger.close()
-            moves = self._ledger.factor not in (None, self._state.scale if forced is None else forced)
-            carried = self._ledger.still_scaled(self._optimizers) if moves else self._ledger.carried
-            self._ledger = Ledger(carried=carried)
+            self._last_flagged = self._step.found_inf.overflowed
+            self._step.close()
+            moves = self._step.factor not in (None, self._state.scale if forced is None else forced)
+            carried = self._step.still_scaled(self._optimizers) if moves else self._step.carried
+            self._step = StepState(carried=carried)
         else:
-            self._ledger.verdicts.clear()  # between micro-batches the factor and the latch still stand
-            self._ledger.restarted.clear()
-            self._ledger.stepping = False
+            self._step.verdicts.clear()  # between micro-batches the factor and the latch still stand
+            self._step.restarted.clear()
+            self._step.stepping = False
         if forced is not None:
             self._state = replace(self._state, scale=forced)
         if checked:
@@ -289,11 +295,11 @@ class LossScaler:
             warn(
                 f"{_PATIENCE} steps in a row were skipped at loss scale {self._state.scale:g}, which cannot "
                 f"drop. {cause}. amp.diagnose names the op",
-                RuntimeWarning,
+                OverflowWarning,
             )
 
     def __getstate__(self) -> dict[str, Any]:
-        if (ledger := self._ledger).verdicts:
+        if (current := self._step).verdicts:
             raise RuntimeError("a scaler cannot be copied between unscale_() or step() and update()")
-        fresh = Ledger(ledger.factor, ledger.settled, ledger.latch)
-        return {**vars(self), "_ledger": fresh, "_optimizers": {}}
+        fresh = StepState(current.factor, current.settled, current.found_inf)
+        return {**vars(self), "_step": fresh, "_optimizers": {}}

@@ -7,12 +7,12 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
-from amp.policy import Policy
+from amp.policy.policy import Policy
 from amp.support.files import PathLike
-from amp.support.messages import warn
+from amp.support.warnings import InputWarning, warn
 from amp.tuning.analysis import layers, serving
+from amp.tuning.analysis.evaluator import Evaluator
 from amp.tuning.analysis.findings import examine
-from amp.tuning.analysis.judge import Judge
 from amp.tuning.analysis.scales import USUAL_SCALE, first_scale
 from amp.tuning.arguments import Progress, kind_of_step, positive_or_none, replaying, silent
 from amp.tuning.replay.comparison import Comparison
@@ -24,61 +24,61 @@ SERVING_BATCHES = 4  # on which the model is also tried with no autocast
 _SAME_SCALE = 16.0  # a scaler's own ups and downs span this much, and change no verdict
 
 
-def policy_under_test(judge: Judge, given: Policy | PathLike | None) -> Policy:
+def policy_under_test(evaluator: Evaluator, given: Policy | PathLike | None) -> Policy:
     """With none given, a model that is served from 16-bit weights is tested as it is: with no autocast."""
-    subject = judge.subject
+    subject = evaluator.subject
     policy = subject.resolve(given)
     if given or subject.own_policy or subject.stored_in is None or not isinstance(subject, InferenceSubject):
         return policy
     onward = subject.random_state()
-    policy = serving.without_autocast(judge, subject.reference(0, policy), policy)[0]
+    policy = serving.without_autocast(evaluator, subject.reference(0, policy), policy)[0]
     onward()
     return policy
 
 
-def add_serving_advice(report: Report, judge: Judge, references: Iterable[Reference]) -> None:
+def add_serving_advice(report: Report, evaluator: Evaluator, references: Iterable[Reference]) -> None:
     """For inference, add what to do with the model when it is loaded in 16 bits with no autocast."""
     is_untested = any(each.kind == "uncast" for each in report.findings)
-    if report.policy.recipe or is_untested or not isinstance(judge.subject, InferenceSubject):
+    if report.policy.recipe or is_untested or not isinstance(evaluator.subject, InferenceSubject):
         return
     if sound := [each for each in references if each.run.finite]:
-        advice = serving.advise(judge, sound, report.policy)
+        advice = serving.advise(evaluator, sound, report.policy)
         report.keep_in_fp32 = advice.modules
         report.remarks.append(advice.text)
 
 
-def _settled(judge: Judge, reference: Reference, policy: Policy, scale: float) -> Comparison:
-    comparison = judge.settle(reference, policy, scale)
+def _settled(evaluator: Evaluator, reference: Reference, policy: Policy, scale: float) -> Comparison:
+    comparison = evaluator.settle(reference, policy, scale)
     if comparison.scale < scale or comparison.error <= comparison.tolerance.of_one_cause:
         return comparison
     underflows = any(each.kind == "underflow" and each.harmful for each in examine(comparison))
-    return judge.grow(reference, comparison) if underflows else comparison
+    return evaluator.grow(reference, comparison) if underflows else comparison
 
 
-def _judge_all(report: Report, judge: Judge, progress: Progress, *, settle: bool) -> list[float]:
+def _judge_all(report: Report, evaluator: Evaluator, progress: Progress, *, settle: bool) -> list[float]:
     """Fill the report, starting at its loss scale, and return the scale at which each batch ran."""
     scales = [report.loss_scale]
     served: list[Reference] = []
-    batches = len(judge.subject.batches)
+    batches = len(evaluator.subject.batches)
     for batch in range(batches):
         progress(f"diagnosing on {report.policy.profile.name}", batch, batches)
-        reference = judge.subject.reference(batch, report.policy)
-        run = _settled if settle else Judge.compare
-        comparison = run(judge, reference, replace(report.policy, recipe=None), scales[-1])
+        reference = evaluator.subject.reference(batch, report.policy)
+        run = _settled if settle else Evaluator.compare
+        comparison = run(evaluator, reference, replace(report.policy, recipe=None), scales[-1])
         findings, measured = examine(comparison), None
         if report.policy.recipe is not None:  # what 16 bits alone break comes first
             measure = layers.settle_and_measure if settle else layers.measure
-            comparison, measured = measure(judge, reference, report.policy, comparison)
+            comparison, measured = measure(evaluator, reference, report.policy, comparison)
             if not any(each.harmful for each in findings):
                 findings = examine(comparison)
         report.add(comparison, findings, measured)
         scales.append(comparison.scale)
-        if isinstance(judge.subject, InferenceSubject):
+        if isinstance(evaluator.subject, InferenceSubject):
             # The batches that went wrong come first.
             served.insert(len(served) if comparison.is_accurate else 0, reference)
             del served[SERVING_BATCHES:]
         del reference, comparison  # before the next batch's gradients are made
-    add_serving_advice(report, judge, served)
+    add_serving_advice(report, evaluator, served)
     return scales[1:]
 
 
@@ -125,18 +125,18 @@ def diagnose(
     loss_scale = positive_or_none("loss_scale", loss_scale)
     tolerance = positive_or_none("tolerance", tolerance)
     with replaying(model, loss_fn, batches, kind_of_step(inference)) as subject:
-        judge = Judge(subject, tolerance)
+        evaluator = Evaluator(subject, tolerance)
         rewind = subject.random_state()
-        tested = policy_under_test(judge, policy)
+        tested = policy_under_test(evaluator, policy)
         start = loss_scale or first_scale(tested.dtype)
         report = Report(tested, start, math.nan)
-        scales = _judge_all(report, judge, progress, settle=loss_scale is None)
+        scales = _judge_all(report, evaluator, progress, settle=loss_scale is None)
         if max(scales) > _SAME_SCALE * min(scales):  # the first batches may underflow where it has settled
             rewind()
             report = Report(tested, min(scales), math.nan)
-            _judge_all(report, judge, progress, settle=False)
+            _judge_all(report, evaluator, progress, settle=False)
     if loss_scale is None and report.backward.takes_scale:
         _remark_on_scale(report, start)
     if loss_scale not in (None, report.loss_scale, USUAL_SCALE):
-        warn(f"loss_scale={loss_scale:g} was not applied. {report.backward.why_unscaled}")
+        warn(f"loss_scale={loss_scale:g} was not applied. {report.backward.why_unscaled}", InputWarning)
     return report

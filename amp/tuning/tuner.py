@@ -9,12 +9,12 @@ from dataclasses import replace
 from typing import Any
 
 from amp.export.targets import Target, target_named
-from amp.policy import Policy
+from amp.policy.policy import Policy
 from amp.support.dtypes import BFLOAT16
 from amp.support.files import PathLike
-from amp.support.messages import warn
+from amp.support.warnings import TuningWarning, warn
+from amp.tuning.analysis.evaluator import Evaluator
 from amp.tuning.analysis.findings import LEAST_SHARE, can_switch_to_bfloat16, percent, recipe_name
-from amp.tuning.analysis.judge import Judge
 from amp.tuning.arguments import Progress, kind_of_step, positive_or_none, replaying, silent
 from amp.tuning.diagnosis import SERVING_BATCHES, add_serving_advice, policy_under_test
 from amp.tuning.replay.subject import LossFunction
@@ -22,7 +22,7 @@ from amp.tuning.report.diagnosis import Report
 from amp.tuning.report.tuning import Tuning
 from amp.tuning.search.greedy import Search
 from amp.tuning.search.tiers import RecipeSearch
-from amp.tuning.search.trials import Bench, Trial
+from amp.tuning.search.trials import Trial, TrialRunner
 
 _FEWEST_TRIALS = 4  # the policy as given, one cure, all in fp32, and the replay
 
@@ -33,7 +33,7 @@ def _why_untested(report: Report) -> str:
 
 
 def _why_it_failed(search: Search, last: Trial, after: Report) -> str:
-    if search.first.casts_little and search.first.comparisons[0].exact.finite:
+    if search.first.share_is_too_small and search.first.comparisons[0].exact.finite:
         return _why_untested(after)
     goal = f"the tolerance of {last.tolerance.value:g}"
     if last.passes:
@@ -55,16 +55,16 @@ def _why_it_failed(search: Search, last: Trial, after: Report) -> str:
 
 def _try_bfloat16(search: Search) -> list[str]:
     """Where range is what fails, bf16 may need no list at all."""
-    base, bench = search.base, search.bench
+    base, runner = search.base, search.runner
     is_about_range = search.first.overflows and search.first.is_finite_in_fp32
-    can_switch = can_switch_to_bfloat16(base) and bench.judge.subject.stored_in is None
-    if not (is_about_range and can_switch and bench.count < search.max_trials):
+    can_switch = can_switch_to_bfloat16(base) and runner.evaluator.subject.stored_in is None
+    if not (is_about_range and can_switch and runner.count < search.max_trials):
         return []
     policy = replace(base, dtype=BFLOAT16)
     if search.target is not None:
         policy = search.target.as_run(policy, {site.op for site in search.sites})[0]
-    trial = bench.run(policy, 1.0)
-    if not trial.passes or trial.casts_little:
+    trial = runner.run(policy, 1.0)
+    if not trial.passes or trial.share_is_too_small:
         return []
     figures = f"{trial.share:.1%} of matrix FLOPs and an error of {percent(trial.error)}"
     return [f"bfloat16 passes, with {figures}. Tune again with dtype bfloat16 (--dtype bfloat16)."]
@@ -72,17 +72,17 @@ def _try_bfloat16(search: Search) -> list[str]:
 
 def _tuned(search: Search, lower: bool) -> Tuning:
     """Between 16 bits and fp32. The search is left with the verified trial as its best."""
-    bench, first = search.bench, search.first
+    runner, first = search.runner, search.first
     before = first.report()
-    add_serving_advice(before, bench.judge, itertools.islice(bench.references(), SERVING_BATCHES))
-    if first.is_finite_in_fp32 and not first.casts_little:
+    add_serving_advice(before, runner.evaluator, itertools.islice(runner.references(), SERVING_BATCHES))
+    if first.is_finite_in_fp32 and not first.share_is_too_small:
         search.run(lower)
     found, reasons = search.policy(search.suspected)
     last = search.best
     if found != last.policy or any(each.scale != last.scale for each in last.comparisons):
-        last = search.best = bench.run(found, last.scale)
+        last = search.best = runner.run(found, last.scale)
     after = last.report()
-    ok = last.passes and not last.casts_little
+    ok = last.passes and not last.share_is_too_small
     failure = "" if ok else _why_it_failed(search, last, after)
     remarks = [] if ok else _try_bfloat16(search)
     return Tuning(
@@ -90,7 +90,7 @@ def _tuned(search: Search, lower: bool) -> Tuning:
         loss_scale=last.scale,
         gradient_error=after.gradient_error,
         low_precision_share=last.share,
-        trials=bench.count,
+        trials=runner.count,
         ok=ok,
         reasons={**reasons, **search.whitelisted},
         before=before,
@@ -106,7 +106,7 @@ def _why_the_recipe_failed(search: RecipeSearch, last: Trial, share: float | Non
     """Empty if it did not."""
     name = recipe_name(search.base)
     most = search.whole.recipe_share
-    if not search.layers or (share is None and search.whole.casts_little):
+    if not search.layers or (share is None and search.whole.share_is_too_small):
         return _why_untested(search.whole.report())
     if share is not None and most < share:
         return f"No policy runs {share:.1%} of matrix FLOPs in {name}: only {most:.1%} can take it."
@@ -131,7 +131,7 @@ def _with_recipe(plain: Tuning, search: RecipeSearch, share: float | None) -> Tu
         loss_scale=last.scale,
         gradient_error=after.gradient_error,
         low_precision_share=last.share,
-        trials=search.bench.count,
+        trials=search.runner.count,
         ok=not failure,
         reasons={**reasons, **plain.reasons},
         before=search.whole.report(),
@@ -189,15 +189,15 @@ def tune(
         raise ValueError(f"max_trials must be at least {_FEWEST_TRIALS}, not {max_trials}")
     destination: Target | None = None if target is None else target_named(target)
     with replaying(model, loss_fn, batches, kind_of_step(inference)) as subject:
-        judge = Judge(subject, tolerance)
-        base = policy_under_test(judge, policy)
+        evaluator = Evaluator(subject, tolerance)
+        base = policy_under_test(evaluator, policy)
         _require_settings(base, share, destination, max_trials)
-        bench = Bench(judge, base, progress)
+        runner = TrialRunner(evaluator, base, progress)
         plain_trials = max_trials if base.recipe is None else max_trials // 2
-        search = Search(bench, replace(base, recipe=None), plain_trials, destination)
+        search = Search(runner, replace(base, recipe=None), plain_trials, destination)
         result = _tuned(search, lower)
         if result.ok and base.recipe is not None:
-            result = _with_recipe(result, RecipeSearch(bench, search.best, base, max_trials), share)
+            result = _with_recipe(result, RecipeSearch(runner, search.best, base, max_trials), share)
     if not result.ok:
-        warn(result.verdict)
+        warn(result.verdict, TuningWarning)
     return result

@@ -8,7 +8,7 @@ from rich.console import Console
 
 from amp.cli import main, terminal
 from amp.kernels import settings
-from amp.policy import get_profile
+from amp.policy.devices import get_profile
 
 DISTINCT = ["cpu", "gpu-ampere", "npu-a2", "pytorch", "xpu2", "xpu3"]
 

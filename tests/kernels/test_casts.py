@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from helpers import BF16, FP16, FP32, FP64, run_python
+from helpers import BF16, FP16, FP32, FP64, ROOT, run_python
 
 import amp
 
@@ -79,8 +79,9 @@ def test_unaligned_and_byte_swapped_arrays():
 
 
 def test_a_cpu_without_conversion_instructions_gets_the_same_bits():
-    code = """
+    code = f"""
 import sys
+sys.path.append({str(ROOT / "tests" / "kernels")!r})
 import test_casts as t
 from amp.kernels.native import host
 assert not (host.IS_X86 and host.CONVERTS_HALF)

@@ -7,7 +7,9 @@ import pytest
 from helpers import BF16, DATA, DERIVED_PROFILES, FP16, FP32, FP64, PROFILES, WITH_BF16
 
 import amp
-from amp.policy import builtin_profiles, get_profile, vocabulary
+from amp.policy import vocabulary
+from amp.policy.devices import get_profile
+from amp.policy.profile_files import builtin_profiles
 
 with (DATA / "op-facts.csv").open() as file:
     FACTS = list(csv.DictReader(file))

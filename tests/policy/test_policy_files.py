@@ -8,7 +8,7 @@ import pytest
 from helpers import BF16, DATA, FP16, FP32, floats, product_dtype
 
 import amp
-from amp.policy import get_profile
+from amp.policy.devices import get_profile
 from amp.support.files import write_text
 
 FIXTURES = DATA / "format-1"

@@ -8,8 +8,7 @@ from helpers import BF16, FP16, FP32
 
 import amp
 from amp.export import to_ascend
-from amp.policy import get_profile
-from amp.policy.devices import profile_of_location
+from amp.policy.devices import get_profile, profile_of_location
 
 
 def backend(*devices):

@@ -11,7 +11,8 @@ from helpers import BF16, DATA, FP16, FP32
 import amp
 from amp.formats.recipes import TENSOR, Group, Multiples, Quantiser, Scale
 from amp.formats.records import ELEMENT_FORMATS
-from amp.policy import builtin_profiles, get_profile
+from amp.policy.devices import get_profile
+from amp.policy.profile_files import builtin_profiles
 from amp.policy.recipes import builtin_recipes, get_recipe
 
 SAMPLES = DATA / "format-2"

@@ -10,6 +10,7 @@ import sys
 
 import pytest
 from helpers import ROOT, run_python
+from public_surface import PUBLIC_MODULES
 
 import amp
 
@@ -85,16 +86,7 @@ def test_the_readme_lists_every_page():
     assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in PAGES[0].read_text("utf-8")] == []
 
 
-@pytest.mark.parametrize(
-    "module",
-    [
-        "amp",
-        *(
-            f"amp.{name}"
-            for name in ("nn", "nn.functional", "optim", "debugging", "distributed", "export", "memory")
-        ),
-    ],
-)
+@pytest.mark.parametrize("module", PUBLIC_MODULES)
 def test_the_reference_names_the_whole_public_surface(module):
     documented = set(
         re.findall(r"\w+", " ".join(re.findall(r"`([^`]+)`", (ROOT / "docs/api.md").read_text("utf-8"))))

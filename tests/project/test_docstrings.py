@@ -5,7 +5,7 @@ import importlib
 import inspect
 
 import pytest
-from public_surface import publishing_modules
+from public_surface import PUBLIC_MODULES
 
 
 def is_described(value):
@@ -29,7 +29,7 @@ def bare_members(kind):
     }
 
 
-@pytest.mark.parametrize("name", sorted(publishing_modules()))
+@pytest.mark.parametrize("name", PUBLIC_MODULES)
 def test_every_public_name_has_a_docstring(name):
     module = importlib.import_module(name)
     bare = set()

@@ -5,8 +5,8 @@ import importlib
 import json
 
 import pytest
-from helpers import DATA
-from public_surface import parameters
+from helpers import DATA, ROOT
+from public_surface import PUBLIC_MODULES, parameters
 
 RELEASED = json.loads(DATA.joinpath("public-names.json").read_text())
 
@@ -42,3 +42,9 @@ def test_released_names_keep_their_place_and_arguments(name):
         else:
             now = parameters(value)
             assert released is None or accepts(now, released), (each, now, released)
+
+
+def test_only_the_public_modules_publish_names():
+    sources = (each for each in (ROOT / "amp").rglob("*.py") if "__all__" in each.read_text("utf-8"))
+    names = (".".join(each.relative_to(ROOT).with_suffix("").parts) for each in sources)
+    assert sorted(name.removesuffix(".__init__") for name in names) == PUBLIC_MODULES

@@ -69,7 +69,10 @@ def run(stop_at):
 
 
 def weights():
-    return [amp.frontends.frontend_of(each).to_numpy(each).astype(np.float32) for each in model.parameters()]
+    return [
+        amp.frontends.protocol.frontend_of(each).to_numpy(each).astype(np.float32)
+        for each in model.parameters()
+    ]
 
 
 def check():

@@ -201,7 +201,7 @@ def stateful(k, seed):
 def test_both_runs_share_their_random_numbers_and_leave_no_trace(frontend, tool, level):
     model, loss_fn, batches = build(frontend, {2: stateful})
     loss_fn(model, batches[0]).backward()
-    owner = amp.frontends.frontend_of(model)
+    owner = amp.frontends.protocol.frontend_of(model)
 
     def snapshot():
         tensors = [*model.parameters(), *model.buffers(), *(each.grad for each in model.parameters())]

@@ -13,7 +13,7 @@ import pytest
 from growing import seed, train
 
 import amp
-from amp.tuning import watch
+from amp.tuning.watching.watcher import watch
 
 GPU = amp.Policy("gpu")
 pytestmark = pytest.mark.filterwarnings("error")

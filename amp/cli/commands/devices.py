@@ -9,7 +9,8 @@ import typer
 
 from amp.cli import options
 from amp.cli.terminal import console, print_json, print_table
-from amp.policy import Profile, builtin_profiles, get_profile
+from amp.policy.devices import get_profile
+from amp.policy.profile_files import Profile, builtin_profiles
 from amp.policy.recipes import builtin_recipes
 from amp.support.dtypes import SHORT_NAMES
 from amp.support.messages import printable

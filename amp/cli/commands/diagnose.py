@@ -12,7 +12,7 @@ from amp.support.files import write_text
 from amp.support.messages import printable
 
 if TYPE_CHECKING:
-    from amp.tuning import Report
+    from amp.tuning.report.diagnosis import Report
 
 
 def _compare(reports: list[Report]) -> None:
@@ -50,7 +50,7 @@ def diagnose(
     as_json: options.Json = False,
 ) -> None:
     """Find the op that 16 bits break, and its cure. Exits 0 if nothing does harm, 1 if something does."""
-    from amp import tuning
+    import amp
     from amp.tuning.replay.subject import listed
     from amp.tuning.report import page
 
@@ -65,7 +65,7 @@ def diagnose(
         batches = listed(batches)  # a generator has to serve every device
         for each in policies:
             with subjects.chosen(each, has_settings=given.are_given) as tested:
-                report = tuning.diagnose(
+                report = amp.diagnose(
                     model,
                     loss_fn,
                     batches,

@@ -9,7 +9,10 @@ from rich.text import Text
 
 from amp.cli import options
 from amp.cli.terminal import console, print_json, print_table
-from amp.policy import Decision, Policy, builtin_profiles, vocabulary
+from amp.policy import vocabulary
+from amp.policy.decision import Decision
+from amp.policy.policy import Policy
+from amp.policy.profile_files import builtin_profiles
 from amp.support.dtypes import SHORT_NAMES
 from amp.support.messages import printable
 

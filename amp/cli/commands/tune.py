@@ -11,6 +11,7 @@ import typer
 from amp.cli import hub, options, subjects
 from amp.cli.terminal import complain, console, print_json, print_result
 from amp.support.messages import printable
+from amp.support.warnings import TuningWarning
 
 
 def tune(
@@ -45,7 +46,7 @@ def tune(
     as_json: options.Json = False,
 ) -> None:
     """Find the op lists that make the model work in 16 bits. Exits 0 if verified, 1 if none will do."""
-    from amp import tuning
+    import amp
     from amp.export.targets import target_named
 
     if device and len(device) > 1:
@@ -63,8 +64,8 @@ def tune(
         subjects.chosen(base, has_settings=given.are_given) as start,
         warnings.catch_warnings(),
     ):
-        warnings.filterwarnings("ignore", "No policy ")  # the verdict says it
-        result = tuning.tune(
+        warnings.simplefilter("ignore", TuningWarning)  # the verdict says it
+        result = amp.tune(
             model,
             loss_fn,
             batches,

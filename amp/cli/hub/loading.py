@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from amp.cli.hub import samples
 from amp.support.extras import require
-from amp.support.messages import warn
+from amp.support.warnings import InputWarning, warn
 
 if TYPE_CHECKING:
     from amp.cli.hub.tasks import Task
@@ -128,7 +128,10 @@ def load(name: str, request: Request) -> tuple[Any, Any, list[Any]]:
             source, dtype=torch.float32, use_safetensors=True, output_loading_info=True, **options
         )
     if missing := sorted(loading["missing_keys"]):
-        warn(f"{PREFIX}{name} has no weights for {', '.join(missing[:4])}, which start from random values")
+        warn(
+            f"{PREFIX}{name} has no weights for {', '.join(missing[:4])}, which start from random values",
+            InputWarning,
+        )
     with torch.no_grad():
         reader = tasks.Reader(processor, request.token_multiple)
         starts = range(0, len(given), _BATCH)

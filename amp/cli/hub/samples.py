@@ -9,7 +9,7 @@ from typing import Any
 
 from amp.support.extras import require
 from amp.support.files import MEGABYTE, read_text
-from amp.support.messages import warn
+from amp.support.warnings import InputWarning, warn
 
 MOST_SAMPLES = 64
 _TEXT_FILES = (".txt", ".tsv", ".csv", ".md", ".json", ".jsonl")
@@ -50,7 +50,7 @@ def _looks_like_a_file(text: str) -> bool:
 
 def _first(samples: list[Any], kind: str) -> list[Any]:
     if len(samples) > MOST_SAMPLES:
-        warn(f"only the first {MOST_SAMPLES} of {len(samples):,} {kind} are used")
+        warn(f"only the first {MOST_SAMPLES} of {len(samples):,} {kind} are used", InputWarning)
     return samples[:MOST_SAMPLES]
 
 

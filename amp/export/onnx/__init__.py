@@ -11,11 +11,10 @@ from amp.casting.context import as_policy, auto_cast
 from amp.frontends.numpy.tape import no_grad
 from amp.frontends.protocol import find_frontend
 from amp.nn import Module
-from amp.policy import Policy, active
+from amp.policy import active
+from amp.policy.policy import Policy
 from amp.support.extras import require
 from amp.support.files import PathLike, replacing
-
-__all__ = ["to_onnx"]
 
 
 @contextmanager

@@ -19,7 +19,7 @@ from amp.frontends.numpy.tape import Node, Patch, saved_arrays
 from amp.kernels import memory, settings
 from amp.kernels.memory import owner
 from amp.kernels.settings import Saturation
-from amp.policy.status import Latch
+from amp.policy.status import FoundInf
 from amp.support.dtypes import NDArray
 
 _finishers: ContextVar[list[Callable[[], None]]] = ContextVar("amp_finishers")
@@ -69,7 +69,7 @@ class _Pass:
         self.retain_graph = retain_graph
         self.sums: dict[int, tuple[NDArray, bool]] = {}  # with whether nothing else shares the array
         self.ready: list[tuple[int, Node]] = []
-        self.latches: list[Latch] = []
+        self.found_infs: list[FoundInf] = []
 
     def _add_patch(self, target: Any, patch: Patch) -> None:
         total, unshared = self.sums.get(id(target)) or (memory.zeros(patch.shape, target.dtype), True)
@@ -98,8 +98,8 @@ class _Pass:
             target._accumulate(*self.sums.pop(key))
 
     def run(self, node: Node) -> None:
-        if node.latch is not None:
-            self.latches.append(node.latch())
+        if node.found_inf is not None:
+            self.found_infs.append(node.found_inf())
         gradient = self.sums.pop(id(node), (None,))[0]
         if gradient is None:
             for parent in node.parents:
@@ -115,7 +115,7 @@ class _Pass:
             with Saturation() as saturation:
                 results = self._gradients(node, gradient)
                 self._pass_on(node, gradient, results, saturation)
-            call.region.status.after_backward(saturation.happened, self.latches)
+            call.region.status.after_backward(saturation.happened, self.found_infs)
         else:
             self._pass_on(node, gradient, self._gradients(node, gradient), None)
 

@@ -8,9 +8,8 @@ from typing import Any, Literal
 
 from amp.frontends import events
 from amp.frontends.paths import Frame, path_of
-from amp.policy import Decision
 from amp.policy.active import Region
-from amp.policy.decision import precision_of, uncast
+from amp.policy.decision import Decision, precision_of, uncast
 from amp.primitives.base import Request
 from amp.primitives.histories import History
 from amp.primitives.quantised import Tally

@@ -22,7 +22,7 @@ from amp.policy import active
 from amp.policy.decision import for_shapes, uncast
 from amp.primitives.histories import History, history_of
 from amp.support.dtypes import FLOAT32, FLOAT64, FLOATS, LOW, DType, NDArray, as_float_dtype
-from amp.support.messages import warn_once
+from amp.support.warnings import NotCastWarning, warn_once
 
 # An operand's role, one letter each in `Op.roles`, whose last letter covers any further operands.
 VALUE = "v"  # counts in the decision, and is cast down to it
@@ -220,7 +220,8 @@ def _history(weight: Any) -> History | None:
             return history_of(source)
     warn_once(
         "delayed scaling keeps its history with a tensor that is a leaf, such as a Parameter. This weight is "
-        "none, so its layer is scaled by its current values, as under fp8-tensorwise"
+        "none, so its layer is scaled by its current values, as under fp8-tensorwise",
+        NotCastWarning,
     )
     return None
 

@@ -18,7 +18,7 @@ from amp.frontends.numpy.tensor import Parameter, Tensor
 from amp.frontends.protocol import ArrayFrontend, Undo
 from amp.frontends.weights import UPDATES, WeightSettings
 from amp.kernels.memory import owner
-from amp.policy.status import Latch
+from amp.policy.status import FoundInf
 from amp.support.blocks import Undos
 from amp.support.dtypes import BFLOAT16, FLOAT8S, FLOAT16, FLOAT32, FLOATS, LOW, DType, NDArray, widest
 from amp.support.foreign import refuse_paddle
@@ -121,7 +121,7 @@ class NumpyFrontend:
     def any_rank(self, flags: list[bool], tensors: Sequence[Any]) -> list[bool]:
         return flags
 
-    def scale(self, loss: Any, factor: float, on_backward: Callable[[], Latch]) -> Any:
+    def scale(self, loss: Any, factor: float, on_backward: Callable[[], FoundInf]) -> Any:
         values = as_array(loss)
         own = values.dtype
         wide = widest({values.dtype, FLOAT32})
@@ -136,7 +136,7 @@ class NumpyFrontend:
         node = tape.Node(
             call, lambda g: (kernels.elementwise("mul", own, g, factor),), [loss._node or loss], wide
         )
-        node.latch = on_backward
+        node.found_inf = on_backward
         return loss._wrap(scaled, node)
 
     def all_finite(self, tensors: Sequence[Any]) -> bool:

@@ -26,7 +26,7 @@ _COMPARISONS = _named(
 _UFUNCS: dict[Any, Callable[..., Any]] = {
     **{
         getattr(np, name): getattr(ops, name)
-        for name in ops.__all__
+        for name in vars(ops)
         if isinstance(getattr(np, name, None), np.ufunc)
     },
     **{np.subtract: ops.sub, np.multiply: ops.mul, np.divide: ops.div, np.negative: ops.neg},

@@ -13,14 +13,14 @@ import numpy as np
 from amp.frontends import events
 from amp.frontends.paths import KeyPath
 from amp.policy import active
-from amp.policy.status import Latch
+from amp.policy.status import FoundInf
 from amp.support.dtypes import LOW, NDArray
 
 
 class Marked(np.ndarray[Any, np.dtype[Any]]):
     key_path: KeyPath | None = None  # of the weight that this is, or is a view of
     keeps_float64 = False  # the program asked for float64, which is otherwise just NumPy's default
-    clipped_under: tuple[weakref.ref[Latch], ...] = ()  # the scalers in mid-step when `np.clip` wrote it
+    clipped_under: tuple[weakref.ref[FoundInf], ...] = ()  # the scalers in mid-step when `np.clip` wrote it
     former_base: Any = None  # what held its 16-bit memory, before it was unscaled
 
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from amp.frontends.numpy import writes
 from amp.frontends.numpy.call import Call
-from amp.policy.status import Latch
+from amp.policy.status import FoundInf
 from amp.support.blocks import Undos, undos_of, watched_exit
 from amp.support.dtypes import DType, NDArray
 from amp.support.resumable import wrap
@@ -43,7 +43,7 @@ class Node:
         "call",
         "clock",
         "dtype",
-        "latch",
+        "found_inf",
         "parents",
         "restore",
         "retained",
@@ -56,7 +56,7 @@ class Node:
         self.dtype = dtype
         self.clock = writes.clock
         self.restore: Restore | None = None  # brings back a `backward` that was dropped
-        self.latch: Callable[[], Latch] | None = None  # set on the node of a scaled loss
+        self.found_inf: Callable[[], FoundInf] | None = None  # set on the node of a scaled loss
         self.retained: Callable[[], Any] | None = None  # a weak reference to a tensor that wants `.grad`
 
 

@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from amp.frontends.events import unseen
+from amp.frontends.events import no_interception
 from amp.frontends.protocol import PyTorchFrontend, Undo
 from amp.frontends.torch import private, tensors
 from amp.frontends.torch.intercept import flags, foreign, installation
-from amp.frontends.torch.intercept.backward import bind_latch
+from amp.frontends.torch.intercept.backward import bind_found_inf
 from amp.frontends.torch.training import gradients, modules, optimizers, shards, storage
-from amp.policy.status import Latch
+from amp.policy.status import FoundInf
 
 _NORM_LAYERS = (private.BatchNormBase, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
 _NORM_SUFFIXES = ("LayerNorm", "RMSNorm")  # transformers defines its own for each architecture
@@ -46,20 +46,20 @@ class TorchFrontend:
     name = "torch"
     attach = staticmethod(installation.attach)
     dtype = staticmethod(tensors.numpy_dtype)
-    to_numpy = staticmethod(unseen(tensors.to_numpy))
+    to_numpy = staticmethod(no_interception(tensors.to_numpy))
     from_numpy = staticmethod(tensors.from_numpy)
     is_sharded = staticmethod(shards.is_sharded)
-    any_rank = staticmethod(unseen(shards.any_rank))
-    all_finite = staticmethod(unseen(gradients.all_finite))
-    unscale = staticmethod(unseen(gradients.unscale))
-    stuck_in_float16 = staticmethod(unseen(gradients.stuck_in_float16))
+    any_rank = staticmethod(no_interception(shards.any_rank))
+    all_finite = staticmethod(no_interception(gradients.all_finite))
+    unscale = staticmethod(no_interception(gradients.unscale))
+    stuck_in_float16 = staticmethod(no_interception(gradients.stuck_in_float16))
     widen_gradients = staticmethod(modules.widen_gradients)
     require_decoratable = staticmethod(modules.require_decoratable)
     decorate = staticmethod(modules.decorate)
     prepare_optimizer = staticmethod(optimizers.prepare)
     is_grad_enabled = staticmethod(torch.is_grad_enabled)
     grad_mode = staticmethod(torch.set_grad_enabled)
-    substitute = staticmethod(unseen(storage.substitute))
+    substitute = staticmethod(no_interception(storage.substitute))
     is_autocast_suspended = staticmethod(flags.is_switched_off)
 
     def owns(self, value: object) -> bool:
@@ -76,11 +76,11 @@ class TorchFrontend:
     def own_parameters(self, module: nn.Module) -> Iterable[Tensor]:
         return module.parameters(recurse=False)
 
-    @unseen
-    def scale(self, loss: Tensor, factor: float, on_backward: Callable[[], Latch]) -> Tensor:
+    @no_interception
+    def scale(self, loss: Tensor, factor: float, on_backward: Callable[[], FoundInf]) -> Tensor:
         scaled = tensors.widened(loss) * factor
         if scaled.grad_fn is not None:
-            scaled.grad_fn.register_prehook(lambda _: bind_latch(on_backward()))
+            scaled.grad_fn.register_prehook(lambda _: bind_found_inf(on_backward()))
         return scaled
 
     def leaves_of(self, loss: Tensor) -> Iterable[Tensor]:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from amp.debugging.places import place
-from amp.policy import Policy
+from amp.policy.policy import Policy
 from amp.support.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, SHORT_NAMES
 from amp.support.messages import printable
 from amp.tuning.analysis import overflow, precision
@@ -141,7 +141,7 @@ class _Examination:
         comparison = self.comparison
         # If the loss is wrong, the first overflow came before it.
         presumed = EITHER_PHASE if comparison.has_same_loss else "forward"
-        for origin in overflow.unspared_origins(comparison):
+        for origin in overflow.harmful_origins(comparison):
             pair = origin.pair
             if pair.magnitude > comparison.limit:
                 what = "its result" if pair.magnitude == peak(pair.exact.outputs) else "an operand"
@@ -154,7 +154,9 @@ class _Examination:
                     cure = _rescaling(_ROUNDS_FP32)
             else:
                 message = f"it gives inf or NaN, unlike in fp32, from operands rounded to {self.name}"
-                cure = _by_entries(comparison, [pair, *precision.rounders(comparison, pair)])
+                cure = _by_entries(
+                    comparison, [pair, *precision.upstream_low_precision_ops(comparison, pair)]
+                )
             magnitude = max(pair.magnitude, peak(pair.exact.outputs))
             phase = self.phase(pair, presumed)
             yield self.finding("overflow", pair, phase, magnitude, message, self.or_by_scale(cure, phase))
@@ -173,7 +175,7 @@ class _Examination:
             cure = _by_scale(comparison, pair)
         else:
             message = f"its gradient is inf or NaN, unlike in fp32, from operands rounded to {self.name}"
-            cure = _by_entries(comparison, [pair, *precision.rounders(comparison, pair)])
+            cure = _by_entries(comparison, [pair, *precision.upstream_low_precision_ops(comparison, pair)])
         yield self.finding("overflow", pair, "backward", magnitude, message, cure)
 
     def underflow(self, harmful: bool) -> Iterator[Finding]:
@@ -253,7 +255,7 @@ def _tested_flops(comparison: Comparison) -> int:
     return comparison.low_flops if comparison.policy.recipe is None else comparison.recipe_flops
 
 
-def casts_little(comparison: Comparison) -> bool:
+def share_is_too_small(comparison: Comparison) -> bool:
     if not comparison.total_flops:
         return not any(pair.is_low for pair in comparison.pairs)
     return _tested_flops(comparison) < LEAST_SHARE * comparison.total_flops
@@ -323,6 +325,6 @@ def examine(comparison: Comparison) -> list[Finding]:
     found += examination.underflow(harmful=inaccurate)
     if inaccurate and not found:
         found += examination.drift()
-    if casts_little(comparison):
+    if share_is_too_small(comparison):
         found.append(_uncast(comparison))
     return [*found, *examination.headroom()]

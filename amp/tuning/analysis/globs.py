@@ -8,7 +8,8 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 from glob import escape as glob_escape
 
-from amp.policy import Policy, entries
+from amp.policy import entries
+from amp.policy.policy import Policy
 from amp.tuning.replay.comparison import Site
 
 

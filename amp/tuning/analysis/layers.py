@@ -11,10 +11,10 @@ import numpy as np
 
 from amp import kernels
 from amp.debugging.summary import float_array
-from amp.frontends import Event, observe
-from amp.policy import Policy
+from amp.frontends.events import Event, observe
+from amp.policy.policy import Policy
 from amp.support.dtypes import BFLOAT16, FLOAT32, NDArray
-from amp.tuning.analysis.judge import Judge
+from amp.tuning.analysis.evaluator import Evaluator
 from amp.tuning.analysis.overflow import is_skipped
 from amp.tuning.replay.comparison import Comparison, Site
 from amp.tuning.replay.subject import Reference, squares
@@ -120,11 +120,11 @@ def apportion(layers: Iterable[Layer], squared_error: float) -> None:
 
 
 def measure(
-    judge: Judge, reference: Reference, policy: Policy, plain: Comparison
+    evaluator: Evaluator, reference: Reference, policy: Policy, plain: Comparison
 ) -> tuple[Comparison, dict[Site, Layer]]:
     """The step under a policy with a recipe, and its layers. `plain` is the step without the recipe."""
     with observe(meter := _Meter()):
-        comparison = judge.compare(reference, policy, plain.scale)
+        comparison = evaluator.compare(reference, policy, plain.scale)
     whole = sum(
         squares(each.ravel()) for each in reference.results if each is not None and each.dtype.kind == "f"
     )
@@ -144,11 +144,11 @@ def measure(
 
 
 def settle_and_measure(
-    judge: Judge, reference: Reference, policy: Policy, plain: Comparison
+    evaluator: Evaluator, reference: Reference, policy: Policy, plain: Comparison
 ) -> tuple[Comparison, dict[Site, Layer]]:
     """A format with no scale of its own can overflow at a loss scale that 16 bits bear."""
-    comparison, layers = measure(judge, reference, policy, plain)
+    comparison, layers = measure(evaluator, reference, policy, plain)
     if not is_skipped(comparison) or is_skipped(plain):
         return comparison, layers
-    lower = judge.settle(reference, policy, plain.scale).scale
-    return measure(judge, reference, policy, judge.compare(reference, plain.policy, lower))
+    lower = evaluator.settle(reference, policy, plain.scale).scale
+    return measure(evaluator, reference, policy, evaluator.compare(reference, plain.policy, lower))

@@ -98,7 +98,7 @@ def forward_origins(comparison: Comparison, headroom: float = 1.0) -> list[Origi
     return [origin for index, origin in enumerate(origins) if harmful >> index & 1]
 
 
-def _is_spared(comparison: Comparison, origin: Origin) -> bool:
+def _overflow_is_harmless(comparison: Comparison, origin: Origin) -> bool:
     """An infinity that left the loss and the gradients right was absorbed, by whatever op."""
     is_right = comparison.has_same_loss and comparison.is_accurate
     if comparison.exact.backward is Backward.ABSENT:
@@ -108,9 +108,13 @@ def _is_spared(comparison: Comparison, origin: Origin) -> bool:
     return not finite(origin.pair.low.results) and is_right
 
 
-def unspared_origins(comparison: Comparison, headroom: float = 1.0) -> list[Origin]:
+def harmful_origins(comparison: Comparison, headroom: float = 1.0) -> list[Origin]:
     """The `forward_origins`, without those whose infinity left the step's results right."""
-    return [origin for origin in forward_origins(comparison, headroom) if not _is_spared(comparison, origin)]
+    return [
+        origin
+        for origin in forward_origins(comparison, headroom)
+        if not _overflow_is_harmless(comparison, origin)
+    ]
 
 
 def backward_origin(comparison: Comparison, *, predicted: bool) -> Pair | None:

@@ -15,8 +15,8 @@ from amp.tuning.replay.comparison import Backward, Comparison, Pair, energy, pea
 _MAGNIFIED = 8.0  # an ordinary op grows the error of its operands by far less
 _MOST_STEPS = 32
 _GROSSLY_MAGNIFIED = 50.0  # beyond any op of the models that docs/diagnose.md lists as healthy
-_SPOILT = 0.1  # a tensor that is so far off is damaged, whatever the rest of the step is like
-_RUINED = 0.3  # more than a few values that flip at a steep slope can account for
+_LARGE_OP_ERROR = 0.1  # a tensor that is so far off is damaged, whatever the rest of the step is like
+_SEVERE_OP_ERROR = 0.3  # more than a few values that flip at a steep slope can account for
 _KEEPS_OFFSET = having("keeps_offset")
 _SELECTS = having("selects")
 _KINKED = having("kinked")  # a gradient that flips across a kink is no fault of the op
@@ -59,7 +59,7 @@ class PrecisionLoss(NamedTuple):
     cure: list[Pair]
 
 
-def rounders(comparison: Comparison, pair: Pair) -> list[Pair]:
+def upstream_low_precision_ops(comparison: Comparison, pair: Pair) -> list[Pair]:
     """The 16-bit ops behind this one's error: the nearest one on each path, and, while their own
     operands were already as large (or as small), the ones before them. The earliest cause comes first."""
     tiny = float(comparison.format.smallest_normal)
@@ -97,7 +97,7 @@ def _blame(comparison: Comparison, pair: Pair) -> list[Pair]:
         return own
     if own and peak(pair.exact.outputs) < comparison.format.smallest_normal <= peak(pair.exact.operands[:1]):
         return own
-    return [*rounders(comparison, pair), *own]
+    return [*upstream_low_precision_ops(comparison, pair), *own]
 
 
 def precision_losses(comparison: Comparison) -> list[PrecisionLoss]:
@@ -106,14 +106,14 @@ def precision_losses(comparison: Comparison) -> list[PrecisionLoss]:
     if comparison.recipe_flops:
         return []  # its rounding dwarfs that of 16 bits, which the same step without it shows
     if not comparison.is_accurate:
-        commensurate = min(comparison.error / 4, _SPOILT) if tolerance.is_default else 0.0
+        commensurate = min(comparison.error / 4, _LARGE_OP_ERROR) if tolerance.is_default else 0.0
         return _magnified(comparison, max(tolerance.of_one_cause, commensurate), _MAGNIFIED)
     if not tolerance.is_default:
         return []
     if comparison.error > tolerance.of_one_cause:
         return _magnified(comparison, tolerance.of_one_cause, _GROSSLY_MAGNIFIED)
     # It has left no mark yet, as when a fresh model makes no use of its rotary angles. It will leave one.
-    losses = _magnified(comparison, _RUINED, _GROSSLY_MAGNIFIED)
+    losses = _magnified(comparison, _SEVERE_OP_ERROR, _GROSSLY_MAGNIFIED)
     used = _behind_the_loss(comparison) if losses else set()
     tiny = comparison.format.smallest_normal
     return [each for each in losses if each.magnifier in used and peak(each.magnifier.exact.outputs) > tiny]

@@ -6,12 +6,13 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from amp.policy import Policy, entries
+from amp.policy import entries
+from amp.policy.policy import Policy
 from amp.support.messages import printable
 from amp.tuning.analysis import overflow, precision
+from amp.tuning.analysis.evaluator import Evaluator
 from amp.tuning.analysis.findings import HEADROOM, can_switch_to_bfloat16, percent
 from amp.tuning.analysis.globs import merged, with_black
-from amp.tuning.analysis.judge import Judge
 from amp.tuning.replay.comparison import Comparison, Site
 from amp.tuning.replay.subject import Reference
 
@@ -23,26 +24,28 @@ class Advice(NamedTuple):
     text: str
 
 
-def without_autocast(judge: Judge, reference: Reference, policy: Policy) -> tuple[Policy, Comparison]:
+def without_autocast(evaluator: Evaluator, reference: Reference, policy: Policy) -> tuple[Policy, Comparison]:
     """The policy under which every op takes its operands' dtype, as with no autocast, and the step under it.
 
     That is O2 with no black list, but for the products that the model itself computes in fp32."""
-    plain = Policy(policy.device, judge.subject.stored_in or policy.dtype, "O2", policy.profile.black_at_o2)
-    comparison = judge.compare(reference, plain, 1.0)
+    plain = Policy(
+        policy.device, evaluator.subject.stored_in or policy.dtype, "O2", policy.profile.black_at_o2
+    )
+    comparison = evaluator.compare(reference, plain, 1.0)
     sites = {pair.site: pair.is_forced_low for pair in comparison.pairs if pair.listable}
     wide = {pair.site: "" for pair in comparison.pairs if pair.low.given_fp32 and pair.listable}
     if not wide:
         return plain, comparison
     plain = with_black(plain, wide, sites)[0]
-    return plain, judge.compare(reference, plain, 1.0)
+    return plain, evaluator.compare(reference, plain, 1.0)
 
 
 def _is_healthy(comparison: Comparison) -> bool:
-    return precision.is_sound(comparison) and not overflow.unspared_origins(comparison)
+    return precision.is_sound(comparison) and not overflow.harmful_origins(comparison)
 
 
 def _culprits(comparison: Comparison) -> set[str]:
-    origins = overflow.forward_origins(comparison, HEADROOM) if overflow.unspared_origins(comparison) else []
+    origins = overflow.forward_origins(comparison, HEADROOM) if overflow.harmful_origins(comparison) else []
     pairs = [pair for origin in origins for pair in origin.pairs]
     pairs = pairs or [pair for loss in precision.precision_losses(comparison) for pair in loss.cure]
     # An op that follows its operands may be cured along with the product that feeds it.
@@ -62,17 +65,17 @@ def _is_inside(path: str, modules: Collection[str]) -> bool:
     return any(f"{path}.".startswith(f"{module}.") for module in modules)
 
 
-def advise(judge: Judge, references: Sequence[Reference], policy: Policy) -> Advice:
+def advise(evaluator: Evaluator, references: Sequence[Reference], policy: Policy) -> Advice:
     """The modules are checked: the step runs again with them in fp32."""
-    plain, first = without_autocast(judge, references[0], policy)
-    comparisons = [first, *(judge.compare(each, plain, 1.0) for each in references[1:])]
+    plain, first = without_autocast(evaluator, references[0], policy)
+    comparisons = [first, *(evaluator.compare(each, plain, 1.0) for each in references[1:])]
     opening = f"Loaded in {plain.dtype.name} with no autocast"
     error = percent(max(each.error for each in comparisons))
     if all(map(_is_healthy, comparisons)):
         return Advice((), f"{opening}, the model works: its output error is at most {error}.")
     opening += f", the model goes wrong: its output error is {error}."
     others = 'bind a tuned policy to it with amp.apply(model, "policy.toml")'
-    if can_switch_to_bfloat16(plain) and any(map(overflow.unspared_origins, comparisons)):
+    if can_switch_to_bfloat16(plain) and any(map(overflow.harmful_origins, comparisons)):
         others = f"load it in bfloat16, or {others}"
     kept: set[str] = set()
     for _ in range(_ROUNDS):
@@ -80,13 +83,13 @@ def advise(judge: Judge, references: Sequence[Reference], policy: Policy) -> Adv
         if found == kept or "" in found:
             break
         kept = {path for path in found if not _is_inside(path, found - {path})}
-        listed = _entries(kept, judge.subject.paths())
+        listed = _entries(kept, evaluator.subject.paths())
         cured = replace(plain, custom_black_list=plain.custom_black_list | set(listed))
-        comparisons = [judge.compare(each, cured, 1.0) for each in references]
+        comparisons = [evaluator.compare(each, cured, 1.0) for each in references]
         if all(map(_is_healthy, comparisons)):
             names = printable(", ".join(entries.split(entry)[1] for entry in listed))
             return Advice(
-                tuple(path for path in judge.subject.paths() if path in kept),
+                tuple(path for path in evaluator.subject.paths() if path in kept),
                 f"{opening} Keep these modules in fp32, with their results, and cast down only what enters "
                 f"the next 16-bit product: {names}. The error is then at most "
                 f"{percent(max(each.error for each in comparisons))}. In transformers, a model class lists "

@@ -13,7 +13,7 @@ import ml_dtypes
 import numpy as np
 
 from amp.debugging.summary import Summary
-from amp.policy import Policy
+from amp.policy.policy import Policy
 from amp.policy.vocabulary import OPS
 from amp.support.dtypes import FLOAT16, LARGEST, LOW
 from amp.tuning.replay.trace import Record, Trace

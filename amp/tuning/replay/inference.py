@@ -11,11 +11,12 @@ from typing import Any
 
 import numpy as np
 
-from amp.casting import auto_cast
+from amp.casting.context import auto_cast
 from amp.casting.weights import lowered_parameters
-from amp.frontends import observe
+from amp.frontends.events import observe
 from amp.frontends.protocol import Undo, find_frontend, frontend_of
-from amp.policy import Policy, active, entries
+from amp.policy import active, entries
+from amp.policy.policy import Policy
 from amp.support.dtypes import FLOAT32, LOW, DType, NDArray
 from amp.tuning.replay import outputs
 from amp.tuning.replay.comparison import Backward, Distance, Run

@@ -9,13 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from amp.casting import auto_cast
 from amp.casting.binding import block_of, policy_of
+from amp.casting.context import auto_cast
 from amp.casting.weights import lowered_parameters
-from amp.frontends import observe
+from amp.frontends.events import observe
 from amp.frontends.protocol import Undo, find_frontend, frontend_of
 from amp.frontends.weights import UPDATES, masters_override
-from amp.policy import Policy, active, status
+from amp.policy import active, status
+from amp.policy.policy import Policy
 from amp.support.blocks import assigned
 from amp.support.dtypes import FLOAT64, LOW
 from amp.tuning.replay.comparison import Backward, Distance, Run
@@ -162,7 +163,7 @@ class TrainingSubject(ModuleSubject):
             loss = self._loss(batch, policy)
             made = trace.producer(loss)
             factor = scale(trace) if callable(scale) else scale
-            self.frontend.scale(loss, factor, status.Latch).backward()
+            self.frontend.scale(loss, factor, status.FoundInf).backward()
         value = self._value(loss)
         position = len(trace.records) - 1 if made is None else made[0]
         return Run(trace, value, position, math.isfinite(value), scale=factor)

@@ -11,16 +11,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from amp import kernels
-from amp.casting import auto_cast
-from amp.compat import GradScaler
+from amp.casting.context import auto_cast
+from amp.compat.scaler import GradScaler
 from amp.debugging.summary import float_array
-from amp.frontends import observe
+from amp.frontends.events import observe
 from amp.frontends.protocol import Undo, numpy_frontend
-from amp.policy import Policy, active, status
-from amp.scaling import check_finite_and_unscale
+from amp.policy import active, status
+from amp.policy.policy import Policy
+from amp.scaling.finite import check_finite_and_unscale
 from amp.support.dtypes import FLOAT32, FLOAT64, LOW, NDArray
-from amp.support.messages import warn_once
 from amp.support.nests import leaves, map_leaves, map_with_paths
+from amp.support.warnings import InputWarning, warn_once
 from amp.tuning.replay.comparison import Backward, Distance, Run
 from amp.tuning.replay.state import Jitter, jittered
 from amp.tuning.replay.subject import (
@@ -124,7 +125,9 @@ class ProgramSubject(NestSubject):
         super().__init__(weights, loss_fn, batches, generators)
         self._takes_scaler = _has_parameter(loss_fn, "scaler")
         self._returns_scaled: dict[int, bool] = {}  # by batch: False if the function unscales for itself
-        self._latches: dict[int, bool] = {}  # whether each of the function's own scalers had seen an overflow
+        self._found_infs: dict[
+            int, bool
+        ] = {}  # whether each of the function's own scalers had seen an overflow
 
     def _run_exact(self, batch: int, rewind: Undo) -> tuple[Run, Results]:
         """Runs twice. That shows whether the step repeats, and which of its values grow with the scale."""
@@ -192,15 +195,16 @@ class ProgramSubject(NestSubject):
             with observe(trace), auto_cast(policy is not None, policy=policy), active.imposed():
                 extra = {"scaler": scaler} if self._takes_scaler else {}
                 returned = self.loss_fn(weights, self.batches[batch], **extra)
-            latches = [] if self._takes_scaler else [each() for each in status.listening()]
-        for latch in filter(None, latches):
+            found_infs = [] if self._takes_scaler else [each() for each in status.listening()]
+        for found_inf in filter(None, found_infs):
             if policy is None:  # in fp32 nothing saturates, so this is how the user's scaler stood
-                self._latches[id(latch)] = latch.overflowed
-            latch.overflowed = self._latches.get(id(latch), False)
-        if latches:
+                self._found_infs[id(found_inf)] = found_inf.overflowed
+            found_inf.overflowed = self._found_infs.get(id(found_inf), False)
+        if found_infs:
             warn_once(
                 "loss_fn uses a GradScaler of its own, so only that one's scale is tried; to have a scale "
-                "chosen, write loss_fn(params, batch, scaler) and use that one"
+                "chosen, write loss_fn(params, batch, scaler) and use that one",
+                InputWarning,
             )
         if not isinstance(returned, tuple | list):
             return _Step(trace, _as_loss(returned), None, False)

@@ -17,12 +17,14 @@ from amp import kernels
 from amp.casting.context import as_policy
 from amp.debugging.places import place
 from amp.frontends.protocol import Undo
-from amp.policy import Policy, active, devices, entries, status
+from amp.policy import active, devices, entries, status
+from amp.policy.policy import Policy
 from amp.policy.vocabulary import OPS
 from amp.primitives import histories
 from amp.support.dtypes import FLOAT32, LOW, DType, NDArray
 from amp.support.files import PathLike
-from amp.support.messages import unknown, warn_once
+from amp.support.messages import unknown
+from amp.support.warnings import InputWarning, OverflowWarning, UnusedPolicyWarning, warn_once
 from amp.tuning.replay.comparison import Comparison, Distance, Run, Tolerance
 from amp.tuning.replay.state import Jitter, random_state
 from amp.tuning.replay.trace import Trace
@@ -34,9 +36,6 @@ Scale = float | Callable[[Trace | None], float]
 MOST_BATCHES = 256
 _CHUNK = 1 << 16
 _CRITERIA = ("amp.nn.", "amp.frontends.", "torch.nn.")  # where the ready-made losses live
-_SAID_BY_THE_REPORT = (
-    ".* overflowed in the forward pass|the list entry .* matched no op|nothing in this block was quantised"
-)
 
 
 @dataclass
@@ -119,7 +118,8 @@ class Subject(ABC):
             if not is_view and any(each.dtype in LOW for each in record.results):
                 warn_once(
                     f"the fp32 reference ran {place(*record.key[:2])} in 16 bits, so it is not exact; "
-                    "take auto_cast and 16-bit casts out of the loss function and the batches"
+                    "take auto_cast and 16-bit casts out of the loss function and the batches",
+                    InputWarning,
                 )
                 break
         exact = Reference(batch, run, results, rewind)
@@ -201,7 +201,8 @@ def isolated() -> Iterator[None]:
         warnings.catch_warnings(),
         np.errstate(all="ignore"),
     ):
-        warnings.filterwarnings("ignore", _SAID_BY_THE_REPORT)
+        warnings.simplefilter("ignore", OverflowWarning)
+        warnings.simplefilter("ignore", UnusedPolicyWarning)
         yield
 
 

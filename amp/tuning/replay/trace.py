@@ -12,9 +12,10 @@ import numpy as np
 
 from amp.debugging.places import source_lines
 from amp.debugging.summary import Summary, float_array, sample_of, summarise, summarise_all
-from amp.frontends import Event
+from amp.frontends.events import Event
 from amp.kernels.memory import owner
-from amp.policy import Decision, status
+from amp.policy import status
+from amp.policy.decision import Decision
 from amp.policy.vocabulary import having
 from amp.support.dtypes import FLOAT32, LARGEST, NDArray
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from amp.debugging.places import place
 from amp.debugging.summary import Summary
-from amp.policy import Policy
+from amp.policy.policy import Policy
 from amp.support.dtypes import SHORT_NAMES
 from amp.support.files import PathLike, write_text
 from amp.support.messages import printable

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from amp.export.shares import as_comment
-from amp.policy import Policy
+from amp.policy.policy import Policy
 from amp.support.dtypes import BFLOAT16
 from amp.support.files import PathLike, write_text
 from amp.support.messages import printable

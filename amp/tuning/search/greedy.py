@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from amp.debugging.places import place
 from amp.export.targets import Target
-from amp.policy import Policy
+from amp.policy.policy import Policy
 from amp.policy.vocabulary import OPS
 from amp.support.dtypes import LOW
 from amp.tuning.analysis import overflow, precision
@@ -15,7 +15,7 @@ from amp.tuning.analysis.findings import HEADROOM, number
 from amp.tuning.analysis.globs import by_family, family, with_black
 from amp.tuning.analysis.scales import USUAL_SCALE, first_scale, fit_scale
 from amp.tuning.replay.comparison import Pair, Site, peak
-from amp.tuning.search.trials import Bench, Trial
+from amp.tuning.search.trials import Trial, TrialRunner
 
 _GUIDED_ROUNDS = 8
 _MOST_ENTRIES = 16  # pruning makes no list longer than this
@@ -29,8 +29,10 @@ _LAST_RESORT = "put in fp32 with every other op, as a last resort"
 class Search:
     """`first` is the trial of the policy as given, and `best` that of the policy found so far."""
 
-    def __init__(self, bench: Bench, base: Policy, max_trials: int, target: Target | None = None) -> None:
-        self.bench = bench
+    def __init__(
+        self, runner: TrialRunner, base: Policy, max_trials: int, target: Target | None = None
+    ) -> None:
+        self.runner = runner
         self.base = base
         self.max_trials = max_trials
         self.target = target
@@ -40,19 +42,19 @@ class Search:
         self.least_error: float | None = None  # with every op in fp32, if that was tried
         self.ran_out = False  # whether trials were lacking for something that was left to try
         self._heeds_underflow = False
-        self.first = self.best = bench.run(base, first_scale(base.dtype), settle=True)
+        self.first = self.best = runner.run(base, first_scale(base.dtype), settle=True)
         self.sites = self.best.sites()
         self._flops = self.best.flops()
 
     @property
     def has_trials(self) -> bool:
-        return self.bench.count < self.max_trials - 1  # the last one verifies
+        return self.runner.count < self.max_trials - 1  # the last one verifies
 
     def policy(self, suspected: dict[Site, str]) -> tuple[Policy, dict[str, str]]:
         """With the needed sites and these in fp32, and the reason for each new entry."""
         chosen = {**suspected, **self.needed}
         if self.target is None:
-            return with_black(self.base, chosen, self.sites, self.bench.judge.subject.roots)
+            return with_black(self.base, chosen, self.sites, self.runner.evaluator.subject.roots)
         reasons: dict[str, str] = {}
         for site, reason in chosen.items():
             if self.target.can_name(site.op):
@@ -64,7 +66,7 @@ class Search:
         return policy, {**reasons, **consequences}
 
     def _try(self, suspected: dict[Site, str], scale: float) -> Trial:
-        trial = self.bench.run(self.policy(suspected)[0], scale)
+        trial = self.runner.run(self.policy(suspected)[0], scale)
         self.sites = {**trial.sites(), **self.sites}
         return trial
 
@@ -86,7 +88,7 @@ class Search:
                 broken.append(backward)  # the scale is not to blame
             for pair in broken:
                 reason = f"its rounding makes {place(*pair.site)} give inf or NaN"
-                self._suspect([pair, *precision.rounders(comparison, pair)], reason)
+                self._suspect([pair, *precision.upstream_low_precision_ops(comparison, pair)], reason)
             if not trial.overflows and not trial.is_accurate:
                 self._heeds_underflow |= not comparison.is_accurate or precision.suffers_underflow(comparison)
                 for loss in precision.precision_losses(comparison):
@@ -125,7 +127,7 @@ class Search:
             self._drop_followers()
 
     def _follow_diagnosis(self) -> None:
-        for _ in range(min(_GUIDED_ROUNDS, self.max_trials - 2 - self.bench.count)):
+        for _ in range(min(_GUIDED_ROUNDS, self.max_trials - 2 - self.runner.count)):
             scale = self._learn(self.best)
             if (self.policy(self.suspected)[0], scale) == (self.best.policy, self.best.scale):
                 return
@@ -221,7 +223,7 @@ class Search:
                 continue
             base = self.base
             self.base = replace(base, custom_white_list=base.custom_white_list | {op})
-            trial = self.bench.run(self.policy(self.suspected)[0], self.best.scale)
+            trial = self.runner.run(self.policy(self.suspected)[0], self.best.scale)
             keeps_scale = fit_scale(trial.comparisons, None).scale >= min(trial.scale, USUAL_SCALE)
             if trial.passes and keeps_scale and op in trial.policy.custom_white_list:
                 self.best = trial

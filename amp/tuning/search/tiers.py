@@ -7,12 +7,12 @@ import statistics
 from collections.abc import Collection
 from dataclasses import replace
 
-from amp.policy import Policy
+from amp.policy.policy import Policy
 from amp.tuning.analysis import layers
 from amp.tuning.analysis.globs import by_family, merged
 from amp.tuning.replay.comparison import NOT_FINITE, Site
 from amp.tuning.report.tuning import Point
-from amp.tuning.search.trials import Bench, Trial
+from amp.tuning.search.trials import Trial, TrialRunner
 
 _FINAL_TRIALS = 9  # for the choice itself, and for the points of the plot
 _PLOTTED = (0.5, 0.75, 0.25, 0.9)  # of the largest possible share
@@ -30,20 +30,20 @@ class RecipeSearch:
     """Squared errors roughly add up. So groups of layers are measured alone, one run ranks the layers within
     each group, and layers join the recipe in the order of error per FLOP."""
 
-    def __init__(self, bench: Bench, plain: Trial, given: Policy, max_trials: int) -> None:
-        self.bench = bench
+    def __init__(self, runner: TrialRunner, plain: Trial, given: Policy, max_trials: int) -> None:
+        self.runner = runner
         self.plain = plain
         self.max_trials = max_trials
         kept = given.keep_16bit - plain.policy.custom_black_list
         self.base = replace(plain.policy, recipe=given.recipe, keep_16bit=kept)
-        self.whole = bench.measure(self.base, plain)
+        self.whole = runner.measure(self.base, plain)
         self.layers = self.whole.layers()
         self._tried: dict[frozenset[Site], Trial] = {frozenset(self.layers): self.whole}
         self._total = sum(each.total_flops for each in self.whole.comparisons)
 
     @property
     def has_trials(self) -> bool:
-        return self.bench.count < self.max_trials
+        return self.runner.count < self.max_trials
 
     @property
     def curve(self) -> tuple[Point, ...]:
@@ -78,7 +78,7 @@ class RecipeSearch:
 
     def _try(self, chosen: Collection[Site]) -> Trial:
         if (key := frozenset(chosen)) not in self._tried:
-            self._tried[key] = self.bench.run(self._policy(key), self.whole.scale)
+            self._tried[key] = self.runner.run(self._policy(key), self.whole.scale)
         return self._tried[key]
 
     def _groups(self, count: int) -> list[list[Site]]:
@@ -94,7 +94,7 @@ class RecipeSearch:
 
     def _measure_groups(self) -> None:
         """Correct each layer's estimate by a trial of its group alone."""
-        count = self.max_trials - self.bench.count - _FINAL_TRIALS
+        count = self.max_trials - self.runner.count - _FINAL_TRIALS
         if count < 2 or len(self.layers) < 2:
             return
         for group in self._groups(count):

@@ -8,10 +8,10 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
-from amp.policy import Policy
+from amp.policy.policy import Policy
 from amp.tuning.analysis import layers, overflow, precision
-from amp.tuning.analysis.findings import HEADROOM, casts_little, examine, number
-from amp.tuning.analysis.judge import Judge
+from amp.tuning.analysis.evaluator import Evaluator
+from amp.tuning.analysis.findings import HEADROOM, examine, number, share_is_too_small
 from amp.tuning.analysis.layers import Layer
 from amp.tuning.arguments import Progress
 from amp.tuning.replay.comparison import Comparison, Site
@@ -52,7 +52,7 @@ class Trial:
             self._judge_range(comparison)
         self.is_accurate = self._is_accurate()
         self.passes = not self.overflows and not self.demands and self.is_accurate
-        self.casts_little = any(map(casts_little, self.comparisons))
+        self.share_is_too_small = any(map(share_is_too_small, self.comparisons))
 
     @property
     def is_finite_in_fp32(self) -> bool:
@@ -64,7 +64,7 @@ class Trial:
         return all(map(precision.is_sound, self.comparisons))
 
     def _judge_range(self, comparison: Comparison) -> None:
-        for origin in overflow.unspared_origins(comparison, HEADROOM):
+        for origin in overflow.harmful_origins(comparison, HEADROOM):
             self.overflows |= origin.pair.broke
             for pair in origin.pairs:
                 if pair.listable:
@@ -94,23 +94,23 @@ class Trial:
         return totals
 
 
-class Bench:
+class TrialRunner:
     """Runs trials, and counts them."""
 
-    def __init__(self, judge: Judge, policy: Policy, progress: Progress) -> None:
-        self.judge, self.count = judge, 0
+    def __init__(self, evaluator: Evaluator, policy: Policy, progress: Progress) -> None:
+        self.evaluator, self.count = evaluator, 0
         self._policy, self._progress = policy, progress
         self._references: list[Reference] = []
-        kept, batches = 0, len(judge.subject.batches)
+        kept, batches = 0, len(evaluator.subject.batches)
         for batch in range(batches):
             progress("fp32 reference", batch, batches)
-            reference = judge.subject.reference(batch, policy)
+            reference = evaluator.subject.reference(batch, policy)
             kept += sum(each.nbytes for each in reference.results if each is not None)
             self._references.append(reference if kept <= _KEPT_BYTES else replace(reference, results=[]))
 
     def references(self) -> Iterator[Reference]:
         """Each batch's fp32 step, run again if its results were too large to keep."""
-        subject = self.judge.subject
+        subject = self.evaluator.subject
         for reference in self._references:
             if reference.results:
                 yield reference
@@ -128,14 +128,14 @@ class Bench:
     def measure(self, policy: Policy, plain: Trial) -> Trial:
         """A trial under a recipe that also measures its layers. `plain` is the same without the recipe."""
         trial = [
-            layers.settle_and_measure(self.judge, reference, policy, twin)
+            layers.settle_and_measure(self.evaluator, reference, policy, twin)
             for reference, twin in zip(self._next_trial(), plain.comparisons, strict=True)
         ]
         return Trial(policy, [comparison for comparison, _ in trial], [measured for _, measured in trial])
 
     def run(self, policy: Policy, scale: float, *, settle: bool = False) -> Trial:
         """With `settle`, the scale comes down from batch to batch, as a dynamic scaler's would."""
-        step = self.judge.settle if settle else self.judge.compare
+        step = self.evaluator.settle if settle else self.evaluator.compare
         comparisons = []
         for reference in self._next_trial():
             comparisons.append(step(reference, policy, scale))

@@ -70,7 +70,7 @@ class SaturationLog(status.StatusFlag):
 
     def after_forward(self, overflowed: bool, op: str, module: str | None, device: str) -> None:
         # Once a scaler listens, the ops are hand-written gradients, and overflow is its business.
-        if overflowed and not any(latch() for latch in status.listening()):
+        if overflowed and not any(found_inf() for found_inf in status.listening()):
             self.sites.add(Site(op, module))
             self._note(overflowed)
         else:

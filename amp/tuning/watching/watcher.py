@@ -6,14 +6,15 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from amp.casting import auto_cast
 from amp.casting.binding import policy_of
-from amp.casting.context import as_policy
+from amp.casting.context import as_policy, auto_cast
 from amp.frontends.protocol import frontend_of
-from amp.policy import Policy, active, status
+from amp.policy import active, status
+from amp.policy.policy import Policy
 from amp.support.files import PathLike
-from amp.support.messages import printable, warn
-from amp.tuning.analysis.judge import Judge
+from amp.support.messages import printable
+from amp.support.warnings import OverflowWarning, warn
+from amp.tuning.analysis.evaluator import Evaluator
 from amp.tuning.arguments import is_module, replaying, silent
 from amp.tuning.replay.comparison import Site
 from amp.tuning.replay.modules import ForwardSubject
@@ -21,7 +22,7 @@ from amp.tuning.replay.state import own_generators
 from amp.tuning.replay.subject import LossFunction, require_loss_function
 from amp.tuning.report.diagnosis import Report
 from amp.tuning.search.greedy import Search
-from amp.tuning.search.trials import Bench
+from amp.tuning.search.trials import TrialRunner
 from amp.tuning.watching import ranks
 from amp.tuning.watching.passes import SaturationLog, Snapshot, is_finite, loss_in, own_copy
 
@@ -98,7 +99,7 @@ class Watcher:
         if self.cure and (blames_data or not first.finite):
             start.restore_buffers()  # NaN running statistics would outlive the skipped step
         if report is not None:
-            warn(f"amp.watch, step {step}: {self._bad_news(report)}", RuntimeWarning)
+            warn(f"amp.watch, step {step}: {self._bad_news(report)}", OverflowWarning)
         return first.returned
 
     def _buffer_holders(self) -> list[Any]:
@@ -132,7 +133,7 @@ class Watcher:
             return None, None  # a fault that lasts is looked into again only after 1, 2, 4, 8... steps
         with start.rewound(), replaying(self.model, self._replayed_loss, [batch], ForwardSubject) as subject:
             base = subject.resolve(self.policy)
-            search = Search(Bench(Judge(subject, None), base, silent), base, _MOST_TRIALS)
+            search = Search(TrialRunner(Evaluator(subject, None), base, silent), base, _MOST_TRIALS)
             report = search.first.report()
             if self.cure and report.culprit is not None and report.culprit.kind == "overflow":
                 search.cure_overflows()
@@ -178,7 +179,7 @@ class Watcher:
         warn(
             f"amp.watch, step {step}: {cause}. Added {printable(', '.join(map(repr, sorted(black))))} to "
             "custom_black_list, checked that against fp32, and repeated the pass",
-            RuntimeWarning,
+            OverflowWarning,
         )
         return returned
 

@@ -5,8 +5,9 @@ import pytest
 import torch
 
 import amp
-from amp.frontends import frontend_of, observe
-from amp.policy import builtin_profiles
+from amp.frontends.events import observe
+from amp.frontends.protocol import frontend_of
+from amp.policy.profile_files import builtin_profiles
 
 SETTINGS = [(profile.name, dtype.name) for profile in builtin_profiles() for dtype in profile.dtypes]
 

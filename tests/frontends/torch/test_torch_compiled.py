@@ -215,7 +215,9 @@ def test_a_graph_break_changes_nothing(way):
 @pytest.fixture
 def said(monkeypatch):
     messages = []
-    monkeypatch.setattr("amp.frontends.torch.compiled.planning.warn_once", messages.append)
+    monkeypatch.setattr(
+        "amp.frontends.torch.compiled.planning.warn_once", lambda message, _: messages.append(message)
+    )
     return messages
 
 

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import amp
-from amp.frontends import observe
+from amp.frontends.events import observe
 from amp.frontends.torch.plan import hardware
 
 PRODUCTS = {

@@ -8,7 +8,8 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 import amp
-from amp.frontends import frontend_of, observe
+from amp.frontends.events import observe
+from amp.frontends.protocol import frontend_of
 
 
 def record(run):

@@ -14,7 +14,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import amp
-from amp.frontends import observe
+from amp.frontends.events import observe
 
 pytestmark = pytest.mark.filterwarnings(
     "error",

@@ -11,7 +11,7 @@ import torch
 from helpers import ROOT
 
 import amp
-from amp.frontends import observe
+from amp.frontends.events import observe
 
 transformers = pytest.importorskip("transformers")
 

@@ -11,7 +11,7 @@ from primitive_cases import CASES
 import amp
 from amp.formats.records import FORMATS
 from amp.formats.reference import round_to
-from amp.frontends import frontend_of
+from amp.frontends.protocol import frontend_of
 from amp.frontends.torch.plan import hardware
 
 pytestmark = pytest.mark.skipif(not hardware.suits_our_kernels(), reason="PyTorch's kernels serve this CPU")

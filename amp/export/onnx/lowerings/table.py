@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from amp.export.onnx.graph import BOOL, Graph, Value
-from amp.frontends import Event
+from amp.frontends.events import Event
 from amp.frontends.numpy.dispatch import INDEX, VALUE
 from amp.support.dtypes import FLOAT32, FLOAT64, FLOATS, LOW, DType, NDArray
 

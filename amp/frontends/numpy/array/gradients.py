@@ -13,7 +13,7 @@ from amp.frontends.numpy.marked import Marked, unmarked
 from amp.kernels.memory import owner
 from amp.policy import status
 from amp.support.dtypes import FLOAT16, FLOAT32, LOW, NDArray
-from amp.support.messages import warn_once
+from amp.support.warnings import ScalerWarning, warn_once
 
 # By id, every `Array` that was made in fp16. Any may be a view of a gradient, or have one as its view.
 float16_arrays: weakref.WeakValueDictionary[int, Marked] = weakref.WeakValueDictionary()
@@ -56,9 +56,11 @@ def note_clipping(array: Marked) -> None:
 def warn_of_clipping(gradients: Sequence[Any]) -> None:
     """A latch lives from `scale()` to `update()`, so one that is alive dates the clip to this step."""
     for gradient in gradients:
-        if isinstance(gradient, Marked) and any(latch() is not None for latch in gradient.clipped_under):
+        if isinstance(gradient, Marked) and any(
+            found_inf() is not None for found_inf in gradient.clipped_under
+        ):
             warn_once(
                 "a gradient was clipped while it was still scaled, which shrinks it by the loss scale and "
                 "hides an overflow; call np.clip after scaler.unscale_()",
-                RuntimeWarning,
+                ScalerWarning,
             )

@@ -20,7 +20,7 @@ from amp.frontends.numpy.storage import as_array
 from amp.frontends.paths import KeyPath
 from amp.policy import active
 from amp.support.dtypes import CASTABLE, FLOAT16, FLOAT64, FLOATS
-from amp.support.messages import warn_once
+from amp.support.warnings import NotCastWarning, warn_once
 
 
 def _as_function(function: Any) -> Callable[..., Any]:
@@ -73,7 +73,8 @@ class Array(Marked):
                 region.saw_op = True
                 warn_once(
                     "x.dot(w) with a plain x runs in NumPy, where amp cannot cast it; write x @ w or "
-                    "np.dot(x, w), or wrap the inputs too: x = amp.asarray(x)"
+                    "np.dot(x, w), or wrap the inputs too: x = amp.asarray(x)",
+                    NotCastWarning,
                 )
 
     def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:

@@ -11,8 +11,8 @@ from amp.frontends.numpy.marked import Marked, mark, unmarked
 from amp.frontends.paths import KeyPath
 from amp.support.dtypes import CASTABLE, FLOAT32, FLOAT64, FLOATS
 from amp.support.foreign import refuse_paddle
-from amp.support.messages import warn
 from amp.support.nests import leaves, map_leaves, map_with_paths
+from amp.support.warnings import InputWarning, warn
 
 
 def _wrapped(leaf: Any) -> Any:
@@ -82,7 +82,10 @@ def asarray(nest: Any) -> Any:
                 f"asarray found no array in this {type(nest).__name__}; pass an array, or a dict, list or "
                 "tuple of them, such as vars(model)"
             )
-        warn("asarray found no float array, so it wrapped nothing; convert with .astype(np.float32) first")
+        warn(
+            "asarray found no float array, so it wrapped nothing; convert with .astype(np.float32) first",
+            InputWarning,
+        )
     for array, path in arrays:
         if path:
             array.key_path = KeyPath(path, array.shape)

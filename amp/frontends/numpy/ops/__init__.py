@@ -109,5 +109,3 @@ from amp.frontends.numpy.ops.shapes import (
     unbind,
     unsqueeze,
 )
-
-__all__ = [name for name, value in list(globals().items()) if callable(value)]

@@ -21,9 +21,9 @@ from amp.frontends.torch.plan.bindings import BINDINGS
 from amp.frontends.torch.plan.invocation import Invocation, taken
 from amp.frontends.torch.plan.records import Plan
 from amp.frontends.torch.run import masks
-from amp.frontends.torch.run.borrowing import array_of, on_pytorch_runtime, tensor_of
 from amp.frontends.torch.run.numerics import round_operand
 from amp.frontends.torch.run.products import is_factor
+from amp.frontends.torch.run.zero_copy import array_of, on_pytorch_runtime, tensor_of
 from amp.frontends.torch.tensors import LOW, TORCH_FLOATS, rounded, widened
 from amp.kernels.layout import dense_strides
 from amp.primitives.attention import Attention

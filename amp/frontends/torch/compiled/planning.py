@@ -28,12 +28,12 @@ from amp.frontends.torch.plan.planner import (
     wake_for,
 )
 from amp.frontends.torch.plan.records import Plan, Target
-from amp.frontends.torch.run.borrowing import is_switched_on
+from amp.frontends.torch.run.zero_copy import is_switched_on
 from amp.frontends.torch.tensors import NUMPY_FLOATS, TORCH_FLOATS
 from amp.frontends.weights import UPDATES, is_master
 from amp.policy import active
 from amp.policy.active import Region
-from amp.support.messages import warn_once
+from amp.support.warnings import PerformanceWarning, warn_once
 
 _EAGER = (
     "amp's observers, saturating devices and recipes look at each op's values, so under them compiled code "
@@ -71,7 +71,7 @@ def must_run_eagerly(region: Region | None) -> bool:
     """If so, it says that."""
     policy = None if region is None or torch.compiler.is_exporting() else region.policy
     if observers.get() or (region and policy and (policy.recipe or region.caster().profile.saturates)):
-        warn_once(_EAGER)
+        warn_once(_EAGER, PerformanceWarning)
         return True
     return False
 

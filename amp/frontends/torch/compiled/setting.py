@@ -12,7 +12,7 @@ from pathlib import Path
 
 from amp.frontends.events import observers
 from amp.frontends.paths import current_path, is_inference, running
-from amp.frontends.torch.run.borrowing import is_switched_on
+from amp.frontends.torch.run.zero_copy import is_switched_on
 from amp.frontends.weights import masters_override
 from amp.policy import active, devices
 from amp.support.files import PathLike

@@ -17,14 +17,14 @@ from amp.frontends import events
 from amp.frontends.events import Event, Observer
 from amp.frontends.torch import private
 from amp.frontends.torch.run.numerics import Saturation
-from amp.policy.status import Latch, StatusFlag
+from amp.policy.status import FoundInf, StatusFlag
 
 Gradients = tuple[Tensor | None, ...]
 
 
 class _Binding:
-    def __init__(self, latch: Latch) -> None:
-        self.latch = latch
+    def __init__(self, found_inf: FoundInf) -> None:
+        self.found_inf = found_inf
 
 
 class _Passes(threading.local):
@@ -35,9 +35,9 @@ class _Passes(threading.local):
 _passes = _Passes()
 
 
-def bind_latch(latch: Latch) -> None:
+def bind_found_inf(found_inf: FoundInf) -> None:
     """Report the running pass's overflows to `latch`. Only the pass holds it, so a failed one lets go too."""
-    binding = _Binding(latch)
+    binding = _Binding(found_inf)
     bindings = _passes.bindings
     bindings.add(binding)
     private.at_end_of_backward(lambda: bindings.discard(binding))
@@ -83,7 +83,7 @@ class Boundary:
         return found
 
 
-class Follower:
+class BackwardHooks:
     """Hooks on an op's nodes. It holds neither nodes nor forward tensors, so the tape is freed as usual."""
 
     def __init__(
@@ -122,7 +122,7 @@ class Follower:
         if saturation is None or self._status is None:
             return grads
         grads = tuple(None if grad is None else saturation.clamp(grad) for grad in grads)
-        self._status.after_backward(saturation.happened, [each.latch for each in _passes.bindings])
+        self._status.after_backward(saturation.happened, [each.found_inf for each in _passes.bindings])
         return grads
 
     def _before(self, results: list[tuple[int, int]], grads: Gradients) -> Gradients:

@@ -13,7 +13,7 @@ from amp.frontends import events
 from amp.frontends.events import Event
 from amp.frontends.paths import current_path, paths_of_op, running
 from amp.frontends.torch import private
-from amp.frontends.torch.intercept.backward import Boundary, Follower
+from amp.frontends.torch.intercept.backward import BackwardHooks, Boundary
 from amp.frontends.torch.plan.catalog import Role
 from amp.frontends.torch.plan.invocation import Invocation
 from amp.frontends.torch.plan.planner import dtypes_of, is_update, location_of, make_plan, rule_on
@@ -23,9 +23,8 @@ from amp.frontends.torch.run.numerics import Saturation
 from amp.frontends.torch.run.products import count_flops
 from amp.frontends.torch.run.recipes import fit_recipe, run_recipe
 from amp.frontends.torch.tensors import LOW, tensors_in
-from amp.policy import Decision
 from amp.policy.active import Caster, Region
-from amp.policy.decision import uncast
+from amp.policy.decision import Decision, uncast
 from amp.primitives.quantised import Tally
 
 
@@ -104,7 +103,7 @@ def _run_watched(call: Invocation, region: Region | None, caster: Caster | None,
         op.name, module, "forward", decision, tuple(operands), outputs, number, policy, flops[0], saturated
     )
     if boundary is not None and (audience or status is not None):
-        follower = Follower(
+        follower = BackwardHooks(
             replace(event, flops=flops[1], counts=tally.backward), audience, saturation, status
         )
         follower.follow(boundary, outputs if base is operands[0] else [base])

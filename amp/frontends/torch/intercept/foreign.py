@@ -21,7 +21,7 @@ from amp.frontends.events import Event, Observer
 from amp.frontends.paths import current_path
 from amp.frontends.torch import private
 from amp.frontends.torch.intercept import flags
-from amp.frontends.torch.intercept.backward import Boundary, Follower
+from amp.frontends.torch.intercept.backward import BackwardHooks, Boundary
 from amp.frontends.torch.plan.invocation import taken, tensor_slots
 from amp.frontends.torch.tensors import NUMPY_FLOATS, tensors_in
 from amp.policy.active import Region
@@ -141,7 +141,7 @@ def run_observed(
         unseen_flops=counter.flops,
     )
     if boundary is not None:  # a product's backward pass is two more of its size
-        Follower(replace(event, unseen_flops=2 * counter.flops), audience, None, None).follow(
+        BackwardHooks(replace(event, unseen_flops=2 * counter.flops), audience, None, None).follow(
             boundary, outputs
         )
     with torch.no_grad():

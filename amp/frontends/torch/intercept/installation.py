@@ -22,8 +22,8 @@ from amp.frontends.torch.compiled.planning import callback_unless_eager
 from amp.frontends.torch.intercept import flags, functions, preview
 from amp.frontends.torch.intercept.backward import still_observing
 from amp.frontends.torch.intercept.mode import intercept, interceptor
-from amp.frontends.torch.run.borrowing import as_in_forward, read_switch
 from amp.frontends.torch.run.recipes import forget_histories_on_loading
+from amp.frontends.torch.run.zero_copy import as_in_forward, read_switch
 from amp.frontends.torch.tensors import TORCH_FLOATS
 from amp.frontends.torch.training.ddp import prepare_for_ddp
 from amp.frontends.torch.training.modules import refresh
@@ -31,7 +31,7 @@ from amp.policy import active
 from amp.policy.active import Region
 from amp.primitives import histories
 from amp.support.blocks import Block, Undos
-from amp.support.messages import warn_once
+from amp.support.warnings import NotCastWarning, warn_once
 
 _MISSING = object()
 _HOOK_KEY = -1  # PyTorch counts its own up from 0
@@ -95,11 +95,13 @@ def _enter_module(module: torch.nn.Module, _: object) -> None:
     if isinstance(module, torch.nn.DataParallel) and len(module.device_ids) > 1 and region and region.policy:
         warn_once(
             "torch.nn.DataParallel runs its replicas on threads that auto_cast does not reach, so they "
-            "follow PyTorch's own autocast lists; use DistributedDataParallel"
+            "follow PyTorch's own autocast lists; use DistributedDataParallel",
+            NotCastWarning,
         )
     if isinstance(module, torch.jit.ScriptModule) and region and region.policy:
         warn_once(
-            "auto_cast cannot see inside a TorchScript module, which follows PyTorch's own autocast lists"
+            "auto_cast cannot see inside a TorchScript module, which follows PyTorch's own autocast lists",
+            NotCastWarning,
         )
     prepare_for_ddp(module)
     if region and region.policy:

@@ -19,9 +19,9 @@ from amp.frontends.torch.plan.catalog import Op, Role
 from amp.frontends.torch.plan.invocation import Invocation, Slot, tensor_slots
 from amp.frontends.torch.plan.records import Conversion, Fit, Method, Plan, Target, fit_of
 from amp.frontends.torch.tensors import LOW, NUMPY_FLOATS, TORCH_FLOATS
-from amp.policy import Decision, vocabulary
+from amp.policy import vocabulary
 from amp.policy.active import Caster, Region
-from amp.policy.decision import uncast
+from amp.policy.decision import Decision, uncast
 from amp.support.dtypes import BFLOAT16, FLOAT32, DType, widest
 
 _ARITHMETIC = vocabulary.having("arithmetic")

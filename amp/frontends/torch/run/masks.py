@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from amp import kernels
-from amp.frontends.torch.run.borrowing import array_of
+from amp.frontends.torch.run.zero_copy import array_of
 from amp.kernels.pointwise.twister import WORDS
 from amp.support.dtypes import NDArray
 

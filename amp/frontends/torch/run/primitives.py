@@ -16,8 +16,8 @@ from amp.frontends.torch.plan.bindings import BINDINGS
 from amp.frontends.torch.plan.invocation import Invocation
 from amp.frontends.torch.plan.records import Plan
 from amp.frontends.torch.run import emulation, masks
-from amp.frontends.torch.run.borrowing import array_of, can_borrow, on_pytorch_runtime, tensor_of
 from amp.frontends.torch.run.numerics import Saturation, cast
+from amp.frontends.torch.run.zero_copy import array_of, can_share_memory, on_pytorch_runtime, tensor_of
 from amp.frontends.torch.tensors import LOW
 from amp.primitives.attention import Attention
 from amp.primitives.base import Primitive, Request, Saved, ShapeError
@@ -54,7 +54,7 @@ def run_primitive(
     )
     binding = BINDINGS[plan.op.spelling]
     operands = call.operands
-    if not can_borrow(operands) or not all(map(Tensor.is_floating_point, operands[: binding.cast])):
+    if not can_share_memory(operands) or not all(map(Tensor.is_floating_point, operands[: binding.cast])):
         return None
     try:
         if (primitive := binding.primitive(*args, **kwargs)) is None:
@@ -135,7 +135,7 @@ class Primitives(torch.autograd.Function):
         read = [gradient, *(tensors[index] for index, _ in ctx.places.values())]
         # A hook may hand back another tensor than it was given, and a kernel checks no bounds.
         fits = all(tensors[index].shape == shape for index, shape in ctx.places.values())
-        if torch.is_grad_enabled() or not (fits and can_borrow(read)):
+        if torch.is_grad_enabled() or not (fits and can_share_memory(read)):
             return None, *_on_pytorch(ctx, tensors, gradient)
         wanted = [node is not None and private.backward_reaches(node) for node, _ in ctx.next_functions]
         saved = list(ctx.saved)

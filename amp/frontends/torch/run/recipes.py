@@ -12,8 +12,8 @@ from torch import Tensor
 from amp.formats.recipes import Recipe
 from amp.frontends.torch import private
 from amp.frontends.torch.plan.invocation import Invocation
-from amp.frontends.torch.run.borrowing import array_of, can_borrow, on_pytorch_runtime, tensor_of
 from amp.frontends.torch.run.tensor_unit import TensorUnit
+from amp.frontends.torch.run.zero_copy import array_of, can_share_memory, on_pytorch_runtime, tensor_of
 from amp.frontends.torch.tensors import TORCH_FLOATS
 from amp.kernels.settings import Saturation
 from amp.policy.decision import Decision, for_shapes, without_recipe
@@ -21,7 +21,7 @@ from amp.primitives.histories import History, forget, history_of
 from amp.primitives.matrix_unit import Kernels
 from amp.primitives.quantised import QuantisedLinear, Tally
 from amp.support.dtypes import DType
-from amp.support.messages import warn_once
+from amp.support.warnings import NotCastWarning, warn_once
 
 
 def _factors(call: Invocation) -> tuple[Any, Any]:
@@ -49,12 +49,13 @@ def fit_recipe(call: Invocation, decision: Decision) -> Decision:
         if any(isinstance(private.owner_of(each), torch.nn.Parameter) for each in call.operands):
             warn_once(
                 f"{decision.recipe.name} does not cover {call.op.spelling}, so the weights that it "
-                "multiplies stay in 16 bits; put their layers on keep_16bit to say so"
+                "multiplies stay in 16 bits; put their layers on keep_16bit to say so",
+                NotCastWarning,
             )
         return for_shapes(decision, call.op.name, (), ())
     if any(each.is_nested or each.layout is not torch.strided for each in (x, weight)):
         cause = f"{decision.recipe.name} takes no sparse or nested tensor, so the product stays in 16 bits"
-        warn_once(cause)
+        warn_once(cause, NotCastWarning)
         return without_recipe(decision, cause)
     fitted = for_shapes(decision, call.op.name, x.shape, weight.shape, warns=True)
     in_features = weight.shape[-1 if call.op.name == "linear" else 0] if fitted.recipe else None
@@ -93,8 +94,8 @@ def _converted(convert: Any, values: Sequence[Any]) -> list[Any]:
     return [None if each is None else convert(each) for each in values]
 
 
-def _can_borrow(tensors: Sequence[Tensor | None]) -> bool:
-    return can_borrow([each for each in tensors if each is not None])
+def _can_share_memory(tensors: Sequence[Tensor | None]) -> bool:
+    return can_share_memory([each for each in tensors if each is not None])
 
 
 class RecipeLinear(torch.autograd.Function):
@@ -103,7 +104,7 @@ class RecipeLinear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, job: _Job, records: bool, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         needs = [records and each for each in ctx.needs_input_grad[2:]]
-        on_kernels = _can_borrow((x, weight, bias))
+        on_kernels = _can_share_memory((x, weight, bias))
         with job.layer(on_kernels) as layer:
             operands = _converted(array_of, (x, weight, bias)) if on_kernels else (x, weight, bias)
             out, (values, scales, _, ctx.notes) = layer.forward(needs, *operands)
@@ -126,7 +127,7 @@ class RecipeLinear(torch.autograd.Function):
                 f"a layer under {job.recipe.name} keeps only quantised values, so it has no second "
                 "derivative; put it on keep_16bit, or drop create_graph=True"
             )
-        on_kernels = ctx.on_kernels and _can_borrow((gradient, *saved))
+        on_kernels = ctx.on_kernels and _can_share_memory((gradient, *saved))
         with job.layer(on_kernels) as layer:
             if not on_kernels:
                 return None, None, *layer.backward(needs, (*saved, ctx.notes), gradient)
@@ -139,7 +140,8 @@ def _history(weight: Tensor) -> History | None:
         return history_of(owner)
     warn_once(
         "delayed scaling keeps its history with a Parameter. This weight is computed anew in each step, so "
-        "its layer is scaled by its current values, as under fp8-tensorwise"
+        "its layer is scaled by its current values, as under fp8-tensorwise",
+        NotCastWarning,
     )
     return None
 

@@ -18,7 +18,7 @@ from amp.formats.reference import on_grid, scale_of
 from amp.frontends.torch.run.scaled_products import FLOAT8, Scaled, native_product
 from amp.frontends.torch.tensors import TORCH_FLOATS
 from amp.primitives.matrix_unit import Factor
-from amp.support.messages import warn_once
+from amp.support.warnings import PerformanceWarning, warn_once
 
 _SIGN = 128
 # A native product's result against the emulated one. Hopper's accumulator and the rounding stay well under.
@@ -201,6 +201,7 @@ class TensorUnit(NamedTuple):
             warn_once(
                 f"{self.recipe_name} is emulated on {device.type}, with the recipe's rounding and none of "
                 f"its speed: {problem}",
+                PerformanceWarning,
                 key=f"emulating {self.recipe_name}",
             )
         return None

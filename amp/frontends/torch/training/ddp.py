@@ -13,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 from amp.frontends.torch import private
 from amp.frontends.torch.tensors import LOW
 from amp.frontends.torch.training import storage
-from amp.support.messages import warn_once
+from amp.support.warnings import WeightsWarning, warn_once
 
 _prepared: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()
 
@@ -28,7 +28,8 @@ def prepare_for_ddp(model: nn.Module) -> None:
             storage.set_grad_dtype(parameter, parameter.dtype)
             warn_once(
                 "under PyTorch's DistributedDataParallel, master_grad cannot keep gradients in fp32: they "
-                "are accumulated and averaged in 16 bits, and widened before unscaling"
+                "are accumulated and averaged in 16 bits, and widened before unscaling",
+                WeightsWarning,
             )
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from amp import kernels
 from amp.frontends.torch import private
-from amp.frontends.torch.run import borrowing
+from amp.frontends.torch.run import zero_copy
 from amp.frontends.torch.tensors import to_numpy
 from amp.frontends.torch.training.shards import local
 from amp.support.dtypes import NDArray
@@ -36,12 +36,12 @@ def _groups(tensors: Iterable[Tensor]) -> list[list[Tensor]]:
 
 def _kernel_flag(kernel: Callable[..., bool], group: list[Tensor], *settings: float) -> Tensor:
     # The outer block is written in C, so Ctrl-C cannot skip its end, which mends what the inner one left.
-    with private.without_function_modes(), borrowing.on_pytorch_runtime():
-        return torch.tensor(kernel(list(map(borrowing.array_of, group)), *settings), device="cpu")
+    with private.without_function_modes(), zero_copy.on_pytorch_runtime():
+        return torch.tensor(kernel(list(map(zero_copy.array_of, group)), *settings), device="cpu")
 
 
 def _finite_flag(group: list[Tensor]) -> Tensor:
-    if borrowing.can_borrow(group):
+    if zero_copy.can_share_memory(group):
         return _kernel_flag(kernels.all_finite, group)
     if group[0].is_cpu:  # where the norm below is not vectorised
         extremes = [extreme for tensor in group for extreme in torch.aminmax(tensor)]
@@ -58,14 +58,14 @@ def _read(flags: list[Tensor]) -> bool:
 
 
 def all_finite(tensors: Sequence[Tensor]) -> bool:
-    borrowing.read_switch()
+    zero_copy.read_switch()
     # Finite values at a repeated index can sum to inf.
     values = (_values(tensor.coalesce() if tensor.is_sparse else tensor) for tensor in map(local, tensors))
     return _read([_finite_flag(group) for group in _groups(values)])
 
 
 def unscale(tensors: Sequence[Tensor], inverse: float) -> bool:
-    borrowing.read_switch()
+    zero_copy.read_switch()
     tensors = list(map(local, tensors))
     for tensor in tensors:
         _require_writable(tensor)
@@ -98,7 +98,7 @@ def _require_writable(tensor: Tensor) -> None:
 
 
 def _unscale_group(group: list[Tensor], inverse: float) -> Tensor:
-    if borrowing.can_borrow(group) and not any(map(Tensor.is_inference, group)):
+    if zero_copy.can_share_memory(group) and not any(map(Tensor.is_inference, group)):
         torch.autograd.graph.increment_version(group)
         return _kernel_flag(kernels.scale_in_place, group, inverse)
     # The fused kernel tests its input, which vouches for the result only if the values shrink.

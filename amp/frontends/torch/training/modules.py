@@ -11,13 +11,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from amp.frontends.events import unseen
+from amp.frontends.events import no_interception
 from amp.frontends.masters import with_master
 from amp.frontends.torch import private
 from amp.frontends.torch.tensors import LOW, NUMPY_FLOATS, TORCH_FLOATS
 from amp.frontends.torch.training import ddp, optimizers, shards, stochastic, storage
 from amp.frontends.weights import UPDATES, WeightSettings, require_ties_kept, warn_of_overflow
-from amp.support.messages import warn_once
+from amp.support.warnings import WeightsWarning, warn_once
 
 _DECORATION = "_amp_decoration"
 
@@ -50,7 +50,7 @@ class Decoration:
         ]
         return {"module": module, "is_root": self.is_root, "dtype": self.dtype, "parameters": described}
 
-    @unseen
+    @no_interception
     def __setstate__(self, state: dict[str, Any]) -> None:
         Decoration.__init__(self, state["module"], state["is_root"])
         self.dtype = state.get("dtype", self.dtype)
@@ -63,7 +63,7 @@ class Decoration:
             elif parameter.grad is None and parameter.grad_dtype != description["grad_dtype"]:
                 parameter.grad_dtype = description["grad_dtype"]
 
-    @unseen
+    @no_interception
     def __call__(self, module: nn.Module, state: dict[str, Any], prefix: str, *_: object) -> None:
         if self.is_root:
             named = module.named_parameters(prefix.removesuffix("."), remove_duplicate=False)
@@ -96,7 +96,7 @@ def refresh(modules: Iterable[nn.Module]) -> None:
                 if not is_narrow_master:  # which is what FSDP2 has gathered
                     _mark(parameter, updates)
             elif is_narrow_master and parameter.requires_grad and torch.is_grad_enabled():
-                unseen(storage.convert)([parameter], torch.float32)
+                no_interception(storage.convert)([parameter], torch.float32)
 
 
 def _changes(lowered: Sequence[Tensor], settings: WeightSettings) -> dict[torch.dtype, list[Tensor]]:
@@ -126,7 +126,7 @@ def require_decoratable(
             stochastic.require_served(each)
 
 
-@unseen
+@no_interception
 def decorate(
     models: Sequence[nn.Module], given: Sequence[Any], lowered: Sequence[Tensor], settings: WeightSettings
 ) -> None:
@@ -163,7 +163,7 @@ def _cast_entries(dtype: torch.dtype, _: nn.Module, entries: dict[str, Any], pre
             entries[key] = value.to(dtype=dtype)
 
 
-@unseen
+@no_interception
 def widen_gradients(optimizer: Any, parameters: Sequence[Any]) -> None:
     """For the scaler. bf16 has the range of fp32, so such a weight that was never decorated is left alone."""
     due = []
@@ -180,7 +180,8 @@ def widen_gradients(optimizer: Any, parameters: Sequence[Any]) -> None:
             warn_once(
                 "these fp16 weights get fp32 master copies in their place, since an optimizer's state would "
                 "underflow; inside auto_cast they still compute in 16 bits. Ask for that with "
-                "amp.decorate(model, level='O2'), or decline it there with master_weight=False"
+                "amp.decorate(model, level='O2'), or decline it there with master_weight=False",
+                WeightsWarning,
             )
         ddp.convert(due, torch.float32, None)
         for each in due:

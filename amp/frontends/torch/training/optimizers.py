@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
-from amp.frontends.events import unseen
+from amp.frontends.events import no_interception
 from amp.frontends.masters import forget_masters, restore_masters, split_masters
 from amp.frontends.protocol import parameters_of
 from amp.frontends.torch.tensors import LOW, widened
@@ -55,7 +55,7 @@ def prepare(optimizer: Optimizer) -> None:
             each.register_load_state_dict_post_hook(_end)
 
 
-@unseen
+@no_interception
 def _before_loading(optimizer: Optimizer, state_dict: dict[str, Any]) -> dict[str, Any]:
     rest, masters = split_masters(state_dict)
     if masters:
@@ -65,7 +65,7 @@ def _before_loading(optimizer: Optimizer, state_dict: dict[str, Any]) -> dict[st
     return rest
 
 
-@unseen
+@no_interception
 def _widen_weights(optimizer: Optimizer) -> None:
     """With no master, a weight is fp32 for the length of a step, so that its state is fp32 too."""
 
@@ -115,7 +115,7 @@ def _begin(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) 
     if rounded_at_random := _stored_in_16_bits(optimizer, "stochastic"):
         with torch.enable_grad():
             loss = closure and closure()
-        unseen(stochastic.step)(optimizer)
+        no_interception(stochastic.step)(optimizer)
         for each in rounded_at_random:  # the optimizer's own code passes over a weight with no gradient
             _undos[optimizer].append(functools.partial(_give_back, each, each.grad))
             each.grad = None
@@ -130,7 +130,7 @@ def _give_back(parameter: Tensor, grad: Tensor | None) -> None:
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
-@unseen
+@no_interception
 def _end(optimizer: Optimizer, *_: object) -> None:
     _undos[optimizer].run()
 

@@ -10,7 +10,7 @@ from torch.optim import SGD, Adam, AdamW, Optimizer
 
 from amp import kernels
 from amp.frontends.torch import private
-from amp.frontends.torch.run import borrowing
+from amp.frontends.torch.run import zero_copy
 from amp.frontends.torch.training.shards import local
 from amp.frontends.weights import UPDATES
 from amp.kernels.updates import formulas
@@ -51,16 +51,16 @@ def step(optimizer: Optimizer) -> None:
         for position, (parameter, group) in enumerate(members)
         if _is_stochastic(parameter) and parameter.grad is not None
     ]
-    borrowing.read_switch()
+    zero_copy.read_switch()
     on_kernels = []
     for update in updates:
-        if borrowing.can_borrow(update.tensors):
+        if zero_copy.can_share_memory(update.tensors):
             on_kernels.append(update)
         elif update.tensors[0].numel():
             _apply_with_pytorch(algorithm, update)
     torch.autograd.graph.increment_version([update.tensors[0] for update in on_kernels])
-    with private.without_function_modes(), borrowing.on_pytorch_runtime():
-        kernels.apply_updates(algorithm, list(map(_borrowed, on_kernels)))
+    with private.without_function_modes(), zero_copy.on_pytorch_runtime():
+        kernels.apply_updates(algorithm, list(map(_as_arrays, on_kernels)))
 
 
 def _plan(optimizer: Optimizer, parameter: Tensor, group: dict[str, Any], position: int) -> _Update:
@@ -86,8 +86,8 @@ def _plan(optimizer: Optimizer, parameter: Tensor, group: dict[str, Any], positi
     return _Update(list(map(local, tensors)), tuple(map(float, settings)), keys)
 
 
-def _borrowed(update: _Update) -> kernels.Update:
-    weight, gradient, *moments = map(borrowing.array_of, update.tensors)
+def _as_arrays(update: _Update) -> kernels.Update:
+    weight, gradient, *moments = map(zero_copy.array_of, update.tensors)
     return kernels.Update(weight, gradient, tuple(moments), update.settings, update.keys)
 
 

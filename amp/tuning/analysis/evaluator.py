@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 
-from amp.policy import Policy
+from amp.policy.policy import Policy
 from amp.support.dtypes import BFLOAT16, FLOAT16, LARGEST
-from amp.tuning.analysis.overflow import is_skipped, unspared_origins
+from amp.tuning.analysis.overflow import harmful_origins, is_skipped
 from amp.tuning.analysis.scales import SCALES, highest_scale
 from amp.tuning.replay.comparison import Comparison, Tolerance, paired
 from amp.tuning.replay.state import Jitter
@@ -17,11 +17,11 @@ from amp.tuning.replay.trace import Trace
 GRADIENT_TOLERANCES = {FLOAT16: 0.1, BFLOAT16: 0.3}
 OUTPUT_TOLERANCES = {FLOAT16: 0.02, BFLOAT16: 0.1}  # and of a loss that has no gradients
 _CONTROL_RUNS = 3  # at most. One can miss the few values that sit at a kink or a near tie
-_HOPELESS = 30.0  # times the sensitivity: no other control run would come near
-_BLIND_DROP = 16.0  # when nothing that was measured explains an overflow
+_MAX_SENSITIVITY_RATIO = 30.0  # times the sensitivity: no other control run would come near
+_FALLBACK_BACKOFF = 16.0  # when nothing that was measured explains an overflow
 
 
-class Judge:
+class Evaluator:
     """Runs a subject's steps under a policy. With no `tolerance`, the defaults apply."""
 
     def __init__(self, subject: Subject, tolerance: float | None) -> None:
@@ -40,7 +40,7 @@ class Judge:
                     break
                 measured = self.subject.sensitivity(reference, Jitter(policy.dtype, draw))
                 comparison.sensitivity = max(measured, comparison.sensitivity or 0.0)
-                if comparison.error - tolerance.value > _HOPELESS * comparison.sensitivity:
+                if comparison.error - tolerance.value > _MAX_SENSITIVITY_RATIO * comparison.sensitivity:
                     break
         return comparison
 
@@ -58,10 +58,10 @@ class Judge:
         if not reference.run.backward.takes_scale or not reference.run.finite:
             return comparison
         fitting = highest_scale(comparison.pairs, limit)
-        if unspared_origins(comparison):  # no scale cures that, but none should be blamed beside it
+        if harmful_origins(comparison):  # no scale cures that, but none should be blamed beside it
             return self.compare(reference, policy, fitting) if fitting < comparison.scale else comparison
         while is_skipped(comparison) and comparison.scale > SCALES[0]:
-            step = 2.0 if comparison.scale > fitting / 4 else _BLIND_DROP
+            step = 2.0 if comparison.scale > fitting / 4 else _FALLBACK_BACKOFF
             comparison = self.compare(reference, policy, max(min(fitting, comparison.scale / step), 1.0))
         if is_skipped(comparison):  # at every scale
             return first if first.scale <= fitting else comparison

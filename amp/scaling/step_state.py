@@ -14,7 +14,7 @@ import numpy as np
 
 from amp.frontends.protocol import Undo, by_frontend, frontend_of, parameters_of
 from amp.policy import status
-from amp.policy.status import Latch, StatusFlag
+from amp.policy.status import FoundInf, StatusFlag
 from amp.scaling.finite import unscale_all
 from amp.support.nests import map_leaves
 
@@ -33,7 +33,7 @@ def _buffer(gradient: Any) -> Any:
 
 
 @dataclass
-class Verdict:
+class OptimizerState:
     """Of one optimizer, or of one nest of plain arrays."""
 
     owner: Any  # held so that its id stays unique
@@ -44,13 +44,13 @@ class Verdict:
 
 
 @dataclass
-class Ledger:
+class StepState:
     factor: float | None = None  # what `scale()` multiplied by
     settled: bool = False  # whether a gradient bears the factor, which then outlasts a scale set or loaded
-    latch: Latch = field(default_factory=Latch)
+    found_inf: FoundInf = field(default_factory=FoundInf)
     listens: bool = False  # whether the latch takes the overflows of hand-written gradients
     earlier_run: StatusFlag | None = field(default_factory=status.latest.get)  # none of this iteration's
-    verdicts: dict[int, Verdict] = field(default_factory=dict)
+    verdicts: dict[int, OptimizerState] = field(default_factory=dict)
     unscaling: Any = None  # the optimizer whose gradients are being divided; still set, that was cut short
     stepping: bool = False  # likewise, for an optimizer's step
     restarted: set[int] = field(default_factory=set)  # the optimizers that began again with no `update()`
@@ -62,7 +62,7 @@ class Ledger:
     carried: dict[int, tuple[Any, Any, float]] = field(default_factory=dict)
     _unscaled: dict[int, Any] = field(default_factory=dict)
     _mixed: set[int] = field(default_factory=set)
-    _unwatched: list[Verdict] = field(default_factory=list)
+    _unwatched: list[OptimizerState] = field(default_factory=list)
     _watches: list[Undo] = field(default_factory=list)
 
     def unscale_parameters(self, optimizer: Any, parameters: list[Any], scale: float) -> bool:
@@ -125,11 +125,11 @@ class Ledger:
         is_new = not any(id(_buffer(each)) in self._unscaled for each in gradients)
         return is_new and self.verdicts[id(optimizer)].touched
 
-    def record(self, verdict: Verdict) -> None:
+    def record(self, verdict: OptimizerState) -> None:
         self.verdicts[id(verdict.owner)] = verdict
         self._unwatched.append(verdict)
 
-    def before_backward(self, factor: float) -> Latch:
+    def before_backward(self, factor: float) -> FoundInf:
         """Watch the gradients that are already unscaled: a scaled backward must not add to them unnoticed."""
         if self.settled and factor != self.factor:
             raise RuntimeError(
@@ -145,14 +145,14 @@ class Ledger:
                     touch = functools.partial(self._touch, verdict)
                     self._watches.append(frontend_of(parameter).on_gradient(parameter, touch))
             self._unwatched.pop()
-        return self.latch
+        return self.found_inf
 
-    def _touch(self, verdict: Verdict, parameter: Any) -> None:
+    def _touch(self, verdict: OptimizerState, parameter: Any) -> None:
         verdict.touched = True
         if (key := id(_buffer(parameter.grad))) in self._unscaled:
             self._mixed.add(key)
 
-    def refuse_backward_since(self, verdict: Verdict) -> None:
+    def refuse_backward_since(self, verdict: OptimizerState) -> None:
         if verdict.touched:
             raise RuntimeError(_MIXED)
 
