@@ -12,7 +12,7 @@ import numpy as np
 
 from amp.distributed import buckets
 from amp.distributed.collectives import broadcast
-from amp.distributed.world import Group, gather_json, get_group
+from amp.distributed.world import Group, get_group, peers_of
 from amp.frontends.numpy import backward, tape, writes
 from amp.frontends.numpy.call import Call
 from amp.frontends.numpy.frontend import FRONTEND
@@ -26,7 +26,7 @@ from amp.support.nests import leaves, map_leaves
 
 
 def _require_same(entries: list[str], group: Group) -> None:
-    first, *others = gather_json(entries, group)
+    first, *others = peers_of(group).gather(entries)
     for rank, theirs in zip(group.ranks[1:], others, strict=True):
         for expected, found in itertools.zip_longest(first, theirs, fillvalue="nothing more"):
             if expected != found:

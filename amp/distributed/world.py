@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import atexit
-import json
 import operator
 import sys
 from collections.abc import Iterable
@@ -15,8 +14,9 @@ import numpy as np
 from amp.distributed import environment, mpi_engine, store
 from amp.distributed.engine import Alone, Engine
 from amp.distributed.environment import ParallelEnv
-from amp.scaling.scaler import set_flag_reducer
+from amp.scaling import ranks as job_ranks
 from amp.support.dtypes import NDArray
+from amp.support.peers import Peers
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,18 +61,16 @@ def gather_arrays(array: NDArray, group: Group) -> NDArray:
     return rows.reshape(-1).view(array.dtype).reshape(group.world_size, *array.shape)
 
 
-def gather_json(value: Any, group: Group) -> list[Any]:
-    text = json.dumps(value).encode()
-    longest = int(gather_arrays(np.array(len(text), np.int64), group).max())
-    return [
-        json.loads(row.tobytes()) for row in gather_arrays(np.frombuffer(text.ljust(longest), "u1"), group)
-    ]
+def peers_of(group: Group) -> Peers:
+    return Peers(group.rank, group.world_size, lambda counts: group.engine.start_sum(counts)())
 
 
-def _any_rank(flags: list[bool]) -> list[bool]:
-    counts = np.array(flags, np.int32)
-    _groups[0].engine.start_sum(counts)()
-    return [bool(count) for count in counts]
+def exchange(news: Any, model: Any) -> list[Any]:
+    """Return every rank's `news`, which is JSON data, leaving out each None. Every rank must call it.
+
+    This also works in a job that a framework started, where it talks on the device of the model."""
+    job = job_ranks.running_job(model.parameters() if hasattr(model, "parameters") else ())
+    return [each for each in (job.gather(news) if job else [news]) if each is not None]
 
 
 def _start(backend: str, timeout: float) -> tuple[Engine, str, int, int]:
@@ -106,14 +104,14 @@ def init_parallel_env(backend: str | None = None, *, timeout: float | None = Non
     engine, name, rank, size = _start(name, seconds)
     _groups.append(Group(0, tuple(range(size)), rank, name, engine))
     if size > 1:
-        set_flag_reducer(_any_rank)
+        job_ranks.joined = peers_of(_groups[0])
     atexit.register(destroy_process_group)
     return _groups[0]
 
 
 def destroy_process_group() -> None:
     """Leave the job. This also happens at exit."""
-    set_flag_reducer(None)
+    job_ranks.joined = None
     while _groups:
         if (group := _groups.pop()).is_member():
             group.engine.close()
@@ -153,7 +151,7 @@ def new_group(ranks: Iterable[int] | None = None) -> Group:
     """A group of these ranks, in ascending order. Every rank of the job must make the same call."""
     world = get_group()
     members = sorted(map(operator.index, world.ranks if ranks is None else ranks))
-    for rank, theirs in enumerate(asked := gather_json(members, world)):
+    for rank, theirs in enumerate(asked := peers_of(world).gather(members)):
         if theirs != asked[0]:
             raise ValueError(
                 f"rank 0 asks for the group {asked[0]} and rank {rank} for {theirs}; every rank, member "

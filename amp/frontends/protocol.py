@@ -13,6 +13,7 @@ from amp.frontends.weights import WeightSettings
 from amp.policy.status import FoundInf
 from amp.support.blocks import Undos
 from amp.support.dtypes import FLOAT8S, FLOAT32, DType, NDArray
+from amp.support.peers import Peers
 
 Undo = Callable[[], None]
 
@@ -50,8 +51,11 @@ class Frontend(Protocol):
     def is_sharded(self, tensor: Any) -> bool:
         """Whether this rank holds only a part of it, which is all that `all_finite` and `unscale` see."""
 
-    def any_rank(self, flags: list[bool], tensors: Sequence[Any]) -> list[bool]:
-        """The flags, ORed over the ranks that the sharded ones among these tensors live on."""
+    def shard_peers(self, tensors: Iterable[Any]) -> list[Peers]:
+        """Return the groups of ranks that the sharded ones among these tensors live on."""
+
+    def job_peers(self, tensors: Iterable[Any]) -> Peers | None:
+        """Return the ranks of a job that the framework itself started, talking on the tensors' device."""
 
     def scale(self, loss: Any, factor: float, on_backward: Callable[[], FoundInf]) -> Any:
         """`loss * factor` in at least fp32, seen by no policy or observer.

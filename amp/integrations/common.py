@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import torch
 from torch import nn
 
 from amp.casting.weights import decorate
@@ -16,8 +15,10 @@ from amp.frontends.torch.tensors import LOW
 from amp.frontends.torch.training import modules, shards
 from amp.frontends.weights import UPDATES, WeightSettings
 from amp.policy.policy import Policy
+from amp.scaling import ranks
 from amp.support.dtypes import FLOAT16
 from amp.support.nests import map_leaves
+from amp.support.peers import Peers
 from amp.tuning.watching.watcher import Watcher
 
 _WATCHER = "amp.watcher"
@@ -96,13 +97,9 @@ class TrainerScaler(GradScaler):
     def metrics(self) -> dict[str, float]:
         return {"loss_scale": self.get_scale(), "skipped_steps": self.skipped_steps}
 
-    def _any_rank(self, flags: list[bool], tensors: list[Any]) -> list[bool]:
-        """Averaging carries an inf to every rank, but not the status flag of a device that saturates."""
-        dist = torch.distributed
-        if not (dist.is_available() and dist.is_initialized() and tensors):
-            return flags
-        device = "cpu" if "gloo" in dist.get_backend() else torch.accelerator.current_accelerator()
-        return shards.any_in_group(flags, dist.group.WORLD, device)
+    def _job(self, tensors: list[Any]) -> Peers | None:
+        """Return the trainer's ranks. Averaging spreads an inf, but not a saturating device's status flag."""
+        return ranks.running_job(tensors)
 
 
 class TrainerWatcher(Watcher):

@@ -9,6 +9,7 @@ import numpy as np
 
 from amp.frontends.protocol import by_frontend
 from amp.policy import active, devices, status
+from amp.scaling.ranks import any_rank
 from amp.scaling.rule import as_scale
 from amp.support.files import PathLike
 from amp.support.nests import leaves
@@ -46,13 +47,6 @@ def refuse_underflow(tensors: Iterable[Any], scale: float) -> None:
                 )
 
 
-def any_shard(flags: list[bool], tensors: Iterable[Any]) -> list[bool]:
-    """The flags, ORed over the ranks that share any of these tensors. Each of those ranks must call it."""
-    for frontend, group in by_frontend(tensors).items():
-        flags = frontend.any_rank(flags, group)
-    return flags
-
-
 def check_finite(arrays: Any, *, device: PathLike | None = None) -> bool:
     """Whether every value in an array, a tensor or a nest of them is finite.
 
@@ -61,7 +55,7 @@ def check_finite(arrays: Any, *, device: PathLike | None = None) -> bool:
     clean = status_is_clean(device)
     values = [np.asarray(leaf) if isinstance(leaf, int | float) else leaf for leaf in leaves(arrays)]
     finite = all(frontend.all_finite(group) for frontend, group in by_frontend(values).items())
-    return not any_shard([not (finite and clean)], values)[0]
+    return not any_rank([not (finite and clean)], values)[0]
 
 
 def check_finite_and_unscale(arrays: Any, scale: float, *, device: PathLike | None = None) -> bool:
@@ -72,4 +66,4 @@ def check_finite_and_unscale(arrays: Any, scale: float, *, device: PathLike | No
     clean = status_is_clean(device)
     values = list(leaves(arrays))
     refuse_underflow(values, factor)
-    return not any_shard([not (unscale_all(values, factor) and clean)], values)[0]
+    return not any_rank([not (unscale_all(values, factor) and clean)], values)[0]

@@ -14,12 +14,14 @@ import numpy as np
 from amp.frontends.protocol import frontend_of, parameters_of
 from amp.policy import devices, status
 from amp.policy.status import FoundInf
-from amp.scaling.finite import any_shard, check_finite, refuse_underflow, status_is_clean
+from amp.scaling import ranks
+from amp.scaling.finite import check_finite, refuse_underflow, status_is_clean
 from amp.scaling.rule import ScaleRule, ScaleState, advance
 from amp.scaling.step_state import OptimizerState, Overflow, StepState, step_or_undo
 from amp.support.files import PathLike
 from amp.support.foreign import refuse_paddle
 from amp.support.nests import leaves, map_leaves
+from amp.support.peers import Peers
 from amp.support.warnings import OverflowWarning, ScalerWarning, warn
 
 # Skips in a row, at a scale that cannot drop, before the user is told.
@@ -30,13 +32,6 @@ _NO_UPDATE = (
     "the last iteration ended without update(), so it did not move the loss scale. "
     "That is harmless after an interrupt; otherwise call scaler.update() after scaler.step()"
 )
-_reduce_flags: Callable[[list[bool]], list[bool]] = list
-
-
-def set_flag_reducer(reducer: Callable[[list[bool]], list[bool]] | None) -> None:
-    """Install the function that ORs overflow flags over all ranks, so that they skip together."""
-    global _reduce_flags
-    _reduce_flags = reducer or list
 
 
 class LossScaler:
@@ -163,7 +158,11 @@ class LossScaler:
         return finite
 
     def _any_rank(self, flags: list[bool], tensors: list[Any]) -> list[bool]:
-        return _reduce_flags(any_shard(flags, tensors))
+        return ranks.any_rank(flags, tensors, self._job(tensors))
+
+    def _job(self, tensors: list[Any]) -> Peers | None:
+        """Return the ranks that skip a step together."""
+        return ranks.joined
 
     def _drop_interrupted_step(self) -> None:
         """After Ctrl-C in `unscale_` or `step`, the next iteration starts afresh."""

@@ -22,6 +22,7 @@ from amp.policy.status import FoundInf
 from amp.support.blocks import Undos
 from amp.support.dtypes import BFLOAT16, FLOAT8S, FLOAT16, FLOAT32, FLOATS, LOW, DType, NDArray, widest
 from amp.support.foreign import refuse_paddle
+from amp.support.peers import Peers
 
 
 class Member:
@@ -118,8 +119,11 @@ class NumpyFrontend:
     def is_sharded(self, tensor: Any) -> bool:
         return False
 
-    def any_rank(self, flags: list[bool], tensors: Sequence[Any]) -> list[bool]:
-        return flags
+    def shard_peers(self, tensors: Iterable[Any]) -> list[Peers]:
+        return []
+
+    def job_peers(self, tensors: Iterable[Any]) -> Peers | None:
+        return None
 
     def scale(self, loss: Any, factor: float, on_backward: Callable[[], FoundInf]) -> Any:
         values = as_array(loss)

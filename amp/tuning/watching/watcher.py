@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from amp.casting.binding import policy_of
 from amp.casting.context import as_policy, auto_cast
+from amp.distributed import world
 from amp.frontends.protocol import frontend_of
 from amp.policy import active, status
 from amp.policy.policy import Policy
@@ -23,7 +24,6 @@ from amp.tuning.replay.subject import LossFunction, require_loss_function
 from amp.tuning.report.diagnosis import Report
 from amp.tuning.search.greedy import Search
 from amp.tuning.search.trials import TrialRunner
-from amp.tuning.watching import ranks
 from amp.tuning.watching.passes import SaturationLog, Snapshot, is_finite, loss_in, own_copy
 
 _STATE_VERSION = 1
@@ -92,7 +92,7 @@ class Watcher:
         report, cure = self._examine(batch, start, first, step) if is_faulty else (None, None)
         self._streak = self._streak + 1 if is_faulty and cure is None else 0
         # Only in training, since one rank may evaluate alone.
-        news = ranks.exchange(cure, self.model) if self.cure and first.trains else filter(None, [cure])
+        news = world.exchange(cure, self.model) if self.cure and first.trains else filter(None, [cure])
         if cures := [_Cure(*each) for each in news]:
             return self._repeat(batch, start, cures, report, step)
         blames_data = report is not None and report.findings and report.findings[0].kind == "fp32"
