@@ -8,7 +8,7 @@ from typing import Any
 
 from amp.casting.context import as_policy
 from amp.export.shares import Shares, note_on_widening, read_shares
-from amp.export.translation import Behaviour, Translation, behaviour_off_the_lists, classify
+from amp.export.translation import Behaviour, Translation, classify, unlisted_behaviour
 from amp.policy.policy import Policy
 from amp.support.files import MEGABYTE, PathLike, read_text
 
@@ -17,7 +17,7 @@ _FLAGS = {"true": Behaviour.WHITE, "false": Behaviour.BLACK, "none": Behaviour.F
 
 
 def _read_built_in(path: PathLike) -> dict[str, Behaviour]:
-    """The class of each op type that has one in CANN's `aic-<soc>-ops-info.json`."""
+    """Return the class of each op type that has one in CANN's `aic-<soc>-ops-info.json`."""
     where = f"ops-info file {os.fspath(path)}"
     try:
         document = json.loads(read_text(path, "ops-info file", 64 * MEGABYTE))
@@ -42,12 +42,12 @@ def to_ascend(
     ops_info: PathLike | None = None,
     shares: Shares | None = None,
 ) -> Translation:
-    """Edits that turn CANN's built-in lists into the policy's.
+    """Return the edits that turn CANN's built-in lists into the policy's.
 
     Those lists vary by chip and release, so every white and black op is named. Taking an op off a list is
-    only legal if it is on it, which takes `ops_info`: the installation's `aic-<soc>-ops-info.json`.
-    An entry that CANN cannot express raises, unless `widen` allows more ops in fp32 in its place.
-    `shares` is as for `to_paddle`.
+    only legal if it is on it, which takes `ops_info`: the installation's `aic-<soc>-ops-info.json`. An entry
+    that CANN cannot express raises, unless `widen` allows more ops in fp32 in its place. `shares` is as for
+    `to_paddle`.
     """
     classified = classify(as_policy(policy), "Ascend", widen)
     if classified.was_widened:
@@ -79,7 +79,7 @@ def to_ascend(
             "no op runs in 16 bits: precision_mode=must_keep_origin_dtype says so with no list"
         )
     else:
-        if behaviour_off_the_lists(classified.policy) != Behaviour.FOLLOWS:
+        if unlisted_behaviour(classified.policy) != Behaviour.FOLLOWS:
             classified.notes.append(
                 "CANN has no levels, so op types that this file omits keep their built-in class"
             )

@@ -13,15 +13,17 @@ from amp.policy.policy import Policy
 from amp.policy.recipes import builtin_recipes
 
 
-class Rule(NamedTuple):
-    """The first rule whose glob covers a layer's path decides."""
+class LayerRule(NamedTuple):
+    """Whether the layers under a glob are quantised. The first rule that covers a layer's path decides."""
 
     glob: str
     quantised: bool
 
 
 def recipe_in(policy: Policy, target: str) -> tuple[Recipe, dict[str, Any]]:
-    """The policy's recipe, and the target's terms for it. A copy of a built-in one counts as that."""
+    """Return the policy's recipe and the target's settings for it, or raise if it has none like it.
+
+    A recipe with the arithmetic of a built-in one counts as that one."""
     known = table(target)["recipes"]
     recipe = policy.quantisation
     if recipe is None or policy.level == "O0":
@@ -37,33 +39,35 @@ def recipe_in(policy: Policy, target: str) -> tuple[Recipe, dict[str, Any]]:
     raise ValueError(f"{target} has no recipe like {recipe.name}; use one of {joined(known)}")
 
 
-def _naming(op: str, listed: frozenset[str]) -> list[str]:
+def _entries_for(op: str, listed: frozenset[str]) -> list[str]:
+    """Return the list entries that apply to the op."""
     return sorted(entry for entry in listed if entries.split(entry)[0] in (op, entries.ANY_OP))
 
 
-def rules_of(policy: Policy, op: str = "linear") -> list[Rule]:
-    """The last one covers every layer."""
+def rules_of(policy: Policy, op: str = "linear") -> list[LayerRule]:
+    """Return the rules that say where the policy quantises `op`. The last one covers every layer."""
 
     def quantises(white: set[str], black: set[str]) -> bool:
         bare = replace(policy, custom_white_list=white, custom_black_list=black, keep_16bit=None)  # type: ignore[arg-type]
         return bare.explain(op, policy.dtype).recipe is not None
 
-    white, black = _naming(op, policy.custom_white_list), _naming(op, policy.custom_black_list)
+    white, black = _entries_for(op, policy.custom_white_list), _entries_for(op, policy.custom_black_list)
     listed = sorted(
         white + black, key=lambda entry: (entries.precedence(entry), entry in black), reverse=True
     )
-    verdicts = [(entry, False) for entry in _naming(op, policy.keep_16bit)]
-    verdicts += [(entry, entry in white and quantises({op}, set())) for entry in listed]
-    rules = [Rule(entries.split(entry)[1] or "*", verdict) for entry, verdict in verdicts]
-    rules.append(Rule("*", quantises(set(), set())))
+    choices = [(entry, False) for entry in _entries_for(op, policy.keep_16bit)]
+    choices += [(entry, entry in white and quantises({op}, set())) for entry in listed]
+    rules = [LayerRule(entries.split(entry)[1] or "*", is_chosen) for entry, is_chosen in choices]
+    rules.append(LayerRule("*", quantises(set(), set())))
     return rules[: [rule.glob for rule in rules].index("*") + 1]
 
 
-def is_quantised(rules: list[Rule], path: str) -> bool:
+def is_quantised(rules: list[LayerRule], path: str) -> bool:
     return next(rule.quantised for rule in rules if entries.covers(rule.glob, path))
 
 
 def notes_on_lists(policy: Policy, target: str) -> list[str]:
+    """Return a note that the target cannot keep black ops in fp32, if the policy lists any."""
     if not policy.custom_black_list:
         return []
     return [

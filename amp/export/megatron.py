@@ -6,7 +6,7 @@ import re
 from typing import Any
 
 from amp.casting.context import as_policy
-from amp.export.layers import Rule, is_quantised, notes_on_lists, recipe_in, rules_of
+from amp.export.layers import LayerRule, is_quantised, notes_on_lists, recipe_in, rules_of
 from amp.export.translation import Translation, joined, table
 from amp.policy import entries
 from amp.policy.policy import Policy
@@ -22,11 +22,13 @@ _BLOCKS = range(256)  # a policy does not say how deep its model is
 Layout = dict[str, Any]
 
 
-def _globs(policy: Policy) -> set[str]:
+def _scope_globs(policy: Policy) -> set[str]:
+    """Return the module globs in the policy's entries for products."""
     return {rule.glob for op in ("linear", "matmul") for rule in rules_of(policy, op)} - {"*"}
 
 
-def _unknown_to(layout: Layout, globs: set[str]) -> list[str]:
+def _unmatched_globs(layout: Layout, globs: set[str]) -> list[str]:
+    """Return the globs that match no module path of a model with this layout."""
     in_block = [*(name for fused in layout["layers"].values() for name in fused), *layout["others_in_block"]]
     paths = [layout["head"], *layout["others"]]
     paths += [f"{layout['blocks']}.{block}.{name}" for block in _BLOCKS for name in in_block]
@@ -34,38 +36,40 @@ def _unknown_to(layout: Layout, globs: set[str]) -> list[str]:
 
 
 def _layout_of(globs: set[str]) -> Layout | None:
-    """None where the paths are Megatron's own."""
+    """Return the Hugging Face layout that the globs refer to, or None if they use Megatron's own paths."""
     layouts: list[Layout] = table(_TARGET)["layouts"]
     if globs and all(any(name in glob for name in table(_TARGET)["own_names"]) for glob in globs):
         return None
-    nearest = min(layouts, key=lambda layout: len(_unknown_to(layout, globs)))
-    if strange := _unknown_to(nearest, globs):
+    nearest = min(layouts, key=lambda layout: len(_unmatched_globs(layout, globs)))
+    if unknown := _unmatched_globs(nearest, globs):
         raise ValueError(
-            f"Megatron names its layers otherwise, and amp cannot tell which it means by {joined(strange)}. "
+            f"Megatron names its layers otherwise, and amp cannot tell which it means by {joined(unknown)}. "
             f"It knows the paths of Hugging Face's {' and '.join(each['name'] for each in layouts)}; for "
             "another model write Megatron's own, as in 'linear@decoder.layers.0.mlp.linear_fc1'"
         )
     return nearest
 
 
-def _translated(policy: Policy, layout: Layout, widen: bool, notes: list[str]) -> list[Rule]:
-    """Each layer of Megatron's is quantised if all the layers that it fuses are."""
+def _translate_rules(policy: Policy, layout: Layout, widen: bool, notes: list[str]) -> list[LayerRule]:
+    """Return the policy's rules by Megatron's paths. A fused layer is quantised only if all its parts are."""
     own = rules_of(policy, layout["op"])
     rules = []
     for name, fused in layout["layers"].items():
-        verdicts = []
-        disputed = []
+        choices = []
+        conflicts = []
         for block in _BLOCKS:
-            wishes = [is_quantised(own, f"{layout['blocks']}.{block}.{each}") for each in fused]
-            verdicts.append(all(wishes))
-            if any(wishes) and not all(wishes):
-                disputed.append(str(block))
-        usual = 2 * sum(verdicts) > len(verdicts)
-        rules += [Rule(f"*layers.{block}.{name}", not usual) for block in _BLOCKS if verdicts[block] != usual]
+            wanted = [is_quantised(own, f"{layout['blocks']}.{block}.{each}") for each in fused]
+            choices.append(all(wanted))
+            if any(wanted) and not all(wanted):
+                conflicts.append(str(block))
+        usual = 2 * sum(choices) > len(choices)
+        rules += [
+            LayerRule(f"*layers.{block}.{name}", not usual) for block in _BLOCKS if choices[block] != usual
+        ]
         if usual != own[-1].quantised:
-            rules.append(Rule(f"*.{name}", usual))
-        if disputed:
-            where = "every block" if len(disputed) == len(_BLOCKS) else f"blocks {', '.join(disputed)}"
+            rules.append(LayerRule(f"*.{name}", usual))
+        if conflicts:
+            where = "every block" if len(conflicts) == len(_BLOCKS) else f"blocks {', '.join(conflicts)}"
             cause = f"Megatron runs {joined(fused)} as one {name}, and the policy splits them in {where}"
             if not widen:
                 raise ValueError(
@@ -79,10 +83,10 @@ def _translated(policy: Policy, layout: Layout, widen: bool, notes: list[str]) -
 
 
 def to_megatron(policy: Policy | PathLike, *, widen: bool = False) -> Translation:
-    """The file for `--te-precision-config-file`, which may be written as JSON since that is YAML too.
+    """Return the content of `--te-precision-config-file`. It may be written as JSON, which is YAML too.
 
-    Hugging Face's module paths are translated. Where Megatron fuses layers that the policy treats
-    differently it raises, unless `widen` lets them all stay in 16 bits.
+    Hugging Face's module paths are translated. Where Megatron fuses layers that the policy treats differently
+    it raises, unless `widen` lets them all stay in 16 bits.
     """
     policy = as_policy(policy)
     recipe, terms = recipe_in(policy, _TARGET)
@@ -92,11 +96,13 @@ def to_megatron(policy: Policy | PathLike, *, widen: bool = False) -> Translatio
         )
     dtype_flag = "--bf16" if policy.dtype == BFLOAT16 else "--fp16"
     notes = [f"run Megatron with {dtype_flag} {terms['flags']} --te-precision-config-file FILE"]
-    if (layout := _layout_of(_globs(policy))) is None:
+    if (layout := _layout_of(_scope_globs(policy))) is None:
         own = rules_of(policy)
-        rules = [Rule(glob, verdict) for base, verdict in own[:-1] for glob in (base, f"{base}.*")] + own[-1:]
+        rules = [
+            LayerRule(glob, is_chosen) for base, is_chosen in own[:-1] for glob in (base, f"{base}.*")
+        ] + own[-1:]
     else:
-        rules = _translated(policy, layout, widen, notes)
+        rules = _translate_rules(policy, layout, widen, notes)
     if any(re.search(r"layers\.[^.]*\d", rule.glob) for rule in rules):
         notes.append(
             "blocks are numbered as in one pipeline stage; with several, check which each rule matches"

@@ -8,10 +8,10 @@ from amp.export.translation import (
     Behaviour,
     Classification,
     Translation,
-    behaviour_off_the_lists,
     classify,
     joined,
     table,
+    unlisted_behaviour,
 )
 from amp.policy.policy import Policy
 from amp.support.dtypes import FLOAT16
@@ -21,6 +21,7 @@ _TARGET = "Paddle"
 
 
 def _built_in(name: str, policy: Policy) -> Behaviour:
+    """Return the class that Paddle's own lists give an op name, at the policy's level and dtype."""
     lists = table(_TARGET)["built_in"]
     if policy.level == "O0":
         return Behaviour.BLACK
@@ -28,11 +29,13 @@ def _built_in(name: str, policy: Policy) -> Behaviour:
         return Behaviour.WHITE
     if name in lists["black_at_o1_and_o2"] or (policy.level == "O1" and name in lists["black_at_o1"]):
         return Behaviour.BLACK
-    return behaviour_off_the_lists(policy)
+    return unlisted_behaviour(policy)
 
 
 def classes_in_paddle(classified: Classification) -> dict[str, Behaviour]:
-    """A custom list moves an op to the other list, never off both. fp32 is the safe stand-in for that."""
+    """Return the class that each op name will really have in Paddle.
+
+    A custom list moves an op to the other list, never off both. fp32 is the safe stand-in for that."""
     return {
         name: Behaviour.BLACK if wanted == Behaviour.FOLLOWS != _built_in(name, classified.policy) else wanted
         for name, wanted in classified.classes.items()
@@ -40,7 +43,7 @@ def classes_in_paddle(classified: Classification) -> dict[str, Behaviour]:
 
 
 def to_paddle(policy: Policy | PathLike, *, widen: bool = False, shares: Shares | None = None) -> Translation:
-    """Keyword arguments for `paddle.amp.auto_cast` that turn Paddle's own lists into the policy's.
+    """Return the arguments of `paddle.amp.auto_cast` that turn Paddle's own lists into the policy's.
 
     An entry that Paddle cannot express raises, unless `widen` allows more ops in fp32 in its place. A note
     then says how much 16-bit work is left, going by `shares`: a tuning's, or those in a tuned policy's file.

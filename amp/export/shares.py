@@ -15,10 +15,12 @@ _LABEL = "Matrix FLOPs in 16 bits, by op:"
 
 
 def as_comment(shares: Shares) -> str:
+    """Return the line of a policy file that `read_shares` reads."""
     return f"{_LABEL} " + (", ".join(f"{op} {share:.2%}" for op, share in shares.items()) or "none")
 
 
 def read_shares(policy: Policy | PathLike) -> Shares | None:
+    """Return the shares that `tune` noted in a policy file, or None if there are none."""
     if isinstance(policy, Policy):
         return None
     line = re.search(rf"^#\s*{_LABEL}(.*)", read_text(policy, "policy file"), re.MULTILINE)
@@ -27,24 +29,25 @@ def read_shares(policy: Policy | PathLike) -> Shares | None:
 
 
 def note_on_widening(target: str, classes: Mapping[str, Behaviour], shares: Shares | None) -> str:
+    """Return a note that says how much matrix work stays in 16 bits after widening."""
     products = [op for op in table(target)["names"] if OPS[op].kind in ("matmul", "conv")]
-    narrow = [op for op in products if class_of(op, target, classes) == Behaviour.WHITE]
-    way_out = f"`amp tune --target {target.lower()}` searches only what {target} can express"
+    in_16_bits = [op for op in products if class_of(op, target, classes) == Behaviour.WHITE]
+    advice = f"`amp tune --target {target.lower()}` searches only what {target} can express"
     if shares is not None:
-        left = sum(share for op, share in shares.items() if op in narrow)
+        left = sum(share for op, share in shares.items() if op in in_16_bits)
         change = (
             f"{sum(shares.values()):.1%} of matrix FLOPs ran in 16 bits when tuned, and {left:.1%} will now"
         )
-        verdict = "mixed precision is off: " if left < 0.0005 else ""  # what rounds to 0.0%
-        return f"{verdict}{change}. {way_out}"
-    if not narrow:
-        return f"mixed precision is off: 0% of matrix FLOPs will run in 16 bits. {way_out}"
-    if not {"linear", "matmul"} & set(narrow):
+        prefix = "mixed precision is off: " if left < 0.0005 else ""  # what rounds to 0.0%
+        return f"{prefix}{change}. {advice}"
+    if not in_16_bits:
+        return f"mixed precision is off: 0% of matrix FLOPs will run in 16 bits. {advice}"
+    if not {"linear", "matmul"} & set(in_16_bits):
         return (
             "mixed precision is off for linear layers and matrix products: 0% of their FLOPs will run in "
-            f"16 bits. Only these still do: {joined(narrow)}. {way_out}"
+            f"16 bits. Only these still do: {joined(in_16_bits)}. {advice}"
         )
     return (
-        f"these products stay in 16 bits: {joined(narrow)}. Their share of the work is known only from a "
-        f"file that `amp tune` wrote. {way_out}"
+        f"these products stay in 16 bits: {joined(in_16_bits)}. Their share of the work is known only "
+        f"from a file that `amp tune` wrote. {advice}"
     )

@@ -1,4 +1,4 @@
-"""A policy as a target will run it, so that `tune` can verify that and nothing else."""
+"""The policy that Paddle or Ascend will really run after an export, which is what `tune` must verify."""
 
 from __future__ import annotations
 
@@ -12,20 +12,24 @@ from amp.policy.policy import Policy
 
 
 @dataclass(frozen=True)
-class Target:
+class ExportTarget:
+    """A framework whose op lists have no scopes, and give several ops one name."""
+
     name: str
-    classes: Callable[[Classification], Mapping[str, Behaviour]]  # what it makes of the wishes, by its names
+    classes: Callable[[Classification], Mapping[str, Behaviour]]  # gives the class of each of its op names
 
     def can_name(self, op: str) -> bool:
+        """Return whether the target's lists have a name for the op."""
         return op in table(self.name)["names"]
 
-    def _namesakes(self, op: str) -> set[str]:
+    def _ops_sharing_a_name(self, op: str) -> set[str]:
         names = table(self.name)["names"]
         return {other for other in names if other != op and set(names[other]) & set(names[op])}
 
     def as_run(self, policy: Policy, ops: Collection[str]) -> tuple[Policy, dict[str, str]]:
-        """A policy that exports with no widening, and does to `ops` what the target will; and why each entry
-        was added."""
+        """Return a policy that treats `ops` as the target will, and the reason for each entry that was added.
+
+        The policy exports with no widening."""
         given = policy
         reasons = dict[str, str]()
         while True:
@@ -35,13 +39,13 @@ class Target:
             white = {op for op in policy.custom_white_list if self.can_name(op)}
             black = set(policy.custom_black_list)
             for op in sorted(table(self.name)["names"]):
-                namesakes = self._namesakes(op)
-                wished = behaviour(policy, op)
-                matters = op in ops or wished == Behaviour.WHITE or {op, *namesakes} & (white | black)
-                if not matters or class_of(op, self.name, classes) == wished:
+                sharing = self._ops_sharing_a_name(op)
+                wanted = behaviour(policy, op)
+                matters = op in ops or wanted == Behaviour.WHITE or {op, *sharing} & (white | black)
+                if not matters or class_of(op, self.name, classes) == wanted:
                     continue
-                safer = {other for other in namesakes if behaviour(policy, other) > wished}
-                if wished == Behaviour.WHITE and safer and not safer & {*ops, *white, *black}:
+                safer = {other for other in sharing if behaviour(policy, other) > wanted}
+                if wanted == Behaviour.WHITE and safer and not safer & {*ops, *white, *black}:
                     white |= safer
                     reasons |= dict.fromkeys(safer, f"unused, and {self.name} runs it under {op}'s name")
                 else:
@@ -61,10 +65,10 @@ class Target:
 
 
 _TARGETS = {
-    "paddle": Target("Paddle", classes_in_paddle),
-    "ascend": Target("Ascend", lambda classified: classified.classes),
+    "paddle": ExportTarget("Paddle", classes_in_paddle),
+    "ascend": ExportTarget("Ascend", lambda classified: classified.classes),
 }
 
 
-def target_named(name: str) -> Target:
+def target_named(name: str) -> ExportTarget:
     return _TARGETS[documents.choice("target", name, tuple(_TARGETS))]

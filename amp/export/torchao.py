@@ -68,7 +68,7 @@ class TorchaoFilter(NamedTuple):
 
 
 def to_torchao(policy: Policy | PathLike) -> TorchaoFilter:
-    """The filter that makes torchao convert just the `nn.Linear` layers that the policy quantises."""
+    """Return the filter that makes torchao convert just the `nn.Linear` layers that the policy quantises."""
     policy = as_policy(policy)
     recipe, terms = recipe_in(policy, _TARGET)
     rules = rules_of(policy)

@@ -1,4 +1,4 @@
-"""What both front ends agree on about decorated weights: their mark, and what is checked on loading."""
+"""Decorated weights on either front end: how they are marked and stored, and the checks on loading them."""
 
 from __future__ import annotations
 
@@ -17,19 +17,23 @@ masters_override: ContextVar[frozenset[int] | None] = ContextVar("amp_masters", 
 
 
 class WeightSettings(NamedTuple):
+    """How `decorate` stores and updates weights."""
+
     dtype: DType  # the 16-bit one
     updates: str = "master"
     master_grad: bool = False
     save_dtype: DType | None = None
 
     def stored_dtype(self, dtype: DType, trainable: bool) -> DType:
-        """Return the dtype to store a weight in. One that is frozen in 16 bits has nothing to lose."""
+        """Return the dtype to store a weight in.
+
+        A frozen 16-bit weight stays so, since it gets no updates."""
         keeps_16_bits = self.updates != "master" or (dtype == self.dtype and not trainable)
         return self.dtype if keeps_16_bits else FLOAT32
 
 
 def is_master(weight: Any) -> bool:
-    """Whether ops inside a block read this fp32 tensor, and its views, as 16-bit values."""
+    """Return whether ops inside a block read this fp32 tensor, and its views, as 16-bit values."""
     chosen = masters_override.get()
     return hasattr(weight, UPDATES) if chosen is None else id(weight) in chosen
 
@@ -37,7 +41,9 @@ def is_master(weight: Any) -> bool:
 def require_ties_kept(
     named: Iterable[tuple[str, Any]], state: Mapping[str, Any], same: Callable[[Any, Any], bool]
 ) -> None:
-    """`named` has a shared parameter under each of its names. Loading would keep only the last entry."""
+    """Raise if a tied parameter has different values under its names in `state`.
+
+    `named` has a shared parameter under each of its names. Loading would keep only the last entry."""
     first_names: dict[int, str] = {}
     for name, parameter in named:
         if name in state:
@@ -50,6 +56,7 @@ def require_ties_kept(
 
 
 def warn_of_overflow(names: list[str], dtype: str) -> None:
+    """Warn that these weights hold inf or NaN in `dtype`, if there are any."""
     if names:
         warn(
             f"the weights {names[:5]} hold inf or NaN in {dtype}; if they outgrew its range, "

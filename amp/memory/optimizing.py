@@ -1,4 +1,4 @@
-"""`memory_optimize`: fit a training step into a budget by recomputing blocks."""
+"""`memory_optimize`: fit a training step into a budget by recomputing parts of the model."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from typing import Any
 
 from amp.frontends.weights import is_master
 from amp.memory import places, planning
-from amp.memory.measuring import Trace, measure
+from amp.memory.measuring import StepProfile, measure
 from amp.memory.recomputing import require_numpy_frontend
 from amp.nn import Module
 from amp.optim import Optimizer
@@ -19,13 +19,13 @@ from amp.support.dtypes import FLOAT32
 from amp.support.messages import printable
 from amp.support.warnings import PerformanceWarning, warn
 
-# Plans that are tried for real, each under a limit tightened by what the last one missed by.
+# How many schedules are run and measured. Each gets a limit that is lower by the last one's excess.
 _ATTEMPTS = 4
 
 
 @dataclass(frozen=True)
 class MemoryUse:
-    """Bytes. `peak` adds to the rest what ops need while they run."""
+    """A step's memory in bytes. `peak` is the other fields plus what ops need while they run."""
 
     weights: int
     master_weights: int
@@ -47,7 +47,7 @@ class MemoryReport:
 
     @property
     def fits(self) -> bool:
-        """If not, `after.peak` is the smallest budget that can be met."""
+        """Whether the budget is met. If it is not, `after.peak` is the smallest budget that can be."""
         return self.budget is None or self.after.peak <= self.budget
 
     def __str__(self) -> str:
@@ -55,15 +55,16 @@ class MemoryReport:
         for name in (field.name for field in fields(MemoryUse)):
             sizes = "".join(f"{getattr(use, name) / 1e6:>10.1f}" for use in (self.before, self.after))
             lines.append(f"{name.replace('_', ' '):<16}{sizes}")
-        blocks = printable(", ".join(self.recomputed)) or "nothing"
-        lines.append(f"Recomputes {blocks}: {self.extra_work:.0%} of a forward pass.")
+        parts = printable(", ".join(self.recomputed)) or "nothing"
+        lines.append(f"Recomputes {parts}: {self.extra_work:.0%} of a forward pass.")
         if self.budget is not None:
             verdict = "is met" if self.fits else "cannot be met; this is the smallest peak found"
             lines.append(f"The budget of {self.budget / 1e6:.1f} MB {verdict}.")
         return "\n".join(lines)
 
 
-def _resident(model: Module, optimizer: Optimizer | None) -> MemoryUse:
+def _resident_memory(model: Module, optimizer: Optimizer | None) -> MemoryUse:
+    """Return the memory that is held between steps: weights, gradients and optimizer state."""
     weights = sum(tensor.numpy().nbytes for tensor in (*model.parameters(), *model.buffers()))
     masters = sum(4 * each.size for each in model.parameters() if is_master(each) and each.dtype == FLOAT32)
     state = 0 if optimizer is None else optimizer.state_bytes()
@@ -72,20 +73,20 @@ def _resident(model: Module, optimizer: Optimizer | None) -> MemoryUse:
     return MemoryUse(weights - masters, masters, gradients, state, 0, weights + gradients + state)
 
 
-def _search(
-    plain: Trace, room: float, attempt: Callable[[planning.Schedule], Trace]
-) -> tuple[planning.Schedule, Trace]:
-    """The first schedule that is measured to fit in `room`, else the one with the smallest peak."""
+def _search_schedules(
+    plain: StepProfile, room: float, attempt: Callable[[planning.Schedule], StepProfile]
+) -> tuple[planning.Schedule, StepProfile]:
+    """Return the first schedule that is measured to fit in `room`, else the one with the smallest peak."""
     tried = {planning.Schedule(): plain}
-    floor = planning.smallest_limit(plain.demands, plain.blocks)
+    floor = planning.smallest_limit(plain.demands, plain.candidates)
     limit = room
     for remaining in reversed(range(_ATTEMPTS if plain.peak > room else 0)):
         limit = max(limit, floor) if remaining else floor
-        schedule = planning.cheapest(plain.demands, plain.blocks, int(limit)) or planning.Schedule()
-        trace = tried[schedule] = tried.get(schedule) or attempt(schedule)
-        if trace.peak <= room or limit == floor:
+        schedule = planning.cheapest(plain.demands, plain.candidates, int(limit)) or planning.Schedule()
+        profile = tried[schedule] = tried.get(schedule) or attempt(schedule)
+        if profile.peak <= room or limit == floor:
             break
-        limit -= trace.peak - room
+        limit -= profile.peak - room
     return min(tried.items(), key=lambda each: (max(each[1].peak, room), each[0].work))
 
 
@@ -97,7 +98,7 @@ def memory_optimize(
     *,
     optimizer: Optimizer | None = None,
 ) -> MemoryReport:
-    """Make `model` recompute the blocks that fit a step into `budget` bytes with the least extra work.
+    """Make `model` recompute the modules that fit a step into `budget` bytes with the least extra work.
 
     Call it inside the `auto_cast` that you train in. `loss_fn(model, batch)` returns the loss. The budget
     covers weights, master weights, gradients and activations, and the state of `optimizer` if it is given.
@@ -114,27 +115,27 @@ def memory_optimize(
     # Ranks may try different numbers of schedules, so their trial steps must not average gradients.
     without_sync = getattr(model, "no_sync", nullcontext)
     model = model.unwrapped()
-    resident = _resident(model, optimizer)
-    chosen = tuple(places.recomputed(model))
+    resident = _resident_memory(model, optimizer)
+    chosen = tuple(places.recomputed_places(model))
 
-    def attempt(schedule: planning.Schedule) -> Trace:
+    def attempt(schedule: planning.Schedule) -> StepProfile:
         places.recompute_only(model, schedule.places)
         with without_sync():
             return measure(model, loss_fn, batch)
 
-    def use(trace: Trace) -> MemoryUse:
-        return replace(resident, activations=trace.activations, peak=resident.peak + trace.peak)
+    def use(profile: StepProfile) -> MemoryUse:
+        return replace(resident, activations=profile.activations, peak=resident.peak + profile.peak)
 
     try:
         attempt(planning.Schedule())  # the first step also loads kernels and fills caches
         plain = attempt(planning.Schedule())
-        schedule, trace = _search(plain, (budget or 0) - resident.peak, attempt)
+        schedule, profile = _search_schedules(plain, (budget or 0) - resident.peak, attempt)
         chosen = schedule.places
     finally:
         places.recompute_only(model, chosen)
     report = MemoryReport(
         use(plain),
-        use(trace),
+        use(profile),
         tuple(map(str, chosen)),
         schedule.work / plain.work,
         None if budget is None else int(budget),

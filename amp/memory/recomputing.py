@@ -26,25 +26,28 @@ from amp.support.dtypes import NDArray
 from amp.support.nests import children
 
 Result = TypeVar("Result")
-_inside: contextvars.ContextVar[bool] = contextvars.ContextVar("amp_recomputed", default=False)
+_inside_recompute: contextvars.ContextVar[bool] = contextvars.ContextVar("amp_recomputed", default=False)
 
 
 def arrays_in(nest: Any) -> list[NDArray]:
-    """Unlike `nests.leaves`, this never consumes an iterator that the function is about to read."""
+    """Return the arrays of a nest of arrays and tensors.
+
+    Unlike `nests.leaves`, this never consumes an iterator that the function is about to read."""
     if isinstance(nest, Storage | np.ndarray):
         return [nest.numpy() if isinstance(nest, Storage) else nest]
     return [array for item in children(nest).values() for array in arrays_in(item)]
 
 
 def require_numpy_frontend(value: Any, feature: str) -> None:
+    """Raise if the value is a tensor or a module of another front end."""
     if (frontend := find_frontend(value)) is not None and frontend.name != "numpy":
         raise TypeError(
-            f"{feature} works on amp.nn models; for PyTorch use torch.utils.checkpoint, "
+            f"{feature} op_costs on amp.nn models; for PyTorch use torch.utils.checkpoint, "
             "which recomputes under the forward's policy"
         )
 
 
-def _diverged() -> NoReturn:
+def _raise_diverged() -> NoReturn:
     raise RuntimeError(
         "the function given to recompute ran other ops the second time, or gave other values. It must depend "
         "only on its weights, amp's random state and its arguments, which must not be refilled before "
@@ -56,7 +59,9 @@ def _checksum(arrays: list[NDArray]) -> list[int]:
     return [zlib.crc32(each.ravel("K").view(np.uint8).data) for each in arrays]
 
 
-class _Segment:
+class _RecomputedCall:
+    """One call of `recompute`, with what is needed to repeat it exactly."""
+
     def __init__(self, run: Callable[[], Any], inputs: list[NDArray]) -> None:
         self._inputs = inputs
         self._checksum: list[int] = []
@@ -68,7 +73,8 @@ class _Segment:
         self._nodes: list[tuple[weakref.ref[Node], tuple[Any, ...]]] = []
 
     def run_first(self) -> Any:
-        kept = list(self._inputs)  # which gains the weights as they are used
+        """Run the function, and drop what its tape nodes save for backward."""
+        kept = list(self._inputs)  # weights are appended as the ops use them
         draw, outer = random.source.get(), tape.collector.get()
 
         def record_key() -> int:
@@ -79,57 +85,64 @@ class _Segment:
             require_unchanged(kept, self._clock, "recompute")
             self._restore()
 
-        def strip(node: Node) -> None:
+        def drop_saved(node: Node) -> None:
             self._nodes.append((weakref.ref(node), _signature(node)))
             kept.extend(parent.numpy() for parent in node.parents if isinstance(parent, Storage))
             node.backward, node.restore = None, tape.Restore(restore, kept)
             if outer is not None:
                 outer(node)
 
-        with assigned(random.source, record_key), assigned(tape.collector, strip), assigned(_inside, True):
+        with (
+            assigned(random.source, record_key),
+            assigned(tape.collector, drop_saved),
+            assigned(_inside_recompute, True),
+        ):
             result = self._run()
         self._checksum = _checksum([*self._inputs, *arrays_in(result)])
         return result
 
     def _run_again(self) -> list[Node]:
+        """Repeat the call with the first run's random keys, and return the new tape nodes."""
         keys = self._keys[::-1]
         nodes = list[Node]()
-        random.source.set(lambda: keys.pop() if keys else _diverged())
+        random.source.set(lambda: keys.pop() if keys else _raise_diverged())
         tape.collector.set(nodes.append)
         tape.replaying.set(True)
         events.observers.set(())
-        _inside.set(True)
+        _inside_recompute.set(True)
         histories.replayed.set(self._amaxes)
         result = self._run()
         if _checksum([*self._inputs, *arrays_in(result)]) != self._checksum:
-            _diverged()
+            _raise_diverged()
         return nodes
 
     def _restore(self) -> None:
-        twins = self._context.copy().run(self._run_again)
-        if [_signature(twin) for twin in twins] != [signature for _, signature in self._nodes]:
-            _diverged()
-        for twin in twins:
-            if twin.clock != writes.clock:
-                require_unchanged(tape.saved_arrays(twin.backward), twin.clock, twin.call.op)
-        for (reference, _), twin in zip(self._nodes, twins, strict=True):
+        """Repeat the call, and give the first run's nodes their backward functions back."""
+        new_nodes = self._context.copy().run(self._run_again)
+        if [_signature(new_node) for new_node in new_nodes] != [signature for _, signature in self._nodes]:
+            _raise_diverged()
+        for new_node in new_nodes:
+            if new_node.clock != writes.clock:
+                require_unchanged(tape.saved_arrays(new_node.backward), new_node.clock, new_node.call.op)
+        for (reference, _), new_node in zip(self._nodes, new_nodes, strict=True):
             if (node := reference()) is not None and node.restore is not None:
-                node.backward, node.clock, node.restore = twin.backward, twin.clock, None
+                node.backward, node.clock, node.restore = new_node.backward, new_node.clock, None
 
 
 def _signature(node: Node) -> tuple[Any, ...]:
+    """Return what must be equal in the tape nodes of the two runs."""
     return node.call.op, node.dtype, node.call.flops, node.call.needs
 
 
 def recompute(function: Callable[..., Result], *args: Any, **kwargs: Any) -> Result:
-    """`function(*args, **kwargs)`, keeping none of its activations. Backward runs it again.
+    """Call `function(*args, **kwargs)` and keep none of its activations. Backward runs it again.
 
     The second run has the first one's policy, module path and dropout masks. It leaves running statistics
     alone, and observers do not see it. Inside another `recompute` this is a plain call.
     """
     for value in (function, *args):
         require_numpy_frontend(value, "amp.recompute")
-    if _inside.get() or not tape.recording.get():
+    if _inside_recompute.get() or not tape.recording.get():
         return function(*args, **kwargs)
-    result: Result = _Segment(lambda: function(*args, **kwargs), arrays_in((args, kwargs))).run_first()
+    result: Result = _RecomputedCall(lambda: function(*args, **kwargs), arrays_in((args, kwargs))).run_first()
     return result

@@ -15,7 +15,7 @@ from amp.nn.module import Module
 
 
 def _weight_and_bias(shape: tuple[int, ...], outputs: int, bias: bool) -> tuple[Parameter, Parameter | None]:
-    """Uniform within 1 / sqrt(fan-in)."""
+    """Return a new weight and bias, drawn uniformly within 1 / sqrt(fan-in)."""
     bound = 1 / math.sqrt(max(1, math.prod(shape[1:])))
     generator = random.generator()
 

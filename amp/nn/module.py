@@ -23,7 +23,9 @@ from amp.support.nests import dotted
 from amp.support.warnings import InputWarning, warn_once
 
 
-class Incompatible(NamedTuple):
+class IncompatibleKeys(NamedTuple):
+    """The keys that `load_state_dict` found only in the model, and only in the state."""
+
     missing_keys: list[str]
     unexpected_keys: list[str]
 
@@ -34,10 +36,10 @@ class Module(Member):
     training = True
     is_norm_layer = False  # `decorate` keeps such a layer in fp32
     save_dtype: DType | None = None
-    weight_dtype: DType | None = None  # that decorated weights compute in
+    weight_dtype: DType | None = None  # the dtype that decorated weights compute in
     # Runs `forward` in place of a plain call; `memory_optimize` sets it to recompute.
     call_through: Callable[..., Any] | None = None
-    _buffers: Mapping[str, bool] = {}  # with whether each is saved
+    _buffers: Mapping[str, bool] = {}  # each buffer's name, and whether it is saved
 
     def __setattr__(self, name: str, value: Any) -> None:
         if value is not None and not isinstance(value, Parameter):
@@ -61,7 +63,7 @@ class Module(Member):
             return self.forward(*args, **kwargs)
 
     def unwrapped(self) -> Module:
-        """A wrapper returns the module inside it, so that paths and saved names leave the wrapper out."""
+        """Return this module, or for a wrapper the module inside, so that paths leave the wrapper out."""
         return self
 
     def register_buffer(self, name: str, value: Any, persistent: bool = True) -> None:
@@ -77,21 +79,22 @@ class Module(Member):
         setattr(self, name, module)
 
     def named_children(self) -> Iterator[tuple[str, Module]]:
-        """The modules directly inside, with their names."""
+        """Yield the direct submodules with their names."""
         return ((name, value) for name, value in vars(self).items() if isinstance(value, Module))
 
     def children(self) -> Iterator[Module]:
-        """The modules directly inside."""
+        """Yield the direct submodules."""
         return (child for _, child in self.named_children())
 
     def _walk(self, prefix: str) -> Iterator[tuple[str, Module]]:
+        """Yield this module and all below it with their paths. A shared one comes once for each path."""
         module = self.unwrapped()
         yield prefix, module
         for name, child in module.named_children():
             yield from child._walk(dotted(prefix, name))
 
     def _tensors(self) -> Iterator[tuple[str, Tensor, bool]]:
-        """Every parameter and buffer under each of its names, and whether it is saved."""
+        """Yield every parameter and buffer under each of its names, with whether it is saved."""
         for path, module in self._walk(""):
             attributes = vars(module)
             yield from (
@@ -104,23 +107,26 @@ class Module(Member):
                     yield dotted(path, name), attributes[name], saved
 
     def named_modules(self) -> Iterator[tuple[str, Module]]:
-        """This module and all below it, each once, with their dotted paths."""
-        return _first_names(self._walk(""))
+        """Yield this module and all below it, each once, with their dotted paths."""
+        return _without_repeats(self._walk(""))
 
     def modules(self) -> Iterator[Module]:
-        """This module and all below it, each once."""
+        """Yield this module and all below it, each once."""
         return (module for _, module in self.named_modules())
 
     def named_parameters(self) -> Iterator[tuple[str, Parameter]]:
-        """The parameters here and below, with their dotted paths. A shared one comes once."""
+        """Yield the parameters here and below, each once, with their dotted paths."""
         named = [(name, each) for name, each, _ in self._tensors() if isinstance(each, Parameter)]
-        self._warn_of_hidden({id(each) for _, each in named})
-        return _first_names(named)
+        self._warn_of_unregistered({id(each) for _, each in named})
+        return _without_repeats(named)
 
-    def _warn_of_hidden(self, found: set[int]) -> None:
+    def _warn_of_unregistered(self, found: set[int]) -> None:
+        """Warn if a plain list, tuple or dict holds parameters whose ids are not in `found`."""
         for _, module in self._walk(""):
             for name, value in vars(module).items():
-                if type(value) in (list, tuple, dict) and not found.issuperset(map(id, _held_in(value))):
+                if type(value) in (list, tuple, dict) and not found.issuperset(
+                    map(id, _parameters_in(value))
+                ):
                     warn_once(
                         f"{type(module).__name__}.{name} is a plain {type(value).__name__}, so its "
                         "parameters are neither trained nor saved; use amp.nn.ModuleList or attributes",
@@ -128,17 +134,17 @@ class Module(Member):
                     )
 
     def parameters(self) -> Iterator[Parameter]:
-        """The parameters here and below. A shared one comes once."""
+        """Yield the parameters here and below, each once."""
         return (parameter for _, parameter in self.named_parameters())
 
     def named_buffers(self) -> Iterator[tuple[str, Tensor]]:
-        """The buffers here and below, with their dotted paths."""
-        return _first_names(
+        """Yield the buffers here and below, with their dotted paths."""
+        return _without_repeats(
             (name, each) for name, each, _ in self._tensors() if not isinstance(each, Parameter)
         )
 
     def buffers(self) -> Iterator[Tensor]:
-        """The buffers here and below."""
+        """Yield the buffers here and below."""
         return (buffer for _, buffer in self.named_buffers())
 
     def train(self, mode: bool = True) -> Self:
@@ -149,7 +155,7 @@ class Module(Member):
         return self
 
     def eval(self) -> Self:
-        """The same as `train(False)`."""
+        """Switch to evaluation mode, as `train(False)` does."""
         return self.train(False)
 
     def apply(self, function: Callable[[Module], object]) -> Self:
@@ -182,7 +188,7 @@ class Module(Member):
         return self
 
     def state_dict(self) -> dict[str, NDArray]:
-        """Copies of the parameters and buffers as plain arrays, under PyTorch's keys."""
+        """Return copies of the parameters and buffers as plain arrays, under PyTorch's keys."""
         dtype = self.save_dtype or self.unwrapped().save_dtype
         return {
             name: kernels.copy(each.numpy(), dtype) if dtype and each.dtype in FLOATS else each.numpy().copy()
@@ -190,10 +196,10 @@ class Module(Member):
             if saved
         }
 
-    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> Incompatible:
+    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> IncompatibleKeys:
         """Copy arrays, or tensors of either front end, into the module. A bad state changes nothing."""
         own = {name: tensor for name, tensor, saved in self._tensors() if saved}
-        found = Incompatible(
+        found = IncompatibleKeys(
             [key for key in own if key not in state_dict], [key for key in state_dict if key not in own]
         )
         if strict and (found.missing_keys or found.unexpected_keys):
@@ -225,7 +231,7 @@ class Module(Member):
         return found
 
     def extra_repr(self) -> str:
-        """The settings that `repr` shows for a module without children."""
+        """Return the settings that `repr` shows for a module without children."""
         settings = {
             name: each for name, each in vars(self).items() if isinstance(each, int | float | str | tuple)
         }
@@ -237,8 +243,10 @@ class Module(Member):
         return f"{type(self).__name__}({inside})"
 
 
-def _held_in(collection: Any) -> Iterator[Tensor]:
-    """The parameters among the first items: a long collection, such as a vocabulary, is not worth a scan."""
+def _parameters_in(collection: Any) -> Iterator[Tensor]:
+    """Yield the parameters among the first items of a list, tuple or dict.
+
+    A long collection, such as a vocabulary, is not worth a full scan."""
     for item in itertools.islice(collection.values() if type(collection) is dict else collection, 8):
         if isinstance(item, Parameter):
             yield item
@@ -246,7 +254,8 @@ def _held_in(collection: Any) -> Iterator[Tensor]:
             yield from (each for _, each, _ in item._tensors() if isinstance(each, Parameter))
 
 
-def _first_names(named: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
+def _without_repeats(named: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
+    """Yield each object once, under the first of its names."""
     seen: set[int] = set()
     for name, item in named:
         if id(item) not in seen:

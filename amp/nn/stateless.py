@@ -11,7 +11,7 @@ from amp.frontends.numpy.ops.pointwise import require_probability
 from amp.nn.module import Module
 
 
-class _Function(Module):
+class _FunctionLayer(Module):
     """A function as a layer. The constructor takes the function's arguments after its inputs."""
 
     _function: Callable[..., Any]
@@ -39,7 +39,7 @@ class Identity(Module):
     """Returns its input."""
 
     def __init__(self, *_: Any, **__: Any) -> None:
-        """Takes any arguments, so that it can stand in for another layer's class."""
+        """Ignore any arguments, so that this class can stand in for another layer's."""
 
     def forward(self, x: Any) -> Any:
         return x
@@ -55,96 +55,96 @@ class Dropout(Module):
         return ops.dropout(x, self.p, self.training)
 
 
-# `inplace` is taken for PyTorch's sake and changes nothing: the input's buffer is reused once it is dead.
-class ReLU(_Function, function=lambda x, inplace=False: ops.relu(x)):
+# `inplace` is accepted as in PyTorch, and changes nothing: the input's buffer is reused once it is dead.
+class ReLU(_FunctionLayer, function=lambda x, inplace=False: ops.relu(x)):
     """`amp.nn.functional.relu` as a layer."""
 
 
-class SiLU(_Function, function=lambda x, inplace=False: ops.silu(x)):
+class SiLU(_FunctionLayer, function=lambda x, inplace=False: ops.silu(x)):
     """`amp.nn.functional.silu` as a layer."""
 
 
 class LeakyReLU(
-    _Function, function=lambda x, negative_slope=0.01, inplace=False: ops.leaky_relu(x, negative_slope)
+    _FunctionLayer, function=lambda x, negative_slope=0.01, inplace=False: ops.leaky_relu(x, negative_slope)
 ):
     """`amp.nn.functional.leaky_relu` as a layer."""
 
 
-class Flatten(_Function, function=lambda x, start_dim=1, end_dim=-1: ops.flatten(x, start_dim, end_dim)):
+class Flatten(_FunctionLayer, function=lambda x, start_dim=1, end_dim=-1: ops.flatten(x, start_dim, end_dim)):
     """Merges the axes from `start_dim` to `end_dim`: by default all but the batch's."""
 
 
-class GELU(_Function, function=ops.gelu):
+class GELU(_FunctionLayer, function=ops.gelu):
     """`amp.nn.functional.gelu` as a layer."""
 
 
-class Sigmoid(_Function, function=ops.sigmoid):
+class Sigmoid(_FunctionLayer, function=ops.sigmoid):
     """`amp.nn.functional.sigmoid` as a layer."""
 
 
-class Tanh(_Function, function=ops.tanh):
+class Tanh(_FunctionLayer, function=ops.tanh):
     """`amp.nn.functional.tanh` as a layer."""
 
 
-class Softplus(_Function, function=ops.softplus):
+class Softplus(_FunctionLayer, function=ops.softplus):
     """`amp.nn.functional.softplus` as a layer."""
 
 
-class Softmax(_Function, function=ops.softmax):
+class Softmax(_FunctionLayer, function=ops.softmax):
     """`amp.nn.functional.softmax` as a layer."""
 
 
-class LogSoftmax(_Function, function=ops.log_softmax):
+class LogSoftmax(_FunctionLayer, function=ops.log_softmax):
     """`amp.nn.functional.log_softmax` as a layer."""
 
 
-class MaxPool2d(_Function, function=ops.max_pool2d):
+class MaxPool2d(_FunctionLayer, function=ops.max_pool2d):
     """`amp.nn.functional.max_pool2d` as a layer."""
 
 
-class AvgPool2d(_Function, function=ops.avg_pool2d):
+class AvgPool2d(_FunctionLayer, function=ops.avg_pool2d):
     """`amp.nn.functional.avg_pool2d` as a layer."""
 
 
-class AdaptiveAvgPool2d(_Function, function=ops.adaptive_avg_pool2d):
+class AdaptiveAvgPool2d(_FunctionLayer, function=ops.adaptive_avg_pool2d):
     """`amp.nn.functional.adaptive_avg_pool2d` as a layer."""
 
 
-class AdaptiveMaxPool2d(_Function, function=ops.adaptive_max_pool2d):
+class AdaptiveMaxPool2d(_FunctionLayer, function=ops.adaptive_max_pool2d):
     """`amp.nn.functional.adaptive_max_pool2d` as a layer."""
 
 
-class Upsample(_Function, function=ops.interpolate):
+class Upsample(_FunctionLayer, function=ops.interpolate):
     """`amp.nn.functional.interpolate` as a layer."""
 
 
-class CrossEntropyLoss(_Function, function=ops.cross_entropy, inputs=2):
+class CrossEntropyLoss(_FunctionLayer, function=ops.cross_entropy, inputs=2):
     """`amp.nn.functional.cross_entropy` as a layer."""
 
 
-class NLLLoss(_Function, function=ops.nll_loss, inputs=2):
+class NLLLoss(_FunctionLayer, function=ops.nll_loss, inputs=2):
     """`amp.nn.functional.nll_loss` as a layer."""
 
 
-class MSELoss(_Function, function=ops.mse_loss, inputs=2):
+class MSELoss(_FunctionLayer, function=ops.mse_loss, inputs=2):
     """`amp.nn.functional.mse_loss` as a layer."""
 
 
-class L1Loss(_Function, function=ops.l1_loss, inputs=2):
+class L1Loss(_FunctionLayer, function=ops.l1_loss, inputs=2):
     """`amp.nn.functional.l1_loss` as a layer."""
 
 
-class SmoothL1Loss(_Function, function=ops.smooth_l1_loss, inputs=2):
+class SmoothL1Loss(_FunctionLayer, function=ops.smooth_l1_loss, inputs=2):
     """`amp.nn.functional.smooth_l1_loss` as a layer."""
 
 
-class KLDivLoss(_Function, function=ops.kl_div, inputs=2):
+class KLDivLoss(_FunctionLayer, function=ops.kl_div, inputs=2):
     """`amp.nn.functional.kl_div` as a layer."""
 
 
-class BCELoss(_Function, function=ops.binary_cross_entropy, inputs=2):
+class BCELoss(_FunctionLayer, function=ops.binary_cross_entropy, inputs=2):
     """`amp.nn.functional.binary_cross_entropy` as a layer."""
 
 
-class BCEWithLogitsLoss(_Function, function=ops.binary_cross_entropy_with_logits, inputs=2):
+class BCEWithLogitsLoss(_FunctionLayer, function=ops.binary_cross_entropy_with_logits, inputs=2):
     """`amp.nn.functional.binary_cross_entropy_with_logits` as a layer."""

@@ -47,6 +47,7 @@ def clip_grad_norm_(
 
 
 def _norm(gradient: Any, order: float) -> float:
+    """Return one gradient's norm, in float64 if fp32 would overflow."""
     norm = float(np.sqrt(kernels.reduce_all("sum_of_squares", gradient))) if order == 2 else math.inf
     if math.isinf(norm):  # another order, or finite values whose squares overflow fp32
         return float(np.linalg.norm(gradient.astype(float).ravel(), order))

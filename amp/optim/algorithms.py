@@ -13,7 +13,7 @@ from amp.optim.base import Group, Optimizer
 from amp.support.dtypes import NDArray
 
 
-def _require_settings(group: Group, *non_negative: str) -> None:
+def _require_valid_settings(group: Group, *non_negative: str) -> None:
     for name in non_negative:
         if not 0 <= group[name] < math.inf:
             raise ValueError(f"{name} must be finite and at least 0, not {group[name]!r}")
@@ -41,17 +41,19 @@ class SGD(Optimizer):
         super().__init__(params, {**defaults, "nesterov": nesterov})
 
     def _validate(self, group: Group) -> None:
-        _require_settings(group, "lr", "momentum", "dampening", "weight_decay")
+        _require_valid_settings(group, "lr", "momentum", "dampening", "weight_decay")
         if group["nesterov"] and (not group["momentum"] or group["dampening"]):
             raise ValueError("nesterov needs a momentum and no dampening")
 
-    def _plan(self, parameter: Tensor, group: Group) -> tuple[tuple[NDArray, ...], tuple[float, ...]]:
+    def _prepare_step(self, parameter: Tensor, group: Group) -> tuple[tuple[NDArray, ...], tuple[float, ...]]:
         settings = formulas.sgd_settings(
             group, is_first="momentum_buffer" not in self.state.get(parameter, ())
         )
-        if is_stochastic(parameter):  # whose random bits follow from the count
+        if is_stochastic(parameter):  # the rounding's random bits depend on the step count
             self._count_step(parameter)
-        return (self._moment(parameter, "momentum_buffer"),) if group["momentum"] else (), settings
+        return (self._get_or_create_moment(parameter, "momentum_buffer"),) if group[
+            "momentum"
+        ] else (), settings
 
 
 class Adam(Optimizer):
@@ -72,12 +74,15 @@ class Adam(Optimizer):
         super().__init__(params, {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay})
 
     def _validate(self, group: Group) -> None:
-        _require_settings(group, "lr", "eps", "weight_decay")
+        _require_valid_settings(group, "lr", "eps", "weight_decay")
         if len(group["betas"]) != 2 or not all(0 <= beta < 1 for beta in group["betas"]):
             raise ValueError(f"betas must be two numbers from 0 to below 1, not {group['betas']!r}")
 
-    def _plan(self, parameter: Tensor, group: Group) -> tuple[tuple[NDArray, ...], tuple[float, ...]]:
-        moments = self._moment(parameter, "exp_avg"), self._moment(parameter, "exp_avg_sq")
+    def _prepare_step(self, parameter: Tensor, group: Group) -> tuple[tuple[NDArray, ...], tuple[float, ...]]:
+        moments = (
+            self._get_or_create_moment(parameter, "exp_avg"),
+            self._get_or_create_moment(parameter, "exp_avg_sq"),
+        )
         return moments, formulas.adam_settings(group, self._count_step(parameter), decoupled=self._decoupled)
 
 

@@ -1,4 +1,4 @@
-"""What the optimizers share: parameter groups, fp32 state and the one launch per step."""
+"""The base of the optimizers: parameter groups, fp32 state and one kernel launch per step."""
 
 from __future__ import annotations
 
@@ -24,6 +24,7 @@ Group = dict[str, Any]
 
 
 def _state_dtype(parameter: Tensor) -> DType:
+    """Return the dtype that a parameter's moments are stored in."""
     if is_stochastic(parameter):
         return BFLOAT16
     return FLOAT64 if parameter.dtype == FLOAT64 else FLOAT32
@@ -48,19 +49,21 @@ class Optimizer(Member):
             self.add_param_group(group)
 
     def _validate(self, group: Group) -> None:
+        """Raise if a group's settings are invalid."""
         raise NotImplementedError
 
-    def _plan(self, parameter: Tensor, group: Group) -> tuple[tuple[NDArray, ...], tuple[float, ...]]:
+    def _prepare_step(self, parameter: Tensor, group: Group) -> tuple[tuple[NDArray, ...], tuple[float, ...]]:
         """Count the step, and return the parameter's moments and the kernel's settings."""
         raise NotImplementedError
 
     def _count_step(self, parameter: Tensor) -> int:
+        """Add one to the parameter's step count, and return it."""
         state = self.state.setdefault(parameter, {})
         step: int = state.get("step", 0) + 1
         state["step"] = step
         return step
 
-    def _moment(self, parameter: Tensor, name: str) -> NDArray:
+    def _get_or_create_moment(self, parameter: Tensor, name: str) -> NDArray:
         state = self.state.setdefault(parameter, {})
         if name not in state:
             state[name] = memory.zeros(parameter.shape, _state_dtype(parameter))
@@ -70,7 +73,7 @@ class Optimizer(Member):
         return moment
 
     def state_bytes(self) -> int:
-        """What the moments take once every parameter has had a step."""
+        """Return the bytes that the moments take once every parameter has had a step."""
         return sum(
             parameter.size * _state_dtype(parameter).itemsize * len(self._moments)
             for group in self.param_groups
@@ -118,11 +121,13 @@ class Optimizer(Member):
         for parameter, *_ in due:
             self._require_updatable(parameter)
         forget_masters(parameters_of(self))
-        kernels.apply_updates(self._kernel, [self._update(*each) for each in due])
+        kernels.apply_updates(self._kernel, [self._make_update(*each) for each in due])
         return loss
 
     def _require_updatable(self, parameter: Tensor) -> None:
-        """The kernel checks no bounds and no permissions, and `state` is the user's to set."""
+        """Raise unless the weight and its moments are writable arrays of one shape.
+
+        The kernel checks no bounds and no permissions, and the user may have set `state`."""
         weight = parameter.numpy()
         state = self.state.get(parameter, {})
         if not is_writable(weight):
@@ -132,14 +137,15 @@ class Optimizer(Member):
             if type(moment) is not np.ndarray or moment.shape != weight.shape or not is_writable(moment):
                 raise ValueError(f"the optimizer's {name} must be a writable array of shape {weight.shape}")
 
-    def _update(self, parameter: Tensor, grad: Tensor, group: Group, position: int) -> kernels.Update:
-        if getattr(parameter, UPDATES, None) == "master":  # which was frozen in 16 bits, if it is not fp32
+    def _make_update(self, parameter: Tensor, grad: Tensor, group: Group, position: int) -> kernels.Update:
+        """Return the kernel's arguments for one parameter."""
+        if getattr(parameter, UPDATES, None) == "master":  # a frozen master is stored in 16 bits
             parameter._array = kernels.cast(parameter.numpy(), FLOAT32)
         weight = parameter.numpy()
         gradient = grad.numpy()
         if FLOAT64 in (weight.dtype, gradient.dtype):
             gradient = kernels.cast(gradient, _state_dtype(parameter))
-        moments, settings = self._plan(parameter, group)
+        moments, settings = self._prepare_step(parameter, group)
         writes.record(weight)
         keys: tuple[int, ...] = ()
         if is_stochastic(parameter):
@@ -147,7 +153,7 @@ class Optimizer(Member):
         return kernels.Update(weight, gradient, moments, settings, keys)
 
     def state_dict(self) -> dict[str, Any]:
-        """Copies of the state, by each parameter's position."""
+        """Return copies of the state, by each parameter's position."""
         state: dict[int, dict[str, Any]] = {}
         parameters = parameters_of(self)
         for position, parameter in enumerate(parameters):
@@ -180,7 +186,7 @@ class Optimizer(Member):
             self._validate(saved)
         keys = (key for group in saved_groups for key in group["params"])
         states = {
-            each: self._read(state_dict["state"].get(key, {}), each)
+            each: self._parse_state(state_dict["state"].get(key, {}), each)
             for key, each in zip(keys, parameters_of(self), strict=True)
         }
         restore_masters(saved_masters, parameters_of(self))
@@ -188,7 +194,8 @@ class Optimizer(Member):
             group.update(saved, params=group["params"])
         self.state = {parameter: state for parameter, state in states.items() if state}
 
-    def _read(self, saved: Mapping[str, Any], parameter: Tensor) -> dict[str, Any]:
+    def _parse_state(self, saved: Mapping[str, Any], parameter: Tensor) -> dict[str, Any]:
+        """Return one parameter's saved state, checked and copied in the dtype of its moments."""
         state: dict[str, Any] = {"step": int(saved["step"])} if "step" in saved else {}
         for name in self._moments:
             if saved.get(name) is not None:

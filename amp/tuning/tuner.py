@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
-from amp.export.targets import Target, target_named
+from amp.export.targets import ExportTarget, target_named
 from amp.policy.policy import Policy
 from amp.support.dtypes import BFLOAT16
 from amp.support.files import PathLike
@@ -143,7 +143,9 @@ def _with_recipe(plain: Tuning, search: RecipeSearch, share: float | None) -> Tu
     )
 
 
-def _require_settings(policy: Policy, share: float | None, target: Target | None, max_trials: int) -> None:
+def _require_settings(
+    policy: Policy, share: float | None, target: ExportTarget | None, max_trials: int
+) -> None:
     if share is not None and policy.recipe is None:
         raise ValueError(
             "share is that of the FLOPs in a recipe, and the policy has none; add one (--recipe)"
@@ -187,7 +189,7 @@ def tune(
         raise ValueError(f"share is a fraction of the matrix FLOPs, such as 0.75, not {share:g}")
     if operator.index(max_trials) < _FEWEST_TRIALS:
         raise ValueError(f"max_trials must be at least {_FEWEST_TRIALS}, not {max_trials}")
-    destination: Target | None = None if target is None else target_named(target)
+    destination: ExportTarget | None = None if target is None else target_named(target)
     with replaying(model, loss_fn, batches, kind_of_step(inference)) as subject:
         evaluator = Evaluator(subject, tolerance)
         base = policy_under_test(evaluator, policy)

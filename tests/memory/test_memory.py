@@ -216,7 +216,7 @@ def test_the_planner_finds_the_cheapest_plan_that_fits(data):
     demands = data.draw(st.lists(st.integers(0, 60), min_size=6, max_size=6))
     spans = [(0, 2), (0, 1), (1, 2), (2, 5), (2, 3), (3, 5), (5, 6)]
     blocks = [
-        planning.Block(str(span), *span, data.draw(st.integers(1, 9)), data.draw(st.integers(1, 20)))
+        planning.Candidate(str(span), *span, data.draw(st.integers(1, 9)), data.draw(st.integers(1, 20)))
         for span in spans
     ]
     limit = data.draw(st.integers(0, 60))

@@ -19,6 +19,7 @@ from amp.support.files import PathLike, replacing
 
 @contextmanager
 def _evaluating(model: Any) -> Iterator[None]:
+    """Put a module in evaluation mode with the tape off, and restore its modes afterwards."""
     modes = [(module, module.training) for module in model.modules()] if hasattr(model, "modules") else []
     try:
         if modes:

@@ -25,6 +25,7 @@ _RESULT_DTYPES = {
 
 
 def _operator(op_type: str, swapped: bool = False) -> Callable[[Value, Any], Value]:
+    """Return a method of `Value` that adds a binary node."""
     return lambda self, other: self.graph.node(op_type, *((other, self) if swapped else (self, other)))
 
 
@@ -33,7 +34,7 @@ class Value:
     """A tensor of the graph. Arithmetic on it adds nodes."""
 
     graph: Graph
-    name: str  # of a constant, only the wish for one
+    name: str  # a constant gets its final, unique name when a node first uses it
     dtype: DType
     shape: tuple[int, ...] = ()  # known for an op's operands, and not tracked inside a lowering
     constant: NDArray | None = None
@@ -64,7 +65,7 @@ class Value:
         return replace(reshaped, shape=tuple(shape))
 
     def reduce(self, kind: str, axes: Sequence[int], keep: bool = True) -> Value:
-        """`kind` is Sum, Mean, Max, Min or Prod."""
+        """Reduce over `axes`, where `kind` is Sum, Mean, Max, Min or Prod."""
         if not axes:
             return self  # ONNX would read no axes as all of them
         if kind == "Sum":
@@ -77,11 +78,14 @@ def _element_type(dtype: DType) -> int:
 
 
 def _accepts(op_type: str, position: int, dtype: DType) -> bool:
+    """Return whether the opset lets this input of a node have the dtype."""
     spelling = onnx.TensorProto.DataType.Name(_element_type(dtype)).lower()
     return f"tensor({spelling})" in onnx.defs.get_schema(op_type, OPSET).inputs[position].types
 
 
 class Graph:
+    """The nodes and constants of an ONNX graph, which `serialize` writes out."""
+
     def __init__(self) -> None:
         self.scope = ""  # the module path and the op that new nodes are named after
         self._nodes: list[onnx.NodeProto] = []
@@ -89,11 +93,11 @@ class Graph:
         self._casts: dict[tuple[str, DType], Value] = {}
         self._uses: dict[str, int] = {}
 
-    def unique(self, wish: str) -> str:
-        name = wish
+    def unique_name(self, preferred: str) -> str:
+        name = preferred
         while name in self._uses:
-            self._uses[wish] += 1
-            name = f"{wish}_{self._uses[wish]}"
+            self._uses[preferred] += 1
+            name = f"{preferred}_{self._uses[preferred]}"
         self._uses[name] = 0
         return name
 
@@ -102,7 +106,7 @@ class Graph:
         return Value(self, name, array.dtype, array.shape, array)
 
     def cast(self, value: Value, dtype: DType) -> Value:
-        """A constant is stored already rounded, which halves the file."""
+        """Return the value in `dtype`. A constant is stored already rounded, which halves the file."""
         if value.dtype == dtype:
             return value
         if value.constant is not None:
@@ -112,7 +116,9 @@ class Graph:
         return replace(self._casts[value.name, dtype], shape=value.shape)
 
     def node(self, op_type: str, *inputs: Any, **attributes: Any) -> Value:
-        """Among the inputs, a number takes the data's dtype, a list is int64, and None is left out."""
+        """Add a node, and return its result.
+
+        Among the inputs, a number takes the data's dtype, a list is int64, and None is left out."""
         position = int(op_type == "Where")
         dtype = next(each.dtype for each in inputs[position:] if isinstance(each, Value))
         # Where the opset lacks the dtype, as it lacks bf16 for Conv, the node runs wider between casts.
@@ -129,13 +135,15 @@ class Graph:
         return self._add(op_type, values, runs_in, attributes).to(dtype)
 
     def _add(self, op_type: str, inputs: Sequence[Value], dtype: DType, attributes: dict[str, Any]) -> Value:
-        name = self.unique(f"{self.scope}/{op_type}")
+        """Add a node with no casts, and return its result."""
+        name = self.unique_name(f"{self.scope}/{op_type}")
         self._nodes.append(
             helper.make_node(op_type, list(map(self._name, inputs)), [name], name, **attributes)
         )
         return Value(self, name, dtype)
 
     def _name(self, value: Value) -> str:
+        """Return the name by which nodes refer to a value, storing a constant on its first use."""
         if value.constant is None:
             return value.name
         raw = value.constant.tobytes()
@@ -143,7 +151,7 @@ class Graph:
         key = value.name, value.dtype, shape, hashlib.blake2b(raw).digest()
         if key not in self._initializers:
             self._initializers[key] = onnx.TensorProto(
-                name=self.unique(value.name or "constant"),
+                name=self.unique_name(value.name or "constant"),
                 data_type=_element_type(value.dtype),
                 dims=shape,
                 raw_data=raw,
@@ -151,10 +159,12 @@ class Graph:
         return str(self._initializers[key].name)
 
     def serialize(self, inputs: Sequence[Value], outputs: Mapping[str, tuple[Value, Sequence[Any]]]) -> bytes:
-        """The checked model, without what no output needs. An output comes with its declared shape."""
+        """Return the checked model as bytes, without the nodes that no output needs.
+
+        Each output comes with its declared shape."""
         declared = []
-        for wish, (value, shape) in outputs.items():
-            name = self.unique(wish)
+        for preferred, (value, shape) in outputs.items():
+            name = self.unique_name(preferred)
             self._nodes.append(helper.make_node("Identity", [self._name(value)], [name], name))
             declared.append(helper.make_tensor_value_info(name, _element_type(value.dtype), shape))
         needed = {each.name for each in declared}

@@ -1,4 +1,4 @@
-"""A PyTorch model's way to ONNX, which is PyTorch's own exporter."""
+"""Exporting a PyTorch model to ONNX with PyTorch's own exporter."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ def _as_argument(leaf: Any) -> Any:
 
 
 def export(model: torch.nn.Module, inputs: Any, path: Path) -> None:
-    """One call, under the `auto_cast` in force."""
+    """Write one call of the model to `path`, under the `auto_cast` in force."""
     positional, named = as_arguments(map_leaves(_as_argument, inputs))
     with torch.no_grad():  # or attention is traced by one kernel and decomposed by another
         program = torch.onnx.export(model, positional, kwargs=named, dynamo=True, verbose=False)

@@ -78,7 +78,7 @@ class _Tracer:
         values = []
         for path, each in _named_leaves(arguments, name):
             if isinstance(each, Tensor):
-                values.append(Value(self.graph, self.graph.unique(path), each.dtype, each.shape))
+                values.append(Value(self.graph, self.graph.unique_name(path), each.dtype, each.shape))
                 self.guard.add(each, values[-1])
         if not values:
             raise TypeError("inputs holds no array; pass an example array, a tuple of them, or a dict")

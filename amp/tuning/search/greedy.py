@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from amp.debugging.places import place
-from amp.export.targets import Target
+from amp.export.targets import ExportTarget
 from amp.policy.policy import Policy
 from amp.policy.vocabulary import OPS
 from amp.support.dtypes import LOW
@@ -30,7 +30,7 @@ class Search:
     """`first` is the trial of the policy as given, and `best` that of the policy found so far."""
 
     def __init__(
-        self, runner: TrialRunner, base: Policy, max_trials: int, target: Target | None = None
+        self, runner: TrialRunner, base: Policy, max_trials: int, target: ExportTarget | None = None
     ) -> None:
         self.runner = runner
         self.base = base

@@ -44,7 +44,7 @@ def _scatter(builder: Builder, x: Value, source: Value, indices: Value, dim: int
 
 
 def _one_part_per_axis(builder: Builder, shape: tuple[int, ...], key: Key) -> tuple[list[Any], list[int]]:
-    """Slices and int64 values only, and the shape with the axes that None adds."""
+    """Return the key as one slice or int64 value per axis, and the shape with the axes that None adds."""
     key = tuple(
         part
         if part is None or part is ... or isinstance(part, slice | Value)
@@ -76,7 +76,8 @@ def _one_part_per_axis(builder: Builder, shape: tuple[int, ...], key: Key) -> tu
     return parts, sizes
 
 
-def _sliced(builder: Builder, x: Value, parts: list[Any], sizes: list[int]) -> tuple[Value, list[int]]:
+def _apply_slices(builder: Builder, x: Value, parts: list[Any], sizes: list[int]) -> tuple[Value, list[int]]:
+    """Apply the slices among `parts`, and return the result and its shape."""
     spans = {
         axis: range(sizes[axis])[part]
         for axis, part in enumerate(parts)
@@ -95,7 +96,7 @@ def _sliced(builder: Builder, x: Value, parts: list[Any], sizes: list[int]) -> t
 @lowers("index", roles="i")
 def _index(builder: Builder, x: Value, key: Key) -> Value:
     parts, sizes = _one_part_per_axis(builder, x.shape, key)
-    x, sizes = _sliced(builder, x if len(sizes) == len(x.shape) else x.reshape(sizes), parts, sizes)
+    x, sizes = _apply_slices(builder, x if len(sizes) == len(x.shape) else x.reshape(sizes), parts, sizes)
     axes = [axis for axis, part in enumerate(parts) if isinstance(part, Value)]
     if not axes:
         return x

@@ -27,14 +27,16 @@ def _linear(builder: Builder, x: Value, weight: Value, bias: Value | None) -> Va
     return builder("Gemm", rows, weight, bias, transB=1).reshape(builder.shape)
 
 
-def _filters(weight: Value, stride: Axes, dilation: Axes, groups: int) -> dict[str, Any]:
-    """The attributes that Conv and ConvTranspose share."""
+def _filter_attributes(weight: Value, stride: Axes, dilation: Axes, groups: int) -> dict[str, Any]:
+    """Return the attributes that Conv and ConvTranspose share."""
     return {"kernel_shape": weight.shape[2:], "strides": stride, "dilations": dilation, "group": groups}
 
 
 @lowers("conv1d", "conv2d", native=True)
 def _conv(builder: Builder, *operands: Any, padding: Axes, padding_after: Axes, **options: Any) -> Value:
-    return builder("Conv", *operands, pads=padding + padding_after, **_filters(operands[1], **options))
+    return builder(
+        "Conv", *operands, pads=padding + padding_after, **_filter_attributes(operands[1], **options)
+    )
 
 
 @lowers("conv_transpose", native=True)
@@ -42,7 +44,7 @@ def _conv_transpose(
     builder: Builder, *operands: Any, padding: Axes, padding_after: Axes, **options: Any
 ) -> Value:
     cropped, added = [max(0, n) for n in padding_after], [max(0, -n) for n in padding_after]
-    filters = _filters(operands[1], **options)
+    filters = _filter_attributes(operands[1], **options)
     return builder("ConvTranspose", *operands, pads=[*padding, *cropped], output_padding=added, **filters)
 
 
@@ -75,16 +77,18 @@ def _attention(
 
 
 def _standardised(builder: Builder, x: Value, axes: Sequence[int], eps: float, centre: bool = True) -> Value:
+    """Return `x` with a mean square of 1 over `axes`, and with mean 0 if `centre` is set."""
     x = x - x.reduce("Mean", axes) if centre else x
     return x / builder("Sqrt", (x * x).reduce("Mean", axes) + eps)
 
 
 def _affine(x: Value, weight: Value | None, bias: Value | None, shape: Sequence[int]) -> Value:
+    """Return `x * weight + bias`, with the weight and the bias reshaped to `shape`."""
     x = x if weight is None else x * weight.reshape(shape)
     return x if bias is None else x + bias.reshape(shape)
 
 
-def _per_channel(x: Value) -> list[int]:
+def _channel_shape(x: Value) -> list[int]:
     return [x.shape[1], *[1] * (len(x.shape) - 2)]
 
 
@@ -109,7 +113,7 @@ def _group_norm(
     builder: Builder, x: Value, weight: Value | None, bias: Value | None, groups: int, eps: float
 ) -> Value:
     grouped = _standardised(builder, x.reshape([x.shape[0], groups, -1]), [2], eps)
-    return _affine(grouped.reshape(x.shape), weight, bias, _per_channel(x))
+    return _affine(grouped.reshape(x.shape), weight, bias, _channel_shape(x))
 
 
 @lowers("batch_norm", roles="vw")
@@ -125,7 +129,7 @@ def _batch_norm(
 ) -> Value:
     if training:
         normal = _standardised(builder, x, [0, *range(2, len(x.shape))], eps)
-        return _affine(normal, weight, bias, _per_channel(x))
+        return _affine(normal, weight, bias, _channel_shape(x))
     weight = weight or builder.graph.constant(np.ones(x.shape[1]), x.dtype)
     bias = bias or builder.graph.constant(np.zeros(x.shape[1]), x.dtype)
     return builder("BatchNormalization", x, weight, bias, *running, epsilon=float(eps))

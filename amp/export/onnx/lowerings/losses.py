@@ -12,6 +12,7 @@ from amp.support.dtypes import FLOATS
 
 
 def _floored_log(builder: Builder, x: Value) -> Value:
+    """Return `log(x)`, but at least -100, as binary cross-entropy does."""
     return builder("Max", builder("Log", x), -100)
 
 
@@ -37,14 +38,14 @@ def _total(x: Value) -> Value:
     return x.reshape([-1]).reduce("Sum", [0], keep=False)
 
 
-def _reduced(terms: Value, reduction: str, count: Any) -> Value:
+def _reduce_loss(terms: Value, reduction: str, count: Any) -> Value:
     if reduction == "none":
         return terms
     return _total(terms) if reduction == "sum" else _total(terms) / count
 
 
 @lowers("mse_loss", "l1_loss", "smooth_l1", "kl_div", "bce", "bce_with_logits", roles="vw")
-def _pointwise(
+def _pointwise_loss(
     builder: Builder,
     x: Value,
     target: Value,
@@ -55,17 +56,17 @@ def _pointwise(
 ) -> Value:
     terms = _TERMS[rule](builder, x, target, *settings)
     count = math.prod(x.shape[:1] if reduction == "batchmean" else x.shape)
-    return _reduced(terms if weight is None else terms * weight, reduction, count)
+    return _reduce_loss(terms if weight is None else terms * weight, reduction, count)
 
 
 def _class_axis(x: Value) -> int:
     return min(1, len(x.shape) - 1)
 
 
-def _picked(
+def _label_losses(
     builder: Builder, logs: Value, axis: int, target: Value, weight: Value | None, ignore_index: int
 ) -> tuple[Value, Value, Value]:
-    """Each row's loss, whether it is ignored, and its weight."""
+    """Return each row's loss, whether the row is ignored, and its weight."""
     ignored = builder("Equal", target.to(INT64), ignore_index)
     labels = builder("Where", ignored, 0, target.to(INT64))
     own = builder.graph.constant(1, logs.dtype) if weight is None else builder("Gather", weight, labels)
@@ -77,8 +78,8 @@ def _picked(
 def _nll_loss(
     builder: Builder, x: Value, target: Value, weight: Value | None, ignore_index: int, reduction: str
 ) -> Value:
-    terms, ignored, weights = _picked(builder, x, _class_axis(x), target, weight, ignore_index)
-    return _reduced(builder("Where", ignored, 0, terms), reduction, _total(weights))
+    terms, ignored, weights = _label_losses(builder, x, _class_axis(x), target, weight, ignore_index)
+    return _reduce_loss(builder("Where", ignored, 0, terms), reduction, _total(weights))
 
 
 @lowers("cross_entropy", roles="viw")
@@ -100,11 +101,11 @@ def _cross_entropy(
         terms = -builder("Where", builder("Equal", shares, 0), 0, shares * weighted).reduce(
             "Sum", [axis], False
         )
-        return _reduced(terms, reduction, math.prod(x.shape) // classes)
-    terms, ignored, weights = _picked(builder, logs, axis, target, weight, ignore_index)
+        return _reduce_loss(terms, reduction, math.prod(x.shape) // classes)
+    terms, ignored, weights = _label_losses(builder, logs, axis, target, weight, ignore_index)
     if label_smoothing:
         terms = terms * (1 - label_smoothing) - weighted.reduce("Mean", [axis], False) * label_smoothing
-    return _reduced(builder("Where", ignored, 0, terms), reduction, _total(weights))
+    return _reduce_loss(builder("Where", ignored, 0, terms), reduction, _total(weights))
 
 
 @lowers("cosine_similarity")

@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 
 from amp.export.onnx.graph import BOOL, Value
-from amp.export.onnx.lowerings.reductions import search
+from amp.export.onnx.lowerings.reductions import search_reduction
 from amp.export.onnx.lowerings.table import Builder, lowers
 from amp.support.dtypes import FLOAT32, FLOATS, LARGEST, LOW
 
 
-def _single(op_type: str, builder: Builder, *operands: Value) -> Value:
+def _one_node(op_type: str, builder: Builder, *operands: Value) -> Value:
     return builder(op_type, *operands)
 
 
@@ -25,7 +25,7 @@ for _op, _type in {
     "maximum": "Max",
     "minimum": "Min",
 }.items():
-    lowers(_op, native=True)(functools.partial(_single, _type))
+    lowers(_op, native=True)(functools.partial(_one_node, _type))
 
 lowers("square", native=True)(lambda builder, x: x * x)
 lowers("clip", native=True)(lambda builder, x, low, high: builder("Min", builder("Max", x, low), high))
@@ -64,7 +64,7 @@ def _gelu(builder: Builder, x: Value, approximate: str) -> Value:
 @lowers("where", "masked_fill", roles="vvi", native=True)
 def _where(builder: Builder, a: Value, b: Value, condition: Any) -> Value:
     def in_range(x: Value) -> Value:
-        """A finite scalar is clamped, so that the usual fill of -1e9 does not become -inf."""
+        """Clamp a finite scalar to the dtype, so that the usual fill of -1e9 does not become -inf."""
         if x.shape or builder.dtype not in LOW or x.dtype in LOW:
             return x
         limit = LARGEST[builder.dtype]
@@ -80,19 +80,20 @@ def dropout(builder: Builder, x: Value, p: float) -> Value:
 
 
 def _logical(op_type: str) -> Callable[..., Value]:
+    """Return a lowering that casts its operands to bool and adds one node."""
     return lambda builder, *operands: builder(op_type, *(each.to(BOOL) for each in operands))
 
 
 _BITWISE = {np.bitwise_and: "And", np.bitwise_or: "Or", np.invert: "Not"}
 _COMPARISONS: dict[Any, Callable[..., Value]] = {
-    np.less: functools.partial(_single, "Less"),
-    np.less_equal: functools.partial(_single, "LessOrEqual"),
-    np.greater: functools.partial(_single, "Greater"),
-    np.greater_equal: functools.partial(_single, "GreaterOrEqual"),
-    np.equal: functools.partial(_single, "Equal"),
+    np.less: functools.partial(_one_node, "Less"),
+    np.less_equal: functools.partial(_one_node, "LessOrEqual"),
+    np.greater: functools.partial(_one_node, "Greater"),
+    np.greater_equal: functools.partial(_one_node, "GreaterOrEqual"),
+    np.equal: functools.partial(_one_node, "Equal"),
     np.not_equal: lambda builder, a, b: builder("Not", builder("Equal", a, b)),
-    np.isnan: functools.partial(_single, "IsNaN"),
-    np.isinf: functools.partial(_single, "IsInf"),
+    np.isnan: functools.partial(_one_node, "IsNaN"),
+    np.isinf: functools.partial(_one_node, "IsInf"),
     np.isfinite: lambda builder, x: builder("Not", builder("Or", builder("IsNaN", x), builder("IsInf", x))),
     **{np.logical_and: _logical("And"), np.logical_or: _logical("Or"), np.logical_not: _logical("Not")},
     **{function: _logical(op_type) for function, op_type in _BITWISE.items()},
@@ -102,7 +103,7 @@ _COMPARISONS: dict[Any, Callable[..., Value]] = {
 @lowers("compare", roles="i")
 def _compare(builder: Builder, *operands: Any, function: Any, **options: Any) -> Value:
     if function not in _COMPARISONS:
-        return search(builder, operands[0], function, **options)
+        return search_reduction(builder, operands[0], function, **options)
     # A float takes the array's dtype first, as in NumPy and PyTorch, so fp16 0.1 equals 0.1.
     with np.errstate(over="ignore"):
         values = [
@@ -122,10 +123,10 @@ def _compare(builder: Builder, *operands: Any, function: Any, **options: Any) ->
             f"{function.__name__} of integers has no lowering; compare them with 0 first"
         )
     return _COMPARISONS[function](
-        builder, *(each.to(common if common in FLOATS else _exact(common)) for each in values)
+        builder, *(each.to(common if common in FLOATS else _comparison_dtype(common)) for each in values)
     )
 
 
-def _exact(dtype: Any) -> Any:
-    """A number may lie outside the range of the narrow integers that it is compared with."""
+def _comparison_dtype(dtype: Any) -> Any:
+    """Return the dtype to compare integers in: int64, since a number may not fit a narrow type."""
     return dtype if dtype in (BOOL, np.uint64) else np.dtype(np.int64)

@@ -15,12 +15,12 @@ from amp.support.dtypes import FLOAT32, LOW
 Axes = tuple[int, ...]
 
 
-def _plain(kind: str, builder: Builder, x: Value, dim: Axes, keepdim: bool) -> Value:
+def _plain_reduction(kind: str, builder: Builder, x: Value, dim: Axes, keepdim: bool) -> Value:
     return x.reduce(kind, dim, keepdim)
 
 
 for _op in ("sum", "mean", "prod", "max", "min"):  # ONNX promises no fp32 accumulator
-    lowers(_op, native=_op in ("max", "min"))(functools.partial(_plain, _op.title()))
+    lowers(_op, native=_op in ("max", "min"))(functools.partial(_plain_reduction, _op.title()))
 
 lowers("cumsum")(lambda builder, x, dim: builder("CumSum", x, builder.graph.constant(dim)))
 lowers("softmax")(lambda builder, x, dim: builder("Softmax", x, axis=dim))
@@ -53,8 +53,8 @@ def _logsumexp(builder: Builder, x: Value, dim: Axes, keepdim: bool) -> Value:
     return (shift + builder("Log", builder("Exp", x - shift).reduce("Sum", dim))).reshape(builder.shape)
 
 
-def search(builder: Builder, x: Value, function: Any, dim: Axes, keepdim: bool) -> Value:
-    """The reductions that go by the name `compare`: all, any, argmax and argmin."""
+def search_reduction(builder: Builder, x: Value, function: Any, dim: Axes, keepdim: bool) -> Value:
+    """Lower all, any, argmax or argmin, which are reductions under the op name `compare`."""
     if function in (np.all, np.any):
         return x.to(BOOL).to(FLOAT32).reduce("Min" if function is np.all else "Max", dim, keepdim)
     x = x.to(FLOAT32) if x.dtype in LOW else x

@@ -16,7 +16,7 @@ from amp.support.dtypes import FLOAT32, FLOAT64, FLOATS, LOW, DType, NDArray
 
 @dataclass(frozen=True)
 class Builder:
-    """What a lowering is told. Calling it adds a node."""
+    """What a lowering knows of its op. Calling it adds a node to the graph."""
 
     graph: Graph
     dtype: DType | None  # the policy's decision
@@ -30,6 +30,8 @@ Build = TypeVar("Build", bound=Callable[..., Value])
 
 
 class Lowering(NamedTuple):
+    """How one op is written as ONNX nodes."""
+
     build: Callable[..., Value]  # (builder, *operands, **options)
     roles: str  # as in the dispatcher: a value is rounded to the decision, a weight is not, an index is left
     # Whether the nodes round once at most, and so can run in 16 bits. The others get their rounded operands
@@ -41,6 +43,8 @@ TABLE: dict[str, Lowering] = {}
 
 
 def lowers(*ops: str, roles: str = VALUE, native: bool = False) -> Callable[[Build], Build]:
+    """Return a decorator that registers a function as the lowering of these ops."""
+
     def register(build: Build) -> Build:
         TABLE.update(dict.fromkeys(ops, Lowering(build, roles, native)))
         return build
@@ -49,7 +53,7 @@ def lowers(*ops: str, roles: str = VALUE, native: bool = False) -> Callable[[Bui
 
 
 def _fits(value: Value, dtype: DType) -> bool:
-    """Whether `dtype` holds the value exactly. fp16 does not hold the factor of `h * 65536.0`."""
+    """Return whether `dtype` holds the value exactly. fp16 does not hold the factor of `h * 65536.0`."""
     if value.constant is None or value.shape:
         return value.dtype in (dtype, BOOL)
     with np.errstate(over="ignore"):

@@ -13,8 +13,10 @@ from amp.kernels.images.taps import Taps
 from amp.primitives.images import Axes, Spans, sliding_spans
 
 
-def _gathered(builder: Builder, x: Value, axes: Sequence[Taps], kind: str) -> Value:
-    """One spatial axis at a time. A short window repeats its first tap, with no weight."""
+def _gather_windows(builder: Builder, x: Value, axes: Sequence[Taps], kind: str) -> Value:
+    """Gather and reduce the windows of one spatial axis at a time.
+
+    A short window repeats its first tap, with no weight."""
     for axis, each in enumerate(axes, 2):
         width = max(map(len, each.windows))
         table = np.array([[*taken, *[(taken[0][0], 0)] * (width - len(taken))] for taken in each.windows])
@@ -26,41 +28,45 @@ def _gathered(builder: Builder, x: Value, axes: Sequence[Taps], kind: str) -> Va
     return x
 
 
-def _pooled(builder: Builder, x: Value, spans: Spans, kind: str, count_padding: bool = False) -> Value:
+def _pool_by_gather(
+    builder: Builder, x: Value, spans: Spans, kind: str, count_padding: bool = False
+) -> Value:
     axes = [taps.averaging(own, n, count_padding) for own, n in zip(spans, x.shape[2:], strict=True)]
-    return _gathered(builder, x, axes, kind)
+    return _gather_windows(builder, x, axes, kind)
 
 
-def _attributes(window: dict[str, Axes]) -> dict[str, Axes]:
+def _pool_attributes(window: dict[str, Axes]) -> dict[str, Axes]:
     return {"kernel_shape": window["kernel_size"], "strides": window["stride"], "pads": window["padding"] * 2}
 
 
 @lowers("max_pool2d", native=True)
 def _max_pool(builder: Builder, x: Value, ceil_mode: bool, **window: Axes) -> Value:
     if ceil_mode:  # runtimes disagree on a last window that hangs over the edge
-        return _pooled(builder, x, sliding_spans(x.shape, **window, ceil_mode=True), "Max")
-    return builder("MaxPool", x, **_attributes(window), dilations=window["dilation"])
+        return _pool_by_gather(builder, x, sliding_spans(x.shape, **window, ceil_mode=True), "Max")
+    return builder("MaxPool", x, **_pool_attributes(window), dilations=window["dilation"])
 
 
 @lowers("avg_pool2d")
 def _avg_pool(builder: Builder, x: Value, ceil_mode: bool, count_include_pad: bool, **window: Axes) -> Value:
     if ceil_mode:
-        return _pooled(builder, x, sliding_spans(x.shape, **window, ceil_mode=True), "Sum", count_include_pad)
-    return builder("AveragePool", x, **_attributes(window), count_include_pad=int(count_include_pad))
+        return _pool_by_gather(
+            builder, x, sliding_spans(x.shape, **window, ceil_mode=True), "Sum", count_include_pad
+        )
+    return builder("AveragePool", x, **_pool_attributes(window), count_include_pad=int(count_include_pad))
 
 
-def _adaptive(builder: Builder, x: Value, output_size: Axes, op_type: str, kind: str) -> Value:
+def _adaptive_pool(builder: Builder, x: Value, output_size: Axes, op_type: str, kind: str) -> Value:
     sizes, remainders = zip(*map(divmod, x.shape[2:], output_size), strict=True)
     if not any(remainders):
         return builder(op_type, x, kernel_shape=sizes, strides=sizes)
-    return _pooled(builder, x, tuple(map(taps.adaptive, x.shape[2:], output_size)), kind)
+    return _pool_by_gather(builder, x, tuple(map(taps.adaptive, x.shape[2:], output_size)), kind)
 
 
 lowers("adaptive_avg_pool2d")(
-    lambda builder, x, output_size: _adaptive(builder, x, output_size, "AveragePool", "Sum")
+    lambda builder, x, output_size: _adaptive_pool(builder, x, output_size, "AveragePool", "Sum")
 )
 lowers("adaptive_max_pool2d", native=True)(
-    lambda builder, x, output_size: _adaptive(builder, x, output_size, "MaxPool", "Max")
+    lambda builder, x, output_size: _adaptive_pool(builder, x, output_size, "MaxPool", "Max")
 )
 
 
@@ -69,4 +75,4 @@ def _interpolate(
     builder: Builder, x: Value, size: Axes, steps: Sequence[float], mode: str, align_corners: bool
 ) -> Value:
     axes = taps.interpolating(x.shape[2:], size, steps, mode != "nearest", align_corners)
-    return _gathered(builder, x, axes, "Sum")
+    return _gather_windows(builder, x, axes, "Sum")
