@@ -46,7 +46,7 @@ class HousePrices(nn.Module):
 
 
 def make_batch(seed: int, rows: int = 128) -> tuple[Any, Any]:
-    """Invented houses, and a score that stands for their price."""
+    """Return invented houses, and a score that stands for their price."""
     shares = np.random.default_rng(seed).random((rows, len(LOWEST)), np.float32)
     return LOWEST + shares * (HIGHEST - LOWEST), 2 * shares[:, 3:4] - shares[:, 4:5]
 

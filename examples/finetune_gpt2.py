@@ -28,7 +28,7 @@ HELD_OUT = 8
 
 
 def batches_of(text: str, count: int) -> torch.Tensor:
-    """Shuffled pieces of the text, none of them twice."""
+    """Return shuffled pieces of the text, none of them twice."""
     tokens = torch.tensor(
         AutoTokenizer.from_pretrained(MODEL)(text, verbose=False).input_ids, dtype=torch.int64
     )
@@ -44,7 +44,7 @@ def batches_of(text: str, count: int) -> torch.Tensor:
 
 @torch.no_grad()
 def held_out_loss(model: Any, batches: torch.Tensor) -> float:
-    """In fp32 for all, so that it measures the weights alone."""
+    """Return the held-out loss. It always runs in fp32, so that it measures the weights alone."""
     model.eval()
     return statistics.fmean(model(batch, labels=batch).loss.item() for batch in batches)
 
@@ -52,7 +52,7 @@ def held_out_loss(model: Any, batches: torch.Tensor) -> float:
 def fine_tune(
     model: Any, batches: torch.Tensor, context: AbstractContextManager[Any], scaler: Any, limit: float
 ) -> list[float]:
-    """Returns each step's seconds. It stops early once they add up to `limit`."""
+    """Train, and return each step's seconds. It stops early once they add up to `limit`."""
     optimizer = torch.optim.AdamW(model.parameters(), lr=5e-5, fused=True)
     seconds: list[float] = []
     torch.manual_seed(0)

@@ -32,7 +32,7 @@ def loss_fn(model: Any, batch: Any) -> Any:
 
 
 def build() -> tuple[Any, Any, list[Any]]:
-    """In train mode, with dropout, on four batches."""
+    """Return the model in train mode, with dropout, its loss function and four batches."""
     torch.manual_seed(0)
     tokenizer = transformers.AutoTokenizer.from_pretrained(NAME)
     batches = [tokenizer(source, text_target=target, return_tensors="pt") for source, target in PAIRS]
@@ -40,6 +40,6 @@ def build() -> tuple[Any, Any, list[Any]]:
 
 
 def evaluation() -> tuple[Any, Any, list[Any]]:
-    """Without dropout, on the first batch."""
+    """Return the same as `build`, but without dropout and with the first batch only."""
     model, _, batches = build()
     return model.eval(), loss_fn, batches[:1]

@@ -32,7 +32,7 @@ def initial_weights(letters, random):
 
 
 def advance(params, x, h):
-    """The next state, and the probability of each next letter."""
+    """Return the next state, and the probability of each next letter."""
     h = np.tanh(np.dot(x, params["Wxh"]) + np.dot(h, params["Whh"]) + params["bh"])
     y = np.dot(h, params["Why"]) + params["by"]
     powers = np.exp(y - y.max(axis=-1, keepdims=True))
@@ -41,7 +41,9 @@ def advance(params, x, h):
 
 @amp.auto_cast()  # casting
 def loss_and_gradients(params, window):
-    """`window` holds LENGTH + 1 rows of BATCH letters. Each row is to predict the next."""
+    """Return the loss and its gradients.
+
+    `window` holds LENGTH + 1 rows of BATCH letters. Each row is to predict the next."""
     xs = np.eye(len(params["by"]))[window]
     hs = [np.zeros((BATCH, HIDDEN))]
     ps = []
@@ -75,7 +77,7 @@ def adagrad(params, gradients, squares):
 
 
 def train(text, steps):
-    """The weights, and each step's loss."""
+    """Train, and return the weights and each step's loss."""
     alphabet, codes = np.unique(list(text), return_inverse=True)
     random = np.random.default_rng(0)
     params = initial_weights(len(alphabet), random)

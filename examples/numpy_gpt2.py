@@ -20,7 +20,7 @@ HEADS = 12
 
 
 def load_weights():
-    """A nest of fp32 arrays, such as `params["blocks"][3]["mlp"]["up"]["w"]`."""
+    """Return the weights as a nest of fp32 arrays, such as `params["blocks"][3]["mlp"]["up"]["w"]`."""
     stored = load_file(hf_hub_download(MODEL, "model.safetensors"))
 
     def layer(name):
@@ -74,7 +74,7 @@ def mlp(x, up, down):
 
 @amp.auto_cast()  # casting
 def forward(params, ids):
-    """For each position, the logits of the next token."""
+    """Return, for each position, the logits of the next token."""
     x = params["tokens"][ids] + params["positions"][: len(ids)]
     for block in params["blocks"]:
         x = x + attention(layer_norm(x, **block["norm1"]), **block["attention"])

@@ -23,25 +23,27 @@ from amp.support.warnings import UnusedPolicyWarning, warn
 Model = TypeVar("Model")
 
 
-class _Binding:
-    """Stands for one call of `apply`."""
+class _ApplyToken:
+    """A unique object that identifies one call of `apply`."""
 
 
 class _ModelBlock(auto_cast):
-    """What a call of one module of the model enters, unless the model is running already."""
+    """The `auto_cast` block that a call of one module enters, unless its model is running already."""
 
-    binding: _Binding | None = None
+    binding: _ApplyToken | None = None
     path = ""  # of the module
     own_entries: frozenset[str] = frozenset()  # those that name only modules inside it
     waits = False  # for the first call of a module, so that a method which only edits weights stays exact
 
     def __init__(self, model: Any, policy: Policy) -> None:
         super().__init__(policy=policy, model=model)
-        self.binding = _Binding()
+        self.binding = _ApplyToken()
         self._saw_op = True
 
     def variant(self, **changes: Any) -> _ModelBlock:
-        """A block for what may run few of the model's ops, or none. It shares the matched entries."""
+        """Return a copy for code that may run few of the model's ops, or none.
+
+        It shares the matched entries."""
         block = copy.copy(self)
         vars(block).update(changes, _ran_recipe=True)
         return block
@@ -86,12 +88,12 @@ class BoundMethod:
 
     @property
     def __code__(self) -> Any:
-        """Exporters read the names of the arguments from it."""
+        """Return the code of the original method, from which exporters read the names of the arguments."""
         return inspect.unwrap(self).__code__
 
     @property
     def forward(self) -> types.MethodType:
-        """The same as a plain method. Dynamo would compile a graph for each layer that holds an object."""
+        """Return this as a plain method. Dynamo would compile a graph for each layer that holds an object."""
         call = functools.wraps(type(self.block.model).forward)(lambda bound, /, *a, **k: bound(*a, **k))
         call.__name__ = "forward"  # by which a pickle finds it
         return types.MethodType(call, self)
@@ -111,7 +113,7 @@ class BoundMethod:
 
 
 class _BoundResumable(BoundMethod):
-    """A generator or a coroutine, which runs after the call has returned."""
+    """A `BoundMethod` for a generator or a coroutine, whose body runs after the call has returned."""
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         region = active.current.get()
@@ -120,12 +122,13 @@ class _BoundResumable(BoundMethod):
 
 
 def _bound(attribute: Any) -> BoundMethod | None:
+    """Return the `BoundMethod` behind a module's attribute, if there is one."""
     found = getattr(attribute, "__self__", attribute)
     return found if isinstance(found, BoundMethod) else None
 
 
 def _methods(kind: type) -> dict[str, Callable[..., Any]]:
-    """`forward`, and the methods that the user's classes add to those of the framework."""
+    """Return `forward`, and the methods that the user's classes add to those of the framework."""
     frameworks = [each for each in kind.__mro__ if each.__module__.startswith(("torch.", "amp."))]
     inherited = {name for each in frameworks for name in vars(each)} - {"forward"}
     names = [name for name in dir(kind) if name not in inherited and not name.endswith("__")]
@@ -133,6 +136,7 @@ def _methods(kind: type) -> dict[str, Callable[..., Any]]:
 
 
 def _bind(module: Any, block: _ModelBlock | None) -> None:
+    """Make the module's methods enter the block, or with None give it its own methods back."""
     attributes = vars(module)
     waiting = block and block.variant(waits=True, own_entries=frozenset())
     for name, method in _methods(type(module)).items():

@@ -60,6 +60,7 @@ def decorate(
 
 
 def _how_updated(updates: str, policy: Policy, master_weight: bool | None) -> str:
+    """Return "master", "nearest" or "stochastic" for `decorate`'s arguments, or raise if they conflict."""
     if choice("updates", updates, ["master", "stochastic"]) == "master":
         return "nearest" if master_weight is False else "master"
     if master_weight:
@@ -76,10 +77,9 @@ def _how_updated(updates: str, policy: Policy, master_weight: bool | None) -> st
 
 @contextmanager
 def master_weights(model: Any) -> Iterator[Any]:
-    """A block in which the parameters of a model, or of a list of them, are fp32, also to `auto_cast`.
+    """Make the parameters of a model, or of a list of them, fp32 inside the block, also to `auto_cast`.
 
-    Those that are stored in 16 bits are widened, and take the rounding of what the block writes to them.
-    """
+    Those that are stored in 16 bits are widened, and take the rounding of what the block writes to them."""
     everything = {id(each): each for part in _models(model, "master_weights") for each in part.parameters()}
     with assigned(masters_override, frozenset()), ExitStack() as blocks:
         for parameter in everything.values():
@@ -91,6 +91,7 @@ def master_weights(model: Any) -> Iterator[Any]:
 
 @contextmanager
 def _widened(parameter: Any) -> Iterator[None]:
+    """Hold a 16-bit parameter in fp32 inside the block, and round it back afterwards."""
     undo = frontend_of(parameter).substitute(parameter, parameter.detach().float())
     try:
         yield
@@ -105,6 +106,7 @@ def _widened(parameter: Any) -> Iterator[None]:
 
 
 def _warn_of_overflow(models: list[Any], lowered: list[Any], dtype: DType) -> None:
+    """Warn of the `lowered` parameters whose values are too large for `dtype`."""
     frontend = frontend_of(models[0])
     with_values = [each for each in lowered if not getattr(each, "is_meta", False)]
     rounded = operator.methodcaller("bfloat16" if dtype == BFLOAT16 else "half")
@@ -121,6 +123,7 @@ def _models(given: Any, caller: str) -> list[Any]:
 
 
 def _each(given: Any, attribute: str, requirement: str) -> list[Any]:
+    """Return the items of a nest or a set, or raise `requirement` if one lacks the attribute."""
     items = list(given) if isinstance(given, set | frozenset) else list(leaves(given))
     refuse_paddle(*items)
     for item in items:
@@ -130,8 +133,9 @@ def _each(given: Any, attribute: str, requirement: str) -> list[Any]:
 
 
 def lowered_parameters(models: list[Any], excluded: list[Any]) -> list[Any]:
-    """Return those that compute in 16 bits at O2: any that does already, and the fp32 ones that no norm layer
-    or excluded layer holds."""
+    """Return the parameters that compute in 16 bits at O2.
+
+    They are any that does already, and the fp32 ones that no norm layer or excluded layer holds."""
     frontend = frontend_of(models[0])
     classes = tuple(item for item in excluded if isinstance(item, type))
     instances = {id(item) for item in excluded}

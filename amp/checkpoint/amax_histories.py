@@ -17,7 +17,7 @@ KEY = "amp.amax_histories"
 
 
 def _models(nest: Any, name: str = "") -> Iterator[tuple[str, dict[str, Any]]]:
-    """The parameters of each, named as if no wrapper were there."""
+    """Yield each model's key in the nest, and its parameters, named as if no wrapper were there."""
     if is_model(nest):
         frontend = find_frontend(nest)
         yield name, dict((nest if frontend is None else frontend.unwrap(nest)).named_parameters())
@@ -27,7 +27,7 @@ def _models(nest: Any, name: str = "") -> Iterator[tuple[str, dict[str, Any]]]:
 
 
 def gather(state: Any) -> dict[str, Any]:
-    """Empty unless a model in the nest has trained under delayed scaling."""
+    """Return the histories of the models in the nest. Only training under delayed scaling leaves any."""
     gathered: dict[str, Any] = {}
     for model, parameters in _models(state):
         for name, parameter in parameters.items():
@@ -37,6 +37,7 @@ def gather(state: Any) -> dict[str, Any]:
 
 
 def require_fit(into: Any, saved: Mapping[str, Any]) -> None:
+    """Raise if a saved history is damaged, or belongs to no parameter of the models in `into`."""
     for model, parameters in _models(into):
         for name, amaxes in saved.get(model, {}).items():
             if name not in parameters:
@@ -49,7 +50,7 @@ def require_fit(into: Any, saved: Mapping[str, Any]) -> None:
 
 
 def restore(into: Any, saved: Mapping[str, Any]) -> None:
-    """A parameter that the file has no history for starts afresh, since its own was of other weights."""
+    """Give the parameters their saved histories. One with none starts afresh, as its weights have changed."""
     for model, parameters in _models(into):
         for name, parameter in parameters.items():
             amaxes = saved.get(model, {}).get(name, {})

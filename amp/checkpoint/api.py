@@ -14,7 +14,7 @@ import numpy as np
 from amp.checkpoint import amax_histories, encoding
 from amp.checkpoint.fit import is_model, names_by_parameter, require_array_fit, require_fit, with_ties_filled
 from amp.frontends import masters
-from amp.frontends.protocol import available, find_frontend, parameters_of, stored_array
+from amp.frontends.protocol import available, find_frontend, numpy_frontend, parameters_of, stored_array
 from amp.support.files import PathLike
 from amp.support.nests import children, dotted, leaves, map_leaves
 
@@ -22,6 +22,8 @@ _RANDOM = "amp.random_state"
 
 
 class _Part(NamedTuple):
+    """One object, array or value of `into`, with its saved state."""
+
     name: str
     target: Any
     state: Any
@@ -46,7 +48,9 @@ def _require_path(path: object, example: str) -> None:
 
 
 def _state_of(resumes: bool, value: Any) -> Any:
-    """A run that is to resume needs every bit of its weights, whatever their `save_dtype`."""
+    """Return an object's state dict, or any other value as it is.
+
+    A run that `resumes` needs every bit of its weights, whatever their `save_dtype`."""
     if not _is_stateful(value):
         return value
     if not is_model(value):
@@ -104,7 +108,7 @@ def load(path: PathLike, into: Any = None) -> Any:
     random = saved.pop(_RANDOM, {}) if isinstance(saved, dict) else {}
     histories = saved.pop(amax_histories.KEY, {}) if isinstance(saved, dict) else {}
     if into is not None:
-        with _blaming(path, "into="):
+        with _naming_part(path, "into="):
             amax_histories.require_fit(into, histories)
             pairs = masters.pair_with_weights(saved)
             parts = [_made_ready(part, pairs) for part in _parts(into, saved, "")]
@@ -115,7 +119,7 @@ def load(path: PathLike, into: Any = None) -> Any:
 
 
 def _parts(into: Any, saved: Any, name: str) -> Iterator[_Part]:
-    """Each object, array and other value in the nest `into`, with its part of `saved`."""
+    """Yield each object, array and other value in the nest `into`, with its part of `saved`."""
     if _is_stateful(into) or _is_array(into):
         yield _Part(name or type(into).__name__, into, saved)
         return
@@ -132,6 +136,7 @@ def _parts(into: Any, saved: Any, name: str) -> Iterator[_Part]:
 
 
 def _made_ready(part: _Part, pairs: Mapping[int, Any]) -> _Part:
+    """Return the part with its state in the form that its target loads: ties filled, masters put in."""
     name, target, state, assign = part
     if is_model(target):
         state = masters.with_masters(names_by_parameter(target), with_ties_filled(target, state), pairs)
@@ -151,35 +156,37 @@ def _write(target: Any, values: Any) -> None:
 
 
 def _as_tensors_of(target: Any, state: Any) -> Any:
-    """The state with its arrays as the target's own tensors, so that weights move between front ends."""
+    """Return the state with its arrays as the target's own tensors, so weights move between front ends."""
     frontend = find_frontend(target)
 
     def convert(leaf: Any) -> Any:
         source = find_frontend(leaf)
         if frontend is None or source is None or source is frontend:
             return leaf
-        has_no_fp8 = frontend.name == "numpy"
+        has_no_fp8 = frontend is numpy_frontend()
         return frontend.from_numpy(stored_array(leaf, "an entry") if has_no_fp8 else source.to_numpy(leaf))
 
     return map_leaves(convert, state)
 
 
 def _restore(path: PathLike, parts: list[_Part], random: Mapping[str, Any]) -> None:
-    """Models go last: they are checked in full, while other objects can only be tried and put back."""
+    """Load every part, or none.
+
+    Models go last: they are checked in full, while other objects can only be tried and put back."""
     objects = [part[:3] for part in parts if part.assign is None]
     for name, target, state in objects:
-        with _blaming(path, name):
+        with _naming_part(path, name):
             require_fit(target, state)
     with ExitStack() as undo:
         for name, target, state in objects:
             if not is_model(target):
                 undo.callback(target.load_state_dict, copy.deepcopy(target.state_dict()))
-                with _blaming(path, name):
+                with _naming_part(path, name):
                     target.load_state_dict(state)
         for frontend in available():
             if frontend.name in random:
                 undo.callback(frontend.set_random_state, frontend.random_state())
-                with _blaming(path, "the random generators"):
+                with _naming_part(path, "the random generators"):
                     frontend.set_random_state(random[frontend.name])
         for _, target, state, assign in parts:
             if assign is not None or is_model(target):
@@ -188,7 +195,8 @@ def _restore(path: PathLike, parts: list[_Part], random: Mapping[str, Any]) -> N
 
 
 @contextmanager
-def _blaming(path: PathLike, name: str) -> Iterator[None]:
+def _naming_part(path: PathLike, name: str) -> Iterator[None]:
+    """Turn an error in the block into one that names the checkpoint and the part that does not fit."""
     try:
         yield
     except (ValueError, TypeError, LookupError, AttributeError, RuntimeError) as error:

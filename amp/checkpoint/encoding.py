@@ -13,7 +13,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from amp.frontends.protocol import available, find_frontend
+from amp.frontends.protocol import available, find_frontend, numpy_frontend
 from amp.support.dtypes import NDArray
 from amp.support.files import PathLike, replacing
 
@@ -31,7 +31,9 @@ _FP8 = {
 
 
 def _encode(value: Any, path: str, arrays: dict[str, NDArray]) -> Any:
-    """JSON in which every container is tagged, so that tuples and integer keys come back as they were."""
+    """Return the value as JSON data, and move its arrays to `arrays`.
+
+    Every container is tagged, so that tuples and integer keys come back as they were."""
     if isinstance(value, np.generic):
         value = value.item()
     if value is None or isinstance(value, bool | int | str):
@@ -59,7 +61,8 @@ def _encode(value: Any, path: str, arrays: dict[str, NDArray]) -> Any:
     while not path or path in arrays or path == "__metadata__":
         path += "_"
     arrays[path] = np.asarray(frontend.to_numpy(value), order="C")
-    return {"array": path} if frontend.name == "numpy" else {"array": path, "frontend": frontend.name}
+    # The tensors of `amp.nn` come back as plain arrays, and those of a framework as its own.
+    return {"array": path} if frontend is numpy_frontend() else {"array": path, "frontend": frontend.name}
 
 
 def _decode(node: Any, arrays: Mapping[str, NDArray]) -> Any:
@@ -100,7 +103,9 @@ def write(state: Any, path: PathLike, version: int = 1) -> None:
 
 
 def _arrays(file: Any, name: str) -> dict[str, NDArray]:
-    """The library's NumPy reader lacks fp8, so those tensors come from its reader of plain bytes."""
+    """Return a file's arrays by name.
+
+    safetensors' NumPy reader lacks fp8, so those are read as plain bytes."""
     from safetensors import deserialize
 
     stored = {key: file.get_slice(key).get_dtype() for key in file.keys()}  # noqa: SIM118
@@ -121,7 +126,7 @@ def _arrays(file: Any, name: str) -> dict[str, NDArray]:
 
 
 def read(path: PathLike) -> Any:
-    """The saved nest; for a safetensors file from elsewhere, its arrays by name."""
+    """Return the saved nest, or for a safetensors file from elsewhere its arrays by name."""
     from safetensors import SafetensorError, safe_open
 
     name = os.fspath(path)

@@ -1,4 +1,4 @@
-"""Whether a saved state fits an object: what PyTorch would notice half-way through a load, or not at all."""
+"""Checks that a saved state fits an object. PyTorch would notice half-way through a load, or not at all."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ def is_model(target: Any) -> bool:
 
 
 def names_by_parameter(model: Any) -> list[list[str]]:
-    """A tied weight has several."""
+    """Return the names of each parameter. A tied weight has several."""
     frontend = find_frontend(model)
     names: dict[int, list[str]] = {}
     for name, parameter in () if frontend is None else frontend.named_parameters(model):
@@ -27,7 +27,7 @@ def names_by_parameter(model: Any) -> list[list[str]]:
 
 
 def with_ties_filled(model: Any, state: Any) -> Any:
-    """safetensors and transformers store a tied weight under only one of its names."""
+    """Return the state with each tied weight under all its names. safetensors and transformers store one."""
     if not isinstance(state, Mapping):
         return state
     filled = dict(state)

@@ -57,7 +57,7 @@ class PolicyOptions:
         return any(vars(self).values())
 
     def on(self, device: str | None) -> Policy:
-        """The file's policy, or the default one, with the options on top."""
+        """Return the policy for the device: the file's, or the default one, with the options on top."""
         base = Policy() if self.file is None else Policy.load(self.file)
         added = Policy(
             custom_white_list=_entries(self.white),

@@ -38,7 +38,7 @@ Tolerance = Annotated[
     ),
 ]
 Inference = Annotated[
-    bool, typer.Option("--inference", help="Evaluator the function's outputs, with no loss and no gradients.")
+    bool, typer.Option("--inference", help="Judge the function's outputs, with no loss and no gradients.")
 ]
 Text = Annotated[
     list[str] | None,
@@ -54,7 +54,7 @@ _LARGEST_SOURCE = 16 * MEGABYTE
 
 
 def require_writable(*paths: Path | None, target: str) -> None:
-    """Refuse now what could only fail, or destroy something, after the work is done."""
+    """Raise now if writing an output would fail after the work is done, or would destroy another file."""
     taken = {Path(target.rpartition(":")[0]).resolve()}
     for path in filter(None, paths):
         if not path.resolve().parent.is_dir():
@@ -80,6 +80,7 @@ def _parse(path: Path) -> ast.Module:
 
 
 def _load(path: Path, name: str) -> tuple[Any, Any, Any]:
+    """Run the file, and return the model, loss function and batches that its function `name` builds."""
     code = compile(_parse(path), str(path), "exec", dont_inherit=True)
     module = types.ModuleType(path.stem if path.stem not in sys.modules else f"_{path.stem}_for_amp")
     module.__file__ = str(path)
@@ -100,13 +101,15 @@ def _load(path: Path, name: str) -> tuple[Any, Any, Any]:
 
 
 def token_multiple(policy: Policy) -> int:
-    """What the number of tokens must be a multiple of, for the policy's recipe to take a layer."""
+    """Return what the number of tokens must be a multiple of, for the policy's recipe to take a layer."""
     return 1 if policy.quantisation is None else policy.quantisation.multiples.tokens
 
 
 @contextmanager
 def chosen(policy: Policy, *, has_settings: bool) -> Iterator[Policy | None]:
-    """The policy; or None, on its device, if the options name nothing else and the model's dtype may rule."""
+    """Yield the policy.
+
+    If the options name only a device, select it and yield None: the model's dtype rules."""
     if has_settings:
         yield policy
         return
@@ -120,9 +123,9 @@ def chosen(policy: Policy, *, has_settings: bool) -> Iterator[Policy | None]:
 
 @contextmanager
 def loaded(
-    target: str, request: hub.Request
+    target: str, request: hub.HubOptions
 ) -> Iterator[tuple[Any, Any, Any, Callable[[str, int, int], None]]]:
-    """The model, loss function and batches, and a progress bar's callback.
+    """Yield the model, the loss function and the batches of `target`, and a progress bar's callback.
 
     What the user's code prints goes to standard error, and what it raises is reported with its line."""
     file, _, name = target.rpartition(":")

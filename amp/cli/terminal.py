@@ -31,8 +31,7 @@ BAD_INPUT = (ValueError, TypeError, OSError, ModuleNotFoundError)
 
 
 def console(*, stderr: bool = False) -> Console:
-    """Strings stay text: no markup, emoji or highlighting. Into a pipe, lines are not folded at 80
-    columns."""
+    """Return a console with no markup, emoji or highlighting. Into a pipe it does not fold at 80 columns."""
     made = Console(stderr=stderr, markup=False, emoji=False, highlight=False)
     if not made.is_terminal:
         made.width = max(made.width, 200)
@@ -40,12 +39,13 @@ def console(*, stderr: bool = False) -> Console:
 
 
 def complain(kind: str, message: object) -> None:
+    """Print an error, a warning or a note to standard error."""
     lines = "\n".join(map(printable, str(message).split("\n")))
     console(stderr=True).print(Text.assemble((f"{kind}: ", "bold red"), lines), soft_wrap=True)
 
 
 def print_result(result: object, ok: bool) -> None:
-    """A report's text, with its first line in colour."""
+    """Print a report's text, with its first line in colour."""
     verdict, _, rest = str(result).partition("\n")
     console().print(Text.assemble((verdict, "bold green" if ok else "bold red"), "\n", rest), soft_wrap=True)
 
@@ -70,7 +70,7 @@ def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]], title:
 
 
 def print_json(document: Any) -> None:
-    """Strict JSON: an inf or NaN becomes null."""
+    """Print strict JSON, in which an inf or NaN becomes null."""
     finite = map_leaves(
         lambda leaf: None if isinstance(leaf, float) and not math.isfinite(leaf) else leaf, document
     )
@@ -78,7 +78,7 @@ def print_json(document: Any) -> None:
 
 
 class _Bars(Progress):
-    """The line about compiling lasts until one of the caller's tasks moves again."""
+    """Progress bars whose line about compiling lasts until one of the caller's tasks moves again."""
 
     compiling: TaskID
 
@@ -89,7 +89,7 @@ class _Bars(Progress):
 
 @contextmanager
 def progress() -> Iterator[Progress]:
-    """Progress bars for the caller's tasks, and one that appears while kernels compile."""
+    """Yield progress bars for the caller's tasks, with one more that appears while kernels compile."""
     columns = (
         SpinnerColumn(),
         TextColumn("{task.description}", markup=False),

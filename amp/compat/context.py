@@ -1,4 +1,4 @@
-"""The peers' names for `auto_cast`, its lists and its gates."""
+"""Paddle's and PyTorch's names for `auto_cast`, its op lists and its queries."""
 
 from __future__ import annotations
 
@@ -47,6 +47,7 @@ class autocast(auto_cast):
 
 
 def _profile(device: PathLike | None) -> Profile:
+    """Return the profile of `device`, else of the current block, else of the default device."""
     if device is not None:
         return devices.get_profile(device)
     region = active.current.get()
@@ -54,29 +55,29 @@ def _profile(device: PathLike | None) -> Profile:
 
 
 def is_float16_supported(device: PathLike | None = None) -> bool:
-    """Whether the device's profile has fp16. It says nothing about the hardware at hand."""
+    """Return whether the device's profile has fp16. It says nothing about the hardware at hand."""
     return FLOAT16 in _profile(device).dtypes
 
 
 def is_bfloat16_supported(device: PathLike | None = None) -> bool:
-    """Whether the device's profile has bf16. It says nothing about the hardware at hand."""
+    """Return whether the device's profile has bf16. It says nothing about the hardware at hand."""
     return BFLOAT16 in _profile(device).dtypes
 
 
 def is_autocast_enabled(device_type: str | None = None) -> bool:
-    """Whether this thread is in a block that casts. The answer is the same for every `device_type`."""
+    """Return whether this thread is in a block that casts. The answer is the same for every `device_type`."""
     region = active.current.get()
     return region is not None and region.policy is not None
 
 
 def get_autocast_dtype(device_type: str | None = None) -> str:
-    """The name of the active low dtype, and `"float16"` while casting is off, as in Paddle."""
+    """Return the name of the active low dtype, and `"float16"` while casting is off, as in Paddle."""
     region = active.current.get()
     return region.policy.dtype.name if region is not None and region.policy is not None else "float16"
 
 
 def white_list(device: PathLike | None = None) -> dict[str, dict[str, set[str]]]:
-    """The device's white list as `{dtype: {level: ops}}`."""
+    """Return the device's white list as `{dtype: {level: ops}}`."""
     profile = _profile(device)
     return {
         dtype.name: {level: set(profile.white) for level in ("OD", "O1", "O2")} for dtype in profile.dtypes
@@ -84,7 +85,7 @@ def white_list(device: PathLike | None = None) -> dict[str, dict[str, set[str]]]
 
 
 def black_list(device: PathLike | None = None) -> dict[str, dict[str, set[str]]]:
-    """The device's black list as `{dtype: {level: ops}}`. OD needs none: all but the white ops are fp32."""
+    """Return the device's black list as `{dtype: {level: ops}}`. OD has none: only white ops leave fp32."""
     profile = _profile(device)
     return {
         dtype.name: {"OD": set(), "O1": set(profile.black), "O2": set(profile.black_at_o2)}

@@ -1,4 +1,4 @@
-"""`GradScaler`: the scaler under both peers' constructors, accessors and state-dict keys."""
+"""`GradScaler`: the scaler with Paddle's and PyTorch's constructors, accessors and state-dict keys."""
 
 from __future__ import annotations
 
@@ -49,6 +49,7 @@ _ARGUMENTS = {
 
 
 def _settings(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Return the constructor's arguments, in Paddle's or PyTorch's form, under amp's own names."""
     names_device = bool(args) and (isinstance(args[0], str | os.PathLike) or hasattr(args[0], "type"))
     order: tuple[str, ...] = _TORCH_ORDER if names_device else _PADDLE_ORDER
     if args and isinstance(args[0], numbers.Real) and args[0] not in (False, True):
@@ -69,6 +70,7 @@ def _settings(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
 
 
 def _part(kind: type, settings: dict[str, Any]) -> dict[str, Any]:
+    """Return the settings that are fields of the dataclass `kind`."""
     return {field.name: settings[field.name] for field in fields(kind) if field.name in settings}
 
 
@@ -106,13 +108,15 @@ class GradScaler(LossScaler):
         self._initial_scale = state.scale
 
     def minimize(self, optimizer: Any, *args: Any, **kwargs: Any) -> tuple[None, list[tuple[Any, Any]]]:
-        """`step`, then `update`. As in Paddle it runs no backward, and returns `(None, params_and_grads)`."""
+        """Call `step` and `update`.
+
+        As in Paddle it runs no backward, and returns `(None, params_and_grads)`."""
         self.step(optimizer)
         self.update()
         return None, [(each, each.grad) for each in parameters_of(optimizer) if each.grad is not None]
 
     def state_dict(self) -> dict[str, Any]:
-        """Plain numbers under both peers' keys; empty while disabled."""
+        """Return plain numbers under both Paddle's and PyTorch's keys, or nothing while disabled."""
         if not self._enabled:
             return {}
         values = {**vars(self._rule), **vars(self._state)}
@@ -146,24 +150,24 @@ class GradScaler(LossScaler):
         )
 
     def is_enabled(self) -> bool:
-        """Whether it scales and checks at all."""
+        """Return whether the scaler scales and checks at all."""
         return self._enabled
 
     def is_use_dynamic_loss_scaling(self) -> bool:
-        """Whether `update` moves the scale."""
+        """Return whether `update` moves the scale."""
         return self._rule.dynamic
 
     def get_init_loss_scaling(self) -> float:
-        """The scale that it started from. `get_scale` gives the current one."""
+        """Return the scale that it started from. `get_scale` gives the current one."""
         return self._initial_scale
 
     def set_init_loss_scaling(self, new_init_loss_scaling: float) -> None:
-        """As in Paddle, this also resets the live scale."""
+        """Set the initial scale and, as in Paddle, the current one too."""
         self._state = replace(self._state, scale=new_init_loss_scaling)
         self._initial_scale = self._state.scale
 
     def get_growth_factor(self) -> float:
-        """What the scale is multiplied by after enough clean steps."""
+        """Return what the scale is multiplied by after enough clean steps."""
         return self._rule.growth_factor
 
     def set_growth_factor(self, new_factor: float) -> None:
@@ -171,7 +175,7 @@ class GradScaler(LossScaler):
         self._rule = replace(self._rule, growth_factor=new_factor)
 
     def get_backoff_factor(self) -> float:
-        """What the scale is multiplied by after overflow."""
+        """Return what the scale is multiplied by after overflow."""
         return self._rule.backoff_factor
 
     def set_backoff_factor(self, new_factor: float) -> None:
@@ -179,7 +183,7 @@ class GradScaler(LossScaler):
         self._rule = replace(self._rule, backoff_factor=new_factor)
 
     def get_growth_interval(self) -> int:
-        """How many clean steps in a row make the scale grow."""
+        """Return how many clean steps in a row make the scale grow."""
         return self._rule.growth_interval
 
     def set_growth_interval(self, new_interval: int) -> None:
@@ -187,7 +191,7 @@ class GradScaler(LossScaler):
         self._rule = replace(self._rule, growth_interval=new_interval)
 
     def get_decr_every_n_nan_or_inf(self) -> int:
-        """How many overflows in a row make the scale shrink."""
+        """Return how many overflows in a row make the scale shrink."""
         return self._rule.backoff_interval
 
     def set_decr_every_n_nan_or_inf(self, new_decr_every_n_nan_or_inf: int) -> None:

@@ -13,10 +13,10 @@ BYTES = 256
 CONTEXT = 32
 WIDTH = 128
 HEADS = 4
-BLOCKS = 2
+LAYERS = 2
 
 
-class Block(nn.Module):
+class DecoderLayer(nn.Module):
     def __init__(self) -> None:
         self.attention_norm = nn.LayerNorm(WIDTH)
         self.mlp_norm = nn.LayerNorm(WIDTH)
@@ -36,10 +36,10 @@ class ByteGPT(nn.Module):
     def __init__(self) -> None:
         self.tokens = nn.Embedding(BYTES, WIDTH)
         self.positions = nn.Embedding(CONTEXT, WIDTH)
-        self.blocks = nn.Sequential(*(Block() for _ in range(BLOCKS)))
+        self.blocks = nn.Sequential(*(DecoderLayer() for _ in range(LAYERS)))
         self.norm = nn.LayerNorm(WIDTH)
         self.head = nn.Linear(WIDTH, BYTES)
-        # At unit size the embeddings would drown the blocks for most of a short run.
+        # At unit size the embeddings would drown the layers for most of a short run.
         for table in (self.tokens, self.positions):
             table.weight.numpy()[...] *= 0.1
 

@@ -33,7 +33,7 @@ _MOST_HELD_OUT_ROWS = 2048
 
 
 @dataclass(frozen=True)
-class Run:
+class TrainingResult:
     held_out_loss: float  # nats a byte
     skipped_steps: int
     loss_scale: float
@@ -42,7 +42,7 @@ class Run:
 
 
 def load_text(path: Path | None) -> NDArray:
-    """The bytes of a text file, or of the language reference that ships with Python."""
+    """Return the bytes of a text file, or of the language reference that ships with Python."""
     if path is None:
         from pydoc_data.topics import topics
 
@@ -81,7 +81,7 @@ def _count_ops(model: nn.Module, text: NDArray, casting: auto_cast) -> dict[str,
     return {dtype: dict(counts[dtype].most_common()) for dtype in sorted(counts)}
 
 
-def train(text: NDArray, policy: Policy, steps: int, on_step: Callable[[float], None]) -> Run:
+def train(text: NDArray, policy: Policy, steps: int, on_step: Callable[[float], None]) -> TrainingResult:
     """Train on the first nine tenths. Every policy gets the same initial weights and the same batches."""
     cut = len(text) - len(text) // 10
     manual_seed(0)
@@ -107,7 +107,7 @@ def train(text: NDArray, policy: Policy, steps: int, on_step: Callable[[float], 
         optimizer.zero_grad()
         seconds.append(time.perf_counter() - started)
         on_step(loss.item())
-    return Run(
+    return TrainingResult(
         _held_out_loss(model, text[cut:], casting),
         scaler.skipped_steps,
         scaler.get_scale(),

@@ -20,6 +20,7 @@ class Bucket(NamedTuple):
     parameters: list[Parameter]
 
     def parts(self, flat: NDArray) -> list[NDArray]:
+        """Return each parameter's view of the bucket's flat array."""
         ends = itertools.accumulate(each.size for each in self.parameters)
         return [
             flat[end - each.size : end].reshape(each.shape)
@@ -28,7 +29,7 @@ class Bucket(NamedTuple):
 
 
 def plan(parameters: Sequence[tuple[Parameter, DType]], limit: float, last_limit: float) -> list[Bucket]:
-    """Buckets in the order that backward completes them. The last is small, as nothing overlaps its trip."""
+    """Return buckets in the order that backward completes them. The last is small: nothing overlaps it."""
     buckets: list[Bucket] = []
     filling: dict[DType, tuple[Bucket, float]] = {}  # with the bytes that each still takes
     for parameter, dtype in parameters:
@@ -53,6 +54,7 @@ class Reduction:
         self._sent: list[tuple[NDArray, Wait]] = []
 
     def ready(self, parameter: object) -> None:
+        """Note that the parameter's gradient is complete, and send the buckets that were waiting for it."""
         for pending in self._pending:
             pending.discard(id(parameter))
         while len(self._sent) < len(self._buckets) and not self._pending[len(self._sent)]:
@@ -72,6 +74,7 @@ class Reduction:
         self._sent.append((flat, self._group.engine.start_sum(flat)))
 
     def finish(self) -> None:
+        """Send the remaining buckets, wait for all, and store the averaged gradients."""
         for bucket in self._buckets[len(self._sent) :]:
             self._send(bucket)
         self._touched.clear()
@@ -88,6 +91,6 @@ class Reduction:
                     writes.record(kernels.copy_into(parameter.grad.numpy(), mean))
 
     def abandon(self) -> None:
-        """After a backward pass that raised: the engine may still be writing to what was sent."""
+        """Wait for what a failed backward pass has sent, since the engine may still be writing to it."""
         while self._sent:
             self._sent.pop(0)[1]()

@@ -36,6 +36,7 @@ def _is_number(value: Any) -> bool:
 
 
 def _values(value: Any) -> NDArray:
+    """Return a number, an array or a tensor as a NumPy array that can be sent."""
     plain = _is_number(value) or isinstance(value, np.ndarray)
     array = np.asarray(value) if plain else frontend_of(value).to_numpy(value)
     if array.dtype.kind not in "biufc" and array.dtype not in FLOATS:
@@ -43,8 +44,10 @@ def _values(value: Any) -> NDArray:
     return array
 
 
-def _agree(call: str, group: Group) -> None:
-    """Gloo aborts the process when sizes differ, and both engines would mix up unlike dtypes in silence."""
+def _require_same_call(call: str, group: Group) -> None:
+    """Raise unless every rank is making this call.
+
+    Gloo aborts the process when sizes differ, and both engines would mix up unlike dtypes in silence."""
     own = np.frombuffer(call.encode()[:_CALL_BYTES].ljust(_CALL_BYTES), np.uint8)
     calls = [row.tobytes().decode(errors="replace").strip() for row in gather_arrays(own, group)]
     for rank, theirs in zip(group.ranks, calls, strict=True):
@@ -56,10 +59,11 @@ def _agree(call: str, group: Group) -> None:
 
 
 def _in_place(value: Any, call: str, group: Group, change: Callable[[NDArray], object]) -> Any:
+    """Run the collective `change` on the value's elements, as a flat array, and write the result back."""
     array = _values(value)
     if not array.flags.writeable:
         raise ValueError("the result is written in place, and this array is read-only; pass a copy")
-    _agree(f"{call} on {array.dtype} of shape {array.shape}", group)
+    _require_same_call(f"{call} on {array.dtype} of shape {array.shape}", group)
     # An engine takes a strided view for contiguous memory, and would overwrite its neighbours.
     dense = np.require(array, array.dtype.newbyteorder("="), ["C", "A"])
     if dense.size:
@@ -107,7 +111,7 @@ def broadcast(value: Any, src: int = 0, group: Group | None = None) -> Any:
 
 
 def all_gather(value: Any, tensor: Any = None, group: Group | None = None) -> list[Any]:
-    """A list of every rank's value. Paddle's and PyTorch's `all_gather(a_list, tensor)` fills a list."""
+    """Return a list of every rank's value. Paddle's and PyTorch's `all_gather(a_list, tensor)` fills one."""
     if isinstance(tensor, Group):
         tensor, group = None, tensor
     gathered, own = ([], value) if tensor is None else (value, tensor)
@@ -115,7 +119,7 @@ def all_gather(value: Any, tensor: Any = None, group: Group | None = None) -> li
         raise TypeError("call all_gather(value), or all_gather(a_list, value) to fill a list")
     team = group or get_group()
     array = _values(own)
-    _agree(f"all_gather on {array.dtype} of shape {array.shape}", team)
+    _require_same_call(f"all_gather on {array.dtype} of shape {array.shape}", team)
     rows = gather_arrays(array, team)
     if _is_number(own):
         gathered[:] = rows.tolist()
@@ -130,4 +134,4 @@ def all_gather(value: Any, tensor: Any = None, group: Group | None = None) -> li
 
 def barrier(group: Group | None = None) -> None:
     """Wait until every rank has come here."""
-    _agree("barrier", group or get_group())
+    _require_same_call("barrier", group or get_group())

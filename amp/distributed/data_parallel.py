@@ -26,6 +26,7 @@ from amp.support.nests import leaves, map_leaves
 
 
 def _require_same(entries: list[str], group: Group) -> None:
+    """Raise unless every rank has the same description of its model."""
     first, *others = peers_of(group).gather(entries)
     for rank, theirs in zip(group.ranks[1:], others, strict=True):
         for expected, found in itertools.zip_longest(first, theirs, fillvalue="nothing more"):
@@ -86,7 +87,7 @@ class DataParallel(Module):
         if self.group.world_size > 1:
             self._copy_first_rank()
             self._plan()
-            self._watch_gradients()
+            self._hook_gradients()
 
     def _copy_first_rank(self) -> None:
         tensors: list[tuple[str, Tensor]] = [*self._named, *self.module.named_buffers()]
@@ -94,12 +95,14 @@ class DataParallel(Module):
         for _, tensor in tensors:
             writes.record(broadcast(tensor.numpy(), self.group.ranks[0], self.group))
 
-    def _traffic_dtype(self, parameter: Tensor) -> DType:
+    def _sent_dtype(self, parameter: Tensor) -> DType:
         return parameter._gradient_dtype() if self._comm_dtype is None else self._comm_dtype
 
     def _plan(self) -> None:
-        """Checked before each pass, as the model may be frozen or decorated after it is wrapped."""
-        layout = [self._traffic_dtype(each) if each.requires_grad else None for _, each in self._named]
+        """Lay out the buckets if the gradients have changed.
+
+        A wrapped model may still be frozen or decorated."""
+        layout = [self._sent_dtype(each) if each.requires_grad else None for _, each in self._named]
         if list(map(str, layout)) != self._layout:
             sent = [
                 (*named, dtype) for named, dtype in zip(self._named, layout, strict=True) if dtype is not None
@@ -109,7 +112,7 @@ class DataParallel(Module):
             self._buckets = buckets.plan([(each, dtype) for _, each, dtype in sent], *self._limits)
             self._layout = list(map(str, layout))
 
-    def _watch_gradients(self) -> None:
+    def _hook_gradients(self) -> None:
         reference = weakref.ref(self)  # a wrapper that is dropped leaves the model as it was
 
         def hook(parameter: Tensor) -> None:
@@ -143,7 +146,7 @@ class DataParallel(Module):
         return outputs
 
     def _anchored(self, output: Any, only_on_tape: bool) -> Any:
-        """The output, tied to a leaf of ours, so that its backward pass always joins the averaging."""
+        """Return the output tied to a leaf of ours, so that its backward pass always joins the averaging."""
         if not isinstance(output, Tensor | np.ndarray) or output.dtype not in FLOATS:
             return output
         tensor = output if isinstance(output, Tensor) else Tensor(output)

@@ -23,7 +23,7 @@ class Engine(Protocol):
         """Fill one row for each rank. Like `broadcast` it takes bytes, so any dtype travels."""
 
     def subgroup(self, ranks: Sequence[int]) -> Engine | None:
-        """Every rank calls this. Those outside `ranks`, which ascend, get None."""
+        """Return the engine of `ranks`, which ascend, or None outside them. Every rank calls this."""
 
     def close(self) -> None: ...
 

@@ -32,6 +32,7 @@ class Address(NamedTuple):
 
 
 def _number(default: int, *names: str) -> int:
+    """Return the first of these environment variables that is set, as a whole number."""
     for name in names:
         if text := os.environ.get(name, "").strip():
             if not text.isdecimal():
@@ -45,7 +46,9 @@ def _is_set(*names: str) -> bool:
 
 
 def started_by_mpiexec() -> bool:
-    """`srun` sets MPI's variables for any program, and a launcher that it starts passes them on."""
+    """Return whether this process is an MPI rank.
+
+    `srun` sets MPI's variables for any program, and a launcher that it starts passes them on."""
     if (_is_set("RANK") and _is_set("MASTER_ADDR")) or _is_set("PADDLE_TRAINER_ID"):
         return False
     return _is_set(*MPI_RANKS) and not (slurm.is_task() and importlib.util.find_spec("mpi4py") is None)
@@ -107,7 +110,7 @@ class ParallelEnv:
 
     @property
     def master(self) -> Address:
-        """Where the ranks meet."""
+        """Return the address where the ranks meet."""
         if (host := os.environ.get("MASTER_ADDR")) and (port := os.environ.get("MASTER_PORT")):
             return Address.parse(f"{host}:{port}", "MASTER_ADDR:MASTER_PORT")
         for name in ("PADDLE_MASTER", "PADDLE_TRAINER_ENDPOINTS"):

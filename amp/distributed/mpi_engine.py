@@ -23,7 +23,9 @@ def _mpi() -> Any:
 
 @functools.cache
 def _sum_of(dtype: DType) -> Any:
-    """MPI's own 16-bit sums are slow or missing, and MPICH's bf16 rounds ties away from zero."""
+    """Return an MPI sum for a 16-bit dtype.
+
+    MPI's own are slow or missing, and MPICH's bf16 rounds ties away from zero."""
 
     def add(source: Any, target: Any, _: Any) -> None:
         total = np.frombuffer(target, dtype)
@@ -59,7 +61,7 @@ class MpiEngine:
 
 
 def _abort_on_uncaught_exception() -> None:
-    """Otherwise the failed rank waits in MPI_Finalize while the others wait for it."""
+    """Abort the job when this rank fails. It would wait in MPI_Finalize while the others wait for it."""
     report = sys.excepthook
 
     def hook(kind: type[BaseException], error: BaseException, traceback: Any) -> None:
@@ -70,6 +72,7 @@ def _abort_on_uncaught_exception() -> None:
 
 
 def start(place: ParallelEnv) -> tuple[Engine, str, int, int]:
+    """Return the engine, the backend's name, the rank and the world size."""
     world = _mpi().COMM_WORLD
     if place.world_size not in (1, world.size):
         raise ValueError(

@@ -10,14 +10,16 @@ _PORTS = range(20000, 30000)  # below those that Linux hands out by itself
 
 
 def number(*names: str) -> int | None:
-    """The first of these variables that is set. None outside a task of `srun`."""
+    """Return the first of these variables that holds a number, or None outside a task of `srun`."""
     if not is_task():
         return None
     return next((int(text) for name in names if (text := os.environ.get(name, "")).isdecimal()), None)
 
 
 def is_task() -> bool:
-    """A batch script has SLURM_PROCID and SLURM_NTASKS too, but what it runs without `srun` runs alone."""
+    """Return whether `srun` started this process.
+
+    A batch script has SLURM_PROCID and SLURM_NTASKS too, but what it runs without `srun` runs alone."""
     if "SLURM_PROCID" not in os.environ:
         return False
     step = os.environ.get("SLURM_STEP_ID", "")
@@ -29,7 +31,7 @@ def node_count() -> int | None:
 
 
 def tasks_on_this_node() -> int | None:
-    """From a list such as 4(x2),3, which is four tasks on each of two nodes, and three on the last."""
+    """Return this node's count from a list such as 4(x2),3: four tasks on two nodes, three on the last."""
     node = number("SLURM_NODEID") or 0
     for tasks, nodes in re.findall(r"(\d+)(?:\(x(\d+)\))?", os.environ.get("SLURM_STEP_TASKS_PER_NODE", "")):
         node -= int(nodes or 1)
@@ -39,7 +41,7 @@ def tasks_on_this_node() -> int | None:
 
 
 def meeting_point() -> str | None:
-    """host:port on the first node, unless MASTER_ADDR or MASTER_PORT differ. Each step has its own port."""
+    """Return a host:port for this step on its first node, unless MASTER_ADDR or MASTER_PORT say otherwise."""
     if not is_task():
         return None
     nodes = os.environ.get("SLURM_STEP_NODELIST", "")

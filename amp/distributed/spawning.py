@@ -26,6 +26,7 @@ def _run(
     environments: list[dict[str, str]],
     folder: str,
 ) -> None:
+    """Run the function as one rank, and leave its result in the folder."""
     os.environ.update(environments[rank])
     if threads := environments[rank].get("OMP_NUM_THREADS"):  # both libraries read it on import
         settings.set_num_threads(int(threads))
@@ -80,8 +81,9 @@ def spawn(
     start_method: str = "spawn",
     timeout: float | None = None,
 ) -> Spawned:
-    """Call `func(*args)` on `nprocs` ranks; -1 is one for each device, or each core. As in Paddle, `func`
-    gets no rank: it calls `init_parallel_env()` and `get_rank()`."""
+    """Call `func(*args)` on `nprocs` ranks; -1 is one for each device, or each core.
+
+    As in Paddle, `func` gets no rank: it calls `init_parallel_env()` and `get_rank()`."""
     given = {"gpus": gpus, "xpus": xpus, "npus": npus}
     ids = {
         kind: each if isinstance(each, str) else ",".join(map(str, each))

@@ -19,7 +19,7 @@ def torch_distributed() -> Any:
 
 
 def interface_variables(master: Address) -> dict[str, str]:
-    """Keeps Gloo's own listeners on loopback when the job is."""
+    """Return the environment variables that keep Gloo's listeners on loopback if the master is there."""
     try:
         local = ipaddress.ip_address(master.host).is_loopback
     except ValueError:

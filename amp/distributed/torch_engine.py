@@ -27,6 +27,7 @@ class TorchEngine:
         self._owns_world = owns_world
 
     def _finish(self, work: Any) -> None:
+        """Wait for a collective, and say whether a failure was a timeout or a lost rank."""
         try:
             work.wait()
         except RuntimeError as error:
@@ -65,7 +66,7 @@ def _gloo_group(ranks: Sequence[int] | None, timeout: float) -> Any:
 
 
 def device_count(backend: str) -> int:
-    """How many devices this machine offers the backend."""
+    """Return how many devices this machine offers the backend."""
     if backend == "nccl":
         return torch.cuda.device_count() if dist.is_nccl_available() else 0
     try:
@@ -84,7 +85,7 @@ def require_backend(backend: str) -> None:
 
 
 def start(backend: str, place: ParallelEnv, timeout: float) -> tuple[Engine, str, int, int]:
-    """The engine, the backend's name, the rank and the world size. A running process group is adopted."""
+    """Return the engine, the backend's name, the rank and the world size. A running group is adopted."""
     adopted = dist.is_initialized()
     if not adopted:
         if backend == "auto":

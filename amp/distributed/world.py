@@ -31,16 +31,16 @@ class Group:
 
     @property
     def world_size(self) -> int:
-        """The number of ranks in the group."""
+        """Return the number of ranks in the group."""
         return len(self.ranks)
 
     def is_member(self) -> bool:
-        """Whether this process is one of them."""
+        """Return whether this process is one of the group's ranks."""
         return self.rank >= 0
 
     @property
     def engine(self) -> Engine:
-        """What carries the group's collectives. Only a member has it."""
+        """Return the backend that carries the group's collectives. Only a member has one."""
         if self._engine is None:
             raise ValueError(
                 f"rank {get_rank()} is not in the group {list(self.ranks)}; test group.is_member() first"
@@ -53,7 +53,7 @@ _groups: list[Group] = []
 
 
 def gather_arrays(array: NDArray, group: Group) -> NDArray:
-    """Every rank's array, stacked."""
+    """Return every rank's array, stacked."""
     raw = np.require(array, requirements=["C", "W"]).reshape(-1).view(np.uint8)
     rows = np.empty((group.world_size, raw.size), np.uint8)
     if raw.size:
@@ -74,6 +74,7 @@ def exchange(news: Any, model: Any) -> list[Any]:
 
 
 def _start(backend: str, timeout: float) -> tuple[Engine, str, int, int]:
+    """Start a backend, and return its engine, its name, this rank and the world size."""
     place = ParallelEnv()
     imported = sys.modules.get("torch.distributed")
     if backend == "auto" and not (imported and imported.is_initialized()):
@@ -118,12 +119,12 @@ def destroy_process_group() -> None:
 
 
 def is_initialized() -> bool:
-    """Whether this process has joined its job."""
+    """Return whether this process has joined its job."""
     return bool(_groups)
 
 
 def get_group(id: int = 0) -> Group:
-    """The group with this id. 0 is the whole job."""
+    """Return the group with this id. 0 is the whole job."""
     if not _groups and (size := ParallelEnv().world_size) > 1:
         raise RuntimeError(f"this is one of {size} ranks; call amp.distributed.init_parallel_env() first")
     groups = _groups or [_ALONE]
@@ -133,22 +134,22 @@ def get_group(id: int = 0) -> Group:
 
 
 def get_backend() -> str:
-    """The name of the backend that the ranks talk over."""
+    """Return the name of the backend that the ranks talk over."""
     return get_group().backend
 
 
 def get_rank(group: Group | None = None) -> int:
-    """This process's rank, in the job or in `group`. It is known before `init_parallel_env` too."""
+    """Return this process's rank, in the job or in `group`. It is known before `init_parallel_env` too."""
     return (group or _groups[0]).rank if group or _groups else ParallelEnv().rank
 
 
 def get_world_size(group: Group | None = None) -> int:
-    """The number of ranks in `group`, or in the job. Before joining, what the launcher said."""
+    """Return the number of ranks in `group`, or in the job. Before joining, it is what the launcher said."""
     return (group or _groups[0]).world_size if group or _groups else ParallelEnv().world_size
 
 
 def new_group(ranks: Iterable[int] | None = None) -> Group:
-    """A group of these ranks, in ascending order. Every rank of the job must make the same call."""
+    """Return a group of these ranks, in ascending order. Every rank of the job must make the same call."""
     world = get_group()
     members = sorted(map(operator.index, world.ranks if ranks is None else ranks))
     for rank, theirs in enumerate(asked := peers_of(world).gather(members)):

@@ -37,6 +37,8 @@ ROW = Group(1, WHOLE)
 
 
 class Quantiser(NamedTuple):
+    """How one operand of a product is scaled and rounded."""
+
     element: Format
     group: Group = TENSOR
     scale: Scale = Scale.AMAX
@@ -47,19 +49,21 @@ class Quantiser(NamedTuple):
 
     @property
     def reads_tensor_amax(self) -> bool:
-        """An unscaled cast that saturates reads it only to find the inf that it would hide."""
+        """Return whether the whole tensor's amax is needed.
+
+        An unscaled cast that saturates reads it only to find the inf that it would hide."""
         if self.scale is Scale.NONE:
             return self.saturates
         return self.group == TENSOR or self.scale is Scale.TWO_LEVEL
 
     @property
     def is_symmetric(self) -> bool:
-        """Whether a matrix and its transpose get the same values."""
+        """Return whether a matrix and its transpose get the same values."""
         return self.group.across == self.group.along and not self.rotates
 
     @property
     def fits_bfloat16(self) -> bool:
-        """Whether bf16 holds each element times its group's scale exactly, the tensor's scale aside."""
+        """Return whether bf16 exactly holds each element times its group's scale, the tensor's aside."""
         return self.group == TENSOR or self.scale is not Scale.AMAX
 
 

@@ -11,7 +11,7 @@ from amp.support.dtypes import DType
 
 @dataclass(frozen=True, slots=True)
 class Format:
-    """A binary float, or else whole `steps` either side of zero that reach a tensor's largest magnitude."""
+    """A number format: a binary float, or an integer whose `steps` span a tensor's largest magnitude."""
 
     name: str
     exponent_bits: int = 0
@@ -24,7 +24,9 @@ class Format:
 
     @property
     def ranges(self) -> tuple[tuple[int, int], ...]:
-        """Least exponents with their mantissa bits, rising. Below the first the spacing stays the same."""
+        """Return each range's least exponent and mantissa bits, rising.
+
+        Below the first the spacing is fixed."""
         return self.tapers or ((2 - (1 << self.exponent_bits - 1), self.mantissa_bits),)
 
     @property
@@ -68,7 +70,7 @@ ELEMENT_FORMATS = {
 
 
 class Precision(NamedTuple):
-    """What a decision means in numbers.
+    """The formats that one op computes in, as its `Decision` sets them.
 
     Operands are rounded to `result`, and so are the result and the gradients. A matrix unit may round its
     factors further, to the formats that are named here."""

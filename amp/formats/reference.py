@@ -1,4 +1,4 @@
-"""What rounding and scaling mean. Kernels are tested against it, and it serves where none can run."""
+"""Slow, plain rounding and scaling. Kernels are tested against it, and it serves where none can run."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from amp.formats.records import FORMATS, Format
 
 
 def round_to(values: Any, format: Format, library: Any = np) -> Any:
-    """float64 `values` on the format's grid, to nearest. inf and NaN stay as they are.
+    """Round float64 `values` to the nearest of the format. inf and NaN stay as they are.
 
     `library` is NumPy or PyTorch, whichever the values belong to."""
     if format.steps:
@@ -25,7 +25,7 @@ def round_to(values: Any, format: Format, library: Any = np) -> Any:
 
 
 def on_grid(values: Any, format: Format, library: Any = np, chance: Any = None) -> Any:
-    """Rounded as if the format had no largest value. With numbers in [0, 1) as `chance`, at random."""
+    """Round as if the format had no largest value. With numbers in [0, 1) as `chance`, round at random."""
     (least, mantissa), *tapers = format.ranges
     exponent = library.clip(library.frexp(values)[1] - 1, least, None)
     last_bit = exponent - mantissa
@@ -41,14 +41,14 @@ def on_grid(values: Any, format: Format, library: Any = np, chance: Any = None) 
 
 
 def reach_of(quantiser: Quantiser) -> float:
-    """The value that an amax is scaled to."""
+    """Return the value that an amax is scaled to."""
     return quantiser.element.largest * (
         BLOCK_SCALE_FORMAT.largest if quantiser.scale is Scale.TWO_LEVEL else 1
     )
 
 
 def scale_of(amax: Any, quantiser: Quantiser, library: Any = np) -> Any:
-    """What values are multiplied by before they are rounded, from an fp32 array of amaxes.
+    """Return what values are multiplied by before they are rounded, from an fp32 array of amaxes.
 
     For the two-level rule it is the tensor's scale. It is NaN where the amax is not finite."""
     format, rule = quantiser.element, quantiser.scale
@@ -66,4 +66,5 @@ def scale_of(amax: Any, quantiser: Quantiser, library: Any = np) -> Any:
 
 
 def _leading_bit(x: Any, library: Any) -> Any:
+    """Round positive values down to a power of two."""
     return library.where(x > 0, x / (2 * library.frexp(x)[0]), x)

@@ -34,7 +34,7 @@ def _refuse_own_precision(mixed_precision: object) -> None:
 
 
 def _widen_outputs(module: Any, inputs: Any, outputs: Any) -> Any:
-    """As Accelerate's own mixed precision does, since the loss is often computed outside the model."""
+    """Return the outputs in fp32, as Accelerate does, since the loss is often computed outside the model."""
     return accelerate.utils.convert_to_fp32(outputs)
 
 
@@ -53,13 +53,14 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
 
     @classmethod
     def _adopting(cls, plain: Any, policy: Policy, scaler_settings: dict[str, Any] | None) -> Self:
-        """For a library that makes its accelerator itself. The two objects then share all state."""
+        """Return an `Accelerator` that shares all its state with one that a library made itself."""
         adopted = object.__new__(cls)
         adopted.__dict__ = vars(plain)
         adopted._take_over(policy, scaler_settings)
         return adopted
 
     def _take_over(self, policy: Policy, scaler_settings: dict[str, Any] | None) -> None:
+        """Put this accelerator under the policy, or raise if its settings conflict with one."""
         _refuse_own_precision(self.mixed_precision)
         kind = self.distributed_type.value
         if kind in ("DEEPSPEED", "MEGATRON_LM", "XLA") or (kind == "FSDP" and not self.is_fsdp2):
@@ -85,12 +86,13 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         return prepared
 
     def backward(self, *args: Any, **kwargs: Any) -> Any:
-        """Accelerate's own. By now every scoped entry should have matched an op."""
+        """Run Accelerate's backward, after warning of the scoped entries that have matched no op."""
         if self.scaler.models and self.scaler.watcher is None and self.policy.level != "O0":
             warn_of_idle_entries(self.policy.scoped_entries, self._casting._matched)
         return super().backward(*args, **kwargs)
 
     def _bind(self, model: Any) -> None:
+        """Prepare the model's weights, apply the policy to it, and widen its outputs."""
         prepare_weights(model, self.policy)
         if all(each is not pytorch().unwrap(model) for each in self.scaler.models):
             self.scaler.models.append(pytorch().unwrap(model))
@@ -105,7 +107,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
             self._casting = block.variant(own_entries=frozenset())
 
     def watch(self, model: Any, loss_fn: Callable[[Any, Any], Any], *, cure: bool = False) -> Watcher:
-        """`amp.watch` for a prepared model. A cure becomes `policy`, and `save_state` keeps it."""
+        """Return an `amp.watch` for a prepared model. A cure becomes `policy`, and `save_state` keeps it."""
         watcher = TrainerWatcher(model, loss_fn, self.policy, cure, self._adopt_policy)
         self.scaler.carry(watcher)
         return watcher
@@ -123,14 +125,14 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         return super().free_memory(*objects)
 
     def unscale_gradients(self, optimizer: Any = None) -> None:
-        """Both clipping methods call this first. Gradients that are already unscaled stay as they are."""
+        """Unscale the gradients that are still scaled. Both clipping methods call this first."""
         given = self._optimizers if optimizer is None else optimizer
         for each in given if isinstance(given, list | tuple) else [given]:
             self.scaler.unscale_once(_innermost(each))
 
     @contextmanager
     def autocast(self, autocast_handler: Any = None) -> Iterator[None]:
-        """A block under the policy, for what runs outside a prepared model."""
+        """Run the block under the policy, for code outside a prepared model."""
         handler = autocast_handler or self.autocast_handler
         with self._casting if handler is None or handler.enabled else auto_cast(False):
             yield

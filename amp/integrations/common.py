@@ -1,4 +1,4 @@
-"""What the three trainers share: the scaler and the watcher as they drive them, and readying a model."""
+"""What the three trainers share: their scaler, their watcher, and preparing a model's weights."""
 
 from __future__ import annotations
 
@@ -25,13 +25,13 @@ _WATCHER = "amp.watcher"
 
 
 class TrainerScaler(GradScaler):
-    """A trainer starts the process group itself, and may clip and step in any order of optimizers.
+    """The scaler for a trainer, which starts its own process group and may step optimizers in any order.
 
     Every trainer's checkpoint has a place for a scaler, so its state carries the rest of amp's too: the
     watcher's policy and the histories of delayed scaling."""
 
     def __init__(self, policy: Policy, settings: dict[str, Any] | None = None) -> None:
-        """Only fp16 needs a scale. At a fixed scale of 1, a step with inf or NaN is still skipped."""
+        """Scale only for fp16. At a fixed scale of 1, a step with inf or NaN is still skipped."""
         if not isinstance(settings, Mapping | None):
             raise TypeError(
                 "scaler= takes a dict of GradScaler's keywords, such as {'init_scale': 1024}, "
@@ -46,6 +46,7 @@ class TrainerScaler(GradScaler):
         self._update_is_due = False
 
     def carry(self, watcher: Watcher) -> None:
+        """Checkpoint this watcher with the scaler, and give it the loaded or the last watcher's state."""
         state = self._watcher_state or (self.watcher and self.watcher.state_dict())
         self.watcher = watcher
         self._watcher_state = None
@@ -53,21 +54,23 @@ class TrainerScaler(GradScaler):
             watcher.load_state_dict(state)
 
     def unscale_once(self, optimizer: Any) -> None:
-        if id(optimizer) not in self._step.verdicts:
+        """Unscale the optimizer's gradients, unless that has been done in this iteration."""
+        if id(optimizer) not in self._step.checks:
             self.unscale_(optimizer)
 
     def update(self, new_scale: Any = None) -> None:
-        """A trainer calls this after each optimizer. It waits while another still has to use this scale."""
+        """Move the scale once every optimizer has stepped. A trainer calls this after each of them."""
         self._update_is_due = new_scale is None and any(map(self._has_yet_to_step, self.optimizers))
         if not self._update_is_due:
             super().update(new_scale)
 
     def _has_yet_to_step(self, optimizer: Any) -> bool:
-        verdict = self._step.verdicts.get(id(optimizer))
+        check = self._step.checks.get(id(optimizer))
         has_gradients = any(each.grad is not None for each in parameters_of(optimizer))
-        return has_gradients and not (verdict and verdict.stepped)
+        return has_gradients and not (check and check.stepped)
 
     def _catch_up(self) -> None:
+        """Run the `update` that was put off for an optimizer which then did not step."""
         if self._update_is_due:
             self._update_is_due = False
             super().update()
@@ -103,7 +106,7 @@ class TrainerScaler(GradScaler):
 
 
 class TrainerWatcher(Watcher):
-    """It hands each new policy to its trainer, whose evaluation and `generate()` then follow a cure too."""
+    """A watcher that hands each new policy to its trainer, so that evaluation and `generate()` follow it."""
 
     def __init__(
         self,
@@ -133,8 +136,9 @@ def needs_loss_scale(policy: Policy) -> bool:
 
 
 def prepare_weights(model: nn.Module, policy: Policy) -> None:
-    """At O2 the model is decorated, unless it is sharded. At any level a trained 16-bit weight becomes
-    a master: transformers loads many models in 16 bits."""
+    """Decorate the model at O2, unless it is sharded, and give each trained 16-bit weight a master.
+
+    The latter holds at any level, since transformers loads many models in 16 bits."""
     narrow = [each for each in model.parameters() if each.dtype in LOW and not hasattr(each, UPDATES)]
     is_decorated = any(hasattr(each, UPDATES) for each in model.parameters())
     if any(map(shards.is_sharded, model.parameters())) or policy.level == "O0":

@@ -20,7 +20,7 @@ from amp.support.files import PathLike
 
 
 def _package() -> str:
-    """Lightning ships under two names, and a trainer takes only the plugins of its own."""
+    """Return which of Lightning's two packages is in use. A trainer takes only the plugins of its own."""
     old = "pytorch_lightning"
     if "lightning.pytorch" in sys.modules:
         return "lightning.pytorch"
@@ -51,8 +51,10 @@ _NO_LOSS = 0.0  # for a watcher, when a step skips its batch by returning None
 
 
 def _root_of_entries(model: Any, policy: Policy) -> Any:
-    """The module that the policy's paths start from. A LightningModule often holds the network that the
-    policy was written for, so this is the outermost one, of it and its children, that fits most entries."""
+    """Return the module that the policy's paths start from.
+
+    A LightningModule often holds the network that the policy was written for, so this is the outermost one,
+    of it and its children, that fits most entries."""
     globs = {entries.split(entry)[1] for entry in policy.scoped_entries}
     outermost = pytorch().unwrap(model)
 
@@ -74,6 +76,7 @@ class _WatchedStep:
 
     @contextmanager
     def installed(self, watcher: Watcher) -> Iterator[None]:
+        """Send the module's `training_step` through the watcher inside the block."""
         vars(self._module)["training_step"] = functools.partial(self._watched, watcher)
         try:
             yield
@@ -81,6 +84,7 @@ class _WatchedStep:
             del vars(self._module)["training_step"]
 
     def _watched(self, watcher: Watcher, *arguments: Any) -> Any:
+        """Run a step under the watcher, and log what the pass that counted logged."""
         try:
             returned = watcher(arguments)
             for args, kwargs in self._logs[id(returned)]:
@@ -90,6 +94,7 @@ class _WatchedStep:
         return None if returned is _NO_LOSS else returned
 
     def run(self, _: Any, arguments: Any) -> Any:
+        """Run one pass of the module's own `training_step`, holding its logs back."""
         logs: list[tuple[Any, Any]] = []
         vars(self._module)["log"] = lambda *args, **kwargs: logs.append((args, kwargs))
         try:
@@ -148,7 +153,7 @@ class Precision(plugins.Precision):  # type: ignore[misc]
 
     @property
     def watcher(self) -> Watcher | None:
-        """The `Watcher`, once training has begun with `watch` or `cure`."""
+        """Return the `Watcher`, once training has begun with `watch` or `cure`."""
         return self.scaler.watcher
 
     def _adopt_policy(self, policy: Policy) -> None:
@@ -193,6 +198,7 @@ class Precision(plugins.Precision):  # type: ignore[misc]
         return loss
 
     def _evaluate(self, optimizer: Any, model: Any, closure: Callable[[], Any]) -> Any:
+        """Run the closure, unscale its gradients, run Lightning's hooks and clipping, and return the loss."""
         loss = closure()
         with auto_cast(False):
             self.scaler.unscale_once(optimizer)
@@ -200,7 +206,7 @@ class Precision(plugins.Precision):  # type: ignore[misc]
         return loss
 
     def clip_gradients(self, optimizer: Any, *args: Any, **kwargs: Any) -> None:
-        """Manual optimization clips before it steps, and passes Lightning's wrapper of the optimizer."""
+        """Unscale, then clip. Manual optimization clips before it steps, and passes a wrapped optimizer."""
         self.unscale_gradients(optimizer)
         with auto_cast(False):
             super().clip_gradients(optimizer, *args, **kwargs)
@@ -210,7 +216,9 @@ class Precision(plugins.Precision):  # type: ignore[misc]
         self.scaler.unscale_once(getattr(optimizer, "optimizer", optimizer))
 
     def _hold_schedulers(self) -> None:
-        """Lightning steps a scheduler whenever its frequency divides the batch's number."""
+        """Keep the schedulers from stepping.
+
+        Lightning steps one when its frequency divides the batch number."""
         for schedule, _ in self._schedules:
             schedule.frequency = sys.maxsize
 
@@ -224,7 +232,7 @@ class Precision(plugins.Precision):  # type: ignore[misc]
         self.scaler.optimizers = []
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        """Lightning has loaded the weights before `convert_module`, so 16-bit ones have rounded them."""
+        """Load the weights again if they were in 16 bits, and so rounded, when Lightning loaded them."""
         for module in self.scaler.models if self._was_narrow and "state_dict" in checkpoint else ():
             module.load_state_dict(checkpoint["state_dict"], strict=False)
 

@@ -62,7 +62,7 @@ class PolicyMixin(_Base):  # type: ignore[misc, valid-type]
 
     @property
     def policy(self) -> Policy:
-        """With the cures so far."""
+        """Return the policy, with the cures so far."""
         policy: Policy = self.accelerator.policy
         return policy
 
@@ -87,12 +87,12 @@ class PolicyMixin(_Base):  # type: ignore[misc, valid-type]
     def autocast_smart_context_manager(
         self, cache_enabled: bool | None = True
     ) -> AbstractContextManager[None]:
-        """Around `compute_loss`, which may call parts of the model directly."""
+        """Return the block that goes around `compute_loss`, which may call parts of the model directly."""
         block: AbstractContextManager[None] = self.accelerator.autocast()
         return block
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
-        """The trainer's step, watched if that was asked for. Before an update it unscales the gradients."""
+        """Run the trainer's step, watched if asked for, and unscale the gradients before an update."""
         with self._watching() if self._watches else nullcontext():
             loss = super().training_step(*args, **kwargs)
         if self.accelerator.sync_gradients:  # not every way in which the trainer clips would ask for it
@@ -101,7 +101,7 @@ class PolicyMixin(_Base):  # type: ignore[misc, valid-type]
 
     @contextmanager
     def _watching(self) -> Iterator[None]:
-        """On the instance, so that it also goes around the `compute_loss` of a subclass."""
+        """Send `compute_loss` through the watcher. It is set on the instance, to wrap a subclass's too."""
         self.__dict__["compute_loss"] = self._watched_loss
         try:
             yield
@@ -124,7 +124,9 @@ class PolicyMixin(_Base):  # type: ignore[misc, valid-type]
         super().log(logs, *args, **kwargs)
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
-        """The trainer loads before it prepares, and 16-bit weights would round the checkpoint's."""
+        """Prepare the weights, then load.
+
+        The trainer prepares later, so 16-bit weights would round the file's."""
         prepare_weights(self.model if model is None else model, self.policy)
         super()._load_from_checkpoint(resume_from_checkpoint, model)
 

@@ -1,11 +1,11 @@
-"""The one cast decision."""
+"""Deciding the dtype and the recipe that an op runs in."""
 
 from __future__ import annotations
 
 import functools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 from amp.formats.recipes import Recipe
@@ -34,10 +34,11 @@ class Decision:
     scoped: frozenset[str] = frozenset()  # every scoped entry that applies, whether or not it won
     recipe: Recipe | None = None  # how the factors are quantised; the result is still in `dtype`
     reads_masters_whole: bool = False  # a custom black entry asks for fp32, so master weights are not rounded
+    dtype_reason: str = field(default="", repr=False, compare=False)  # `reason` without the recipe's part
 
     @property
     def precision(self) -> Precision:
-        """The formats of the operands, the result and the gradient. Only a decision on floats has them."""
+        """Return the formats of the operands, the result and the gradient, for a decision on floats."""
         return precision_of(self.dtype or FLOAT32, self.arithmetic)
 
 
@@ -47,6 +48,7 @@ def precision_of(dtype: DType, arithmetic: str | None) -> Precision:
 
 
 def uncast(dtypes: tuple[DType, ...], reason: str) -> Decision:
+    """Return the decision to leave an op's inputs as they are."""
     floats = {dtype for dtype in dtypes if dtype in FLOATS}
     return Decision(widest(floats) if floats else None, reason, "uncast")
 
@@ -54,7 +56,9 @@ def uncast(dtypes: tuple[DType, ...], reason: str) -> Decision:
 def decide(
     policy: Policy, profile: Profile, op: str, dtypes: tuple[DType, ...], paths: tuple[str, ...]
 ) -> Decision:
-    """`dtypes` leaves out scalars, and 0-d values beside arrays. An unknown op is on no list.
+    """Return the dtype and the recipe that the op runs in, with the reason.
+
+    `dtypes` leaves out scalars, and 0-d values beside arrays. An unknown op is on no list.
 
     `paths` are those of the running module, and of the modules whose weights the op reads from outside."""
     info = OPS.get(op) or OpInfo(op)
@@ -100,6 +104,7 @@ def decide(
     if dtype in LOW and (dtype not in profile.dtypes or op in profile.missing_kernels.get(dtype, ())):
         reason = f"{reason}, but {profile.name} has no {dtype.name} kernel for it"
         dtype, rule = FLOAT32, "kernel"
+    dtype_reason = reason
     recipe = policy.quantisation if op in RECIPE_OPS and dtype in LOW else None
     if recipe is not None and kept:
         reason = f"{reason}; {kept[0]!r} is on keep_16bit, so it stays out of {recipe.name}"
@@ -108,17 +113,19 @@ def decide(
         reason = f"{reason}; its factors are quantised by {recipe.name}"
     elif policy.quantisation is not None and dtype in LOW and info.kind in ("matmul", "conv"):
         reason = f"{reason}; {policy.quantisation.name} is for linear layers only"
-    return Decision(dtype, reason, rule, profile.arithmetic.get((info.kind, dtype)), scoped, recipe, whole)
+    arithmetic = profile.arithmetic.get((info.kind, dtype))
+    return Decision(dtype, reason, rule, arithmetic, scoped, recipe, whole, dtype_reason)
 
 
 def without_recipe(decision: Decision, cause: str) -> Decision:
-    return replace(decision, recipe=None, reason=f"{decision.reason.rpartition('; its factors')[0]}; {cause}")
+    """Return the decision with its recipe dropped, and `cause` in its reason."""
+    return replace(decision, recipe=None, reason=f"{decision.dtype_reason or decision.reason}; {cause}")
 
 
 def for_shapes(
     decision: Decision, op: str, left: Sequence[int], right: Sequence[int], *, warns: bool = False
 ) -> Decision:
-    """The decision for factors of these shapes. What the hardware would refuse leaves the recipe."""
+    """Return the decision for factors of these shapes, with no recipe if the hardware would refuse them."""
     if (recipe := decision.recipe) is None:
         return decision
     if len(right) != 2 or not left or 0 in (*left, *right):
@@ -140,6 +147,7 @@ def for_shapes(
 
 
 def _default_rule(policy: Policy, profile: Profile, info: OpInfo) -> tuple[str, str]:
+    """Return the rule, and its reason, for an op that no custom list names."""
     op, level = info.name, policy.level
     if op in profile.white:
         return "white", f"{op} is on the white list of {profile.name}"

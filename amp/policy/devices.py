@@ -24,7 +24,7 @@ _chosen: str | None = None
 
 
 def get_profile(device: PathLike | Profile) -> Profile:
-    """The profile for a name (`"npu"`, `"gpu:0"`, a `torch.device`) or for the path of a profile file."""
+    """Return the profile for a name (`"npu"`, `"gpu:0"`, a `torch.device`) or for the path of its file."""
     if isinstance(device, Profile):
         return device
     if isinstance(device, os.PathLike) or documents.is_path(str(device)):
@@ -36,7 +36,7 @@ def get_profile(device: PathLike | Profile) -> Profile:
 
 
 def profile_of_location(location: str) -> Profile:
-    """The profile for data on a PyTorch device. PyTorch's `xpu` is Intel's GPU, never Kunlun's."""
+    """Return the profile for data on a PyTorch device. PyTorch's `xpu` is Intel's GPU, never Kunlun's."""
     kind = location.partition(":")[0]
     if kind == "cpu":
         return builtin_profile("cpu")
@@ -53,7 +53,7 @@ def profile_of_location(location: str) -> Profile:
 
 
 def _identify(kind: str, location: str) -> tuple[str, str] | None:
-    """A device's name, and what profiles know it by. None if there is no such device here to ask."""
+    """Return a device's name and the text that profiles match, or None if this machine has no such device."""
     torch = sys.modules.get("torch")
     backend = getattr(torch, kind, None)
     if torch is None or backend is None or not backend.is_available():
@@ -77,7 +77,7 @@ def set_device(device: PathLike | None) -> None:
 
 
 def chosen_device() -> str | None:
-    """The device from `set_device`, else from `AMP_DEVICE`; None leaves it to the data."""
+    """Return the device from `set_device`, else from `AMP_DEVICE`. None leaves the choice to the data."""
     if _chosen is not None:
         return _chosen
     if not (name := os.environ.get("AMP_DEVICE", "").strip()):
@@ -89,5 +89,5 @@ def chosen_device() -> str | None:
 
 
 def get_device() -> str:
-    """The default device for data on the CPU."""
+    """Return the default device for data on the CPU."""
     return chosen_device() or "cpu"

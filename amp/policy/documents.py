@@ -33,7 +33,7 @@ def parsing(
     text: str, path: PathLike, kind: str, keys: Collection[str], newest: int = FORMAT_VERSION
 ) -> Iterator[dict[str, Any]]:
     """Yield the top table of a file's text. Any error that the block raises about it names the file."""
-    with blaming(kind, path):
+    with naming_file(kind, path):
         _refuse_deep_keys(text)
         try:
             document = _lower_keys(tomllib.loads(text))
@@ -52,7 +52,8 @@ def parsing(
 
 
 @contextmanager
-def blaming(kind: str, path: PathLike) -> Iterator[None]:
+def naming_file(kind: str, path: PathLike) -> Iterator[None]:
+    """Put the file's kind and path in front of any error that the block raises."""
     try:
         yield
     except RecursionError:
@@ -64,17 +65,17 @@ def blaming(kind: str, path: PathLike) -> Iterator[None]:
 
 
 def is_path(name: str) -> bool:
-    """Whether a device or a recipe is given as a file, and not by the name of a built-in one."""
+    """Return whether a device or a recipe is given as a file, and not by the name of a built-in one."""
     return name.lower().endswith(".toml") or os.sep in name or "/" in name
 
 
 def beside(folder: Path, name: str) -> str:
-    """A name as it is, or a path that a file in `folder` holds, which Windows may have written."""
+    """Resolve a path that a file in `folder` holds, which Windows may have written. A name stays as it is."""
     return os.fspath(folder / Path(name.strip().replace("\\", "/")).expanduser()) if is_path(name) else name
 
 
 def _refuse_deep_keys(text: str) -> None:
-    """The parser's time and memory grow with the square of a dotted key's length."""
+    """Raise for a key of many dotted parts: the parser's time and memory grow with their square."""
     bare = _STRING_OR_COMMENT.sub(lambda found: "\n" * found[0].count("\n"), text)
     if deep := _DEEP_KEY.search(bare):
         line = bare.count("\n", 0, deep.start()) + 1
@@ -85,7 +86,9 @@ def _refuse_deep_keys(text: str) -> None:
 
 
 def toml_string(text: str) -> Any:
-    """For tomlkit, which by itself leaves in the characters that drive a terminal or reorder a line."""
+    """Return a TOML string with the characters that drive a terminal or reorder a line escaped.
+
+    tomlkit by itself leaves them in."""
     import tomlkit
 
     escaped = (c if c.isprintable() else f"\\U{ord(c):08X}" for c in re.sub(r'(["\\])', r"\\\1", text))
@@ -102,7 +105,7 @@ def _lower_keys(raw: dict[str, Any]) -> dict[str, Any]:
 
 
 def table(raw: dict[str, Any], keys: Collection[str]) -> dict[str, Any]:
-    """The table with lower-case keys, all of which are among `keys`."""
+    """Return the table with lower-case keys, or raise if one is not among `keys`."""
     lowered = _lower_keys(raw)
     for key in raw:
         if key.lower() not in keys:
@@ -111,11 +114,12 @@ def table(raw: dict[str, Any], keys: Collection[str]) -> dict[str, Any]:
 
 
 def section(document: dict[str, Any], key: str, keys: Collection[str]) -> dict[str, Any]:
-    """The `table` under `key`, which is empty if the document has none."""
+    """Return the `table` under `key`, which is empty if the document has none."""
     return table(field(document, key, dict, {}), keys)
 
 
 def field(document: dict[str, Any], key: str, kind: type, default: Any) -> Any:
+    """Return the value under `key`, or the default. Raise if it is not of the type `kind`."""
     if key not in document:
         return default
     if not isinstance(document[key], kind):
@@ -124,7 +128,7 @@ def field(document: dict[str, Any], key: str, kind: type, default: Any) -> Any:
 
 
 def choice(kind: str, value: object, choices: Collection[str]) -> str:
-    """The member of `choices` that `value` spells, in any case."""
+    """Return the member of `choices` that `value` spells, in any case."""
     for candidate in choices:
         if candidate.lower() == str(value).strip().lower():
             return candidate

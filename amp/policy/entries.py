@@ -11,7 +11,7 @@ ANY_OP = "*"
 
 
 def normalise(entries: Iterable[str] | None, argument: str) -> frozenset[str]:
-    """The entries with every op under its own name."""
+    """Return the entries with each alias replaced by its op's own name."""
     if entries is None:
         return frozenset()
     if isinstance(entries, str | bytes) or not isinstance(entries, Iterable):
@@ -22,6 +22,7 @@ def normalise(entries: Iterable[str] | None, argument: str) -> frozenset[str]:
 
 
 def _canonical(entry: str) -> list[str]:
+    """Return the entry once for each op that it names, under that op's own name."""
     if not isinstance(entry, str) or "@" not in entry:
         if entry == ANY_OP:
             raise ValueError("the entry '*' needs a module path, as in '*@lm_head'; '*@*' names every module")
@@ -33,13 +34,13 @@ def _canonical(entry: str) -> list[str]:
 
 
 def split(entry: str) -> tuple[str, str]:
-    """The op and the glob, which is empty for a bare entry."""
+    """Return the op and the glob, which is empty for a bare entry."""
     op, _, glob = entry.partition("@")
     return op, glob
 
 
 def covers(glob: str, module: str) -> bool:
-    """Whether the glob matches the module's path, or the path of a module that holds it."""
+    """Return whether the glob matches the module's path, or the path of a module that holds it."""
     # Paths leave peft's wrappers out, but an entry copied from named_modules() has their names in front.
     spellings = (glob, glob.removeprefix("base_model.model."))
     return any(fnmatchcase(module, each) or fnmatchcase(module, each + ".*") for each in spellings)
@@ -50,11 +51,12 @@ def covers_any(glob: str, modules: Iterable[str]) -> bool:
 
 
 def matches(entry: str, op: str, module: str | None) -> bool:
+    """Return whether the entry applies to this op inside this module."""
     named, glob = split(entry)
     return named in (op, ANY_OP) and (not glob or (module is not None and covers(glob, module)))
 
 
 def precedence(entry: str) -> tuple[int, bool]:
-    """The longest glob wins, so any scoped entry beats a bare one; then a named op."""
+    """Return a key that ranks entries: the longest glob wins, so scoped beats bare, and then a named op."""
     op, glob = split(entry)
     return len(glob), op != ANY_OP

@@ -89,12 +89,12 @@ class Policy:
 
     @property
     def profile(self) -> Profile:
-        """The profile that applies to data on the CPU."""
+        """Return the profile that applies to data on the CPU."""
         return devices.get_profile(self.device or devices.get_device())
 
     @property
     def scoped_entries(self) -> frozenset[str]:
-        """The entries of the three lists that name modules, such as `linear@lm_head`."""
+        """Return the entries of the three lists that name modules, such as `linear@lm_head`."""
         listed = self.custom_white_list | self.custom_black_list | self.keep_16bit
         return frozenset(entry for entry in listed if "@" in entry)
 
@@ -122,7 +122,7 @@ class Policy:
         module: str | None = None,
         shapes: Sequence[Sequence[int]] | None = None,
     ) -> Decision:
-        """The dtype that `op` runs in on these inputs (float32 if none is given), and the reason.
+        """Return the dtype that `op` runs in on these inputs (float32 if none is given), and the reason.
 
         With the `shapes` of its input and its weight, it also says whether the recipe can take them."""
         profile = self.profile

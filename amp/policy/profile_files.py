@@ -56,7 +56,9 @@ class Profile:
     hardware: Hardware = field(default=Hardware(), repr=False)
 
     def runs(self, recipe: Recipe) -> bool:
-        """A user's recipe runs where the device's own multiply the same elements in the same groups."""
+        """Return whether the device can run the recipe.
+
+        A user's recipe runs where the device's own multiply the same elements in the same groups."""
         if self.emulates_recipes or recipe in self.recipes:
             return True
         known = {(each.element, each.group) for own in self.recipes for each in own.quantisers}
@@ -68,7 +70,9 @@ _BLANK = Profile("", "", Path(), "", (), (), False, frozenset(), frozenset(), fr
 
 
 def _ops(document: dict[str, Any], key: str, inherited: frozenset[str] = frozenset()) -> frozenset[str]:
-    """A list stands in place of the inherited one, and a table of `add` and `remove` edits it."""
+    """Return the ops under `key`.
+
+    A list replaces the inherited ones; a table of `add` and `remove` edits them."""
     if key not in document:
         return inherited
     if not isinstance(document[key], dict):
@@ -84,7 +88,7 @@ def _ops(document: dict[str, Any], key: str, inherited: frozenset[str] = frozens
 
 
 def _spellings(table: dict[str, Any]) -> dict[DType, str]:
-    """The keys of a table, by the dtype that each spells."""
+    """Return the keys of a table, by the dtype that each spells."""
     keys: dict[DType, str] = {}
     for key in table:
         if (dtype := as_float_dtype(key)) not in CASTABLE:
@@ -121,12 +125,14 @@ def _hardware(document: dict[str, Any]) -> Hardware:
 
 
 def read_profile(path: Path, source: str, heirs: tuple[Path, ...] = ()) -> Profile:
-    """`heirs` are the files that extend this one, and are waiting for it."""
+    """Read a profile file and those that it extends.
+
+    `heirs` are the files being read that extend this one."""
     text = read_text(path, "profile file")
     parent, recipe_names = _named_files(text, path)
     if parent is None and not recipe_names:
         return _parse(text, path, source, _BLANK, ())
-    with documents.blaming("profile file", path):
+    with documents.naming_file("profile file", path):
         if path in heirs:
             raise ValueError("it extends itself; remove one `extends` of that circle")
         base = _BLANK if parent is None else _base(parent, (*heirs, path))
@@ -135,6 +141,7 @@ def read_profile(path: Path, source: str, heirs: tuple[Path, ...] = ()) -> Profi
 
 
 def _base(name: str, heirs: tuple[Path, ...]) -> Profile:
+    """Return the profile that an `extends` key names."""
     if documents.is_path(name):
         path = Path(name).resolve()
         return read_profile(path, str(path), heirs)
@@ -143,7 +150,9 @@ def _base(name: str, heirs: tuple[Path, ...]) -> Profile:
 
 @functools.lru_cache(maxsize=64)
 def _named_files(text: str, path: Path) -> tuple[str | None, tuple[str, ...]]:
-    """The profile that this one extends, and its recipes. Those may be edited while it is not."""
+    """Return the profile that this one extends, and its recipes.
+
+    Those may change while this text does not."""
     with documents.parsing(text, path, "profile file", _KEYS) as document:
         parent = documents.field(document, "extends", str, None)
         names = documents.field(document, "recipes", list, [])
@@ -196,7 +205,7 @@ def builtin_profile(name: str) -> Profile:
 
 @functools.cache
 def builtin_profiles() -> tuple[Profile, ...]:
-    """The device profiles that come with amp, in order of name."""
+    """Return the device profiles that come with amp, in order of name."""
     return tuple(builtin_profile(path.stem) for path in sorted(_FOLDER.glob("*.toml")))
 
 
@@ -206,7 +215,7 @@ def _by_name() -> dict[str, Profile]:
 
 
 def profile_named(device: object) -> Profile:
-    """The built-in one for a name or an alias, such as `"npu"` or `"gpu:0"`."""
+    """Return the built-in profile for a name or an alias, such as `"npu"` or `"gpu:0"`."""
     name = re.sub(r":\d+$", "", str(device).strip().lower()).replace("_", "-")
     if name in _OTHER_DEVICE_TYPES:
         return builtin_profile(UNKNOWN_DEVICE)

@@ -95,7 +95,9 @@ def _quantiser(settings: dict[str, Any]) -> Quantiser | None:
 
 
 def _product(document: dict[str, Any], name: str) -> Product:
-    """An operand's settings are those of `all`, then its role's, then the product's, then its own there."""
+    """Return the quantisers of one product.
+
+    An operand's settings are those of `all`, then its role's, then the product's, then its own there."""
     roles = PRODUCTS[name]
     own = documents.section(document, name, (*_SETTINGS, *roles))
     shared = {key: value for key, value in own.items() if key in _SETTINGS}
@@ -114,6 +116,7 @@ def _product(document: dict[str, Any], name: str) -> Product:
 
 
 def _multiples(document: dict[str, Any], products: list[Product]) -> Multiples:
+    """Return what a layer's sizes must be multiples of, the needs of the Hadamard rotation included."""
     table = documents.section(document, "multiples", Multiples._fields)
     sizes = {key: _whole_number(table, key, 1, range(1, _LONGEST_SIDE + 1)) for key in Multiples._fields}
     for summed, (left, _) in zip(("in_features", "out_features", "tokens"), products, strict=True):
@@ -153,7 +156,7 @@ def builtin_recipes() -> dict[str, Recipe]:
 
 
 def get_recipe(recipe: PathLike | Recipe) -> Recipe:
-    """The recipe for a name such as `"mxfp8"`, or for the path of a recipe file."""
+    """Return the recipe for a name such as `"mxfp8"`, or for the path of a recipe file."""
     if isinstance(recipe, Recipe):
         return recipe
     if not isinstance(recipe, str | os.PathLike):

@@ -18,6 +18,9 @@ class FoundInf:
         self.overflowed = False
 
 
+Latch = FoundInf  # the name in the pickled scalers of earlier releases
+
+
 class StatusFlag:
     """The flag of one run: an outermost `auto_cast` block and the backward passes through it."""
 
@@ -26,7 +29,7 @@ class StatusFlag:
         self._was_read = False
 
     def read(self) -> bool:
-        """Whether an op overflowed. The answer stands until the run's next op, which starts afresh."""
+        """Return whether an op overflowed. The answer stands until the run's next op, which starts afresh."""
         self._was_read = True
         return self.raised
 
@@ -35,6 +38,7 @@ class StatusFlag:
         self._was_read = False
 
     def after_forward(self, overflowed: bool, op: str, module: str | None, device: str) -> None:
+        """Record a forward op. An overflow goes to the listening scalers, or else becomes a warning."""
         self._note(overflowed)
         if not overflowed:
             return
@@ -51,7 +55,7 @@ class StatusFlag:
         )
 
     def after_backward(self, overflowed: bool, found_infs: Iterable[FoundInf]) -> None:
-        """`latches` belong to the scaled losses that this backward pass started from."""
+        """Record a backward op. An overflow goes to `found_infs`, one for each scaled loss of this pass."""
         self._note(overflowed)
         if overflowed:
             for found_inf in found_infs:
@@ -61,11 +65,11 @@ class StatusFlag:
 # Outlives its `with` block, so that `check_finite` can read it afterwards.
 latest: ContextVar[StatusFlag | None] = ContextVar("amp_status", default=None)
 # Held weakly: a scaler that is dropped, or has moved on to its next step, stops listening.
-_listening: ContextVar[tuple[weakref.ref[FoundInf], ...]] = ContextVar("amp_latches", default=())
+_listening: ContextVar[tuple[weakref.ref[FoundInf], ...]] = ContextVar("amp_found_infs", default=())
 
 
 def set_aside() -> Block:
-    """For a trial run: no scaler from before the block hears of its overflows, and its flag is forgotten."""
+    """Return a block for a trial run, whose overflows no earlier scaler sees and whose flag is forgotten."""
 
     def begin(undos: Undos) -> None:
         undos.assign(latest, latest.get())
@@ -79,7 +83,7 @@ def _listeners() -> list[FoundInf]:
 
 
 def listening() -> tuple[weakref.ref[FoundInf], ...]:
-    """The latches of the scalers that have scaled a hand-written gradient. Each dies at its `update()`."""
+    """Return the `FoundInf` of each scaler that has scaled a hand-written gradient since its `update()`."""
     return _listening.get()
 
 

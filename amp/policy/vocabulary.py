@@ -37,12 +37,12 @@ def _add(info: OpInfo) -> None:
 
 
 def lookup(spelling: str) -> tuple[str, ...]:
-    """The ops that a lower-case spelling names: none, one, or several for Paddle's `pool2d`."""
+    """Return the ops that a lower-case spelling names: none, one, or several for Paddle's `pool2d`."""
     return _SPELLINGS.get(spelling, ())
 
 
 def resolve(spelling: object) -> tuple[str, ...]:
-    """Like `lookup`, for a name that a user typed."""
+    """Return the ops for a name that a user typed, or raise with the nearest match."""
     if not isinstance(spelling, str):
         raise TypeError(f"an op is named by a string such as 'gelu', not by {spelling!r}")
     name = spelling.strip().lower()
@@ -54,7 +54,7 @@ def resolve(spelling: object) -> tuple[str, ...]:
 
 
 def having(trait: str) -> frozenset[str]:
-    """The ops with a trait of ops.toml."""
+    """Return the names of the ops that have this trait of ops.toml."""
     known = [*OPS.values(), *_UNLISTABLE]
     names = frozenset(info.name for info in known if trait in info.traits)
     if not names:

@@ -24,7 +24,7 @@ def _summed(gradient: NDArray, shape: Shape, dtype: DType) -> NDArray:
 
 
 class Attention(NamedTuple):
-    """`mask` is added to the scores, or says which attend.
+    """Scaled dot-product attention. `mask` is added to the scores, or says which keys attend.
 
     Dropout follows `key`, or `kept_bits`: a bit a score, from each byte's lowest, and four bytes more."""
 
@@ -37,6 +37,7 @@ class Attention(NamedTuple):
     order: Shape = (0, 2, 1, 3)
 
     def scores_shape(self, q: Shape, k: Shape, v: Shape) -> Shape:
+        """Check the operands' shapes, and return the shape of the scores."""
         if min(len(q), len(k), len(v)) < 2 + self.grouped or q[-1] != k[-1] or k[-2] != v[-2]:
             raise ShapeError(
                 f"attention needs shapes (..., L, E), (..., S, E) and (..., S, V), not {q}, {k} and {v}"
@@ -90,14 +91,14 @@ class Attention(NamedTuple):
         return [*gradients, _summed(by_mask[0], mask.shape, mask.dtype)] if request.needs[3] else gradients
 
     def _shared(self, gradient: NDArray, x: NDArray, dtype: DType) -> NDArray:
-        """Summed over the query heads that share a head of `x`."""
+        """Return the gradient of `x`, summed over the query heads that share one of its heads."""
         if not self.grouped or gradient.shape == x.shape:
             return _summed(gradient, x.shape, dtype)
         by_group = gradient.reshape(*gradient.shape[:-3], x.shape[-3], -1, *gradient.shape[-2:])
         return _summed(by_group, x[..., None, :, :].shape, dtype).reshape(x.shape)
 
     def _run(self, request: Request, saved: Saved, gradient: NDArray | None) -> list[NDArray]:
-        """The result, or the gradients before they are summed over what was broadcast or shared."""
+        """Return the result, or the gradients before they are summed over what was broadcast or shared."""
         *operands, mask, kept_bits, scores = saved
         dtype, operand_format, gradient_format = request.precision
         if dtype == FLOAT64 or not all(x.size for x in operands):
@@ -121,7 +122,7 @@ class Attention(NamedTuple):
         return [x.reshape(*batch, *x.shape[2:]) for x in results]
 
     def _in_numpy(self, request: Request, saved: Saved, gradient: NDArray | None) -> list[NDArray]:
-        """With the whole score matrix, for float64 and for empty shapes."""
+        """Compute `_run` in NumPy with the whole score matrix, for float64 and for empty shapes."""
         dtype = wide(request.precision.result)
         mask = saved[3]
         scores = saved[5]

@@ -12,27 +12,29 @@ from amp.formats.records import Precision
 from amp.support.dtypes import FLOAT32, FLOAT64, FLOATS, LOW, DType, NDArray
 
 # What backward needs. Each array stands in it by itself, and an operand is never replaced by a view of it, so
-# that a front end can watch it for writes, count its bytes or move it elsewhere.
+# that a front end can check it for writes, count its bytes or move it elsewhere.
 Saved = tuple[Any, ...]
 Gradients = Sequence[NDArray | None]
 
 
 class Request(NamedTuple):
+    """The precision that a call runs in, and the gradients that it has to give."""
+
     precision: Precision
     needs: Sequence[bool]  # whether each operand needs a gradient
 
 
 class Primitive(Protocol):
-    """Its fields are the op's settings, as plain data."""
+    """An op's forward and backward computation. Its fields are the op's settings, as plain data."""
 
     def forward(self, request: Request, /, *operands: Any) -> tuple[NDArray, Saved]: ...
 
     def backward(self, request: Request, saved: Saved, gradient: NDArray, /) -> Gradients:
-        """For the leading operands. A front end converts each to its operand's dtype."""
+        """Return the gradients of the leading operands. A front end converts each to its operand's dtype."""
 
 
 class Signature(NamedTuple):
-    """What is remembered of an operand whose values are not needed."""
+    """The shape and dtype of an operand whose values backward does not need."""
 
     shape: tuple[int, ...]
     dtype: DType
@@ -47,16 +49,17 @@ class ShapeError(ValueError):
 
 
 def wide(dtype: DType) -> DType:
-    """The dtype that arithmetic is done in."""
+    """Return the dtype that arithmetic on this one is done in: fp32, or float64 for float64."""
     return FLOAT64 if dtype == FLOAT64 else FLOAT32
 
 
 def widened(x: Any) -> Any:
+    """Return a 16-bit array in fp32, and anything else as it is."""
     return kernels.cast(x, FLOAT32) if isinstance(x, np.ndarray) and x.dtype in LOW else x
 
 
 def rounded(x: Any, dtype: DType) -> NDArray:
-    """A result that NumPy computed, stored as the device would."""
+    """Return a result that NumPy computed in `dtype`, stored as the device would store it."""
     x = np.asarray(x)
     return kernels.elementwise("round", dtype, x) if dtype in FLOATS else x.astype(dtype)
 
@@ -69,7 +72,7 @@ def broadcast(*shapes: tuple[int, ...]) -> tuple[int, ...]:
 
 
 def checked_indices(indices: Any, size: int, what: str) -> NDArray:
-    """A private int64 copy of indices that all lie in range, since kernels check no bounds."""
+    """Return an int64 copy of the indices, or raise if one is out of range: kernels check no bounds."""
     given = np.asarray(indices)
     if given.dtype.kind not in "iu" and given.size:
         raise TypeError(f"each {what} must be an integer, not {given.dtype}; use .astype(np.int64)")

@@ -23,11 +23,13 @@ class History:
         self.amaxes = dict(amaxes or {})
 
     def largest(self, role: str, length: int) -> float:
-        """0 if there is none."""
+        """Return the largest of the role's last `length` amaxes, or 0 if there is none."""
         return float(self.amaxes.get(role, _NOTHING_YET)[-length:].max(initial=0))
 
     def record(self, role: str, amax: float, length: int) -> None:
-        """An inf belongs to a step that is skipped, and would otherwise rule the scale for `length` more."""
+        """Append a finite amax.
+
+        An inf comes from a skipped step, and would set the scale for `length` more."""
         if math.isfinite(amax):
             latest = np.append(self.amaxes.get(role, _NOTHING_YET), np.float32(amax))[-length:]
             self.amaxes = {**self.amaxes, role: latest}
@@ -51,6 +53,7 @@ def find_history(weight: Any) -> History | None:
 
 
 def history_of(weight: Any) -> History:
+    """Return the weight's history, and start one if it has none."""
     if (history := find_history(weight)) is None:
         entries = _entries()
         key = id(weight)
@@ -66,12 +69,12 @@ def snapshot() -> dict[History, dict[str, NDArray]]:
 
 
 def forget(weights: Iterable[Any]) -> None:
-    """For weights that have been loaded: their histories are those of other values."""
+    """Clear the histories of weights that have been loaded, since they describe other values."""
     for history in filter(None, map(find_history, weights)):
         history.amaxes = {}
 
 
 def set_aside() -> Block:
-    """For a trial run: it starts from the histories as they are, and what it adds is forgotten."""
+    """Return a block for a trial run, which starts from the histories as they are and leaves them so."""
     copies = {key: (weight, History(history.amaxes)) for key, (weight, history) in list(_entries().items())}
     return assigned(_on_trial, copies)

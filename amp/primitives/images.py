@@ -17,7 +17,7 @@ Spans = tuple[tuple[range, ...], ...]  # for each axis, the positions in each wi
 
 
 def to_nhwc(x: NDArray) -> NDArray:
-    """A signal of shape (N, C, L) counts as an image of one row."""
+    """Return a view with the channels last. A signal of shape (N, C, L) counts as an image of one row."""
     return (x if x.ndim == 4 else x[:, :, None]).transpose(0, 2, 3, 1)
 
 
@@ -34,13 +34,13 @@ def _pair(values: Axes, default: int) -> tuple[int, int]:
 
 
 def same_padding(window: Axes, dilation: Axes) -> tuple[Axes, Axes]:
-    """Before and after each axis, so that a convolution of stride 1 keeps the size."""
+    """Return the padding before and after each axis with which a convolution of stride 1 keeps the size."""
     totals = [gap * (size - 1) for gap, size in zip(dilation, window, strict=True)]
     return tuple(total // 2 for total in totals), tuple(total - total // 2 for total in totals)
 
 
 class Convolution(NamedTuple):
-    """Along one or two axes."""
+    """A convolution, or a transposed one, along one or two axes."""
 
     stride: Axes
     padding: Axes
@@ -56,7 +56,7 @@ class Convolution(NamedTuple):
         )
 
     def output_size(self, x: Axes, weight: Axes, bias: Axes | None) -> tuple[int, int]:
-        """From the operands' shapes, which may be a compiler's symbols."""
+        """Check the operands' shapes, which may be a compiler's symbols, and return the rows and columns."""
         name = "conv_transpose" if self.transposed else f"conv{len(x) - 2}d"
         outputs = weight[0]
         inputs = weight[1] * self.groups
@@ -132,6 +132,7 @@ _cached_output_size = functools.lru_cache(maxsize=1024)(Convolution.output_size)
 def sliding_spans(
     shape: Axes, kernel_size: Axes, stride: Axes, padding: Axes, dilation: Axes, ceil_mode: bool
 ) -> Spans:
+    """Return the positions in each pooling window, for each axis."""
     if any(2 * pad > size for pad, size in zip(padding, kernel_size, strict=True)):
         raise ShapeError(f"padding {padding} must be at most half of the kernel size {kernel_size}")
     axes = zip(shape[2:], kernel_size, stride, padding, dilation, strict=True)
@@ -144,7 +145,7 @@ def sliding_spans(
 
 
 class MaxPool(NamedTuple):
-    """It saves which position of each window won, usually in one byte."""
+    """Max pooling. It saves which position of each window won, usually in one byte."""
 
     spans: Spans
     channels_last: bool  # the result's layout

@@ -12,7 +12,7 @@ from amp.support.dtypes import DType, NDArray
 
 
 def reduced(terms: Any, reduction: str, count: float, dtype: DType) -> tuple[NDArray, float]:
-    """The loss, and what its gradient is divided by on the way back to each term."""
+    """Return the loss, and what its gradient is divided by on the way back to each term."""
     if reduction == "none":
         return rounded(terms, dtype), 1.0
     divisor = 1.0 if reduction == "sum" else float(count)
@@ -22,6 +22,7 @@ def reduced(terms: Any, reduction: str, count: float, dtype: DType) -> tuple[NDA
 
 
 def classes_last(name: str, x: NDArray, weight: NDArray | None = None) -> NDArray:
+    """Check the input's and the weights' shapes, and return the input with its class axis moved last."""
     classes = x.shape[min(1, x.ndim - 1)] if x.ndim else 0
     if not classes or (weight is not None and np.shape(weight) != (classes,)):
         raise ShapeError(
@@ -38,7 +39,7 @@ def classes_second(x: NDArray) -> NDArray:
 def labelled(
     rows: NDArray, target: NDArray, weight: NDArray | None, ignore_index: int
 ) -> tuple[NDArray, NDArray, NDArray]:
-    """Labels in range, which of them count, and each row's weight."""
+    """Return the labels, checked to be in range, which of them count, and each row's weight."""
     if target.shape != rows.shape[:-1]:
         raise ShapeError(
             f"labels of shape {target.shape} do not fit an input of shape {classes_second(rows).shape}; "
@@ -55,11 +56,14 @@ def labelled(
 
 
 def picked(rows: NDArray, labels: NDArray) -> Any:
+    """Return each row's value at its label, in at least fp32."""
     return widened(np.take_along_axis(rows, labels[..., None], -1)[..., 0])
 
 
 class CrossEntropy(NamedTuple):
-    """Of logits against class labels. It saves the logits as they came, and no probabilities."""
+    """Cross-entropy of logits against class labels.
+
+    It saves the logits as they came, and no probabilities."""
 
     ignore_index: int
     reduction: str

@@ -28,27 +28,30 @@ class Factor(NamedTuple):
 
 
 class MatrixUnit(Protocol):
-    """Matrices are quantised and summed along their rows. A unit knows the dtype that its op runs in."""
+    """What quantises and multiplies matrices, along their rows. It knows the dtype that its op runs in."""
 
     def cast(self, x: Any) -> Any: ...
 
     def rotate(self, x: Any) -> Any: ...
 
     def amax(self, x: Any) -> Any:
-        """A scalar, which is not finite if a value is not."""
+        """Return the largest magnitude as a scalar, which is not finite if a value is not."""
 
     def quantise(self, x: Any, quantiser: Quantiser, amax: Any, to_keep: bool) -> Factor:
-        """`amax` is the tensor's, if the quantiser reads that. A factor `to_keep` has a byte for a value."""
+        """Return the matrix as a factor, with one byte for a value if it is `to_keep` for backward.
+
+        `amax` is the tensor's, if the quantiser reads that."""
 
     def restore(self, kept: Factor, quantiser: Quantiser) -> Factor: ...
 
     def multiply(self, left: Factor, right: Factor, stored: Any, bias: Any = None) -> Any:
-        """`left @ right.T + bias`, rounded once, and held in the dtype `stored` if that is given."""
+        """Return `left @ right.T + bias`, rounded once, and held in the dtype `stored` if that is given."""
 
     def bias_gradient(self, gradient: Any, stored: Any) -> Any: ...
 
 
 def tensor_scale_of(amax: float | None, quantiser: Quantiser) -> float:
+    """Return the scale of a whole tensor with this amax, or 1 if the quantiser reads no amax."""
     if amax is None:
         return 1.0
     is_ordinary = max(quantiser.least_amax, 1e-30) < amax < 1e38
@@ -60,7 +63,9 @@ def tensor_scale_of(amax: float | None, quantiser: Quantiser) -> float:
 
 
 class Kernels(NamedTuple):
-    """Elements go through the bf16 product, which holds them exactly. The tensors' scales follow the sum."""
+    """amp's CPU kernels as a matrix unit.
+
+    Elements go through the bf16 product, which holds them exactly. The tensors' scales follow the sum."""
 
     dtype: DType
     draw_key: Callable[[], int]  # 64 random bits from the front end's generator

@@ -64,34 +64,37 @@ class RowNorm(NamedTuple):
 
 
 def _in_planes(x: NDArray) -> bool:
-    """Whether the channels-first kernel serves. Planes of one value would leave its lanes empty."""
+    """Return whether to use the channels-first kernel. Planes of one value would leave its lanes empty."""
     return x.dtype != FLOAT64 and x.size > len(x) * x.shape[1] and not has_channels_last(x)
 
 
 def _planes(x: NDArray) -> NDArray:
+    """Return `x` contiguous, with its channels first."""
     if x.ndim == 4 and not x.flags.c_contiguous:
         x = kernels.laid_out(x.transpose(0, 2, 3, 1), False).transpose(0, 3, 1, 2)
     return kernels.contiguous(x)
 
 
 def _by_channel(x: NDArray, samples: int) -> NDArray:
-    """(samples, positions, channels), which is a view of an array that has its channels last."""
+    """Return `x` as (samples, positions, channels), which is a view if it has its channels last."""
     moved = x.transpose(0, *range(2, x.ndim), 1)
     dense = kernels.laid_out(moved, True) if x.ndim == 4 else kernels.contiguous(moved)
     return dense.reshape(samples, math.prod(moved.shape[:-1]) // max(1, samples), x.shape[1])
 
 
 def _from_channels(x: NDArray, shape: tuple[int, ...]) -> NDArray:
+    """Undo `_by_channel`, giving an array of this shape."""
     return x.reshape(shape[0], *shape[2:], shape[1]).transpose(0, -1, *range(1, len(shape) - 1))
 
 
 def _group_mean(values: NDArray, groups: int) -> NDArray:
-    """Each (sample, channel) value replaced by the mean over its group's channels."""
+    """Replace each (sample, channel) value by the mean over its group's channels."""
     size = values.shape[1] // groups if groups else 1
     return values if size == 1 else values.reshape(len(values), groups, size).mean(2).repeat(size, 1)
 
 
 def _moments(x: NDArray, groups: int) -> tuple[NDArray, NDArray]:
+    """Return the mean and the variance of each channel's group, for each sample."""
     # One pass about a rough mean; about zero, the variance of far-off data would cancel away in fp32.
     rough = widened(x[:, :: max(1, x.shape[1] // 8) | 1])
     centre = (rough.sum(1) / max(1, rough.shape[1])).astype(rough.dtype)
@@ -105,7 +108,7 @@ def _moments(x: NDArray, groups: int) -> tuple[NDArray, NDArray]:
 
 
 class _ChannelNorm(NamedTuple):
-    """Over groups of an image's channels, or with `groups` 0 over each channel of the batch.
+    """Normalises over groups of an image's channels, or with `groups` 0 over each channel of the batch.
 
     Statistics have the mean in two parts and then the variance on their last axis."""
 
@@ -120,7 +123,7 @@ class _ChannelNorm(NamedTuple):
         bias: NDArray | None,
         given: Sequence[NDArray] = (),
     ) -> tuple[NDArray, Saved]:
-        """`given` are a mean and a variance to use in place of the measured ones."""
+        """Normalise by the measured statistics, or by the mean and the variance that are `given`."""
         dtype = request.precision.result
         planar = _in_planes(x)
         statistics = None
@@ -143,6 +146,7 @@ class _ChannelNorm(NamedTuple):
 
     @staticmethod
     def _statistics(x: NDArray, mean: NDArray, variance: NDArray) -> NDArray:
+        """Pack a mean and a variance into rows of the rounded mean, what rounding lost, and the variance."""
         statistics = np.empty((*mean.shape, 3), wide(x.dtype))
         with np.errstate(all="ignore"):
             statistics[..., 0], statistics[..., 2] = mean, variance
@@ -152,6 +156,7 @@ class _ChannelNorm(NamedTuple):
     def _coefficients(
         self, values: NDArray, statistics: NDArray, weight: NDArray | None
     ) -> tuple[NDArray, ...]:
+        """Return the mean's two parts, the inverse deviation, and that times the weight."""
         by_sample = statistics.reshape(len(values), values.shape[2], 3)
         inverse = (by_sample[..., 2].astype(FLOAT64) + self.eps) ** -0.5
         return (
@@ -217,7 +222,7 @@ class GroupNorm(NamedTuple):
 
 
 class BatchNorm(NamedTuple):
-    """In training it moves the running statistics, if they are given, by `momentum` towards the batch's."""
+    """Batch norm. In training it moves any running statistics by `momentum` towards the batch's."""
 
     training: bool
     momentum: float
@@ -227,7 +232,7 @@ class BatchNorm(NamedTuple):
         self, request: Request, x: NDArray, weight: NDArray | None, bias: NDArray | None,
         running_mean: NDArray | None, running_var: NDArray | None, count: NDArray | None = None,
     ) -> tuple[NDArray, Saved]:  # fmt: skip
-        """`count` is that of the batches which the running statistics have taken in."""
+        """Normalise `x`. `count` is the number of batches that the running statistics have taken in."""
         if x.ndim < 2:
             raise ShapeError(f"batch_norm needs an input of shape (batch, channels, ...), not {x.shape}")
         _require_shapes("batch_norm", x.shape[1:2], weight, bias, running_mean, running_var)

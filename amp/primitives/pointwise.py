@@ -28,6 +28,7 @@ _GRADIENTS = {
 def _gradient(
     gradient: NDArray, kernel: str | None, arguments: list[Any], shape: tuple[int, ...], dtype: DType
 ) -> NDArray:
+    """Return one operand's gradient from its kernel, summed over the axes that it was broadcast along."""
     if kernel is None:
         return gradient if shape == gradient.shape else kernels.sum_to(gradient, shape, dtype)
     if shape == gradient.shape or shape == kernels.broadcast_shape(gradient.shape, *map(np.shape, arguments)):
@@ -36,7 +37,7 @@ def _gradient(
 
 
 class Elementwise(NamedTuple):
-    """Of arrays and numbers. It saves those of its operands, and the result, that a needed gradient reads."""
+    """An elementwise op on arrays and numbers. It saves only the values that a needed gradient reads."""
 
     rule: str
 
@@ -63,7 +64,7 @@ class Elementwise(NamedTuple):
 
 
 class Dropout(NamedTuple):
-    """Keeps what the boolean `kept` says. Without one the mask follows from `key`, and none is saved."""
+    """Dropout by the boolean mask `kept`. Without one the mask follows from `key`, and none is saved."""
 
     p: float
     key: int = 0

@@ -19,7 +19,7 @@ def _as_rows(x: NDArray) -> NDArray:
 def _summed_product(
     a: NDArray, b: NDArray, dtype: DType, formats: tuple[str | None, str | None], target: Signature
 ) -> NDArray:
-    """Over the axes that the target was broadcast along, with one rounding at the end."""
+    """Return `a @ b`, summed over the axes that the target was broadcast along, and rounded once."""
     if broadcast(a.shape[:-2], b.shape[:-2]) == target.shape[:-2]:
         return kernels.matmul(a, b, dtype, arithmetic=formats, stored=target.dtype)
     parts = kernels.matmul(a, b, dtype, arithmetic=formats, stored=wide(target.dtype), round_result=False)
@@ -48,6 +48,7 @@ class MatMul(NamedTuple):
         return out[..., 0, :] if a.ndim == 1 else out, saved
 
     def saved(self, request: Request, a: NDArray, b: NDArray, bias: NDArray | None) -> Saved:
+        """Return what backward needs: each factor only if the other has a gradient, and the shapes."""
         left = a.shape if a.ndim > 1 and b.ndim > 2 else (math.prod(a.shape[:-1]), a.shape[-1])
         right = b.shape if b.ndim > 1 else (len(b), 1)
         product = (*broadcast(left[:-2], right[:-2]), left[-2], right[-1])
@@ -57,7 +58,7 @@ class MatMul(NamedTuple):
 
     @staticmethod
     def _left(a: NDArray, other_ndim: int) -> NDArray:
-        """One tall product is faster than a batch that shares its right operand."""
+        """Return `a` as one tall matrix where it can be: that is faster than a batch that shares `b`."""
         return _as_rows(a) if a.ndim == 1 or other_ndim <= 2 else a
 
     @staticmethod

@@ -18,7 +18,7 @@ from amp.primitives.matrix_unit import Factor, MatrixUnit
 
 @dataclass
 class Tally:
-    """For observers: what each pass of one call clipped and flushed, by the operand's role."""
+    """What each pass of one call clipped and flushed, by the operand's role. Observers read it."""
 
     forward: dict[str, Counts] = field(default_factory=dict)
     backward: dict[str, Counts] = field(default_factory=dict)
@@ -36,6 +36,7 @@ class _Operand:
         self._latest: tuple[Quantiser, Factor] | None = None
 
     def _amax(self, matrix: Any, quantiser: Quantiser) -> Any:
+        """Return the amax behind the tensor's scale: its own, or under delayed scaling its history's."""
         if not quantiser.reads_tensor_amax:
             return None
         if quantiser.rotates:
@@ -54,6 +55,7 @@ class _Operand:
     def factor(
         self, quantiser: Quantiser | None, *, transposed: bool = False, to_keep: bool = False
     ) -> Factor:
+        """Return the matrix, or its transpose, quantised for one product."""
         unit = self.layer.unit
         matrix = self.matrix.T if transposed else self.matrix
         if quantiser is None:
@@ -142,6 +144,7 @@ class QuantisedLinear(NamedTuple):
         return found
 
     def _record(self, **by_role: dict[str, Any]) -> None:
+        """Add this step's amaxes to the history, for each role that uses delayed scaling."""
         for role, amaxes in by_role.items():
             if self.history is not None and "delayed" in amaxes:
                 self.history.record(role, float(amaxes["current"]), self.recipe.history)

@@ -16,7 +16,7 @@ from amp.support.nests import leaves
 
 
 def status_is_clean(device: PathLike | None) -> bool:
-    """False if the device saturates and the latest `auto_cast` run of this thread or task overflowed."""
+    """Return False if the device saturates and this thread's or task's latest `auto_cast` run overflowed."""
     region, flag = active.current.get(), status.latest.get()
     if device is None and (flag is None or not flag.raised):
         return True
@@ -28,8 +28,9 @@ def status_is_clean(device: PathLike | None) -> bool:
 
 
 def unscale_all(tensors: Iterable[Any], scale: float) -> bool:
-    verdicts = [frontend.unscale(group, 1.0 / scale) for frontend, group in by_frontend(tensors).items()]
-    return all(verdicts)
+    """Divide the tensors by the scale in place, and return whether all the results are finite."""
+    finite = [frontend.unscale(group, 1.0 / scale) for frontend, group in by_frontend(tensors).items()]
+    return all(finite)
 
 
 def refuse_underflow(tensors: Iterable[Any], scale: float) -> None:
@@ -48,10 +49,9 @@ def refuse_underflow(tensors: Iterable[Any], scale: float) -> None:
 
 
 def check_finite(arrays: Any, *, device: PathLike | None = None) -> bool:
-    """Whether every value in an array, a tensor or a nest of them is finite.
+    """Return whether every value in an array, a tensor or a nest of them is finite.
 
-    On a device that saturates, the status flag of the latest `auto_cast` run must be clear too.
-    """
+    On a device that saturates, the status flag of the latest `auto_cast` run must be clear too."""
     clean = status_is_clean(device)
     values = [np.asarray(leaf) if isinstance(leaf, int | float) else leaf for leaf in leaves(arrays)]
     finite = all(frontend.all_finite(group) for frontend, group in by_frontend(values).items())

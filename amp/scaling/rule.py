@@ -1,4 +1,4 @@
-"""How the loss scale moves: a pure function of its state and one step's verdict."""
+"""How the loss scale moves: a pure function of its state and whether a step overflowed."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ LARGEST_SCALE = LARGEST[FLOAT32]
 
 
 def as_number(value: Any, name: str) -> float:
-    """A float from a number, or from a list, array or tensor that holds exactly one."""
+    """Return a float from a number, or from a list, array or tensor that holds exactly one."""
     if type(value) is float:
         return value
     single = value[0] if isinstance(value, list | tuple) and len(value) == 1 else value
@@ -29,6 +29,7 @@ def as_number(value: Any, name: str) -> float:
 
 
 def as_scale(value: Any, name: str) -> float:
+    """Return the value rounded to fp32, or raise if it cannot be a loss scale."""
     scale = as_number(value, name)
     if not SMALLEST_SCALE <= scale <= LARGEST_SCALE:
         raise ValueError(f"{name} must be positive and finite in float32, not {scale!r}")
@@ -93,7 +94,7 @@ class ScaleState:
 
 
 def advance(state: ScaleState, rule: ScaleRule, finite: bool) -> ScaleState:
-    """The state after one step. A scale that was set outside the bounds only ever moves towards them."""
+    """Return the state after one step. A scale that was set outside the bounds only moves towards them."""
     scale = state.scale
     skipped = state.skipped_steps + (not finite)
     if not rule.dynamic:

@@ -20,17 +20,20 @@ Method = TypeVar("Method", bound=Callable[..., Any])
 
 
 class Undos(list[Callable[[], object]]):
-    """Add each before doing what it undoes. It must bear running twice, and for what was never done."""
+    """A stack of functions that undo what entering a block did.
 
-    net: object = None
+    Add each before doing what it undoes. It must be safe to run twice, and for what was never done."""
+
+    finalizer: object = None
 
     def run(self, _: object = None) -> None:
         while self:
             self[-1]()
             self.pop()
-        self.net = None
+        self.finalizer = None
 
     def assign(self, variable: ContextVar[Value], value: Value) -> None:
+        """Set a context variable until the undos run."""
         self.append(functools.partial(variable.set, variable.get()))
         variable.set(value)
 
@@ -43,6 +46,8 @@ _looked_up = _LookedUp()
 
 
 class _WatchedExit:
+    """A descriptor that records the bound `__exit__` which a `with` statement has just looked up."""
+
     def __init__(self, method: Callable[..., Any]) -> None:
         self._method = method
 
@@ -55,22 +60,22 @@ class _WatchedExit:
 
 
 def watched_exit(method: Method) -> Method:
-    """For the `__exit__` of a class whose `__enter__` starts with `undos_of`."""
+    """Decorate the `__exit__` of a class whose `__enter__` starts with `undos_of`."""
     return _WatchedExit(method)  # type: ignore[return-value]
 
 
 def undos_of(manager: object) -> Undos:
-    """They run by themselves if the `with` statement that is entering `manager` ends before they have."""
+    """Return new `Undos` that run, at the latest, when the `with` statement now entering `manager` ends."""
     undos = Undos()
     bound = None if _looked_up.exit is None else _looked_up.exit()
     _looked_up.exit = None
     if bound is not None and bound.args[0] is manager:
-        undos.net = weakref.ref(bound, undos.run)
+        undos.finalizer = weakref.ref(bound, undos.run)
     return undos
 
 
 class Block(ContextDecorator):
-    """`begin(undos, *arguments)` does the entering."""
+    """An interrupt-safe context manager, which is entered by calling `begin(undos, *arguments)`."""
 
     def __init__(self, begin: Callable[..., object], *arguments: Any) -> None:
         self._begin = begin
@@ -93,4 +98,5 @@ class Block(ContextDecorator):
 
 
 def assigned(variable: ContextVar[Value], value: Value) -> Block:
+    """Return a block in which the context variable has this value."""
     return Block(Undos.assign, variable, value)

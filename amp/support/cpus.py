@@ -12,6 +12,7 @@ _CGROUPS = Path("/sys/fs/cgroup")
 
 
 def _words(*paths: Path) -> list[str]:
+    """Return the words in the files, or none if one cannot be read."""
     try:
         return [word for path in paths for word in path.read_text("utf-8", "replace").split()]
     except OSError:
@@ -19,7 +20,7 @@ def _words(*paths: Path) -> list[str]:
 
 
 def _quotas() -> Iterator[float]:
-    """In CPUs, of the process's cgroup and those above it. A container sees its own as the topmost."""
+    """Yield the CPU quota of the process's cgroup and of each above it. A container's own is its topmost."""
     for line in _words(_MEMBERSHIP):
         controllers, _, name = line.partition(":")[2].partition(":")
         group = PurePosixPath(name.lstrip("/"))
@@ -36,6 +37,8 @@ def _quotas() -> Iterator[float]:
 
 
 def usable_cpus() -> int:
-    """Those of its affinity mask, or its quota: more threads would spin that away, and then all be paused."""
+    """Return the size of the affinity mask, or the cgroup's quota if that is less.
+
+    More threads would spin the quota away, and then all be paused."""
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return math.ceil(min([allowed, *_quotas()]))

@@ -38,7 +38,7 @@ _SPELLINGS = {
 
 
 def as_dtype(value: object) -> DType:
-    """A NumPy dtype from a name in any case, or from a NumPy, PyTorch or Paddle dtype."""
+    """Return the NumPy dtype for a name in any case, or for a NumPy, PyTorch or Paddle dtype."""
     if type(value) is str and value in _SPELLINGS:
         return _SPELLINGS[value]
     if isinstance(value, (np.dtype, type)):
@@ -69,7 +69,7 @@ def as_low_dtype(value: object) -> DType:
 
 
 def widest(dtypes: set[DType]) -> DType:
-    """The narrowest float that holds all of `dtypes` exactly: fp16 with bf16 is fp32."""
+    """Return the narrowest float that holds all of `dtypes` exactly: fp16 with bf16 is fp32."""
     if len(dtypes) == 1:
         return next(iter(dtypes))
     return FLOAT64 if FLOAT64 in dtypes else FLOAT32

@@ -15,7 +15,7 @@ MEGABYTE = 1 << 20
 
 
 def read_text(path: PathLike, kind: str, limit: int = MEGABYTE) -> str:
-    """The text of a UTF-8 or UTF-16 file, without its BOM and with `\\n` line ends."""
+    """Return the text of a UTF-8 or UTF-16 file, without its BOM and with `\\n` line ends."""
     try:
         with open(path, "rb") as file:
             raw = file.read(limit + 1)

@@ -9,7 +9,7 @@ _LONGEST_LISTING = 12
 
 
 def unknown(kind: str, value: object, choices: Iterable[str], hint: str = "") -> ValueError:
-    """The error for a name that is not among `choices`, with the nearest match."""
+    """Return the error for a name that is not among `choices`, with the nearest match."""
     by_lower = {choice.lower(): choice for choice in choices}
     typed = str(value).lower()[:100]
     close = difflib.get_close_matches(typed, by_lower, n=3, cutoff=0.5)
@@ -23,5 +23,5 @@ def unknown(kind: str, value: object, choices: Iterable[str], hint: str = "") ->
 
 
 def printable(text: object) -> str:
-    """`text` with control characters escaped, so that a name cannot drive the terminal."""
+    """Return `text` with control characters escaped, so that a name cannot drive the terminal."""
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in str(text))

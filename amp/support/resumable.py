@@ -14,7 +14,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def is_resumable(function: Callable[..., Any]) -> bool:
-    """Whether its body runs only after the call has returned."""
+    """Return whether the function is a generator or a coroutine, whose body runs after the call returns."""
     kinds = inspect.isgeneratorfunction, inspect.isasyncgenfunction, inspect.iscoroutinefunction
     return any(is_kind(function) for is_kind in kinds)
 
@@ -48,7 +48,9 @@ def wrap(
     context: AbstractContextManager[Any],
     entrance: Callable[[], AbstractContextManager[Any]] | None = None,
 ) -> Function:
-    """`entrance` gives what a plain function enters in place of `context`."""
+    """Return a function that runs inside `context`.
+
+    A plain function enters `entrance()` instead, if given."""
 
     def generator(*args: Any, **kwargs: Any) -> Generator[Any, Any, Any]:
         return (yield from _drive(function(*args, **kwargs), context))

@@ -10,8 +10,7 @@ import yaml
 from fields import REQUIRED, amount, byte_count, count, flag, list_of, one_of, section, text, whole, within
 from resnet import MODELS
 from transforms import pipeline
-
-from amp.support.files import PathLike, read_text
+from user_input import PathLike, read_text
 
 Config = dict[str, Any]
 
@@ -73,7 +72,7 @@ _SCHEMA = {
 
 class _Loader(yaml.SafeLoader):
     def resolve(self, kind: type, value: Any, implicit: Any) -> str:
-        """A value stays text until its key's check reads it. YAML takes 010 for 8, and 1.10 for 1.1."""
+        """Keep a value as text until its key's check reads it. YAML takes 010 for 8, and 1.10 for 1.1."""
         tag = super().resolve(kind, value, implicit)
         is_guess = kind is yaml.ScalarNode and not tag.endswith((":null", ":merge"))
         return self.DEFAULT_SCALAR_TAG if is_guess else tag
@@ -87,7 +86,7 @@ class _Loader(yaml.SafeLoader):
         node.value = list(by_key.values())
 
     def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
-        """PyYAML would let the last of two equal keys win in silence."""
+        """Raise for a key that appears twice. PyYAML would let the last one win in silence."""
         node = super().compose_mapping_node(anchor)
         seen = set()
         for key, _ in node.value:
@@ -112,7 +111,7 @@ def _parse(source: str) -> Any:
 
 
 def _with_value(node: Any, keys: list[str], value: Any) -> Any:
-    """A changed copy, as a YAML alias may share the original with another section."""
+    """Return a changed copy, as a YAML alias may share the original with another section."""
     if not keys:
         return value
     node = {} if node is None else copy.copy(node)

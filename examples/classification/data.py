@@ -12,19 +12,17 @@ from typing import Any
 import numpy as np
 import transforms
 from PIL import Image, ImageOps
+from user_input import read_text
 
-from amp.support.dtypes import NDArray
-from amp.support.files import MEGABYTE, read_text
-
-Batch = tuple[NDArray, NDArray]
+Batch = tuple[np.ndarray, np.ndarray]
 _LINE = re.compile(r"(.*[^\s,;])[\s,;]+[\"']?(-?\d{1,9})(?:\.0+)?[\"']?[\s,;]*")
 _LONGEST_LINE = 4200
 
 
 def read_file_list(path: str, folder: Path, classes: int, limit: int | None = None) -> list[tuple[Path, int]]:
-    """Lines of an image's path and its class number, with spaces, a tab, a comma or a semicolon between."""
+    """Read lines of an image's path and its class, separated by spaces, a tab, a comma or a semicolon."""
     samples: list[tuple[Path, int]] = []
-    for number, raw in enumerate(read_text(path, "file list", 512 * MEGABYTE).split("\n"), 1):
+    for number, raw in enumerate(read_text(path, "file list", 512).split("\n"), 1):
         line = raw.strip()
         where = f"file list {path}, line {number}"
         if len(samples) == limit:
@@ -78,7 +76,7 @@ class Images:
     def __len__(self) -> int:
         return len(self.samples)
 
-    def _load(self, indices: NDArray, epoch: int) -> Batch:
+    def _load(self, indices: np.ndarray, epoch: int) -> Batch:
         images = []
         for index in indices:
             path = self.samples[index][0]
@@ -91,7 +89,7 @@ class Images:
                 )
         return np.ascontiguousarray(images), np.array([self.samples[index][1] for index in indices])
 
-    def _batches(self, parts: Iterable[NDArray], epoch: int) -> Iterator[Batch]:
+    def _batches(self, parts: Iterable[np.ndarray], epoch: int) -> Iterator[Batch]:
         if not (workers := self._settings["num_workers"]):
             yield from (self._load(part, epoch) for part in parts)
             return
@@ -104,13 +102,13 @@ class Images:
             yield from (each.result() for each in ahead)
 
     def shuffled(self, epoch: int, rank: int, ranks: int) -> Iterator[Batch]:
-        """This rank's share of each full batch."""
+        """Return this rank's share of each full batch."""
         order = np.random.default_rng([self._settings["shuffle_seed"], epoch]).permutation(len(self))
         full = order[: len(self) - len(self) % self.batch_size].reshape(-1, ranks, self.batch_size // ranks)
         return self._batches(full[:, rank], epoch)
 
     def in_order(self, rank: int, ranks: int) -> Iterator[Batch]:
-        """This rank's share of the images, so that each counts exactly once."""
+        """Return this rank's share of the images, so that each counts exactly once."""
         own = np.arange(rank, len(self), ranks)
         size = max(1, self.batch_size // ranks)
         return self._batches((own[start : start + size] for start in range(0, len(own), size)), 0)

@@ -8,8 +8,7 @@ import reprlib
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from amp.policy.documents import choice
-from amp.support.messages import unknown
+from user_input import choice, unknown
 
 Check = Callable[[Any], Any]
 Schema = Mapping[str, Any]
@@ -38,7 +37,7 @@ def flag(value: Any) -> bool:
 
 
 def number(value: Any) -> float:
-    """Also `1./255.`, which PaddleClas evaluates, and `0x2A`. A leading zero changes nothing."""
+    """Parse a number, also `1./255.`, as PaddleClas does, and `0x2A`. A leading zero changes nothing."""
     try:
         top, slash, bottom = text(value).replace("_", "").partition("/")
         has_base = top.lstrip("+-").startswith(("0x", "0b"))
@@ -90,12 +89,12 @@ def list_of(check: Check, length: int | None = None) -> Check:
 
 
 def section(given: Any, schema: Schema, prefix: str = "") -> dict[str, Any]:
-    """Every key of the schema with its checked value. An empty value means the default."""
+    """Return every key of the schema with its checked value. An empty value means the default."""
     if not isinstance(given := {} if given is None else given, dict):
         raise ValueError(f"{prefix.rstrip('.') or 'it'} {_refuse('lines of key: value', given)}")
     for key in given:
         if key not in schema:
-            raise unknown("key", f"{prefix}{key}", [prefix + each for each in schema], " ")
+            raise unknown("key", f"{prefix}{key}", [prefix + each for each in schema])
     checked = {}
     for key, rule in schema.items():
         value = given.get(key)

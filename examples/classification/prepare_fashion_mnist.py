@@ -11,11 +11,8 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from amp.support.dtypes import NDArray
-from amp.support.files import write_text
 
-
-def read_idx(folder: Path, name: str, axes: int) -> NDArray:
+def read_idx(folder: Path, name: str, axes: int) -> np.ndarray:
     path = next((each for each in (folder / f"{name}.gz", folder / name) if each.is_file()), None)
     if path is None:
         raise FileNotFoundError(
@@ -33,14 +30,16 @@ def read_idx(folder: Path, name: str, axes: int) -> NDArray:
     return np.frombuffer(raw, np.uint8, offset=header).reshape(shape)
 
 
-def write_split(out: Path, split: str, images: NDArray, labels: NDArray) -> None:
+def write_split(out: Path, split: str, images: np.ndarray, labels: np.ndarray) -> None:
     (out / split).mkdir(parents=True, exist_ok=True)
     lines = []
     for index, (image, label) in enumerate(zip(images, labels, strict=True)):
         name = f"{split}/{index:05}.png"
         Image.fromarray(image).save(out / name)
         lines.append(f"{name} {label}\n")
-    write_text(out / f"{split}_list.txt", "".join(lines))
+    partial = out / f"{split}_list.partial"  # so that an interrupted run leaves no short list
+    partial.write_text("".join(lines), encoding="utf-8")
+    partial.replace(out / f"{split}_list.txt")
     print(f"{out / f'{split}_list.txt'}: {len(lines)} images")
 
 

@@ -6,7 +6,6 @@ import re
 from pathlib import Path
 
 import amp
-from amp.support.extras import require
 
 _HUB_FILE = "model.safetensors"
 
@@ -21,7 +20,12 @@ def _locate(source: str) -> Path:
             f"pretrained_model {source} does not exist; name a safetensors file, a hub model such as "
             "timm/resnet18.a1_in1k, or nothing to start from scratch"
         )
-    hub = require("huggingface_hub", "examples", "a pretrained model from the hub")
+    try:
+        import huggingface_hub as hub
+    except ModuleNotFoundError as error:
+        raise ModuleNotFoundError(
+            f'a pretrained model from the hub needs {error.name}; run pip install ".[examples]"'
+        ) from None
     try:
         return Path(hub.hf_hub_download(source, _HUB_FILE))
     except Exception as error:  # the hub client's errors share no base class

@@ -22,7 +22,7 @@ def _conv(inputs: int, outputs: int, size: int, stride: int = 1) -> nn.Conv2d:
 
 
 def _closing_norm(channels: int) -> nn.BatchNorm2d:
-    """Starts at zero, so that each block begins as the identity."""
+    """Return a norm layer whose weight is zero, so that each residual block begins as the identity."""
     norm = nn.BatchNorm2d(channels)
     norm.weight = nn.Parameter(np.zeros(channels, np.float32))
     return norm

@@ -13,11 +13,10 @@ from data import Images
 from pretrained import load_pretrained
 from resnet import MODELS
 from trainer import Trainer, learning_rate
+from user_input import printable
 
 import amp
 import amp.distributed as dist
-from amp.support.dtypes import SHORT_NAMES
-from amp.support.messages import printable
 
 
 def _images(config: Config, name: str) -> Images:
@@ -47,7 +46,8 @@ def _build(config: Config) -> Trainer:
         print(load_pretrained(model, config["pretrained_model"]))
     trainer = Trainer(model, config)
     policy = trainer.policy
-    precision = "fp32" if policy.level == "O0" else f"{SHORT_NAMES[policy.dtype]} {policy.level}"
+    dtype = "fp16" if policy.dtype == np.float16 else "bf16"
+    precision = "fp32" if policy.level == "O0" else f"{dtype} {policy.level}"
     emulated = "" if policy.level == "O0" or policy.device == "cpu" else f", emulating {policy.device}"
     print(
         f"{config['ARCHITECTURE']['name']}: {sum(each.size for each in model.parameters()):,} parameters, "

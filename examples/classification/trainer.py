@@ -16,7 +16,7 @@ import amp.nn.functional as F
 
 
 def learning_rate(settings: Config, step: int, steps_per_epoch: int, epochs: int) -> float:
-    """A linear warm-up, if any, and then half a cosine that moves with every batch."""
+    """Return the rate: a linear warm-up, if any, and then half a cosine that moves with every batch."""
     peak: float = settings["params"]["lr"]
     warmup: int = round(settings["params"]["warmup_epoch"] * steps_per_epoch)
     if step < warmup:
@@ -27,7 +27,7 @@ def learning_rate(settings: Config, step: int, steps_per_epoch: int, epochs: int
 
 
 def device_of(config: Config) -> str:
-    """`use_xpu` and its like name a family, within which the launcher's choice of profile stands."""
+    """Return the profile. `use_xpu` and its like name a family, within which the launcher may choose."""
     family = next((kind for kind in ("gpu", "xpu", "npu") if config[f"use_{kind}"]), "")
     return str(
         config["AMP"]["device"] or (amp.get_device() if amp.get_device().startswith(family) else family)
@@ -81,7 +81,7 @@ class Trainer:
             return amp.memory_optimize(self.model, loss_of, part, budget, optimizer=self.optimizer)
 
     def step(self, batch: Batch, rate: float) -> float:
-        """One update, from this rank's share of a batch. Returns the share's loss."""
+        """Take one step from this rank's share of a batch, and return that share's loss."""
         total = 0.0
         for position, part in enumerate(self._split(batch), 1):
             with self.model.no_sync() if position < self._parts else nullcontext():
@@ -97,12 +97,12 @@ class Trainer:
         return total
 
     def average_statistics(self) -> None:
-        """BatchNorm's statistics drift apart on the ranks; validation and checkpoints need one set."""
+        """Average BatchNorm's statistics over the ranks, since validation and checkpoints need one set."""
         for buffer in self.model.buffers():
             dist.all_reduce(buffer, "avg" if buffer.dtype.kind == "f" else "max")
 
     def validate(self, images: Images, topk: int) -> list[float]:
-        """The loss, and the top-1 and top-k accuracies, over the images of all ranks."""
+        """Return the loss, and the top-1 and top-k accuracies, over the images of all ranks."""
         totals = np.zeros(3)
         self.model.eval()
         with amp.no_grad(), self.casting if self._casts_in_validation else nullcontext():

@@ -9,9 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from fields import REQUIRED, Schema, flag, list_of, number, one_of, section, text, within
 from PIL import Image, ImageOps
-
-from amp.policy.documents import choice
-from amp.support.dtypes import NDArray
+from user_input import choice
 
 Random = np.random.Generator
 _BILINEAR = Image.Resampling.BILINEAR
@@ -39,7 +37,7 @@ def _crop(image: Image.Image, _: Random, size: int) -> Image.Image:
 def _random_crop(
     image: Image.Image, random: Random, size: int, scale: list[float], ratio: list[float]
 ) -> Image.Image:
-    """A random share of the area, at a random aspect ratio, resized to a square."""
+    """Crop a random share of the area, at a random aspect ratio, and resize it to a square."""
     aspect = math.exp(random.uniform(*sorted(map(math.log, ratio))))
     largest = min(image.width**2 / aspect, image.height**2 * aspect)
     area = random.uniform(*sorted(min(share * image.width * image.height, largest) for share in scale))
@@ -51,7 +49,7 @@ def _random_crop(
 
 
 def _random_flip(image: Image.Image, random: Random, flip_code: int) -> Image.Image:
-    """OpenCV's codes: 1 swaps left and right, 0 top and bottom, and -1 both."""
+    """Flip by OpenCV's codes: 1 swaps left and right, 0 top and bottom, and -1 both."""
     if random.random() < 0.5:
         image = ImageOps.mirror(image) if flip_code else image
         image = ImageOps.flip(image) if flip_code < 1 else image
@@ -60,8 +58,8 @@ def _random_flip(image: Image.Image, random: Random, flip_code: int) -> Image.Im
 
 def _normalize(
     image: Image.Image, _: Random, scale: float, mean: list[float], std: list[float], **__: Any
-) -> NDArray:
-    values: NDArray = np.asarray(image, np.float32) * scale - np.array(mean, np.float32)
+) -> np.ndarray:
+    values: np.ndarray = np.asarray(image, np.float32) * scale - np.array(mean, np.float32)
     return values / np.array(std, np.float32)
 
 
@@ -120,8 +118,8 @@ def pipeline(entries: Any) -> list[Step]:
     return steps
 
 
-def apply(steps: list[Step], image: Image.Image, random: Random) -> NDArray:
-    """An RGB image as fp32 of shape (3, height, width)."""
+def apply(steps: list[Step], image: Image.Image, random: Random) -> np.ndarray:
+    """Transform an RGB image, and return it as fp32 of shape (3, height, width)."""
     for name, settings in steps:
         image = _STEPS[name][0](image, random, **settings)
     return np.asarray(image, np.float32).transpose(2, 0, 1)

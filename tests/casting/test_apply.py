@@ -8,6 +8,7 @@ import pickle
 import subprocess
 import sys
 import warnings
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -375,3 +376,14 @@ def test_a_parametrized_weight_is_exact_outside_a_forward_pass(x):
     expected = layer.weight
     assert amp.apply(layer, amp.Policy())(x).dtype == HALF
     assert torch.equal(nn.utils.parametrize.remove_parametrizations(layer, "weight").weight, expected)
+
+
+def test_a_model_that_an_earlier_release_applied_and_pickled_keeps_its_policy():
+    stored = Path(__file__).parents[1] / "data" / "format-2" / "applied-model.pickle"
+    model = pickle.loads(stored.read_bytes())
+    plain = nn.Sequential(nn.Linear(32, 32))
+    plain.load_state_dict(model.state_dict())
+    x = torch.randn(32, 32)
+    with amp.auto_cast(policy=amp.Policy("cpu", "bfloat16", recipe="mxfp8")):
+        expected = plain(x)
+    assert expected.dtype == BF16 and torch.equal(model(x), expected)

@@ -1,1 +1,1 @@
-"""One module per command. Each has a `register(app)`."""
+"""One module for each command."""

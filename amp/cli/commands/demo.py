@@ -10,16 +10,16 @@ import typer
 
 from amp.cli import options
 from amp.cli.terminal import console, print_json, print_table, progress
-from amp.demo.training import Run, load_text, train
+from amp.demo.training import TrainingResult, load_text, train
 from amp.policy.policy import Policy
 from amp.support.dtypes import SHORT_NAMES, NDArray
 from amp.support.messages import printable
 
 
-def _train_both(text: NDArray, policies: dict[str, Policy], steps: int) -> list[Run]:
+def _train_both(text: NDArray, policies: dict[str, Policy], steps: int) -> list[TrainingResult]:
     with progress() as bars:
 
-        def run(name: str, policy: Policy) -> Run:
+        def run(name: str, policy: Policy) -> TrainingResult:
             bar = bars.add_task(name, total=steps)
 
             def on_step(loss: float) -> None:
@@ -30,7 +30,7 @@ def _train_both(text: NDArray, policies: dict[str, Policy], steps: int) -> list[
         return [run(name, policy) for name, policy in policies.items()]
 
 
-def _print_tables(name: str, mixed: Run, plain: Run) -> None:
+def _print_tables(name: str, mixed: TrainingResult, plain: TrainingResult) -> None:
     rows = [
         (label, f"{run.held_out_loss:.4f}", run.skipped_steps, f"{run.loss_scale:g}", f"{run.step_ms:.1f} ms")
         for label, run in ((name, mixed), ("fp32", plain))

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 def _compare(reports: list[Report]) -> None:
-    """Verdicts and cures stay out of the table, whose cells fold in mid-word: they must survive a paste."""
+    """Print one report for each device. Verdicts and cures follow the table, whose cells fold in mid-word."""
     rows = [report.row() for report in reports]
     device_column, _, *figure_columns, _ = reports[0].columns
     print_table((device_column, *figure_columns), [(device, *figures) for device, _, *figures, _ in rows])
@@ -59,7 +59,7 @@ def diagnose(
     policies = dict.fromkeys(map(given.on, names))
     subjects.require_writable(html, target=target)
     multiple = max(map(subjects.token_multiple, policies))
-    request = hub.Request(inference, tuple(text or ()), images, trust_remote_code, multiple)
+    request = hub.HubOptions(inference, tuple(text or ()), images, trust_remote_code, multiple)
     reports = []
     with subjects.loaded(target, request) as (model, loss_fn, batches, progress):
         batches = listed(batches)  # a generator has to serve every device

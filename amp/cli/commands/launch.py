@@ -12,7 +12,7 @@ from amp.cli.terminal import complain
 
 
 def _option(name: str, text: str, *aliases: str) -> Any:
-    """Under Paddle's spelling, with underscores, and with dashes."""
+    """Return an option that is spelt both with underscores, as in Paddle, and with dashes."""
     return typer.Option(*dict.fromkeys([f"--{name}", f"--{name.replace('_', '-')}", *aliases]), help=text)
 
 

@@ -40,7 +40,7 @@ def _cell(decision: Decision) -> Text:
 
 
 def _by_heading(policies: list[Policy]) -> dict[str, Policy]:
-    """An edited copy of a profile may still bear its name; then its path heads the column."""
+    """Return the policies by their column's heading: the profile's name, or its path if two share a name."""
     by_source = {policy.profile.source: policy for policy in policies}
     names = [policy.profile.name for policy in by_source.values()]
     return {
@@ -55,7 +55,7 @@ def _as_json(decision: Decision) -> dict[str, str | None]:
 
 
 def _alike(policies: dict[str, Policy], table: dict[str, Row]) -> dict[str, list[str]]:
-    """Devices whose columns would be the same, under the best known of them."""
+    """Group the devices whose columns would be the same, under the best known of each group."""
     by_column: dict[tuple[str, ...], list[str]] = {}
     for name in sorted(policies, key=lambda name: not policies[name].profile.aliases):
         by_column.setdefault(tuple(_cell(row[name]).plain for row in table.values()), []).append(name)

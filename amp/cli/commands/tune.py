@@ -56,7 +56,7 @@ def tune(
     subjects.require_writable(output, html, target=target)
     if framework is not None:
         target_named(framework)  # before a model is loaded
-    request = hub.Request(
+    request = hub.HubOptions(
         inference, tuple(text or ()), images, trust_remote_code, subjects.token_multiple(base)
     )
     with (

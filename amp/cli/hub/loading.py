@@ -20,7 +20,7 @@ PREFIX = "hf:"
 _BATCH = 4
 
 
-class Request(NamedTuple):
+class HubOptions(NamedTuple):
     """What the command's options ask of a hub model."""
 
     inference: bool = False
@@ -30,7 +30,8 @@ class Request(NamedTuple):
     token_multiple: int = 1  # a recipe takes only some numbers of tokens
 
 
-def _refusal(name: str, cause: str, request: Request, loader: str = "AutoModel") -> ValueError:
+def _refusal(name: str, cause: str, request: HubOptions, loader: str = "AutoModel") -> ValueError:
+    """Return the error for a model that cannot be loaded, with a script to use instead."""
     result = "model(**batch)" if request.inference else "model(**batch).loss"
     option = " --inference" if request.inference else ""
     return ValueError(
@@ -47,7 +48,8 @@ def _refusal(name: str, cause: str, request: Request, loader: str = "AutoModel")
 
 
 @contextmanager
-def _explained(name: str, what: str, request: Request) -> Iterator[None]:
+def _explained(name: str, what: str, request: HubOptions) -> Iterator[None]:
+    """Turn any error from loading `what` into a `_refusal`."""
     try:
         yield
     except Exception as error:  # the hub's client and the file readers raise errors of many kinds
@@ -57,8 +59,8 @@ def _explained(name: str, what: str, request: Request) -> Iterator[None]:
         raise _refusal(name, f"cannot load {what}: {said}.", request) from error
 
 
-def _task_of(name: str, config: Any, request: Request) -> Task:
-    """That of its architecture. A bare backbone gets a new head that classifies."""
+def _task_of(name: str, config: Any, request: HubOptions) -> Task:
+    """Return the task of the model's architecture. A bare backbone gets a new head that classifies."""
     from amp.cli.hub import tasks
 
     tables = importlib.import_module("transformers.models.auto.modeling_auto")
@@ -90,7 +92,7 @@ def _task_of(name: str, config: Any, request: Request) -> Task:
     )
 
 
-def _samples(name: str, task: Task, request: Request) -> list[Any]:
+def _samples(name: str, task: Task, request: HubOptions) -> list[Any]:
     if not task.takes_images:
         if request.images is not None:
             raise ValueError(f"{PREFIX}{name} reads text; use --text in place of --images")
@@ -100,8 +102,8 @@ def _samples(name: str, task: Task, request: Request) -> list[Any]:
     return samples.images(request.images)
 
 
-def load(name: str, request: Request) -> tuple[Any, Any, list[Any]]:
-    """The model in fp32, the function to judge, and its batches."""
+def load(name: str, request: HubOptions) -> tuple[Any, Any, list[Any]]:
+    """Return the model in fp32, the function to judge, and its batches."""
     if not name.strip():
         raise ValueError(f"{PREFIX} needs a hub name or a folder, as in {PREFIX}google/flan-t5-small")
     torch, transformers = (require(each, "hf", f"{PREFIX}NAME") for each in ("torch", "transformers"))

@@ -28,7 +28,7 @@ BUILT_IN = (
 
 
 def texts(given: Sequence[str]) -> list[str]:
-    """Each is a sample, or a file of them. With none, the built-in ones."""
+    """Return the samples from `--text`, each a sample or a file of them, or else the built-in ones."""
     found: list[str] = []
     for each in given:
         if os.path.isfile(path := os.path.expanduser(each)) or _looks_like_a_file(each):
@@ -42,20 +42,21 @@ def texts(given: Sequence[str]) -> list[str]:
 
 
 def _looks_like_a_file(text: str) -> bool:
-    """A misspelt path must not become the sample."""
+    """Return whether the text reads like a path, so that a misspelt one does not become the sample."""
     return len(text.split()) == 1 and (
         text.lower().endswith(_TEXT_FILES) or (os.path.isdir(text) and "/" in text)
     )
 
 
 def _first(samples: list[Any], kind: str) -> list[Any]:
+    """Return at most `MOST_SAMPLES`, with a warning if there were more."""
     if len(samples) > MOST_SAMPLES:
         warn(f"only the first {MOST_SAMPLES} of {len(samples):,} {kind} are used", InputWarning)
     return samples[:MOST_SAMPLES]
 
 
 def images(folder: Path) -> list[Any]:
-    """From the folder and those below it, upright and in RGB."""
+    """Return the images in the folder and those below it, upright and in RGB."""
     pillow, operations = (require(f"PIL.{name}", "hf", "--images") for name in ("Image", "ImageOps"))
     if not (folder := folder.expanduser()).is_dir():
         raise NotADirectoryError(f"--images {folder} is not a folder; check the path")

@@ -19,6 +19,7 @@ class Reader(NamedTuple):
     multiple: int  # which the lengths of texts are padded to
 
     def pad(self, longest: int, **texts_and_options: Any) -> Batch:
+        """Tokenise texts into a batch, padded alike and cut at `longest` tokens."""
         limits = {"max_length": longest - longest % self.multiple, "pad_to_multiple_of": self.multiple}
         encoded = self.processor(
             **texts_and_options, **limits, padding=True, truncation=True, return_tensors="pt"
@@ -43,7 +44,7 @@ def _causal(model: Any, reader: Reader, texts: Sequence[str]) -> Batch:
 
 
 def _sequence_to_sequence(model: Any, reader: Reader, texts: Sequence[str]) -> Batch:
-    """A target follows its source after a tab. Without one, it is what the model generates in fp32."""
+    """Return a batch whose targets follow their sources after a tab, or are what fp32 generates."""
     sources, _, targets = zip(*(text.partition("\t") for text in texts), strict=True)
     batch = _encode(model, reader, sources)
     if not all(targets):
@@ -55,7 +56,7 @@ def _sequence_to_sequence(model: Any, reader: Reader, texts: Sequence[str]) -> B
 
 
 def _masked(model: Any, reader: Reader, texts: Sequence[str]) -> Batch:
-    """Every seventh word piece is hidden, which is the usual 15%."""
+    """Return a batch with every seventh word piece masked, which is the usual 15%."""
     if reader.processor.mask_token_id is None:
         raise ValueError("the model fills masks, and its tokenizer has no mask token; write a script for it")
     batch = _encode(model, reader, texts, return_special_tokens_mask=True)
@@ -67,7 +68,7 @@ def _masked(model: Any, reader: Reader, texts: Sequence[str]) -> Batch:
 
 
 def _classes(model: Any, count: int) -> Any:
-    """Arbitrary labels. A model's own answers would leave it next to no gradient."""
+    """Return arbitrary labels. A model's own answers would leave it next to no gradient."""
     classes = model.config.num_labels
     chosen = torch.arange(count) % classes
     if model.config.problem_type in ("multi_label_classification", "regression") or classes == 1:
@@ -118,7 +119,9 @@ def loss(model: Any, batch: Batch) -> Any:
 
 
 def logits(model: Any, batch: Batch) -> dict[str, Any]:
-    """Those of the real tokens. One pass over a whole text gives the logits of every step of `generate()`."""
+    """Return the logits of the real tokens.
+
+    One pass over a text gives those of every step of `generate()`."""
     inputs = dict(batch)
     labels = inputs.pop("labels")
     per_token = labels.ndim == 2 and not labels.is_floating_point()

@@ -38,6 +38,7 @@ def _prctl(option: int, value: int) -> None:
 
 
 def _note(folder: Path, local_rank: str, code: int, when: float) -> None:
+    """Record when and how the rank ended, unless that has been recorded already."""
     with contextlib.suppress(FileNotFoundError):  # the launcher has gone, and its folder with it
         if not (path := folder / f"ended.{local_rank}").exists():
             scratch = folder / f"ending.{local_rank}"
@@ -46,13 +47,13 @@ def _note(folder: Path, local_rank: str, code: int, when: float) -> None:
 
 
 def _stop_with_launcher(lifeline: int) -> None:
-    """The launcher holds this lock for as long as the job may run, and loses it even to SIGKILL."""
+    """Wait for the launcher to release its lock, which even SIGKILL does, and then stop this process."""
     fcntl.flock(lifeline, fcntl.LOCK_SH)
     os.kill(os.getpid(), signal.SIGTERM)
 
 
 def _reap() -> dict[int, int]:
-    """The exit codes of the children that have ended, adopted ones included."""
+    """Return the exit codes of the children that have ended, adopted ones included."""
     codes = {}
     with contextlib.suppress(ChildProcessError):
         while (ended := os.waitpid(-1, os.WNOHANG))[0]:
@@ -61,7 +62,7 @@ def _reap() -> dict[int, int]:
 
 
 def _signal_descendants(number: int) -> int:
-    """Returns how many it reached."""
+    """Send the signal to every descendant, and return how many it reached."""
     reached = 0
     for process in psutil.Process().children(recursive=True):
         with contextlib.suppress(psutil.Error):
@@ -80,6 +81,7 @@ def _end_descendants() -> None:
 
 
 def _keep(rank: int, folder: Path, local_rank: str, under_mpi: bool) -> NoReturn:
+    """Run as the keeper: wait for the rank or the launcher to end, and then end all the rank's processes."""
     try:
         fcntl.flock(os.open(folder / "keepers", os.O_RDONLY), fcntl.LOCK_SH)  # for the launcher to wait on
         lifeline = os.open(folder / "lifeline", os.O_RDONLY)

@@ -10,13 +10,13 @@ from typing import Any
 
 from amp.distributed import store
 from amp.distributed.environment import Address
-from amp.distributed.launcher.layout import Node
+from amp.distributed.launcher.layout import NodePlan
 
 
 class Cluster:
-    """Node 0 serves the store, which the workers then use too."""
+    """A launcher's connection to the other nodes. Node 0 serves the store, which the workers use too."""
 
-    def __init__(self, node: Node, master: Address) -> None:
+    def __init__(self, node: NodePlan, master: Address) -> None:
         self._node = node
         if node.index == 0:
             self._store, self.master = store.host(master, node.timeout)
@@ -30,7 +30,7 @@ class Cluster:
         self._store.set(f"launch/node/{node.index}", json.dumps(description))
 
     def nodes(self) -> list[dict[str, Any]]:
-        """Every node's description, once all have joined."""
+        """Wait until every node has joined, and return their descriptions."""
         keys = [f"launch/node/{index}" for index in range(self._node.count)]
         deadline = time.monotonic() + self._node.timeout
         found: dict[int, dict[str, Any]] = {}
@@ -52,7 +52,7 @@ class Cluster:
             time.sleep(0.05)
 
     def failure(self) -> str | None:
-        """What the first node to fail reported."""
+        """Return what the first node to fail reported, or None."""
         try:
             return (
                 self._store.get("launch/failure").decode() if self._store.check(["launch/failure"]) else None
@@ -61,7 +61,9 @@ class Cluster:
             return "node 0 has gone; its output has the cause"
 
     def leave(self, failure: str | None) -> None:
-        """Node 0 keeps its store up until the others have finished, or have had time to read the failure."""
+        """Report this node's end.
+
+        Node 0 keeps its store up until the others finish or can read the failure."""
         with contextlib.suppress(RuntimeError):
             if failure is not None:
                 self._store.compare_set("launch/failure", "", f"on node {self._node.index}, {failure}")

@@ -19,7 +19,7 @@ from amp.distributed.environment import Address
 from amp.distributed.launcher import supervisors, variables
 from amp.distributed.launcher.bootstrap import GRACE, STOP_SIGNALS, VANISHED
 from amp.distributed.launcher.cluster import Cluster
-from amp.distributed.launcher.layout import Node
+from amp.distributed.launcher.layout import NodePlan
 from amp.distributed.launcher.logs import Log, claimed
 
 
@@ -34,6 +34,7 @@ def _signal_name(number: int) -> str:
 
 
 def _notes(folder: Path) -> dict[int, tuple[float, int]]:
+    """Return the time and the exit code of each local rank that has ended."""
     return {int(path.suffix[1:]): tuple(json.loads(path.read_text())) for path in folder.glob("ended.*")}
 
 
@@ -48,7 +49,8 @@ class _Monitor:
     def on_signal(self, number: int, _: Any) -> None:
         self._signal = number
 
-    def _blame(self, local: int, code: int) -> Failure:
+    def _failure_of(self, local: int, code: int) -> Failure:
+        """Describe the failure of a local rank from its exit code and its log."""
         how = f"was killed by {_signal_name(-code)}" if code < 0 else f"exited with code {code}"
         if code == VANISHED:
             code, how = 1, "left without finalising MPI"
@@ -62,7 +64,7 @@ class _Monitor:
         failures = [(0.0, local, code) for local, code in codes.items() if local not in notes]
         failures += [(when, local, code) for local, (when, code) in notes.items() if code]
         if failures:
-            return self._blame(*min(failures)[1:])
+            return self._failure_of(*min(failures)[1:])
         if self._notes_every_exit and len(notes) < len(self._ranks):
             return Failure(1, "mpiexec ended before its ranks did", self._logs[0].tail())
         return None
@@ -70,6 +72,7 @@ class _Monitor:
     def until_done(
         self, workers: supervisors.Supervisor, elsewhere: Callable[[], str | None]
     ) -> Failure | None:
+        """Echo the first log until the workers end, and return the first failure, here or `elsewhere`."""
         deadline = float("inf")
         while True:
             self._logs[0].echo()
@@ -87,7 +90,7 @@ class _Monitor:
 
 @contextmanager
 def _lifeline(folder: Path) -> Iterator[None]:
-    """The ranks' keepers end everything when this lock goes. They hold the other one until they have."""
+    """Hold the lock that keeps the ranks alive. On leaving, wait until their keepers have ended them."""
     with open(folder / "lifeline", "w") as lifeline, open(folder / "keepers", "w") as keepers:
         fcntl.flock(lifeline, fcntl.LOCK_EX)
         try:
@@ -103,7 +106,7 @@ def _lifeline(folder: Path) -> Iterator[None]:
 
 
 def _run_workers(
-    node: Node,
+    node: NodePlan,
     environments: list[dict[str, str]],
     logs: list[Log],
     command: Sequence[str],
@@ -131,7 +134,8 @@ def _run_workers(
         return monitor.until_done(workers, cluster.failure if cluster else lambda: None)
 
 
-def _join(node: Node, master: str | None) -> Cluster | None:
+def _join(node: NodePlan, master: str | None) -> Cluster | None:
+    """Connect to the other nodes' launchers. Under MPI there are none, and this returns None."""
     if node.backend == "mpi":
         if node.count > 1:
             raise ValueError("for MPI on several nodes, start the script with your cluster's mpiexec")
@@ -150,7 +154,7 @@ def _join(node: Node, master: str | None) -> Cluster | None:
 
 
 def run(
-    node: Node,
+    node: NodePlan,
     command: Sequence[str],
     master: str | None,
     log_dir: Path,

@@ -24,7 +24,7 @@ _KINDS = {
 
 
 @dataclass(frozen=True)
-class Node:
+class NodePlan:
     index: int
     count: int  # of nodes
     kind: str  # cpu, gpu, xpu or npu
@@ -38,7 +38,7 @@ class Node:
     rank_table: Path | None
 
     def describe(self, host: str) -> dict[str, Any]:
-        """What the other nodes need to know."""
+        """Return what the other nodes need to know about this one."""
         return {"host": host, "device_ids": self.device_ids, "ranks": self.ranks, "nnodes": self.count}
 
 
@@ -62,7 +62,7 @@ def _device_count(kind: str) -> int:
 
 
 def _visible_indices(kind: str, ids: list[int]) -> list[int]:
-    """A process numbers its devices by their position in the visible list."""
+    """Return each device's position in the visible list, which is how a process numbers it."""
     variable = _KINDS[kind][0] if kind in _KINDS else ""
     visible = os.environ.get(variable, "").replace(",", " ").split()
     if not visible or not all(each.isdecimal() for each in visible):
@@ -112,8 +112,10 @@ def plan_node(
     nnodes: int | None = None,
     node_rank: int | None = None,
     table: PathLike | None = None,
-) -> Node:
-    """`listed` maps the device flags that were given (devices, gpus, xpus, npus) to their text."""
+) -> NodePlan:
+    """Check the launcher's flags, and return this node's devices, ranks and backend.
+
+    `listed` maps the device flags that were given (devices, gpus, xpus, npus) to their text."""
     name = environment.backend_name(backend)
     seconds = environment.timeout_seconds(timeout)
     flags = list(listed) if table is None else [*listed, "rank_table"]
@@ -152,4 +154,4 @@ def plan_node(
         name = (available and _KINDS[kind][1]) or "gloo"
     ranks = servers[index].ranks if servers else None
     path = None if table is None else Path(table).resolve()
-    return Node(index, count, kind, ids, indices, ranks, source, name, seconds, notice, path)
+    return NodePlan(index, count, kind, ids, indices, ranks, source, name, seconds, notice, path)

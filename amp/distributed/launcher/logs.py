@@ -33,6 +33,7 @@ class Log:
             return b""
 
     def echo(self) -> None:
+        """Print what has been written since the last call."""
         if fresh := self._since(self._echoed):
             self._echoed += len(fresh)
             print(self._decoder.decode(fresh), end="", flush=True)
@@ -46,6 +47,7 @@ class Log:
 
 
 def _claim(file: IO[bytes]) -> bool:
+    """Lock the file, and return False if another job holds it."""
     try:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except OSError as error:  # a file system without locks must not stop the job
@@ -55,7 +57,7 @@ def _claim(file: IO[bytes]) -> bool:
 
 @contextmanager
 def claimed(folder: Path, count: int, overwrite: bool) -> Iterator[list[Log]]:
-    """workerlog.N for each local rank; or, while other jobs write those, workerlog.N.job2 and so on."""
+    """Yield each local rank's log: workerlog.N, or workerlog.N.job2 and so on if other jobs write those."""
     folder.mkdir(parents=True, exist_ok=True)
     for job in itertools.count(1):
         suffix = "" if job == 1 else f".job{job}"

@@ -6,7 +6,7 @@ import json
 from collections import Counter
 from typing import Any, NamedTuple
 
-from amp.policy.documents import blaming
+from amp.policy.documents import naming_file
 from amp.support.files import MEGABYTE, PathLike, read_text
 
 
@@ -17,7 +17,7 @@ class Server(NamedTuple):
 
 
 def repeated(values: list[Any]) -> Any:
-    """The first value that occurs twice, or None."""
+    """Return the first value that occurs twice, or None."""
     return next((value for value, count in Counter(values).items() if count > 1), None)
 
 
@@ -63,7 +63,7 @@ def _servers(document: Any) -> list[Server]:
 
 def read(path: PathLike) -> list[Server]:
     text = read_text(path, "rank table", 16 * MEGABYTE)
-    with blaming("rank table", path):
+    with naming_file("rank table", path):
         try:
             return _servers(json.loads(text))
         except json.JSONDecodeError as error:

@@ -1,4 +1,4 @@
-"""The two engines that start, watch and stop a node's workers: torch elastic and mpiexec."""
+"""The two supervisors that start, monitor and stop a node's workers: torch elastic and mpiexec."""
 
 from __future__ import annotations
 
@@ -19,12 +19,12 @@ from amp.distributed.environment import MPI_RANKS
 from amp.distributed.launcher.bootstrap import GRACE
 from amp.support.extras import require
 
-_PATIENCE = 2 * GRACE  # a keeper must have the time to end its rank, before it is killed itself
+_STOP_SECONDS = 2 * GRACE  # a keeper must have the time to end its rank, before it is killed itself
 
 
 class Supervisor(Protocol):
     def poll(self) -> dict[int, int] | None:
-        """None while the job runs. Then the exit codes of local ranks that failed by themselves."""
+        """Return None while the job runs, then the exit codes of local ranks that failed by themselves."""
 
     def stop(self) -> None: ...
 
@@ -35,12 +35,13 @@ def _arguments(folder: Path, local_rank: object, command: Sequence[str]) -> tupl
 
 
 def elastic(folder: Path, environments: list[dict[str, str]], command: Sequence[str]) -> Supervisor:
+    """Start the workers under torch elastic, and return their supervisor."""
     api = require("torch.distributed.elastic.multiprocessing.api", "distributed", "amp launch")
     logging.getLogger(api.__name__).setLevel(logging.CRITICAL)  # it may blame the wrong rank
     ranks = range(len(environments))
 
     class NoLogs(api.LogsSpecs):  # type: ignore[misc,name-defined]
-        """Each worker appends to its own log; elastic would truncate it."""
+        """Turns elastic's logs off. Each worker appends to its own, which elastic would truncate."""
 
         root_log_dir = str(folder)
 
@@ -51,7 +52,7 @@ def elastic(folder: Path, environments: list[dict[str, str]], command: Sequence[
     class Workers(api.SubprocessContext):  # type: ignore[misc,name-defined]
         failed: dict[int, int] | None = None
 
-        def close(self, death_sig: Any = None, timeout: int = _PATIENCE) -> None:
+        def close(self, death_sig: Any = None, timeout: int = _STOP_SECONDS) -> None:
             if self.failed is None:  # noted before the survivors are stopped, which fails them too
                 codes = {rank: each.proc.poll() for rank, each in self.subprocess_handlers.items()}
                 self.failed = {rank: code for rank, code in codes.items() if code}
@@ -69,7 +70,7 @@ def elastic(folder: Path, environments: list[dict[str, str]], command: Sequence[
 
 
 def find_mpiexec() -> str:
-    """MPICH's gforker where it exists: the usual mpiexec listens on every interface."""
+    """Return the path of mpiexec. MPICH's gforker comes first: the usual one listens on every interface."""
     for folder in (sysconfig.get_path("scripts"), None):
         for name in ("mpiexec.gforker", "mpiexec"):
             if (found := shutil.which(name, path=folder)) and importlib.util.find_spec("mpi4py"):
@@ -105,6 +106,6 @@ class Mpiexec:
     def stop(self) -> None:
         self._process.terminate()
         with contextlib.suppress(subprocess.TimeoutExpired):
-            self._process.wait(_PATIENCE)
+            self._process.wait(_STOP_SECONDS)
         self._process.kill()
         self._process.wait()

@@ -8,13 +8,13 @@ from typing import Any
 
 from amp.distributed import store
 from amp.distributed.environment import Address
-from amp.distributed.launcher.layout import Node
+from amp.distributed.launcher.layout import NodePlan
 
 _FIRST_ENDPOINT_PORT = 6070  # Paddle's scripts expect endpoints; nothing listens on them
 
 
-def for_workers(node: Node, nodes: list[dict[str, Any]], master: Address | None) -> list[dict[str, str]]:
-    """What to add to the environment of each local rank. `nodes` holds every node's `describe()`."""
+def for_workers(node: NodePlan, nodes: list[dict[str, Any]], master: Address | None) -> list[dict[str, str]]:
+    """Return what to add to the environment of each local rank. `nodes` holds every node's `describe()`."""
     counter = itertools.count()
     ranks = [each["ranks"] or [next(counter) for _ in each["device_ids"]] for each in nodes]
     world = sorted(
