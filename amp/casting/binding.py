@@ -64,7 +64,7 @@ def joins(region: Region | None, binding: object, own_entries: frozenset[str], w
     if region is None:
         return False
     if binding not in region.bindings:
-        return region.low_dtype is None or active.imposed_region() is not None
+        return region.low_dtype is None or region.imposed is not None
     if not waits and region.bindings[-1] is binding and region.model_path is not None:
         region.wake()
         region.due |= own_entries if region.policy and own_entries <= region.policy.scoped_entries else set()

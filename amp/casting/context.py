@@ -124,7 +124,9 @@ class auto_cast:
         region.is_inference = not all(each.is_grad_enabled() for each in available())
         if outer is not None:
             outer.saw_op = True  # the inner block answers for itself
-            region.status, region.bindings = outer.status, outer.bindings
+            region.status, region.bindings, region.imposed = outer.status, outer.bindings, outer.imposed
+            if casts and outer.imposed is not None:
+                region.policy, region.profile = outer.imposed
             if self.model is None:
                 region.model, region.model_path, region.paths = outer.model, outer.model_path, outer.paths
         return region

@@ -1,4 +1,4 @@
-"""Observers: what each dispatcher tells them about every op, forward and backward."""
+"""Observers: what the dispatcher tells them about every op, forward and backward."""
 
 from __future__ import annotations
 
@@ -12,10 +12,13 @@ from typing import Any, Literal, ParamSpec, TypeVar
 
 from amp.formats.recipes import Counts
 from amp.frontends.protocol import attach_all
+from amp.frontends.values import Source
 from amp.policy import active
 from amp.policy.decision import Decision
 from amp.policy.policy import Policy
 from amp.support.blocks import Block, Undos
+
+Phase = Literal["forward", "backward"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,7 +27,7 @@ class Event:
 
     op: str
     module: str | None  # "" in the outermost module, None outside any
-    phase: Literal["forward", "backward"]
+    phase: Phase
     decision: Decision
     inputs: tuple[Any, ...]  # forward: the operands before any cast. Backward: the outputs' gradients
     outputs: tuple[Any, ...]  # forward: the results. Backward: the operands' gradients, None where unneeded
@@ -36,6 +39,8 @@ class Event:
     unseen_flops: int = 0  # of products inside an op that amp cannot see into, which `flops` leaves out
     # Under a recipe, what this phase clipped and flushed in its "input", "weight" and "gradient".
     counts: Mapping[str, Counts] = field(default_factory=dict)
+    # Forward: for each input, the earlier op's output that it comes from, or None. Output `i` is `(call, i)`.
+    sources: tuple[Source | None, ...] = ()
 
 
 Observer = Callable[[Event], None]
@@ -67,7 +72,7 @@ Result = TypeVar("Result")
 
 
 def no_interception(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """Its ops are neither cast nor observed.
+    """Decorate a function so that its ops are neither cast nor observed.
 
     It runs in a copy of the context, so there is nothing to put back that Ctrl-C could leave undone."""
 
@@ -84,6 +89,6 @@ def no_interception(function: Callable[Arguments, Result]) -> Callable[Arguments
 
 
 @no_interception
-def emit(event: Event, audience: Iterable[Observer]) -> None:
-    for observer in audience:
+def emit(event: Event, recipients: Iterable[Observer]) -> None:
+    for observer in recipients:
         observer(event)

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Protocol, cast
 
+from amp.frontends.values import Place
 from amp.frontends.weights import WeightSettings
 from amp.policy.status import FoundInf
 from amp.support.blocks import Undos
@@ -38,6 +39,9 @@ class Frontend(Protocol):
 
     def from_numpy(self, array: NDArray) -> Any:
         """A tensor with the array's values and dtype."""
+
+    def locate(self, tensor: Any) -> Place | None:
+        """Return where the tensor lies in memory."""
 
     def unwrap(self, module: Any) -> Any:
         """The module inside any data-parallel, compile, checkpoint or peft wrappers."""

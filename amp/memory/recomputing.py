@@ -131,7 +131,12 @@ class _RecomputedCall:
 
 def _signature(node: Node) -> tuple[Any, ...]:
     """Return what must be equal in the tape nodes of the two runs."""
-    return node.call.op, node.dtype, node.call.flops, node.call.needs
+    return (
+        node.call.op,
+        node.dtype,
+        [each.shape for each in tape.saved_arrays(node.backward)],
+        node.call.needs,
+    )
 
 
 def recompute(function: Callable[..., Result], *args: Any, **kwargs: Any) -> Result:

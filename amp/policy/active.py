@@ -6,7 +6,7 @@ import functools
 from collections import deque
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from amp.policy import devices, status
 from amp.policy.decision import Decision, decide
@@ -54,6 +54,13 @@ def in_dtype(policy: Policy, profile: Profile, dtype: DType) -> Policy:
     return Policy(policy.device, policy.dtype, custom_black_list=profile.white | profile.black)
 
 
+class Imposed(NamedTuple):
+    """The policy and device under test, which take the place of those that the tested code asks for."""
+
+    policy: Policy | None
+    profile: Profile | None
+
+
 @dataclass(eq=False)
 class Region:
     """One entry into `auto_cast`. Tape nodes keep it, so it outlives its `with` block."""
@@ -70,13 +77,10 @@ class Region:
     bindings: tuple[object, ...] = ()  # of the calls of `apply` whose models are running
     waiting: Policy | None = None  # that of a model's method, which has yet to call a module
     is_inference: bool = False  # whether gradients were off when it was entered
+    imposed: Imposed | None = None  # set by a replay, and inherited by the regions inside
     saw_op: bool = False  # besides those that asked for a caster
     ran_recipe: bool = False  # here or in a region inside
     _casters: dict[str, Caster] = field(default_factory=dict)
-
-    def __post_init__(self) -> None:
-        if self.policy is not None and (ruling := _imposed.get()) is not None:
-            self.policy, self.profile = ruling.policy, ruling.profile
 
     def wake(self) -> None:
         """Put the policy that is waiting, if any, in force."""
@@ -112,15 +116,22 @@ class Region:
 
 
 current: ContextVar[Region | None] = ContextVar("amp_region", default=None)
-_imposed: ContextVar[Region | None] = ContextVar("amp_imposed", default=None)
-imposed_region = _imposed.get
 
 
-def imposed() -> Block:
-    """Within the block, a region that would cast takes the policy and device of the current one instead.
+def imposed() -> Imposed | None:
+    """Return what a replay has imposed on the current region, if anything."""
+    region = current.get()
+    return None if region is None else region.imposed
+
+
+def impose() -> Region:
+    """Make the blocks inside the current region take its policy and device, and return the region.
 
     That is how a program with an `auto_cast` of its own is replayed under another policy, or in fp32."""
-    return Block(lambda undos: undos.assign(_imposed, current.get()))
+    region = current.get()
+    assert region is not None
+    region.imposed = Imposed(region.policy, region.profile)
+    return region
 
 
 def resumed(region: Region | None) -> Block:

@@ -54,7 +54,8 @@ def to_onnx(model: Any, inputs: Any, path: PathLike, policy: Policy | PathLike |
             f"the ONNX graph would not quantise as {casting.policy.recipe} does; "
             "export dataclasses.replace(policy, recipe=None) for the 16-bit model"
         )
-    with replacing(path) as scratch, _evaluating(model), active.resumed(None), casting, active.imposed():
+    with replacing(path) as scratch, _evaluating(model), active.resumed(None), casting:
+        active.impose()
         if is_module and not isinstance(model, Module):
             require("onnxscript", "onnx", "amp.export.to_onnx of a PyTorch model")
             from amp.export.onnx.pytorch import export

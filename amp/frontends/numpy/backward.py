@@ -111,11 +111,11 @@ class _Pass:
         if node.backward is None and node.restore is not None:
             node.restore.run()
         call = node.call
-        if call.saturates and call.region is not None:
+        if call.saturates and call.reporter is not None:
             with Saturation() as saturation:
                 results = self._gradients(node, gradient)
                 self._pass_on(node, gradient, results, saturation)
-            call.region.status.after_backward(saturation.happened, self.found_infs)
+            call.reporter.flag_backward(saturation.happened, self.found_infs)
         else:
             self._pass_on(node, gradient, self._gradients(node, gradient), None)
 
@@ -140,16 +140,16 @@ class _Pass:
         arrays = tuple(each.values if type(each) is Patch else each for each in results)
         if node.call.observed and events.observers.get():
             saturated = saturation is not None and saturation.happened
-            contextvars.copy_context().run(_announce, node.call, gradient, arrays, saturated)
+            contextvars.copy_context().run(_report, node.call, gradient, arrays, saturated)
         for parent, result, array in zip(node.parents, results, arrays, strict=True):
             if parent is not None:
                 is_leaf = type(parent) is not Node and array is not None
                 self.deliver(parent, result, is_leaf and _is_unshared(array, (gradient, *arrays)))
 
 
-def _announce(call: Call, gradient: NDArray, results: tuple[Any, ...], saturated: bool) -> None:
+def _report(call: Call, gradient: NDArray, results: tuple[Any, ...], saturated: bool) -> None:
     settings.saturation.set(None)  # what the observers compute does not run on the device
-    call.announce("backward", (gradient,), results, saturated, {})
+    (call.reporter or call.new_reporter()).backward((gradient,), results, saturated, events.observers.get())
 
 
 def _is_unshared(array: NDArray, neighbours: Sequence[NDArray | None]) -> bool:

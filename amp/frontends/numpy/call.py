@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
 
 from amp.frontends import events
+from amp.frontends.dispatch import Reporter
 from amp.frontends.paths import Frame, path_of
 from amp.policy.active import Region
 from amp.policy.decision import Decision, precision_of, uncast
 from amp.primitives.base import Request
 from amp.primitives.histories import History
-from amp.primitives.quantised import Tally
 from amp.support.dtypes import DType
 
 
@@ -28,10 +27,9 @@ class Call:
     frame: Frame | None
     number: int
     saturates: bool = False
-    flops: int = 0  # a matrix product sets this
     observed: bool = True
     history: History | None = None  # of the weight, under a recipe with delayed scaling
-    tally: Tally | None = None  # a product under a recipe sets this
+    reporter: Reporter | None = None  # if the forward pass had observers, or the device saturates
 
     @classmethod
     def internal(cls, name: str, dtype: DType, needs: Sequence[bool]) -> Call:
@@ -50,17 +48,5 @@ class Call:
     def module(self) -> str | None:
         return path_of(self.frame, self.region)
 
-    def announce(
-        self,
-        phase: Literal["forward", "backward"],
-        inputs: tuple[Any, ...],
-        outputs: tuple[Any, ...],
-        saturated: bool,
-        options: Mapping[str, Any],
-    ) -> None:
-        """Tell the observers."""
-        policy = None if self.region is None else self.region.policy
-        flops = self.flops * (1 if phase == "forward" else sum(self.needs[:2]))
-        facts = self.decision, inputs, outputs, self.number, policy, flops, saturated, options
-        counts = {} if self.tally is None else dict(getattr(self.tally, phase))
-        events.emit(events.Event(self.op, self.module, phase, *facts, counts=counts), events.observers.get())
+    def new_reporter(self) -> Reporter:
+        return Reporter(self.op, self.decision, self.region, self.frame, self.number)

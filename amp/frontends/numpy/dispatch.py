@@ -1,4 +1,4 @@
-"""The one dispatcher: ask the policy, cast, run, record, and tell the observers."""
+"""Running one op of the NumPy front end: find its operands, cast them, compute, and record it on the tape."""
 
 from __future__ import annotations
 
@@ -10,16 +10,19 @@ import numpy as np
 
 from amp import kernels
 from amp.frontends import events, paths
+from amp.frontends.dispatch import decide
+from amp.frontends.flops import backward_flops, count_flops
 from amp.frontends.numpy import tape
 from amp.frontends.numpy.call import Call
 from amp.frontends.numpy.marked import Marked, in_block, mark, weight_read
-from amp.frontends.numpy.storage import Storage, as_array
+from amp.frontends.numpy.storage import Storage, as_array, locate
 from amp.frontends.numpy.tape import Backward, Node, Saving
 from amp.frontends.weights import is_master
 from amp.kernels.memory import owner
 from amp.kernels.settings import Saturation
 from amp.policy import active
-from amp.policy.decision import for_shapes, uncast
+from amp.policy.decision import Decision, for_shapes, uncast
+from amp.policy.vocabulary import OPS
 from amp.primitives.histories import History, history_of
 from amp.support.dtypes import FLOAT32, FLOAT64, FLOATS, LOW, DType, NDArray, as_float_dtype
 from amp.support.warnings import NotCastWarning, warn_once
@@ -97,6 +100,8 @@ class Op:
             values[position] = value
             if value.ndim and roles[position] in _COUNTED:
                 counted.append(low if position in masters else value.dtype)
+        is_observed = bool(events.observers.get())
+        places = list(map(locate, values)) if is_observed else ()
         keeps_float64 = bool(marked) and any(each.keeps_float64 for each in marked)
         if marked and not keeps_float64 and _narrow_float64(operands, values):
             counted = [each.dtype for each in _counted(values, roles) if getattr(each, "ndim", 0)]
@@ -106,21 +111,17 @@ class Op:
         weight = weight_read(marked) if marked else None
         frame = weight or frame
         if region is None or region.policy is None:
-            decision = _outside(dtypes)
+            decision = _outside(dtypes) if dtype is None else _named_dtype(dtype)
         else:
             caster = region.caster()
-            scope = paths.paths_of_op(frame, region, sources) if caster.scoped else ()
-            decision = caster.decide(self.name, dtypes, scope)
-            if decision.scoped and dtype is None:
-                region.matched |= decision.scoped
+            is_plain = dtype is None and caster.policy.recipe is None
+            refine = None if is_plain else functools.partial(self._refine, values, dtype)
+            decision = decide(self.name, dtypes, region, caster, frame, sources, refine)
             saturates = caster.profile.saturates
-        if dtype is not None:
-            decision = uncast((as_float_dtype(dtype),), "the call names its dtype")
-        if region is not None and decision.recipe is not None:
-            decision = for_shapes(decision, self.name, np.shape(values[0]), np.shape(values[1]), warns=True)
-            region.ran_recipe |= decision.recipe is not None
         target = self._integer_dtype(values, roles) if decision.dtype is None else decision.dtype
         call = Call(self.name, target, needs, decision, region, frame, events.next_call(), saturates)
+        if saturates or is_observed:
+            call.reporter = call.new_reporter()
         if decision.recipe is not None and decision.recipe.is_delayed:
             call.history = _history(operands[1])
 
@@ -131,7 +132,8 @@ class Op:
         if saturates:
             with Saturation() as saturation:
                 result, backward = self._run(call, values, parents, roles, options, masters)
-            _report(call, saturation.happened)
+            if call.reporter and not tape.replaying.get():
+                call.reporter.flag_forward(saturation.happened, caster.profile.name)
         elif dtypes.count(target) == len(values) and not masters:  # nothing to cast
             result, backward = self.define(call, *values, **options)
         else:
@@ -154,9 +156,33 @@ class Op:
                 keeps_float64 or FLOAT64 not in dtypes or dtype is not None
             )
             output = mark(result, weight if is_same_weight else None, is_asked)
-        if events.observers.get():
-            call.announce("forward", operands, (output,), saturates and saturation.happened, options)
+        if is_observed and call.reporter:
+            call.reporter.flops = self._flops(values, needs, result, options)
+            saturated = saturates and saturation.happened
+            places = [*places, locate(result)]
+            call.reporter.forward(
+                operands, (output,), places, saturated=saturated, in_place="out" in options, options=options
+            )
         return output
+
+    def _refine(self, values: list[Any], dtype: object, decision: Decision) -> Decision:
+        """Apply a dtype that the call names, and take a recipe away from shapes that do not fit it."""
+        if dtype is not None:
+            return _named_dtype(dtype)
+        if decision.recipe is None:
+            return decision
+        return for_shapes(decision, self.name, np.shape(values[0]), np.shape(values[1]), warns=True)
+
+    def _flops(
+        self, values: list[Any], needs: list[bool], result: NDArray, options: dict[str, Any]
+    ) -> tuple[int, int]:
+        """Return the FLOPs of the forward and the backward pass."""
+        if self.name not in OPS or OPS[self.name].kind not in ("matmul", "conv"):
+            return 0, 0
+        count = {"attention": 3, "einsum": len(values)}.get(self.name, 2)
+        shapes = [np.shape(each) for each in values[:count]]
+        forward = count_flops(self.name, shapes, result.shape, options.get("equation"))
+        return forward, backward_flops(forward, needs[:count])
 
     def _integer_dtype(self, values: list[Any], roles: str) -> DType:
         counted = _counted(values, roles)
@@ -226,10 +252,8 @@ def _history(weight: Any) -> History | None:
     return None
 
 
-def _report(call: Call, saturated: bool) -> None:
-    if call.region is not None and not tape.replaying.get():
-        module = call.module if saturated else None
-        call.region.status.after_forward(saturated, call.op, module, call.region.caster().profile.name)
+def _named_dtype(dtype: object) -> Decision:
+    return uncast((as_float_dtype(dtype),), "the call names its dtype")
 
 
 def _counted(values: list[Any], roles: str) -> list[Any]:

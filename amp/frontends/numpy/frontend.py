@@ -13,7 +13,7 @@ from amp.frontends.numpy.array import gradients as by_hand
 from amp.frontends.numpy.array.wrapping import asarray
 from amp.frontends.numpy.call import Call
 from amp.frontends.numpy.marked import Marked, mark, unmarked
-from amp.frontends.numpy.storage import Storage, as_array, is_writable
+from amp.frontends.numpy.storage import Storage, as_array, is_writable, locate
 from amp.frontends.numpy.tensor import Parameter, Tensor
 from amp.frontends.protocol import ArrayFrontend, Undo
 from amp.frontends.weights import UPDATES, WeightSettings
@@ -83,6 +83,7 @@ def _convert(parameter: Parameter, dtype: DType) -> None:
 class NumpyFrontend:
     name = "numpy"
     wrap_weights = staticmethod(asarray)
+    locate = staticmethod(locate)
     random_state = staticmethod(random.get_state)
     set_random_state = staticmethod(random.set_state)
     is_grad_enabled = staticmethod(tape.recording.get)
@@ -136,7 +137,7 @@ class NumpyFrontend:
             return loss._wrap(scaled)
         call = Call.internal("loss scaling", wide, [True])
         if loss._node is not None:  # a saturating device flags a seed that is too large for a 16-bit loss
-            call.region, call.saturates = loss._node.call.region, loss._node.call.saturates
+            call.reporter, call.saturates = loss._node.call.reporter, loss._node.call.saturates
         node = tape.Node(
             call, lambda g: (kernels.elementwise("mul", own, g, factor),), [loss._node or loss], wide
         )

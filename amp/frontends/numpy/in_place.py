@@ -8,10 +8,12 @@ from typing import Any
 import numpy as np
 
 from amp import kernels
+from amp.frontends import events
 from amp.frontends.numpy import ops, tape, writes
 from amp.frontends.numpy.ops.common import named
 from amp.frontends.numpy.ops.indexing import index_put, plain_key
-from amp.frontends.numpy.storage import Storage, as_array, is_writable
+from amp.frontends.numpy.storage import Storage, as_array, is_writable, locate
+from amp.frontends.values import inherit
 from amp.policy import active
 from amp.support.dtypes import FLOATS
 
@@ -51,6 +53,8 @@ def _write(target: Storage, key: Any, values: Any) -> None:
         )
     target._array[key] = kernels.cast(values, target.dtype)
     writes.record(target._array)
+    if events.observers.get():
+        inherit(locate(target._array[key]), [locate(values)])
 
 
 def updating(function: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:

@@ -32,9 +32,9 @@ def run_recipe(
 ) -> tuple[NDArray, Saving | None]:
     """For the op `linear`, or for a `matmul`, whose weight lies the other way."""
     assert call.decision.recipe is not None
-    call.tally = Tally()
+    tally = Tally() if call.reporter is None else call.reporter.tally
     unit = Kernels(call.dtype, random.next_key, counting=bool(events.observers.get()))
-    layer = QuantisedLinear(call.decision.recipe, unit, call.tally, call.history)
+    layer = QuantisedLinear(call.decision.recipe, unit, tally, call.history)
     shape = x.shape
     needs = call.needs
     is_matmul = call.op == "matmul"

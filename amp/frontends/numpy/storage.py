@@ -7,11 +7,14 @@ from collections.abc import Callable
 from typing import Any, Self
 
 import numpy as np
+from numpy.lib.array_utils import byte_bounds
 
 from amp import kernels
 from amp.frontends.numpy import writes
 from amp.frontends.numpy.backward import backward
 from amp.frontends.numpy.tape import Node
+from amp.frontends.values import Place
+from amp.kernels.memory import owner
 from amp.policy import active
 from amp.support.dtypes import FLOAT32, FLOATS, DType, NDArray
 from amp.support.foreign import refuse_paddle
@@ -223,3 +226,11 @@ class Storage:
         kept = {"_array": self._array, "_grad": self._grad, "_requires_grad": self._requires_grad}
         unset = dict.fromkeys(("_node", "_aliases", "_viewed"))
         return getattr(self, "__dict__", None), {**kept, **unset, "_hooks": ()}
+
+
+def locate(value: Any) -> Place | None:
+    """Return where a tensor or an array lies in memory, or None for any other value."""
+    array = value._array if isinstance(value, Storage) else value
+    if not isinstance(array, np.ndarray):
+        return None
+    return Place(owner(array), *byte_bounds(array.view(np.ndarray)), (array.shape, array.strides))

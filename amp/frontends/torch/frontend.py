@@ -48,6 +48,7 @@ class TorchFrontend:
     dtype = staticmethod(tensors.numpy_dtype)
     to_numpy = staticmethod(no_interception(tensors.to_numpy))
     from_numpy = staticmethod(tensors.from_numpy)
+    locate = staticmethod(no_interception(tensors.locate))
     is_sharded = staticmethod(shards.is_sharded)
     shard_peers = staticmethod(shards.shard_peers)
     job_peers = staticmethod(shards.job_peers)

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from amp.frontends.values import Place
 from amp.support.dtypes import BFLOAT16, FLOAT8S, FLOAT16, FLOAT32, FLOAT64, DType, NDArray, as_dtype
 
 NUMPY_FLOATS: dict[torch.dtype, DType] = {
@@ -74,3 +75,15 @@ def rounded(result: Any, dtype: torch.dtype) -> Any:
     if isinstance(result, tuple | list):
         return type(result)([rounded(item, dtype) for item in result])
     return result
+
+
+def locate(tensor: Any) -> Place | None:
+    """Return where a tensor lies in memory, or None for any other value."""
+    if not isinstance(tensor, Tensor):
+        return None
+    try:
+        storage, start, strides = tensor.untyped_storage(), int(tensor.storage_offset()), tensor.stride()
+        length = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, strides, strict=True))
+        return Place(storage, start, start + int(length), (tensor.shape, strides))
+    except (RuntimeError, TypeError):  # sparse, nested and batched tensors show no storage
+        return Place(tensor, 0, 1, None)

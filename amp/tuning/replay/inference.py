@@ -201,7 +201,8 @@ class ProgramInference(NestSubject):
 
     def _call(self, weights: Any, batch: int, policy: Policy | None) -> tuple[ProgramTrace, Outputs]:
         trace = ProgramTrace(reference=policy is None)
-        with isolated(), observe(trace), auto_cast(policy is not None, policy=policy), active.imposed():
+        with isolated(), observe(trace), auto_cast(policy is not None, policy=policy):
+            active.impose()
             returned = self.loss_fn(weights, self.batches[batch])
             found = outputs.collect(returned)
         _require_outputs(found, returned)

@@ -14,6 +14,7 @@ from amp.casting.context import auto_cast
 from amp.casting.weights import lowered_parameters
 from amp.frontends.events import observe
 from amp.frontends.protocol import Undo, find_frontend, frontend_of
+from amp.frontends.values import source_at
 from amp.frontends.weights import UPDATES, masters_override
 from amp.policy import active, status
 from amp.policy.policy import Policy
@@ -79,9 +80,9 @@ class ModuleSubject(Subject):
     @contextmanager
     def _casting(self, policy: Policy | None) -> Iterator[None]:
         """The policy under test takes the place of any that is bound to the model."""
-        with auto_cast(policy is not None, policy=policy, model=self.model), ExitStack() as undos:
+        with auto_cast(policy is not None, policy=policy, model=self.model):
             if self._is_bound:
-                undos.enter_context(active.imposed())
+                active.impose()
             yield
 
     def _value(self, loss: Any) -> float:
@@ -107,11 +108,12 @@ class ForwardSubject(ModuleSubject):
 
     def _step(self, batch: int, policy: Policy | None) -> Run:
         trace = self._trace(reference=policy is None)
-        with self._watched(trace, recording=True), self._casting(policy), active.imposed():
+        with self._watched(trace, recording=True), self._casting(policy):
+            active.impose()
             loss = self.loss_fn(self.model, self.batches[batch])
         value = self._value(loss)
-        made = trace.producer(loss)
-        return Run(trace, value, made and made[0], math.isfinite(value), Backward.ABSENT)
+        made = trace.position_of(source_at(self.frontend.locate(loss)))
+        return Run(trace, value, made, math.isfinite(value), Backward.ABSENT)
 
 
 class TrainingSubject(ModuleSubject):
@@ -161,11 +163,11 @@ class TrainingSubject(ModuleSubject):
     def _step(self, batch: int, policy: Policy | None, scale: Scale, trace: Trace) -> Run:
         with self._watched(trace, recording=True):
             loss = self._loss(batch, policy)
-            made = trace.producer(loss)
+            made = trace.position_of(source_at(self.frontend.locate(loss)))
             factor = scale(trace) if callable(scale) else scale
             self.frontend.scale(loss, factor, status.FoundInf).backward()
         value = self._value(loss)
-        position = len(trace.records) - 1 if made is None else made[0]
+        position = len(trace.records) - 1 if made is None else made
         return Run(trace, value, position, math.isfinite(value), scale=factor)
 
     def _require_loss(self, loss: Any) -> None:

@@ -192,7 +192,8 @@ class ProgramSubject(NestSubject):
         with isolated():
             if weights is None:
                 weights = self._copy_of_weights(widen=policy is None)
-            with observe(trace), auto_cast(policy is not None, policy=policy), active.imposed():
+            with observe(trace), auto_cast(policy is not None, policy=policy):
+                active.impose()
                 extra = {"scaler": scaler} if self._takes_scaler else {}
                 returned = self.loss_fn(weights, self.batches[batch], **extra)
             found_infs = [] if self._takes_scaler else [each() for each in status.listening()]

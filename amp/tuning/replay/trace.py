@@ -2,25 +2,20 @@
 
 from __future__ import annotations
 
-import weakref
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from amp.debugging.places import source_lines
-from amp.debugging.summary import Summary, float_array, sample_of, summarise, summarise_all
+from amp.debugging.summary import Summary, float_array, summarise, summarise_all
 from amp.frontends.events import Event
-from amp.kernels.memory import owner
+from amp.frontends.values import Source
 from amp.policy import status
 from amp.policy.decision import Decision
 from amp.policy.vocabulary import having
-from amp.support.dtypes import FLOAT32, LARGEST, NDArray
 
 Key = tuple[str, str | None, int]  # an op, its module, and how often the two have run before
-_RECENT = 4
 _REARRANGES = having("rearranges")
 
 
@@ -65,8 +60,7 @@ class Trace:
         self._weights: dict[int, list[Summary] | None] = dict.fromkeys(map(id, weights))
         self._seen: Counter[tuple[str, str | None]] = Counter()
         self._by_call: dict[int, int] = {}
-        self._made: dict[int, tuple[weakref.ref[Any], int, Summary]] = {}
-        self._latest: dict[tuple[int, ...], list[tuple[int, Summary]]] = {}  # by shape, the newest first
+        self._outputs: dict[tuple[int, int], Summary] = {}  # by the call and the position that name them
 
     def __call__(self, event: Event) -> None:
         if event.unseen_flops:
@@ -81,19 +75,9 @@ class Trace:
         read = {position for record in self.records for position in record.producers}
         return [position for position in range(len(self.records)) if position not in read]
 
-    def producer(self, tensor: Any) -> tuple[int, Summary] | None:
-        made = self._made.get(id(tensor))
-        if made is not None and made[0]() is tensor:
-            return made[1:]
-        if id(tensor) in self._weights or not hasattr(tensor, "is_leaf"):
-            return None
-        # Made out of sight, as by `.float()`. If it is on the tape, some result of its shape is its source.
-        recent = self._latest.get(tuple(tensor.shape), [])
-        array = float_array(tensor) if recent else None
-        likely = None if tensor.is_leaf else next(iter(recent), None)
-        if array is None:
-            return likely
-        return next((each for each in recent if _is_cast_of(array, each[1])), likely)
+    def position_of(self, source: Source | None) -> int | None:
+        """Return the position of the op that made a value, or None if this run did not make it."""
+        return None if source is None else self._by_call.get(source.call)
 
     def _measure(self, tensor: Any) -> list[Summary]:
         summaries = self._weights.get(id(tensor)) or summarise_all([tensor], finite_part=True)
@@ -101,29 +85,24 @@ class Trace:
             self._weights[id(tensor)] = summaries
         return summaries
 
-    def _read_operands(self, event: Event) -> tuple[list[int], list[Summary]]:
-        producers, operands = [], []
-        for index, tensor in enumerate(event.inputs):
-            made = self.producer(tensor)
-            if made is not None:
-                producers.append(made[0])
-            if event.op == "attention" and index > 2:
-                continue  # a mask is clamped to the dtype's range
-            if made is not None:
-                operands.append(made[1])
-            elif self._reference and event.op != "embedding" and getattr(tensor, "ndim", 0) > 0:
+    def _operands(self, event: Event) -> list[Summary]:
+        """Summarise the operands. A whole result of an earlier op is not measured again."""
+        operands = []
+        count = 3 if event.op == "attention" else None  # its mask is clamped to the dtype's range
+        for tensor, source in zip(event.inputs[:count], event.sources, strict=False):
+            if source and source.is_whole and (known := self._outputs.get(source[:2])):
+                operands.append(known)
+            elif self.position_of(source) is not None or (
+                self._reference and event.op != "embedding" and getattr(tensor, "ndim", 0) > 0
+            ):
                 operands += self._measure(tensor)
-        return producers, operands
-
-    def _remember(self, tensor: Any, array: NDArray, position: int, summary: Summary) -> None:
-        self._latest[array.shape] = [(position, summary), *self._latest.get(array.shape, [])[: _RECENT - 1]]
-        if array.ndim or hasattr(tensor, "is_leaf"):  # NumPy's scalars take no weak reference
-            self._made[id(tensor)] = weakref.ref(tensor), position, summary
+        return operands
 
     def _forward(self, event: Event) -> None:
-        producers, operands = self._read_operands(event)
+        producers = [position for position in map(self.position_of, event.sources) if position is not None]
+        operands = self._operands(event)
         position, outputs = len(self.records), []
-        for tensor in event.outputs:
+        for index, tensor in enumerate(event.outputs):
             if (array := float_array(tensor)) is None:
                 continue
             if event.op in _REARRANGES and producers and operands:
@@ -131,7 +110,7 @@ class Trace:
             else:
                 summary = summarise(array, finite_part=self._reference)
             outputs.append(summary)
-            self._remember(tensor, array, position, summary)
+            self._outputs[event.call, index] = summary
         if not outputs:
             return
         site = event.op, event.module
@@ -156,39 +135,20 @@ class Trace:
 
 
 class ProgramTrace(Trace):
-    """Of a NumPy program, in which views, copies and writes in place happen out of sight. So each operand is
-    measured afresh, and its producer is known by its values or else by its memory."""
+    """The trace of a NumPy program, which may write to an array unobserved, and has no tape."""
 
     def __init__(self, *, reference: bool) -> None:
         super().__init__(reference=reference)
         self._last_unscaled: int | None = None  # the last op before a scaler was first called
-        self._by_values: dict[object, int] = {}
-        self._by_memory: dict[int, tuple[weakref.ref[Any], int]] = {}
 
-    def _read_operands(self, event: Event) -> tuple[list[int], list[Summary]]:
-        producers, operands = [], []
-        for array in map(float_array, event.inputs):
-            if array is None:
-                continue
-            summary = summarise(array, finite_part=self._reference)
-            if array.ndim:  # kernels keep a scalar in fp32
-                operands.append(summary)
-            if (position := self._producer_of(array, summary)) is not None:
-                producers.append(position)
-        return producers, operands
+    def _operands(self, event: Event) -> list[Summary]:
+        arrays = (each for each in event.inputs if getattr(each, "ndim", 0))  # kernels keep a scalar in fp32
+        return summarise_all(arrays, finite_part=self._reference)
 
-    def _producer_of(self, array: NDArray, summary: Summary) -> int | None:
-        if (position := self._by_values.get(_fingerprint(summary))) is not None:
-            return position
-        held = self._by_memory.get(id(memory := owner(array)))
-        return held[1] if held is not None and held[0]() is memory else None
-
-    def _remember(self, tensor: Any, array: NDArray, position: int, summary: Summary) -> None:
+    def _forward(self, event: Event) -> None:
         if self._last_unscaled is None and status.listening():
-            self._last_unscaled = position - 1
-        self._by_values[_fingerprint(summary)] = position
-        memory = owner(array)
-        self._by_memory[id(memory)] = weakref.ref(memory), position
+            self._last_unscaled = len(self.records) - 1
+        super()._forward(event)
 
     def end_of_forward(self, loss: float) -> int | None:
         """The op that gave the loss. No observer sees scalar arithmetic, so failing that, the last op before
@@ -223,19 +183,6 @@ class ProgramTrace(Trace):
 
 def _is_wide(operand: Any) -> bool:
     return not hasattr(operand, "dtype") or operand.dtype.itemsize != 2
-
-
-def _is_cast_of(array: NDArray, summary: Summary) -> bool:
-    if array.dtype == summary.dtype:
-        return False
-    with np.errstate(all="ignore"):
-        expected = summary.sample.astype(array.dtype).astype(FLOAT32)
-        clamped = np.abs(expected) > LARGEST.get(array.dtype, np.inf)  # on a saturating device
-        return np.array_equal(sample_of(array).astype(FLOAT32)[~clamped], expected[~clamped], equal_nan=True)
-
-
-def _fingerprint(summary: Summary) -> object:
-    return summary.shape, summary.peak.hex(), summary.sample.tobytes()
 
 
 def _have_grown(before: list[Summary], after: list[Summary]) -> list[bool]:

@@ -113,7 +113,8 @@ class Watcher:
             self.policy = as_policy(self.policy)
             self._context = auto_cast(policy=self.policy, model=self.model if self._is_module else None)
         log = SaturationLog()
-        with self._context, active.imposed():
+        with self._context:
+            active.impose()
             if (region := active.current.get()) is not None:
                 region.status = log
                 status.latest.set(log)

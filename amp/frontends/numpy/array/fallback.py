@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 
 from amp import kernels
+from amp.frontends import events
 from amp.frontends.numpy import ops
 from amp.frontends.numpy.marked import Marked, as_scalar, in_block, mark, unmarked, weight_read
-from amp.frontends.numpy.storage import as_array, is_writable
+from amp.frontends.numpy.storage import as_array, is_writable, locate
+from amp.frontends.values import inherit
 from amp.policy import active
 from amp.support.dtypes import FLOAT32, FLOAT64, FLOATS, LOW, DType, NDArray
 
@@ -34,6 +36,12 @@ def converted(value: Any, dtype: DType) -> Any:
     return kernels.cast(as_array(value), dtype) if type(value) is np.ndarray else value.astype(dtype)
 
 
+def inherit_source(result: Any, operands: Iterable[Any]) -> None:
+    """Let observers follow values through a call that is no op."""
+    if events.observers.get():
+        inherit(locate(result), map(locate, operands))
+
+
 def store(target: NDArray, values: NDArray) -> None:
     """Write a result to `out`, rounding as the device would."""
     if values.dtype != target.dtype and target.dtype in LOW:
@@ -43,6 +51,7 @@ def store(target: NDArray, values: NDArray) -> None:
         kernels.copy_into(target, values)
     else:
         np.copyto(target, values)
+    inherit_source(target, [values])
 
 
 def is_storable(target: Any) -> bool:
@@ -123,5 +132,6 @@ class NumpyCall:
                 return target
         if type(value) is not np.ndarray or value.dtype not in FLOATS:
             return as_scalar(value)
+        inherit_source(value, self._marked)
         key_path = weight_read(self._marked) if self._keeps_name else None
         return mark(value, key_path, self._keeps_float64 and value.dtype == FLOAT64)

@@ -12,7 +12,7 @@ from amp import kernels
 from amp.frontends import events
 from amp.frontends.numpy import ops
 from amp.frontends.numpy.array import protocols
-from amp.frontends.numpy.array.fallback import NumpyCall
+from amp.frontends.numpy.array.fallback import NumpyCall, inherit_source
 from amp.frontends.numpy.array.gradients import float16_arrays
 from amp.frontends.numpy.marked import Marked, as_scalar, in_block, mark, unmarked
 from amp.frontends.numpy.ops.common import named
@@ -85,9 +85,16 @@ class Array(Marked):
 
     def __getitem__(self, key: Any) -> Any:
         found = super().__getitem__(key)
-        if events.observers.get() and self.key_path and isinstance(found, Marked) and not found.key_path:
-            return ops.index(self, key)  # a lookup in a weight, which observers should hear of
+        if events.observers.get() and isinstance(found, Marked):
+            if self.key_path and not found.key_path:
+                return ops.index(self, key)  # a lookup in a weight, which observers should hear of
+            inherit_source(found, [self])
         return as_scalar(found)
+
+    def __setitem__(self, key: Any, values: Any) -> None:
+        super().__setitem__(key, values)
+        if events.observers.get():
+            inherit_source(unmarked(self)[key], [values])
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A pickle names only `amp.Array`, so that it outlives any move of these files."""
@@ -126,8 +133,11 @@ class Array(Marked):
     def reshape(self, *shape: Any, **options: Any) -> Any:
         plain = unmarked(self)
         if plain.flags.c_contiguous or options or not shape or plain.dtype not in CASTABLE or not in_block():
-            return mark(plain.reshape(*shape, **options), self.key_path, self.keeps_float64)
-        return mark(kernels.reshape(as_array(plain), shape[0] if len(shape) == 1 else shape), self.key_path)
+            result = plain.reshape(*shape, **options)
+        else:
+            result = kernels.reshape(as_array(plain), shape[0] if len(shape) == 1 else shape)
+        inherit_source(result, [self])
+        return mark(result, self.key_path, self.keeps_float64)
 
     def clip(self, min: Any = None, max: Any = None, out: Any = None, **options: Any) -> Any:
         return np.clip(self, min, max, **options, **({} if out is None else {"out": out}))

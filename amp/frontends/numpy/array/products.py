@@ -17,9 +17,7 @@ from amp.support.dtypes import NDArray
 
 
 def _multiply(call: Call, left: NDArray, right: NDArray) -> tuple[NDArray, None]:
-    product = kernels.matmul(left, right, call.dtype, arithmetic=call.arithmetic)
-    call.flops = 2 * product.size * left.shape[1]
-    return product, None
+    return kernels.matmul(left, right, call.dtype, arithmetic=call.arithmetic), None
 
 
 _OWN_OPS = {name: Op(name, _multiply, MATRIX, for_tensors=False) for name in ("dot", "tensordot")}

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 from amp.frontends.numpy import random
@@ -27,9 +26,6 @@ def _attention(
 ) -> Result:
     key = random.next_key() if dropout_p else 0
     attention = Attention(is_causal, None if scale is None else float(scale), dropout_p, key)
-    call.flops = (
-        2 * math.prod(attention.scores_shape(q.shape, k.shape, v.shape)) * (q.shape[-1] + v.shape[-1])
-    )
     return run_primitive(attention, call, q, k, v, mask)
 
 

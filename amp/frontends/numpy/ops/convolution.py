@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -19,9 +18,7 @@ Sizes = int | Sequence[int]
 def _convolution(name: str, transposed: bool) -> Op:
     def define(call: Call, x: NDArray, weight: NDArray, bias: NDArray | None, **geometry: Any) -> Result:
         convolution = Convolution(**geometry, transposed=transposed, channels_last=True)
-        out, backward = run_primitive(convolution, call, x, weight, bias)
-        call.flops = 2 * (x if transposed else out).size * math.prod(weight.shape[1:])
-        return out, backward
+        return run_primitive(convolution, call, x, weight, bias)
 
     return Op(name, define, "m")
 

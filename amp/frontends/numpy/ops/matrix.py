@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -21,9 +20,7 @@ from amp.support.dtypes import NDArray
 
 @op("matmul", "m")
 def _matmul(call: Call, a: NDArray, b: NDArray) -> Result:
-    out, backward = run_recipe(call, a, b) if call.decision.recipe else run_primitive(MatMul(), call, a, b)
-    call.flops = 2 * out.size * a.shape[-1]
-    return out, backward
+    return run_recipe(call, a, b) if call.decision.recipe else run_primitive(MatMul(), call, a, b)
 
 
 def matmul(a: Any, b: Any) -> Any:
@@ -34,9 +31,7 @@ def matmul(a: Any, b: Any) -> Any:
 @op("linear", "m")
 def _linear(call: Call, x: NDArray, weight: NDArray, bias: NDArray | None) -> Result:
     operands = call, x, weight, bias
-    out, backward = run_recipe(*operands) if call.decision.recipe else run_primitive(Linear(), *operands)
-    call.flops = 2 * out.size * x.shape[-1]
-    return out, backward
+    return run_recipe(*operands) if call.decision.recipe else run_primitive(Linear(), *operands)
 
 
 def linear(input: Any, weight: Any, bias: Any = None) -> Any:
@@ -112,7 +107,6 @@ def _contract(call: Call, terms: list[Term], output: str, lengths: dict[str, int
         left = _arranged(current, batch, rows, inner)
         right = _arranged(other, batch, inner, columns)
         product = kernels.matmul(left, right, call.dtype, arithmetic=call.arithmetic)
-        call.flops += 2 * product.size * left.shape[2]
         current = (
             batch + rows + columns,
             product.reshape([lengths[label] for label in batch + rows + columns]),
@@ -142,7 +136,7 @@ def _einsum(call: Call, *operands: NDArray, equation: str) -> Result:
         terms = terms_of(saved)
         own, target = _distinct_axes(labels[position], out, lengths)
         others = [(output, gradient), *terms[:position], *terms[position + 1 :]]
-        present, values = _contract(copy.copy(call), others, own, lengths)
+        present, values = _contract(call, others, own, lengths)
         kernels.copy_into(
             target, values.reshape([lengths[label] if label in present else 1 for label in own])
         )

@@ -12,19 +12,21 @@ from typing import Any, Final
 import torch
 from torch.compiler import assume_constant_result
 
+from amp.frontends.dispatch import decide
 from amp.frontends.events import observers
-from amp.frontends.paths import Frame, paths_of_op, running
+from amp.frontends.paths import Frame, running
 from amp.frontends.torch import private
 from amp.frontends.torch.compiled import setting
 from amp.frontends.torch.intercept import flags
 from amp.frontends.torch.plan.catalog import Role, describe
 from amp.frontends.torch.plan.invocation import Invocation
 from amp.frontends.torch.plan.planner import (
+    dtypes_of,
+    exempted,
     is_update,
     location_of,
     make_plan,
     reads_numbers,
-    rule_on,
     wake_for,
 )
 from amp.frontends.torch.plan.records import Plan, Target
@@ -177,8 +179,11 @@ def plan_for(function: Callable[..., Any], outlines: Any, named_outlines: Any) -
     may_update = is_update(running.get(), region) and any(map(is_master, sources))
     # A trace does not say if a module was called with gradients on. Asking last lets layers share a graph.
     call.find_masters(sources, may_update and all(each.training for each in private.modules_being_traced()))
-    decision = rule_on(call, caster, paths_of_op(_traced_frame(), region, sources) if caster.scoped else ())
-    region.matched |= decision.scoped
+    dtypes = dtypes_of(call, caster.policy.dtype)
+    frame = _traced_frame() if caster.scoped else None
+    decision = decide(
+        op.name, dtypes, region, caster, frame, sources, lambda own: exempted(call, own, dtypes)
+    )
     setting.note_matched(decision.scoped)
     target = Target.EXPORTED if torch.compiler.is_exporting() else Target.COMPILED
     if (plan := make_plan(call, decision, caster.policy.dtype, target)) is None:

@@ -42,9 +42,8 @@ def _count_edits() -> int:
 
 def _current() -> int:
     region = active.current.get()
-    imposed = active.imposed_region()
     facts: list[Hashable] = [bool(observers.get()), is_switched_on(), devices.chosen_device()]
-    facts.append(imposed and (imposed.policy, imposed.profile))
+    facts.append(active.imposed())
     facts += [masters_override.get(), _count_edits()]
     if region is not None:
         facts += [region.policy, region.profile, region.bindings, is_inference(running.get(), region)]

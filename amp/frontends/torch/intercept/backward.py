@@ -6,7 +6,6 @@ import functools
 import threading
 import weakref
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -14,10 +13,11 @@ from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
 from amp.frontends import events
-from amp.frontends.events import Event, Observer
+from amp.frontends.dispatch import Reporter
+from amp.frontends.events import Observer
 from amp.frontends.torch import private
 from amp.frontends.torch.run.numerics import Saturation
-from amp.policy.status import FoundInf, StatusFlag
+from amp.policy.status import FoundInf
 
 Gradients = tuple[Tensor | None, ...]
 
@@ -43,11 +43,11 @@ def bind_found_inf(found_inf: FoundInf) -> None:
     private.at_end_of_backward(lambda: bindings.discard(binding))
 
 
-def still_observing(audience: Sequence[Observer]) -> tuple[Observer, ...]:
+def still_observing(observers: Sequence[Observer]) -> tuple[Observer, ...]:
     present = events.observers.get()
     if not present and (context := private.backward_callers_context()) is not None:
         present = context.get(events.observers, ())
-    return tuple(observer for observer in audience if observer in present)
+    return tuple(observer for observer in observers if observer in present)
 
 
 def _edge_of(tensor: Tensor) -> tuple[Any, int]:
@@ -88,16 +88,16 @@ class BackwardHooks:
 
     def __init__(
         self,
-        event: Event,
-        audience: tuple[Observer, ...],
+        reporter: Reporter,
+        operands: int,
+        results: int,
+        observers: tuple[Observer, ...],
         saturation: Saturation | None,
-        status: StatusFlag | None,
     ) -> None:
-        self._event = replace(event, phase="backward", inputs=(), outputs=())
-        self._counts = len(event.outputs), len(event.inputs)
-        self._audience = audience
+        self._reporter = reporter
+        self._counts = results, operands
+        self._observers = observers
         self._saturation = saturation
-        self._status = status
         self._nodes = 0
         self._reset()
 
@@ -108,7 +108,7 @@ class BackwardHooks:
         if self._saturation is not None:
             self._saturation.happened = False
 
-    def follow(self, boundary: Boundary, outputs: Sequence[Tensor]) -> None:
+    def register(self, boundary: Boundary, outputs: Sequence[Tensor]) -> None:
         nodes = boundary.nodes_behind(outputs)
         self._nodes = len(nodes)
         for node in nodes:
@@ -119,10 +119,10 @@ class BackwardHooks:
 
     def _stored(self, grads: Gradients) -> Gradients:
         saturation = self._saturation
-        if saturation is None or self._status is None:
+        if saturation is None:
             return grads
         grads = tuple(None if grad is None else saturation.clamp(grad) for grad in grads)
-        self._status.after_backward(saturation.happened, [each.found_inf for each in _passes.bindings])
+        self._reporter.flag_backward(saturation.happened, [each.found_inf for each in _passes.bindings])
         return grads
 
     def _before(self, results: list[tuple[int, int]], grads: Gradients) -> Gradients:
@@ -134,7 +134,7 @@ class BackwardHooks:
     def _after(self, operands: Sequence[Sequence[int]], grads: Gradients, _: Gradients) -> Gradients:
         grads = self._stored(grads)
         for indices, grad in zip(operands, grads, strict=True):
-            if indices and grad is not None and self._audience:
+            if indices and grad is not None and self._observers:
                 index = next((each for each in indices if self._outgoing[each] is None), indices[0])
                 share = self._outgoing[index]
                 self._outgoing[index] = grad if share is None else share + grad
@@ -151,7 +151,5 @@ class BackwardHooks:
         saturated = self._saturation is not None and self._saturation.happened
         incoming, outgoing = tuple(self._incoming), tuple(self._outgoing)
         self._reset()
-        if audience := still_observing(self._audience):
-            events.emit(
-                replace(self._event, inputs=incoming, outputs=outgoing, saturated=saturated), audience
-            )
+        if observers := still_observing(self._observers):
+            self._reporter.backward(incoming, outgoing, saturated, observers)

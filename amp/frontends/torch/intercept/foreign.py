@@ -8,7 +8,6 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -16,14 +15,15 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import GradientEdge
 
-from amp.frontends import events
-from amp.frontends.events import Event, Observer
-from amp.frontends.paths import current_path
+from amp.frontends import values
+from amp.frontends.dispatch import Reporter
+from amp.frontends.events import Observer
+from amp.frontends.paths import running
 from amp.frontends.torch import private
 from amp.frontends.torch.intercept import flags
 from amp.frontends.torch.intercept.backward import BackwardHooks, Boundary
 from amp.frontends.torch.plan.invocation import taken, tensor_slots
-from amp.frontends.torch.tensors import NUMPY_FLOATS, tensors_in
+from amp.frontends.torch.tensors import NUMPY_FLOATS, locate, tensors_in
 from amp.policy.active import Region
 from amp.policy.decision import uncast
 
@@ -114,7 +114,7 @@ def run_observed(
     args: Any,
     kwargs: dict[str, Any],
     region: Region | None,
-    audience: tuple[Observer, ...],
+    observers: tuple[Observer, ...],
 ) -> Any:
     """Tell the observers of the matrix products in a call that no list can reach."""
     operands = taken(args, kwargs, tensor_slots(args, kwargs))
@@ -124,26 +124,18 @@ def run_observed(
     boundary = Boundary(operands) if recorded else None
     with _ProductCounter() as counter:
         result = function(*args, **kwargs)
+    outputs = tensors_in(result)
     if not counter.flops:
+        for output in outputs:
+            values.inherit(locate(output), map(locate, operands))
         return result
     name = getattr(function, "__name__", "").partition(".")[0]
-    outputs = tensors_in(result)
     dtypes = tuple(NUMPY_FLOATS[operand.dtype] for operand in operands)
-    event = Event(
-        name,
-        current_path(region),
-        "forward",
-        uncast(dtypes, f"amp cannot see into {name}"),
-        tuple(operands),
-        outputs,
-        events.next_call(),
-        None if region is None else region.policy,
-        unseen_flops=counter.flops,
-    )
-    if boundary is not None:  # a product's backward pass is two more of its size
-        BackwardHooks(replace(event, unseen_flops=2 * counter.flops), audience, None, None).follow(
-            boundary, outputs
-        )
+    reporter = Reporter(name, uncast(dtypes, f"amp cannot see into {name}"), region, running.get())
+    reporter.unseen_flops = counter.flops, 2 * counter.flops  # backward is two more products of its size
+    if boundary is not None:
+        BackwardHooks(reporter, len(operands), len(outputs), observers, None).register(boundary, outputs)
     with torch.no_grad():
-        events.emit(event, audience)
+        places = [locate(each) for each in (*operands, *outputs)]
+        reporter.forward(operands, outputs, places)
     return result

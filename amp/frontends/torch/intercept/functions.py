@@ -12,8 +12,10 @@ from typing import Any
 import torch
 from torch.autograd.function import BackwardCFunction
 
+from amp.frontends.paths import current_path
 from amp.frontends.torch import private
 from amp.frontends.torch.intercept import flags
+from amp.frontends.torch.tensors import LOW, TORCH_FLOATS
 from amp.policy import active
 from amp.support.blocks import Block, Undos
 
@@ -27,7 +29,22 @@ def _enter_as_in_forward(self: torch.autocast) -> Any:
         vars(self)["amp_resumed"] = resume, (block := resume())
         block.__enter__()
         forward_casting.set(None)
-    return _enter(self)  # type: ignore[no-untyped-call]
+    entered = _enter(self)  # type: ignore[no-untyped-call]
+    _give_way_to_replay(self)
+    return entered
+
+
+def _give_way_to_replay(autocast: torch.autocast) -> None:
+    """Make a 16-bit `torch.autocast` in a replayed loss function cast as the policy under test does.
+
+    One inside the model holds, as it will in training, except in the fp32 run. So does any fp32 guard."""
+    imposed = active.imposed()
+    if imposed is None or not getattr(autocast, private.AUTOCAST_ENABLED) or autocast.fast_dtype not in LOW:
+        return
+    if imposed.policy is None:
+        flags.write(tuple((False, dtype) for _, dtype in flags.read()))
+    elif current_path(active.current.get()) is None:
+        flags.write(((True, TORCH_FLOATS[imposed.policy.dtype]),) * len(flags.DEVICES))
 
 
 def _exit_as_in_forward(self: torch.autocast, *error: Any) -> Any:

@@ -21,7 +21,7 @@ _cast_inputs = getattr(*private.CUSTOM_FORWARD_CAST)
 def _previews(device_type: object) -> bool:
     region = active.current.get()
     casts = (region is not None and region.low_dtype is not None) or forward_casting.get() is not None
-    return device_type == "cuda" and casts
+    return device_type == "cuda" and (casts or active.imposed() is not None)
 
 
 @functools.wraps(_initialise)

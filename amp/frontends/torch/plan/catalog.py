@@ -40,7 +40,7 @@ _KERNEL_FACTS = tomllib.loads(Path(__file__).with_name("kernels.toml").read_text
 _SELECTS = vocabulary.having("selects")
 # `1 / x` is a reciprocal and a product in PyTorch, and the reciprocal is what needs fp32.
 _COMPOSITES = frozenset({"multi_head_attention_forward", "linear_cross_entropy", "__rdiv__", "__rtruediv__"})
-_CASTS = frozenset({"to", "type", "type_as", "half", "bfloat16", "float", "double"})
+_CASTS = frozenset({"to", "type", "type_as", "half", "bfloat16", "float", "double", "cpu", "cuda"})
 _OPERATORS = {
     "__getitem__": "getitem",
     "__setitem__": "index_put_",
@@ -75,7 +75,7 @@ _PYTHON_OPERATORS |= {
 }
 # These read only a tensor's shape and dtype, or its place in memory or on the tape.
 _NOT_OPS = frozenset({"detach", "data", "requires_grad", "resize", "resize_as", "set", "pin_memory", "zero"})
-_NOT_OPS |= {"fill", "uniform", "normal", "random", "bernoulli", "exponential", "cpu", "cuda", "grad"}
+_NOT_OPS |= {"fill", "uniform", "normal", "random", "bernoulli", "exponential", "grad"}
 _NOT_OPS |= {"tensor", "full", "arange", "linspace", "logspace", "scalar_tensor", "sparse_coo_tensor"}
 # Factories, and backend kernels, which expect mixed dtypes or update statistics in place.
 _NOT_OP_PREFIXES = ("_", "new_", "native_", "batch_norm_", "cudnn_", "miopen_", "mkldnn_", "fused_moving_")

@@ -20,7 +20,7 @@ from amp.frontends.torch.plan.invocation import Invocation, Slot, tensor_slots
 from amp.frontends.torch.plan.records import Conversion, Fit, Method, Plan, Target, fit_of
 from amp.frontends.torch.tensors import LOW, NUMPY_FLOATS, TORCH_FLOATS
 from amp.policy import vocabulary
-from amp.policy.active import Caster, Region
+from amp.policy.active import Region
 from amp.policy.decision import Decision, uncast
 from amp.support.dtypes import BFLOAT16, FLOAT32, DType, widest
 
@@ -263,9 +263,8 @@ def location_of(call: Invocation) -> str:
     return next((str(each.device) for each in call.operands if not each.is_cpu), "cpu")
 
 
-def rule_on(call: Invocation, caster: Caster, paths: tuple[str, ...]) -> Decision:
-    dtypes = dtypes_of(call, caster.policy.dtype)
-    decision = caster.decide(call.op.name, dtypes, paths)
+def exempted(call: Invocation, decision: Decision, dtypes: tuple[DType, ...]) -> Decision:
+    """Return the policy's decision, or the one that PyTorch's kernels or the call's arguments force."""
     if "one_dtype" in call.op.facts:
         return Decision(widest(set(dtypes)), f"{call.op.name} takes one dtype: its widest input's", "promote")
     if (exemption := _exemption(call, decision, dtypes_of(call))) is None:

@@ -5,11 +5,11 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
+from amp.frontends.flops import Shape, backward_flops, count_flops
 from amp.frontends.torch.plan.invocation import Invocation, Key
 
 # (call, operands in fp32, the gradient as the matrix unit sees it, the exact one, which are needed)
@@ -102,62 +102,33 @@ def _convolution(
 RULES: dict[str, Rule] = {"linear": _linear, "matmul": _matmul, "addmm": _addmm, "convolution": _convolution}
 
 
-def count_flops(call: Invocation, result: Tensor) -> tuple[int, int]:
-    """Of the forward pass, and of the backward pass to the operands that need gradients."""
+def flops_of(call: Invocation, result: Tensor) -> tuple[int, int]:
+    """Return the FLOPs of the forward pass, and of the backward pass to the operands that need gradients."""
     op = call.op
     if op.name == "scaled_matmul":  # whose factors are no floats of ours, and which has no derivative
-        return 2 * _grouped_multiplications(call.argument(0, "input"), call.argument(1, "mat2")), 0
-    pairs = zip(call.slots, call.operands, strict=True)
-    factors = [operand for (key, _), operand in pairs if is_factor(call, key, operand)]
-    if op.kind not in ("matmul", "conv") or len(factors) < 2 or not all(map(Tensor.numel, factors)):
+        return _grouped_flops(call.argument(0, "input"), call.argument(1, "mat2")), 0
+    factors = {slot: each for slot, each in call.placed() if is_factor(call, slot[0], each)}
+    if op.kind not in ("matmul", "conv") or len(factors) < 2 or any(x.is_nested for x in factors.values()):
         return 0, 0
-    if any(each.is_nested for each in factors):
-        return 0, 0
-    forward = 2 * _multiplications(call, factors, result)
-    return forward, forward * 2 * sum(each.requires_grad for each in factors) // len(factors)
-
-
-def _multiplications(call: Invocation, factors: list[Tensor], result: Tensor) -> int:
-    name = call.op.name
-    spelling = call.op.spelling
-    first, second = factors[:2]
-    if name == "attention":
-        return math.prod(result.shape[:-1]) * second.shape[-2] * (first.shape[-1] + result.shape[-1])
-    if spelling == "grouped_mm":
-        return _grouped_multiplications(first, second)
-    if name == "rnn":  # each weight matrix meets every time step once
-        keys = [key for (key, _), each in zip(call.slots, call.operands, strict=True) if each.ndim > 1]
+    shapes: list[Shape] = [each.shape for each in factors.values()]
+    if op.name == "rnn":  # the hidden state is multiplied by weights that are counted already
         state = 2 if isinstance(call.args[1], Tensor) and not call.args[1].is_floating_point() else 1
-        weights = [each for key, each in zip(keys, factors, strict=True) if key not in (0, state)]
-        return math.prod(first.shape[:-1]) * sum(map(Tensor.numel, weights))
-    if spelling == "conv_tbc":
-        return result.numel() * math.prod(second.shape[:2])
-    if call.op.kind == "conv":
-        return (first if name == "conv_transpose" else result).numel() * math.prod(second.shape[1:])
-    if name == "bilinear":
-        return result.numel() * math.prod(factors[2].shape[1:])
-    if name == "einsum" and isinstance(call.args[0], str):
-        return _einsum_multiplications(call.args[0], factors)
-    if name in ("einsum", "tensordot"):  # the contracted size is in both operands and not in the result
-        return math.isqrt(first.numel() * second.numel() * result.numel())
-    if len(factors) > 2:  # a chain, counted from left to right
-        return math.prod(first.shape[:-1]) * sum(map(Tensor.numel, factors[1:]))
-    left = second if call.function is Tensor.__rmatmul__ else first
-    batches = left.shape[0] if spelling == "addbmm" else 1
-    return result.numel() * batches * (1 if spelling == "addr" or not left.ndim else left.shape[-1])
+        shapes = [each.shape for (key, _), each in factors.items() if key != state]
+    elif call.function is Tensor.__rmatmul__:
+        shapes.reverse()
+    elif op.spelling == "conv_tbc":  # whose weight has its output channels last
+        shapes[1] = shapes[1][::-1]
+    elif op.spelling in ("addr", "addbmm"):  # an outer product, and one that also sums over the batch
+        shapes[0] = (1,) if op.spelling == "addr" else (shapes[0][0] * shapes[0][-1],)
+    if op.spelling == "grouped_mm":
+        forward = _grouped_flops(*list(factors.values())[:2])
+    else:
+        equation = call.args[0] if call.args and isinstance(call.args[0], str) else None
+        forward = count_flops(op.name, shapes, result.shape, equation)
+    return forward, backward_flops(forward, [each.requires_grad for each in factors.values()])
 
 
-def _grouped_multiplications(first: Tensor, second: Tensor) -> int:
-    """An operand of two axes holds the groups side by side, and each of its parts meets one other matrix."""
+def _grouped_flops(first: Tensor, second: Tensor) -> int:
+    """Count a grouped product, in which an operand of two axes holds the groups side by side."""
     groups = len(first) if first.ndim == second.ndim == 3 else 1
-    return groups * math.prod(first.shape[-2:]) * second.shape[-1]
-
-
-def _einsum_multiplications(equation: str, factors: list[Tensor]) -> int:
-    sizes: dict[Any, int] = {}
-    for term, factor in zip(equation.replace(" ", "").partition("->")[0].split(","), factors, strict=False):
-        before, _, after = term.partition("...")
-        labels = [*before, *range(len(before) + len(after) - factor.ndim, 0), *after]
-        for label, size in zip(labels, factor.shape, strict=False):
-            sizes[label] = max(size, sizes.get(label, 1))
-    return math.prod(sizes.values())
+    return 2 * groups * math.prod(first.shape[-2:]) * second.shape[-1]
