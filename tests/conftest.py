@@ -51,6 +51,24 @@ def default_settings(monkeypatch):
 
 
 @pytest.fixture
+def amp_kernels():
+    """Give PyTorch's tensors to amp's kernels, also on a CPU where PyTorch's own would be chosen."""
+    from cpus import whose_kernels
+
+    with whose_kernels("amp"):
+        yield
+
+
+@pytest.fixture(params=["amp", "pytorch"])
+def either_kernels(request):
+    """Run the test on amp's kernels and on PyTorch's, whatever the CPU, and return whose they are."""
+    from cpus import whose_kernels
+
+    with whose_kernels(request.param):
+        yield request.param
+
+
+@pytest.fixture
 def process_group(monkeypatch):
     import torch.distributed as dist
 

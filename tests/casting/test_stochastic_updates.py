@@ -6,20 +6,20 @@ import functools
 import numpy as np
 import pytest
 import torch
+from cpus import whose_kernels
 
 import amp
 from amp.demo import training as demo
-from amp.frontends.torch.plan import hardware
 
 ENDS = {"numpy": (amp.nn, amp.optim), "torch": (torch.nn, torch.optim)}
 STOCHASTIC = {"level": "O2", "dtype": "bfloat16", "updates": "stochastic"}
 
 
 @pytest.fixture(params=["numpy", "torch", "torch ops"])
-def end(request, monkeypatch):
+def end(request):
     """PyTorch's own ops are what an accelerator gets."""
-    monkeypatch.setenv("AMP_TORCH_KERNELS", "0" if request.param == "torch ops" else "1")
-    return request.param.split()[0]
+    with whose_kernels("pytorch" if request.param == "torch ops" else "amp"):
+        yield request.param.split()[0]
 
 
 def values(tensor):
@@ -125,9 +125,7 @@ def test_the_bits_follow_from_seed_step_and_position_alone(end, algorithm, tmp_p
     assert (resumed == expected).all() and (copied == expected).all()
 
 
-def test_both_front_ends_get_the_same_bits():
-    if not hardware.suits_our_kernels():
-        pytest.skip("PyTorch's own ops run on this CPU")
+def test_both_front_ends_get_the_same_bits(amp_kernels):
     assert (train(new_run("numpy"), 0.5, 20) == train(new_run("torch"), 0.5, 20)).all()
 
 

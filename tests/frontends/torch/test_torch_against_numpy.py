@@ -9,6 +9,7 @@ from amp.frontends.events import observe
 from amp.frontends.protocol import frontend_of
 from amp.policy.profile_files import builtin_profiles
 
+pytestmark = pytest.mark.usefixtures("amp_kernels")
 SETTINGS = [(profile.name, dtype.name) for profile in builtin_profiles() for dtype in profile.dtypes]
 
 

@@ -1,16 +1,49 @@
-"""Other people's models train a step, and all of their matrix work is counted."""
+"""Other people's models: gradients as near to fp32's as under `torch.autocast`, and every FLOP counted."""
 
 import math
 
 import pytest
 import torch
 from architectures import ARCHITECTURES, build
+from gradient_errors import Passes, seed_everything
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 import amp
+from amp.primitives.attention import Attention
 
 pytestmark = pytest.mark.slow
+each_setting = pytest.mark.parametrize(
+    "settings", [{"device": "gpu", "dtype": "float16"}, {"dtype": "bfloat16"}], ids=["gpu", "cpu"]
+)
+# Untrained, it is chaotic in fp32 too. `test_torch_mobilenet.py` shows that, and checks its gradients.
+CHAOTIC = "MobileNetV2ForImageClassification"
+
+
+def passes_of(name):
+    model, _ = build(name)
+    return Passes(model, lambda batch: model(**batch).loss, ARCHITECTURES[name][1])
+
+
+@each_setting
+@pytest.mark.parametrize("name", [name for name in ARCHITECTURES if name != CHAOTIC])
+def test_the_loss_and_every_gradient_are_as_near_to_fp32_as_under_autocast(name, settings):
+    assert not passes_of(name).too_far_from_fp32(**settings)
+
+
+@each_setting
+@pytest.mark.usefixtures("amp_kernels")
+def test_a_gradient_that_is_a_tenth_too_large_is_caught_though_the_loss_is_right(settings, monkeypatch):
+    backward = Attention.backward
+
+    def faulty(*arguments):
+        query, *others = backward(*arguments)
+        return (query * 1.1).astype(query.dtype), *others
+
+    monkeypatch.setattr(Attention, "backward", faulty)
+    caught = passes_of("LlamaForCausalLM").too_far_from_fp32(**settings)
+    assert {f"model.layers.{layer}.self_attn.q_proj.weight" for layer in range(2)} <= caught.keys()
+    assert "loss" not in caught
 
 
 def grouped(rows, experts, *_, **__):
@@ -19,17 +52,18 @@ def grouped(rows, experts, *_, **__):
 
 
 def counted_by_pytorch(loss_of):
-    torch.manual_seed(1)
+    seed_everything(1)
     counter = FlopCounterMode(display=False, custom_mapping={torch.ops.aten._grouped_mm: grouped})
     with sdpa_kernel(SDPBackend.MATH), counter:  # which has no formula for the CPU's fused attention either
-        return loss_of().item(), counter.get_total_flops()
+        loss_of()
+    return counter.get_total_flops()
 
 
 def train_a_step(model, loss_of, **settings):
-    """The loss, and the matrix FLOPs of the forward pass."""
-    optimizer, scaler, events = torch.optim.SGD(model.parameters(), 1e-3), amp.GradScaler(init_scale=8.0), []
+    """Return the loss, and the matrix FLOPs of the forward pass."""
+    optimizer, scaler, events = torch.optim.SGD(model.parameters(), 1e-3), amp.GradScaler(init_scale=1.0), []
     before = [each.clone() for each in model.parameters()]
-    torch.manual_seed(1)
+    seed_everything(1)
     with amp.auto_cast(**settings), amp.observe(events.append):
         loss = loss_of()
     scaler.scale(loss).backward()
@@ -39,17 +73,16 @@ def train_a_step(model, loss_of, **settings):
     return loss.item(), sum(each.flops + each.unseen_flops for each in events)
 
 
-@pytest.mark.parametrize("settings", [{"device": "gpu"}, {"dtype": "bfloat16"}], ids=["gpu", "cpu"])
+@each_setting
 @pytest.mark.parametrize("name", ARCHITECTURES)
-def test_an_architecture_of_transformers(name, settings):
+def test_an_architecture_trains_a_step_and_its_flops_are_counted(name, settings):
     model, batch = build(name)
-    exact, flops = counted_by_pytorch(lambda: model(**batch).loss)
+    flops = counted_by_pytorch(lambda: model(**batch).loss)
     loss, counted = train_a_step(model, lambda: model(**batch).loss, **settings)
-    assert counted == pytest.approx(flops, rel=0.01)
-    assert loss == pytest.approx(exact, rel=0.05)
+    assert math.isfinite(loss) and counted == pytest.approx(flops, rel=0.01)
 
 
-@pytest.mark.parametrize("settings", [{"device": "gpu"}, {"dtype": "bfloat16"}], ids=["gpu", "cpu"])
+@each_setting
 def test_faster_rcnn(settings):
     vision = pytest.importorskip("torchvision")
     model = vision.models.detection.fasterrcnn_mobilenet_v3_large_320_fpn(

@@ -296,7 +296,7 @@ def results_of_modules(model):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", COMPILED)
 def test_real_models_compile_whole_with_inductor(name):
-    model, batch = build(name)
+    model, batch = build(name, dropout_rate=0.0)  # T5's, for which Inductor would draw other masks
     policy = amp.Policy(custom_black_list={COMPILED[name]})
     with amp.auto_cast(policy=policy):
         loss = model(**batch).loss

@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from cpus import cpu_with, ran_on_amp_kernels
 from torch import nn
 
 import amp
 from amp.frontends.events import observe
-from amp.frontends.torch.plan import hardware
 
 PRODUCTS = {
     "linear": (F.linear, [(2, 3, 8), (5, 8), (5,)]),
@@ -32,6 +32,7 @@ PRODUCTS = {
     "masked attention": (F.scaled_dot_product_attention, [(2, 2, 6, 8)] * 3 + [(6, 6)]),
     "layer_norm": (lambda x, w, b: F.layer_norm(x, (8,), w, b), [(3000, 8), (8,), (8,)]),
 }
+NO_PRIMITIVE = {"scaled baddbmm", "einsum", "same conv2d"}  # whose image has no batch axis
 
 
 def assert_rounded_once(got, exact, dtype):
@@ -43,17 +44,15 @@ def assert_rounded_once(got, exact, dtype):
 @pytest.mark.parametrize("frozen", [None, 0, 1])
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("name", PRODUCTS)
-@pytest.mark.parametrize("our_kernels", ["0", "1"])
-def test_values_and_gradients_are_rounded_once(name, dtype, frozen, our_kernels, monkeypatch):
+def test_values_and_gradients_are_rounded_once(name, dtype, frozen, either_kernels):
     function, shapes = PRODUCTS[name]
-    monkeypatch.setenv("AMP_TORCH_KERNELS", our_kernels)
-    monkeypatch.setattr(hardware, "pytorch_multiplies", lambda dtype: False)
     inputs = [torch.randn(shape).to(dtype).requires_grad_(at != frozen) for at, shape in enumerate(shapes)]
     exact_inputs = [each.detach().double().requires_grad_() for each in inputs]
     with amp.auto_cast(dtype=dtype):
         result = function(*inputs)
     exact, seed = function(*exact_inputs), torch.randn(result.shape).to(dtype)
     assert result.dtype == dtype
+    assert ran_on_amp_kernels(result) == (either_kernels == "amp" and name not in NO_PRIMITIVE)
     assert_rounded_once(result, exact, dtype)
     result.mul_(1).backward(seed)  # the result may be changed in place, as any other
     exact.backward(seed.double())
@@ -63,7 +62,7 @@ def test_values_and_gradients_are_rounded_once(name, dtype, frozen, our_kernels,
 
 
 @pytest.mark.parametrize("name", PRODUCTS)
-def test_the_tape_holds_only_16_bit_values(name):
+def test_the_tape_holds_only_16_bit_values(name, amp_kernels):
     function, shapes = PRODUCTS[name]
     inputs, saved = [torch.randn(shape).half().requires_grad_() for shape in shapes], []
     with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None), amp.auto_cast():
@@ -83,10 +82,9 @@ def test_the_tape_holds_only_16_bit_values(name):
         (set(), "EmulatedBackward"),
     ],
 )
-def test_the_cpu_decides_whose_kernel_multiplies(capabilities, node, monkeypatch):
-    monkeypatch.setattr(hardware, "_has", capabilities.__contains__)
+def test_the_cpu_decides_whose_kernel_multiplies(capabilities, node):
     x = torch.randn(4, 4, requires_grad=True)
-    with observe(lambda event: None), amp.auto_cast(dtype="bfloat16"):
+    with cpu_with(*capabilities), amp.auto_cast(dtype="bfloat16"):
         assert (x @ x).grad_fn.name() == node
 
 
@@ -121,14 +119,13 @@ def int16(values):
         ("cpu", lambda values: values),
     ],
 )
-@pytest.mark.parametrize("our_kernels", ["0", "1"])
-def test_fp32_operands_are_rounded_as_the_device_does(device, oracle, our_kernels, monkeypatch):
-    monkeypatch.setenv("AMP_TORCH_KERNELS", our_kernels)
+def test_fp32_operands_are_rounded_as_the_device_does(device, oracle, either_kernels):
     ties = 1 + torch.arange(16) * 2.0**-12
     x = torch.cat([torch.randn(1000), ties, -ties]).reshape(1, 1, -1).requires_grad_()
     seed = torch.randn(x.shape)
     with amp.auto_cast(device=device, custom_black_list={"conv1d"}):
         y = F.conv1d(x, torch.ones(1, 1, 1))
+    assert ran_on_amp_kernels(y) == (either_kernels == "amp" and device != "cpu")  # which rounds nothing
     y.backward(seed)
     np.testing.assert_array_equal(y.detach(), oracle(x.detach().numpy()).astype(np.float32))
     np.testing.assert_array_equal(x.grad, oracle(seed.numpy()).astype(np.float32))

@@ -9,19 +9,16 @@ import tracemalloc
 import pytest
 import torch
 import torch.nn.functional as F
+from cpus import ran_on_amp_kernels
 from helpers import run_python
 from primitive_cases import CASES
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 from torch.utils.flop_counter import FlopCounterMode
 
 import amp
-from amp.frontends.torch.plan import hardware
 from amp.frontends.torch.run import masks
 
-pytestmark = pytest.mark.skipif(
-    not hardware.suits_our_kernels() or hardware.pytorch_multiplies_faster(torch.float16),
-    reason="PyTorch's kernels serve this CPU",
-)
+pytestmark = pytest.mark.usefixtures("amp_kernels")
 every_case = pytest.mark.parametrize("name", CASES)
 attend = F.scaled_dot_product_attention
 
@@ -41,6 +38,19 @@ def _constant(array, like):
     return tensor.double() if tensor.is_floating_point() and like.dtype is torch.float64 else tensor
 
 
+def on_amp_kernels(function, *inputs):
+    with amp.auto_cast():
+        result = function(*inputs)
+    assert ran_on_amp_kernels(result)
+    return result
+
+
+def run_on_amp_kernels(code, **environment):
+    """Run `code` in a new process, which chooses amp's kernels on any CPU."""
+    start = "from cpus import whose_kernels\n(forced := whose_kernels('amp')).__enter__()\n"
+    return run_python(start + code, **environment)
+
+
 def in_float64(inputs):
     return [x.detach().double().requires_grad_() for x in inputs]
 
@@ -55,11 +65,9 @@ def assert_near(actual, exact, steps=1):
 @pytest.mark.parametrize("channels_last", [False, True])
 def test_values_gradients_and_strides(name, channels_last):
     function, inputs = prepared(name, channels_last)
-    with amp.auto_cast():
-        result = function(*inputs)
+    result = on_amp_kernels(function, *inputs)
     exact_inputs = in_float64(inputs)
     exact, seed = function(*exact_inputs), torch.randn(result.shape).half()
-    assert result.grad_fn.name() == "PrimitivesBackward"
     assert result.stride() == function(*(x.float() for x in inputs)).stride()
     assert_near(result, exact)
     found = torch.autograd.grad(result, inputs, seed.to(result.dtype))
@@ -70,8 +78,7 @@ def test_values_gradients_and_strides(name, channels_last):
 @every_case
 def test_a_result_is_an_ordinary_tensor(name):
     function, inputs = prepared(name)
-    with amp.auto_cast():
-        result = function(*inputs)
+    result = on_amp_kernels(function, *inputs)
     assert (result._version, result._base) == (0, None)
     result.mul_(2).sum().backward()
     for tensor in (result.detach(), *(x.grad for x in inputs), *(x.detach() for x in inputs)):
@@ -84,8 +91,7 @@ def test_a_result_is_an_ordinary_tensor(name):
 @every_case
 def test_an_operand_written_before_backward_is_noticed(name):
     function, inputs = prepared(name)
-    with amp.auto_cast():
-        result = function(*inputs)
+    result = on_amp_kernels(function, *inputs)
     with torch.no_grad():
         inputs[0].add_(1)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
@@ -106,8 +112,8 @@ def test_saved_tensor_hooks_get_all_that_is_kept_and_may_lay_it_out_anew(name):
         torch.autograd.graph.saved_tensors_hooks(reversed_in_memory, lambda x: x),
     ):
         copies = [x.clone() for x in inputs]
-        with hooks, amp.auto_cast():
-            result = function(*copies)
+        with hooks:
+            result = on_amp_kernels(function, *copies)
         for copy in copies if runs else ():
             copy.data.fill_(math.nan)
         runs.append(
@@ -120,8 +126,7 @@ def test_saved_tensor_hooks_get_all_that_is_kept_and_may_lay_it_out_anew(name):
 @every_case
 def test_second_derivatives_and_batched_gradients(name):
     function, inputs = prepared(name)
-    with amp.auto_cast():
-        result = function(*inputs)
+    result = on_amp_kernels(function, *inputs)
     exact_inputs, seeds = in_float64(inputs), torch.randn(2, *result.shape).half()
     direction = torch.randn_like(inputs[0])
     with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
@@ -141,8 +146,7 @@ def test_second_derivatives_and_batched_gradients(name):
 def test_no_operand_is_copied():
     x, weight = torch.randn(64, 512).half().requires_grad_(), torch.randn(512, 512, requires_grad=True)
     with torch.profiler.profile(profile_memory=True) as profile:
-        with amp.auto_cast():
-            result = F.linear(x, weight)
+        result = on_amp_kernels(F.linear, x, weight)
         result.backward(result.detach())
     sizes = sorted(
         event.self_cpu_memory_usage for event in profile.events() if event.self_cpu_memory_usage > 0
@@ -165,8 +169,7 @@ def test_other_kinds_of_tensor_go_to_pytorch(disguise):
 
 def test_a_dispatch_mode_sees_the_products():
     x = torch.randn(4, 4, requires_grad=True)
-    with amp.auto_cast():
-        earlier = x @ x
+    earlier = on_amp_kernels(torch.matmul, x, x)
     with FlopCounterMode(display=False) as counter:
         with amp.auto_cast():
             x @ x
@@ -225,7 +228,7 @@ def test_attention_with_grouped_queries_masks_and_dropout(masking, heads, p):
         with amp.auto_cast(xs is inputs):
             result = attend(*xs, dropout_p=p, is_causal=masking == "causal", enable_gqa=True, **options)
         runs.append([result, *torch.autograd.grad(result, xs, seed.to(result.dtype)), torch.rand(3).double()])
-    assert runs[0][0].grad_fn.name() == "PrimitivesBackward"
+    assert ran_on_amp_kernels(runs[0][0])
     for ours, exact in zip(*runs, strict=True):
         assert_near(ours, exact)
 
@@ -233,8 +236,7 @@ def test_attention_with_grouped_queries_masks_and_dropout(masking, heads, p):
 def test_attention_with_dropout_never_holds_the_score_matrix():
     q, scores = torch.randn(1, 1, 4096, 8).half().requires_grad_(), 4096 * 4096
     with torch.profiler.profile(profile_memory=True) as profile:
-        with amp.auto_cast():
-            result = attend(q, q, q, dropout_p=0.1)
+        result = on_amp_kernels(lambda: attend(q, q, q, dropout_p=0.1))
         result.sum().backward()
     assert max(event.self_cpu_memory_usage for event in profile.events()) < scores
     ours = amp.tensor(q.detach().numpy(), requires_grad=True)
@@ -248,12 +250,14 @@ def test_attention_with_dropout_never_holds_the_score_matrix():
 @pytest.mark.parametrize("spent", [0, 1, 311, 623, 624])
 @pytest.mark.parametrize("size", [7, 4096, 4 * 1248, 100_003])
 def test_dropout_draws_what_pytorch_draws_and_leaves_the_generator_where_it_does(size, spent):
-    x, runs = torch.ones(size, 2).half().T, []
+    x, runs = torch.ones(size, 2).half().T.requires_grad_(), []
     for enable in (False, True):
         torch.manual_seed(2)
         torch.rand(spent)
         with amp.auto_cast(enable):
-            runs.append([F.dropout(x if enable else x.float(), 0.1) != 0, torch.get_rng_state()])
+            result = F.dropout(x if enable else x.float(), 0.1)
+        assert ran_on_amp_kernels(result) == enable
+        runs.append([result != 0, torch.get_rng_state()])
     torch.testing.assert_close(*runs)
 
 
@@ -291,12 +295,12 @@ if (child := os.fork()) == 0:
     os._exit(product().numpy().tobytes() != alone.numpy().tobytes())
 print(os.waitpid(child, 0)[1])
 """
-    assert run_python(code).stdout == "0\n"
+    assert run_on_amp_kernels(code).stdout == "0\n"
 
 
 def test_a_cold_start_says_what_it_is_doing(tmp_path):
     code = "import torch, amp\nwith amp.auto_cast(): torch.nn.functional.gelu(torch.ones(3).half())"
-    first, second = (run_python(code, NUMBA_CACHE_DIR=str(tmp_path)) for _ in range(2))
+    first, second = (run_on_amp_kernels(code, NUMBA_CACHE_DIR=str(tmp_path)) for _ in range(2))
     assert "compiling kernels" in first.stderr
     assert (first.stdout, second.stderr) == ("", "")
 
@@ -304,8 +308,7 @@ def test_a_cold_start_says_what_it_is_doing(tmp_path):
 @every_case
 def test_vmap_over_a_backward_pass(name):
     function, inputs = prepared(name)
-    with amp.auto_cast():
-        result = function(*inputs)
+    result = on_amp_kernels(function, *inputs)
     seeds = torch.randn(2, *result.shape).to(result.dtype)
 
     def pull_back(seed):
@@ -317,8 +320,7 @@ def test_vmap_over_a_backward_pass(name):
 @pytest.mark.parametrize("options", [{}, {"create_graph": True}, {"is_grads_batched": True}])
 def test_dropout_passes_back_through_its_own_mask(options):
     x = torch.ones(6, 8).T.requires_grad_()
-    with amp.auto_cast():
-        result = F.dropout(x, 0.75)
+    result = on_amp_kernels(F.dropout, x, 0.75)
     seed = torch.ones(1, 8, 6) if "is_grads_batched" in options else torch.ones(8, 6)
     assert torch.equal(torch.autograd.grad(result, x, seed, **options)[0].view_as(x), result)
 
@@ -337,6 +339,7 @@ def test_a_weights_gradient_saturates_in_16_bits(create_graph):
     weight = torch.ones(1, 1, requires_grad=True)
     with amp.auto_cast(device="npu-910"):
         result = F.linear(torch.full((4, 1), 3e4), weight)
+    assert ran_on_amp_kernels(result)
     assert torch.autograd.grad(result, weight, torch.ones_like(result), create_graph=create_graph)[0] == 65504
 
 

@@ -5,6 +5,7 @@ import warnings
 import numpy as np
 import pytest
 import torch
+from cpus import ran_on_amp_kernels
 from helpers import FP32, TARGETS, assert_same_bits, randn
 from primitive_cases import CASES
 
@@ -12,9 +13,9 @@ import amp
 from amp.formats.records import FORMATS
 from amp.formats.reference import round_to
 from amp.frontends.protocol import frontend_of
-from amp.frontends.torch.plan import hardware
 
-pytestmark = pytest.mark.skipif(not hardware.suits_our_kernels(), reason="PyTorch's kernels serve this CPU")
+pytestmark = pytest.mark.usefixtures("amp_kernels")
+LEFT_TO_PYTORCH_IN_FP32 = {"gelu", "silu", "max_pool2d", *(name for name in CASES if name.endswith("_norm"))}
 FRONT_ENDS = [
     (frontend_of(amp.tensor(0.0)), amp.nn.functional),
     (frontend_of(torch.ones(())), torch.nn.functional),
@@ -29,39 +30,32 @@ def both_passes(frontend, functional, function, arrays, **settings):
     return result, [frontend.to_numpy(each) for each in (result, *(tensor.grad for tensor in tensors))]
 
 
-def ran_on_our_kernels(result):
-    return result.grad_fn.name() == "PrimitivesBackward"
-
-
 @pytest.mark.parametrize("name", CASES)
 @pytest.mark.parametrize(("device", "dtype"), TARGETS)
 def test_values_and_gradients(name, device, dtype):
     function, shapes = CASES[name]
-    compared = 0
     for level, first, others in (
         ("O1", FP32, FP32),
         ("O1", dtype, FP32),
         ("O2", dtype, dtype),
         ("OD", dtype, FP32),
     ):
+        if first is FP32 and name in LEFT_TO_PYTORCH_IN_FP32:
+            continue
         arrays = [randn(*shape, seed=i, dtype=others if i else first) for i, shape in enumerate(shapes)]
         runs = [
             both_passes(*each, function, arrays, device=device, dtype=dtype, level=level)
             for each in FRONT_ENDS
         ]
         (_, ours), (result, theirs) = runs
-        if ran_on_our_kernels(result):
-            compared += 1
-            for left, right in zip(ours, theirs, strict=True):
-                assert_same_bits(left, right)
-    assert compared or device != "cpu" or hardware.pytorch_multiplies_faster(getattr(torch, dtype.name))
+        assert ran_on_amp_kernels(result)
+        for left, right in zip(ours, theirs, strict=True):
+            assert_same_bits(left, right)
 
 
-@pytest.mark.parametrize("our_kernels", ["0", "1"])
 @pytest.mark.parametrize("intruder", [0.5, np.inf, -np.inf, np.nan])
 @pytest.mark.parametrize("size", [1e-38, 1.0, 1e30])
-def test_int16_steps_come_from_the_largest_finite_value(size, intruder, our_kernels, monkeypatch):
-    monkeypatch.setenv("AMP_TORCH_KERNELS", our_kernels)
+def test_int16_steps_come_from_the_largest_finite_value(size, intruder, either_kernels):
     x = np.append(randn(999) * size, intruder * size).astype(FP32)[:, None]
     step = np.abs(x[np.isfinite(x)]).max().astype(float) / 32767
     expected = (np.rint(x.astype(float) / step) * step).astype(FP32)
@@ -92,9 +86,9 @@ def test_the_reference_rounding_is_that_of_the_kernels(name):
 def test_a_saturating_device_clamps_alike():
     function, shapes = CASES["linear"]
     arrays = [randn(*shape, seed=i) * 100 for i, shape in enumerate(shapes)]
-    runs = []
-    for each in FRONT_ENDS:
-        runs.append(both_passes(*each, function, arrays, device="npu-910")[1])
-    assert runs[0][0].max() == 65504
-    for left, right in zip(*runs, strict=True):
+    (_, ours), (result, theirs) = (
+        both_passes(*each, function, arrays, device="npu-910") for each in FRONT_ENDS
+    )
+    assert ran_on_amp_kernels(result) and ours[0].max() == 65504
+    for left, right in zip(ours, theirs, strict=True):
         assert_same_bits(left, right)
