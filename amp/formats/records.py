@@ -69,7 +69,7 @@ ELEMENT_FORMATS = {
 }
 
 
-class Precision(NamedTuple):
+class OpPrecision(NamedTuple):
     """The formats that one op computes in, as its `Decision` sets them.
 
     Operands are rounded to `result`, and so are the result and the gradients. A matrix unit may round its

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 from amp.formats.recipes import Recipe
-from amp.formats.records import Precision
+from amp.formats.records import OpPrecision
 from amp.policy import entries
 from amp.policy.profile_files import Profile
 from amp.policy.vocabulary import OPS, OpInfo
@@ -37,14 +37,14 @@ class Decision:
     dtype_reason: str = field(default="", repr=False, compare=False)  # `reason` without the recipe's part
 
     @property
-    def precision(self) -> Precision:
+    def precision(self) -> OpPrecision:
         """Return the formats of the operands, the result and the gradient, for a decision on floats."""
         return precision_of(self.dtype or FLOAT32, self.arithmetic)
 
 
 @functools.cache
-def precision_of(dtype: DType, arithmetic: str | None) -> Precision:
-    return Precision(dtype, operand=arithmetic, gradient=arithmetic)
+def precision_of(dtype: DType, arithmetic: str | None) -> OpPrecision:
+    return OpPrecision(dtype, operand=arithmetic, gradient=arithmetic)
 
 
 def uncast(dtypes: tuple[DType, ...], reason: str) -> Decision:

@@ -9,7 +9,7 @@ import numpy as np
 
 from amp import kernels
 from amp.primitives.base import Gradients, Request, Saved, ShapeError, broadcast, wide, widened
-from amp.primitives.pointwise import Dropout
+from amp.primitives.pointwise import DropoutPrimitive
 from amp.support.dtypes import FLOAT32, FLOAT64, FLOATS, DType, NDArray
 
 Shape = tuple[int, ...]
@@ -127,7 +127,7 @@ class Attention(NamedTuple):
         mask = saved[3]
         scores = saved[5]
         q, k, v = (widened(x).astype(dtype, copy=False) for x in saved[:3])
-        dropout = Dropout(self.p, self.key)
+        dropout = DropoutPrimitive(self.p, self.key)
         scale = self._scale(q)
         with np.errstate(all="ignore"):
             logits = np.broadcast_to(q @ k.mT * scale, scores)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from amp import kernels
-from amp.formats.records import Precision
+from amp.formats.records import OpPrecision
 from amp.support.dtypes import FLOAT32, FLOAT64, FLOATS, LOW, DType, NDArray
 
 # What backward needs. Each array stands in it by itself, and an operand is never replaced by a view of it, so
@@ -20,7 +20,7 @@ Gradients = Sequence[NDArray | None]
 class Request(NamedTuple):
     """The precision that a call runs in, and the gradients that it has to give."""
 
-    precision: Precision
+    precision: OpPrecision
     needs: Sequence[bool]  # whether each operand needs a gradient
 
 

@@ -39,7 +39,7 @@ def same_padding(window: Axes, dilation: Axes) -> tuple[Axes, Axes]:
     return tuple(total // 2 for total in totals), tuple(total - total // 2 for total in totals)
 
 
-class Convolution(NamedTuple):
+class ConvolutionPrimitive(NamedTuple):
     """A convolution, or a transposed one, along one or two axes."""
 
     stride: Axes
@@ -126,7 +126,7 @@ class Convolution(NamedTuple):
         return by_x, by_weight, by_bias
 
 
-_cached_output_size = functools.lru_cache(maxsize=1024)(Convolution.output_size)
+_cached_output_size = functools.lru_cache(maxsize=1024)(ConvolutionPrimitive.output_size)
 
 
 def sliding_spans(

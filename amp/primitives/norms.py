@@ -202,7 +202,7 @@ class _ChannelNorm(NamedTuple):
             return by_x, rounded(products.sum(0), centre.dtype), rounded(totals.sum(0), centre.dtype)
 
 
-class GroupNorm(NamedTuple):
+class GroupNormPrimitive(NamedTuple):
     groups: int
     eps: float
 
@@ -221,7 +221,7 @@ class GroupNorm(NamedTuple):
         return _ChannelNorm(*self).backward(request, saved, gradient)
 
 
-class BatchNorm(NamedTuple):
+class BatchNormPrimitive(NamedTuple):
     """Batch norm. In training it moves any running statistics by `momentum` towards the batch's."""
 
     training: bool

@@ -63,7 +63,7 @@ class Elementwise(NamedTuple):
         ]
 
 
-class Dropout(NamedTuple):
+class DropoutPrimitive(NamedTuple):
     """Dropout by the boolean mask `kept`. Without one the mask follows from `key`, and none is saved."""
 
     p: float

@@ -81,7 +81,7 @@ class MatMul(NamedTuple):
         return by_a, by_b, kernels.bias_gradient(g, dtype, bias_dtype)
 
 
-class Linear(NamedTuple):
+class LinearPrimitive(NamedTuple):
     """`x @ weight.T + bias`."""
 
     def forward(

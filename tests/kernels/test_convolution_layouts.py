@@ -7,9 +7,9 @@ from helpers import BF16, FP16, FP32, FP64, assert_rounds_to, assert_same_bits, 
 
 import amp
 import amp.nn.functional as F
-from amp.formats.records import Precision
+from amp.formats.records import OpPrecision
 from amp.primitives.base import Request
-from amp.primitives.images import Convolution
+from amp.primitives.images import ConvolutionPrimitive
 
 # The input's shape, the weight's, and the stride, padding, dilation and groups.
 SHAPES = {
@@ -48,10 +48,12 @@ def test_convolution(name, dtype):
     expected.backward(torch.tensor(seed.astype(FP64)))
 
     stride, padding, dilation = ((each, each) for each in geometry)
-    request, runs = Request(Precision(dtype), (True, True, False)), []
+    request, runs = Request(OpPrecision(dtype), (True, True, False)), []
     for threads, layout in ((1, np.asarray), (2, channels_last), (7, with_gaps)):
         amp.set_num_threads(threads)
-        convolution = Convolution(stride, padding, padding, dilation, groups, False, layout is channels_last)
+        convolution = ConvolutionPrimitive(
+            stride, padding, padding, dilation, groups, False, layout is channels_last
+        )
         result, saved = convolution.forward(request, layout(operands[0]), layout(operands[1]), operands[2])
         runs.append([result, *convolution.backward(request, saved, layout(seed))[:2]])
     for ours, theirs in zip(runs[0], (expected.detach(), exact[0].grad, exact[1].grad), strict=True):

@@ -9,7 +9,7 @@ from amp.frontends.numpy.call import Call
 from amp.frontends.numpy.dispatch import Op
 from amp.frontends.numpy.ops.common import Result, array_like, run_primitive, sizes
 from amp.frontends.numpy.ops.shapes import squeeze, unsqueeze
-from amp.primitives.images import Convolution, same_padding
+from amp.primitives.images import ConvolutionPrimitive, same_padding
 from amp.support.dtypes import NDArray
 
 Sizes = int | Sequence[int]
@@ -17,7 +17,7 @@ Sizes = int | Sequence[int]
 
 def _convolution(name: str, transposed: bool) -> Op:
     def define(call: Call, x: NDArray, weight: NDArray, bias: NDArray | None, **geometry: Any) -> Result:
-        convolution = Convolution(**geometry, transposed=transposed, channels_last=True)
+        convolution = ConvolutionPrimitive(**geometry, transposed=transposed, channels_last=True)
         return run_primitive(convolution, call, x, weight, bias)
 
     return Op(name, define, "m")

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from amp import kernels
-from amp.formats.records import Precision
+from amp.formats.records import OpPrecision
 from amp.frontends.numpy.call import Call
 from amp.frontends.numpy.dispatch import Op, op
 from amp.frontends.numpy.ops.common import Result, array_like, axis_of, numpy_op, run_primitive
@@ -53,7 +53,7 @@ def _pointwise_loss(name: str) -> Op:
                 "binary_cross_entropy takes probabilities from 0 to 1; for logits use its _with_logits form"
             )
         dtype = wide(call.dtype)
-        request = Request(Precision(dtype), (*call.needs[:2], False))
+        request = Request(OpPrecision(dtype), (*call.needs[:2], False))
         terms, saved = Elementwise(rule).forward(request, x, target, *settings)
         if weight is not None:
             terms = kernels.elementwise("mul", dtype, terms, weight)

@@ -14,7 +14,7 @@ from amp.frontends.numpy.dispatch import op
 from amp.frontends.numpy.ops.common import Result, array_like, run_primitive
 from amp.frontends.numpy.recipes import run_recipe
 from amp.frontends.numpy.tape import Saving
-from amp.primitives.products import Linear, MatMul
+from amp.primitives.products import LinearPrimitive, MatMul
 from amp.support.dtypes import NDArray
 
 
@@ -31,7 +31,7 @@ def matmul(a: Any, b: Any) -> Any:
 @op("linear", "m")
 def _linear(call: Call, x: NDArray, weight: NDArray, bias: NDArray | None) -> Result:
     operands = call, x, weight, bias
-    return run_recipe(*operands) if call.decision.recipe else run_primitive(Linear(), *operands)
+    return run_recipe(*operands) if call.decision.recipe else run_primitive(LinearPrimitive(), *operands)
 
 
 def linear(input: Any, weight: Any, bias: Any = None) -> Any:

@@ -12,7 +12,7 @@ from amp.frontends.numpy.call import Call
 from amp.frontends.numpy.dispatch import Op, op
 from amp.frontends.numpy.ops.common import Result, run_primitive
 from amp.frontends.numpy.storage import Storage, as_array, is_writable
-from amp.primitives.norms import BatchNorm, GroupNorm, RowNorm
+from amp.primitives.norms import BatchNormPrimitive, GroupNormPrimitive, RowNorm
 from amp.support.dtypes import FLOATS, NDArray
 
 
@@ -58,7 +58,7 @@ def _batch_norm(
     if training and tape.replaying.get():
         running = [None, None]
     rate = 1 / (1 + (0 if count is None else int(count))) if momentum is None else momentum
-    result = run_primitive(BatchNorm(training, rate, eps), call, x, weight, bias, *running, count)
+    result = run_primitive(BatchNormPrimitive(training, rate, eps), call, x, weight, bias, *running, count)
     for statistic in running:
         if training and statistic is not None:
             writes.record(statistic)
@@ -105,7 +105,7 @@ def batch_norm(
 def _group_norm(
     call: Call, x: NDArray, weight: NDArray | None, bias: NDArray | None, groups: int, eps: float
 ) -> Result:
-    return run_primitive(GroupNorm(groups, eps), call, x, weight, bias)
+    return run_primitive(GroupNormPrimitive(groups, eps), call, x, weight, bias)
 
 
 def group_norm(input: Any, num_groups: int, weight: Any = None, bias: Any = None, eps: float = 1e-5) -> Any:

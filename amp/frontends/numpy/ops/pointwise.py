@@ -16,7 +16,7 @@ from amp.frontends.numpy.call import Call
 from amp.frontends.numpy.dispatch import Op, op
 from amp.frontends.numpy.ops.common import Result, array_like, named, run_primitive, shape_of
 from amp.primitives.base import wide, widened
-from amp.primitives.pointwise import Dropout, Elementwise
+from amp.primitives.pointwise import DropoutPrimitive, Elementwise
 from amp.support.dtypes import FLOATS, LARGEST, NDArray
 from amp.support.messages import unknown
 
@@ -172,7 +172,7 @@ def masked_fill(x: Any, mask: Any, value: Any) -> Any:
 
 @op("dropout")
 def _dropout(call: Call, x: NDArray, p: float) -> Result:
-    return run_primitive(Dropout(p, random.next_key()), call, x)
+    return run_primitive(DropoutPrimitive(p, random.next_key()), call, x)
 
 
 def require_probability(p: float) -> float:

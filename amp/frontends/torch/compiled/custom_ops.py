@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
-from amp.formats.records import Precision
+from amp.formats.records import OpPrecision
 from amp.frontends.torch.compiled.planning import constant
 from amp.frontends.torch.plan.bindings import BINDINGS
 from amp.frontends.torch.plan.invocation import Invocation, taken
@@ -28,12 +28,14 @@ from amp.frontends.torch.tensors import LOW, TORCH_FLOATS, rounded, widened
 from amp.kernels.layout import dense_strides
 from amp.primitives.attention import Attention
 from amp.primitives.base import Request
-from amp.primitives.images import Convolution
-from amp.primitives.products import Linear, MatMul
+from amp.primitives.images import ConvolutionPrimitive
+from amp.primitives.products import LinearPrimitive, MatMul
 from amp.support.dtypes import as_dtype
 
-Product = Linear | MatMul | Convolution | Attention
-_PRIMITIVES: dict[str, Any] = {kind.__name__: kind for kind in (Linear, MatMul, Convolution, Attention)}
+Product = LinearPrimitive | MatMul | ConvolutionPrimitive | Attention
+_PRIMITIVES: dict[str, Any] = {
+    kind.__name__: kind for kind in (LinearPrimitive, MatMul, ConvolutionPrimitive, Attention)
+}
 _OPERANDS = "Tensor first, Tensor second, Tensor? third, Tensor? fourth"
 
 _library = torch.library.Library("amp", "DEF")  # type: ignore[no-untyped-call]
@@ -92,17 +94,21 @@ def _spec_of(name: str, settings: list[Any], formats: tuple[torch.dtype, str | N
 
 
 @functools.lru_cache(maxsize=4096)
-def _read(spec: str) -> tuple[Product, Precision]:
+def _read(spec: str) -> tuple[Product, OpPrecision]:
     name, settings, dtype, *formats = json.loads(spec)
     primitive = _PRIMITIVES[name](*[tuple(each) if isinstance(each, list) else each for each in settings])
-    return primitive, Precision(as_dtype(dtype), *formats)
+    return primitive, OpPrecision(as_dtype(dtype), *formats)
 
 
 def _axis_order(primitive: Product, ndim: int) -> Sequence[int]:
     """Of the result in memory, and of the activations' gradients."""
     if isinstance(primitive, Attention):
         return primitive.order
-    return (0, 2, 3, 1) if isinstance(primitive, Convolution) and primitive.channels_last else range(ndim)
+    return (
+        (0, 2, 3, 1)
+        if isinstance(primitive, ConvolutionPrimitive) and primitive.channels_last
+        else range(ndim)
+    )
 
 
 def _laid_out(tensor: Tensor, dtype: torch.dtype, order: Sequence[int]) -> Tensor:
@@ -165,12 +171,14 @@ def _backward(gradient: Tensor, *arguments: Any) -> list[Tensor]:
 def _result_shape(primitive: Product, first: Tensor, second: Tensor, third: Any) -> Sequence[int]:
     if isinstance(primitive, Attention):
         return *first.shape[:-1], third.shape[-1]
-    if isinstance(primitive, Convolution):
+    if isinstance(primitive, ConvolutionPrimitive):
         bias = None if third is None else tuple(third.shape)
         size = primitive.output_size(tuple(first.shape), tuple(second.shape), bias)
         channels = second.shape[1] * primitive.groups if primitive.transposed else second.shape[0]
         return first.shape[0], channels, *size[4 - first.ndim :]
-    return torch.matmul(first.float(), (second.T if isinstance(primitive, Linear) else second).float()).shape
+    return torch.matmul(
+        first.float(), (second.T if isinstance(primitive, LinearPrimitive) else second).float()
+    ).shape
 
 
 def _fake_forward(first: Tensor, second: Tensor, third: Tensor | None, _: Tensor | None, spec: str) -> Tensor:

@@ -15,11 +15,11 @@ from torch import Tensor
 
 from amp.frontends.torch.plan.invocation import Invocation, Slot
 from amp.primitives.attention import Attention
-from amp.primitives.images import Convolution, MaxPool, same_padding, sliding_spans
+from amp.primitives.images import ConvolutionPrimitive, MaxPool, same_padding, sliding_spans
 from amp.primitives.losses import CrossEntropy
-from amp.primitives.norms import BatchNorm, GroupNorm, RowNorm
-from amp.primitives.pointwise import Dropout, Elementwise
-from amp.primitives.products import Linear, MatMul
+from amp.primitives.norms import BatchNormPrimitive, GroupNormPrimitive, RowNorm
+from amp.primitives.pointwise import DropoutPrimitive, Elementwise
+from amp.primitives.products import LinearPrimitive, MatMul
 
 Binder = Callable[..., Any]
 
@@ -104,8 +104,8 @@ def _is_one_row(bias: Tensor | None, length: int) -> bool:
 
 
 @_binds("linear", "input weight bias", 3)
-def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Linear | None:
-    return Linear() if weight.ndim == 2 and _is_one_row(bias, weight.shape[0]) else None
+def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> LinearPrimitive | None:
+    return LinearPrimitive() if weight.ndim == 2 and _is_one_row(bias, weight.shape[0]) else None
 
 
 @_binds("matmul", "input other", 2)
@@ -133,7 +133,7 @@ def _convolution(rank: int) -> Binder:
     def bind(
         input: Tensor, weight: Tensor, bias: Tensor | None = None, stride: Any = 1, padding: Any = 0,
         dilation: Any = 1, groups: int = 1,
-    ) -> Convolution | None:  # fmt: skip
+    ) -> ConvolutionPrimitive | None:  # fmt: skip
         steps, gaps = _sizes(stride, rank, 1), _sizes(dilation, rank, 1)
         before = after = _sizes(0 if padding == "valid" else padding, rank, 0)
         if not (
@@ -144,7 +144,7 @@ def _convolution(rank: int) -> Binder:
             before, after = same_padding(weight.shape[2:], gaps)
         channels_last = _suggests_channels_last(input) or _suggests_channels_last(weight)
         return (
-            Convolution(steps, before, after, gaps, groups, False, channels_last)
+            ConvolutionPrimitive(steps, before, after, gaps, groups, False, channels_last)
             if before and after
             else None
         )
@@ -158,8 +158,8 @@ def _transposed_convolution(rank: int) -> Binder:
     def bind(
         input: Tensor, weight: Tensor, bias: Tensor | None = None, stride: Any = 1, padding: Any = 0,
         output_padding: Any = 0, groups: int = 1, dilation: Any = 1,
-    ) -> Convolution | None:  # fmt: skip
-        twin: Convolution | None = plain(input, weight, bias, stride, padding, dilation, groups)
+    ) -> ConvolutionPrimitive | None:  # fmt: skip
+        twin: ConvolutionPrimitive | None = plain(input, weight, bias, stride, padding, dilation, groups)
         added = _sizes(output_padding, rank, 0)
         if twin is None or added is None or isinstance(padding, str):
             return None
@@ -246,10 +246,10 @@ def _keeps_its_layout(x: Tensor) -> bool:
 def _batch_norm(
     input: Tensor, running_mean: Tensor | None, running_var: Tensor | None, weight: Tensor | None = None,
     bias: Tensor | None = None, training: bool = False, momentum: float = 0.1, eps: float = 1e-5,
-) -> BatchNorm | None:  # fmt: skip
+) -> BatchNormPrimitive | None:  # fmt: skip
     learns = any(each is not None and each.requires_grad for each in (running_mean, running_var))
     covered = _keeps_its_layout(input) and not learns and momentum is not None and eps > 0
-    return BatchNorm(bool(training), momentum, eps) if covered else None
+    return BatchNormPrimitive(bool(training), momentum, eps) if covered else None
 
 
 @_binds("group_norm", "input weight bias")
@@ -259,8 +259,12 @@ def _group_norm(
     weight: Tensor | None = None,
     bias: Tensor | None = None,
     eps: float = 1e-5,
-) -> GroupNorm | None:
-    return GroupNorm(num_groups, eps) if _keeps_its_layout(input) and input.numel() > num_groups else None
+) -> GroupNormPrimitive | None:
+    return (
+        GroupNormPrimitive(num_groups, eps)
+        if _keeps_its_layout(input) and input.numel() > num_groups
+        else None
+    )
 
 
 @_binds("max_pool2d", "input")
@@ -290,8 +294,10 @@ def _silu(input: Tensor, inplace: bool = False) -> Elementwise | None:
 
 
 @_binds("dropout", "input", in_float32=True)
-def _dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Dropout | None:
-    return Dropout(p) if training and 0 < p < 1 and not (inplace or _is_expanded(input)) else None
+def _dropout(
+    input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False
+) -> DropoutPrimitive | None:
+    return DropoutPrimitive(p) if training and 0 < p < 1 and not (inplace or _is_expanded(input)) else None
 
 
 @_binds("cross_entropy", "input target weight", in_float32=True)

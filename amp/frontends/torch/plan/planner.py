@@ -10,7 +10,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from amp.formats.records import Precision
+from amp.formats.records import OpPrecision
 from amp.frontends.paths import Frame, is_inference
 from amp.frontends.torch import private
 from amp.frontends.torch.plan import hardware
@@ -37,7 +37,7 @@ def make_plan(call: Invocation, decision: Decision, low: DType, target: Target =
         return plan
     if call.op.role is Role.CAST and call.slots[0] in call.masters and _names_float32(call):
         copy = (call.slots[0], Conversion.COPY)
-        return Plan(call.op, torch.float32, Precision(FLOAT32), conversions=(copy,))
+        return Plan(call.op, torch.float32, OpPrecision(FLOAT32), conversions=(copy,))
     if decision.rule in ("uncast", "float64") or decision.dtype is None:
         return _write(call) if call.writes_in_place else None
     # An accelerator rounds by itself, and so does whatever runs an exported graph.
@@ -46,7 +46,7 @@ def make_plan(call: Invocation, decision: Decision, low: DType, target: Target =
     plan = Plan(
         call.op,
         TORCH_FLOATS[decision.dtype],
-        decision.precision if emulates else Precision(decision.dtype),
+        decision.precision if emulates else OpPrecision(decision.dtype),
         operands=tensor_slots(call.args, call.kwargs, any_dtype=True),
         # An op in 16 bits casts them as it does any operand.
         masters=masters if decision.dtype == FLOAT32 and call.op.kind != "norm" else (),
@@ -84,7 +84,9 @@ def _pick(
     rounds = dtype is not source.dtype or (masters and op.role is not Role.VIEW)
     if call.writes_in_place or not (rounds or sums_narrowly):
         return None
-    return Plan(op, dtype, Precision(NUMPY_FLOATS[dtype]), Method.PICKED, (), tuple(call.slots), masters, low)
+    return Plan(
+        op, dtype, OpPrecision(NUMPY_FLOATS[dtype]), Method.PICKED, (), tuple(call.slots), masters, low
+    )
 
 
 def _names_float32(call: Invocation) -> bool:
@@ -110,7 +112,7 @@ def _write(call: Invocation) -> Plan | None:
         changes |= {slot: fill for slot, fill in _fills(call).items() if slot != (0, None)}
     if not changes:
         return None
-    precision = Precision(NUMPY_FLOATS[written.dtype])
+    precision = OpPrecision(NUMPY_FLOATS[written.dtype])
     return Plan(call.op, written.dtype, precision, conversions=tuple(changes.items()))
 
 

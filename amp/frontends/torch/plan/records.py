@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from amp.formats.records import Precision
+from amp.formats.records import OpPrecision
 from amp.frontends.torch.plan.catalog import Op
 from amp.frontends.torch.plan.invocation import Slot
 from amp.frontends.torch.private import owner_of
@@ -58,7 +58,7 @@ Conversions = tuple[tuple[Slot, Conversion], ...]
 class Plan:
     op: Op
     dtype: torch.dtype
-    precision: Precision
+    precision: OpPrecision
     method: Method = Method.NATIVE
     conversions: Conversions = ()
     operands: tuple[Slot, ...] = ()  # every tensor among the arguments

@@ -22,8 +22,8 @@ from amp.frontends.torch.tensors import LOW
 from amp.primitives.attention import Attention
 from amp.primitives.base import Primitive, Request, Saved, ShapeError
 from amp.primitives.images import MaxPool
-from amp.primitives.norms import BatchNorm
-from amp.primitives.pointwise import Dropout
+from amp.primitives.norms import BatchNormPrimitive
+from amp.primitives.pointwise import DropoutPrimitive
 from amp.support.dtypes import NDArray
 
 _NO_SATURATION = nullcontext()
@@ -92,7 +92,7 @@ def _forward(
     primitive = job.primitive
     arrays = list(map(array_of, operands))
     mask = []
-    if isinstance(primitive, Dropout):
+    if isinstance(primitive, DropoutPrimitive):
         mask = [masks.kept_like(operands[0], primitive.p)]
     elif isinstance(primitive, Attention) and primitive.p:
         scores = primitive.scores_shape(*(array.shape for array in arrays[:3]))
@@ -159,7 +159,7 @@ def _read_by_pytorch(job: _Job) -> Sequence[int]:
     if isinstance(job.primitive, MaxPool):
         return (0,)
     count = len(job.call.slots)
-    if isinstance(job.primitive, BatchNorm):
+    if isinstance(job.primitive, BatchNormPrimitive):
         return () if job.primitive.training else (count - 2, count - 1)
     return range(1, count) if job.plan.op.name == "cross_entropy" else ()
 
@@ -169,7 +169,7 @@ def _on_pytorch(ctx: Any, tensors: Sequence[Tensor | None], gradient: Tensor) ->
     job: _Job = ctx.job
     plan = job.plan
     needed = ctx.needs_input_grad[1:]
-    if isinstance(job.primitive, Dropout):  # the saved mask is all that it takes
+    if isinstance(job.primitive, DropoutPrimitive):  # the saved mask is all that it takes
         kept = tensors[1]
         assert kept is not None
         return [cast(gradient.float() * (kept * (1 / (1 - job.primitive.p))), plan.dtype, job.saturation)]
