@@ -33,6 +33,21 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a CUDA device")
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    """On an older PyTorch, skip a test of a feature that amp refuses there. test_releases.py tests that."""
+    try:
+        return (yield)
+    except Exception as error:
+        features = sys.modules.get("amp.frontends.torch.features")
+        cause = error if features and sys.modules["torch"].__version__ < "2.13" else None
+        while cause is not None and not isinstance(cause, features.MissingFeatureError):
+            cause = cause.__context__
+        if cause is not None:
+            pytest.skip(str(cause))
+        raise
+
+
 @pytest.fixture(params=["numpy", "torch"])
 def frontend(request):
     return request.param

@@ -12,9 +12,10 @@ import torch
 from amp.casting import binding, context
 from amp.casting.context import auto_cast
 from amp.frontends.torch import private
-from amp.frontends.torch.compiled import planning, setting
+from amp.frontends.torch.compiled import dynamo, planning, setting
 from amp.frontends.torch.compiled.calls import intercepted_by
-from amp.frontends.torch.intercept import flags
+from amp.frontends.torch.features import COMPILER, INTERCEPTION
+from amp.frontends.torch.intercept import compiler, flags
 from amp.frontends.torch.intercept.mode import Interceptor
 from amp.frontends.torch.run.zero_copy import read_switch
 from amp.frontends.torch.tensors import TORCH_FLOATS
@@ -53,8 +54,15 @@ def _built(block: Any, /, *args: Any, **kwargs: Any) -> auto_cast:
 
 
 @planning.constant
+def _require_support() -> None:
+    INTERCEPTION.require()
+    COMPILER.require()
+
+
+@planning.constant
 def _open(setting_number: int, block: Any, /, *args: Any, **kwargs: Any) -> tuple[bool, torch.dtype | None]:
     """Whether the block can be traced, and the dtype that it casts to."""
+    compiler.patches.acquire(dynamo.undos_of_trace())
     block = _built(block, *args, **kwargs)
     read_switch()
     region = block._open(planning.region_in_force())
@@ -79,14 +87,16 @@ def _joins(setting_number: int, *call: Any) -> bool:
 
 
 def joins_traced(*call: Any) -> Any:
+    _require_support()
     return _joins(setting.number, *call)
 
 
 @contextmanager
 def _traced(block: Any, /, *args: Any, **kwargs: Any) -> Iterator[None]:
+    _require_support()
     is_traceable, dtype = _open(setting.number, block, *args, **kwargs)
     if not is_traceable:
-        private.graph_break(msg=planning.NO_SINGLE_GRAPH)
+        dynamo.graph_break(msg=planning.NO_SINGLE_GRAPH)
     try:
         with _flags_set(flags.DEVICES, dtype), intercepted_by(Interceptor()):
             yield

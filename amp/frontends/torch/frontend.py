@@ -25,8 +25,8 @@ def _inside(module: nn.Module) -> Any:
     """What a wrapper holds, or None for a module that is none."""
     if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
         return module.module
-    if isinstance(module, private.CompiledModule):
-        return private.compiled_original(module)
+    if (original := private.compiled_original(module)) is not None:
+        return original
     if peft := sys.modules.get("peft"):
         if isinstance(module, peft.PeftModel | peft.PeftMixedModel):
             return module.base_model

@@ -18,6 +18,7 @@ import amp
 
 HALF, BF16, FP32 = torch.float16, torch.bfloat16, torch.float32
 DEVICES = ["cpu", "gpu", "xpu2", "npu-910"]
+needs_new_pytorch = pytest.mark.skipif(torch.__version__ < "2.13", reason="it calls newer ops of PyTorch")
 
 
 def forward_events(run, **settings):
@@ -130,6 +131,7 @@ def test_higher_order_ops_run(device, watched):
     torch.testing.assert_close(chosen, (x.half().float() @ x.half().float()).half())
 
 
+@needs_new_pytorch
 def test_flex_attention_is_counted_and_can_be_listed():
     q = torch.randn(1, 2, 16, 8)
     (event,) = [each for each in forward_events(lambda: flex_attention(q, q, q)) if each.flops]
@@ -309,6 +311,7 @@ def test_a_traced_module_has_the_casts_and_can_be_saved(device):
     torch.testing.assert_close(torch.jit.load(file)(x), expected, atol=2e-3, rtol=2e-3)
 
 
+@needs_new_pytorch
 @pytest.mark.parametrize("device", DEVICES)
 def test_grouped_products_are_cast_counted_and_nameable(device):
     x, experts = torch.randn(8, 16, requires_grad=True), torch.randn(2, 16, 8, requires_grad=True)
@@ -334,6 +337,7 @@ def test_scaled_products_keep_their_operands_and_are_counted():
     assert event.outputs[0][0, 0].item() == pytest.approx(32e-12)
 
 
+@needs_new_pytorch
 @pytest.mark.filterwarnings("error:amp saw no op")
 def test_products_that_amp_cannot_see_into_are_reported_as_unseen():
     x, weight, target = torch.randn(4, 8), torch.randn(8, 16), torch.randint(16, (4,))
@@ -412,13 +416,6 @@ def test_a_checkpoint_keeps_a_models_own_region():
         assert out.dtype == BF16
         gradients.append(torch.autograd.grad(out.sum(), [x, layer.weight]))
     assert all(tree_map(torch.equal, *gradients))
-
-
-def test_a_private_name_that_has_moved_fails_at_import():
-    from amp.frontends.torch import private
-
-    with pytest.raises(ImportError, match=r"torch\._C\._gone.*Upgrade amp.*2\.13"):
-        private._find("torch._C:_gone")
 
 
 def checkpoint_that_replays(device):

@@ -176,9 +176,15 @@ def test_the_gradients_of_a_repeated_row_are_summed_in_fp32(name, dtype, level):
         assert rows.grad[0] == torch.tensor(3000.0).to(rows.dtype)
 
 
-CHUNKED = {"options": nn.LinearCrossEntropyOptions(batch_chunk_size=2)}
+def chunked_loss(x, h):
+    if not hasattr(F, "linear_cross_entropy"):
+        pytest.skip("this PyTorch has no linear_cross_entropy")
+    options = nn.LinearCrossEntropyOptions(batch_chunk_size=2)
+    return F.linear_cross_entropy(x, h, IDS, linear_bias=h[:, 0], options=options)
+
+
 BACKEND_KERNELS = {
-    "chunked loss": lambda x, h: F.linear_cross_entropy(x, h, IDS, linear_bias=h[:, 0], **CHUNKED),
+    "chunked loss": chunked_loss,
     "layer norm": lambda x, h: torch.native_layer_norm(x, (4,), h[0], h[1], 1e-5)[0],
     "group norm": lambda x, h: torch.native_group_norm(x, h[0], h[1], 3, 4, 1, 1, 1e-5)[0],
     "batch norm": lambda x, h: torch.native_batch_norm(x, h[0], h[1], None, None, True, 0.1, 1e-5)[0],

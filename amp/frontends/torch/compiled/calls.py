@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from amp.frontends.torch import private
-from amp.frontends.torch.compiled import custom_ops, setting
+from amp.frontends.torch.compiled import custom_ops, dynamo, setting
 from amp.frontends.torch.compiled.planning import (
     NO_SINGLE_GRAPH,
     PLANS,
@@ -42,12 +42,11 @@ def trace_call(
     if treatment == Treatment.AS_IT_IS:
         return run(*args, **kwargs)
     if treatment == Treatment.EAGER:
-        private.graph_break(msg=NO_SINGLE_GRAPH)  # the call then comes by again, untraced
+        dynamo.graph_break(msg=NO_SINGLE_GRAPH)  # the call then comes by again, untraced
     if treatment == Treatment.OPENED:
+        copy = getattr(PLANS, open_copy_of(function))
         with intercepted_by(mode):
-            return torch.overrides.redispatch_function(
-                getattr(PLANS, open_copy_of(function)), types, *opened_arguments(args, kwargs)
-            )  # type: ignore[no-untyped-call]
+            return dynamo.redispatch_function(copy, types, *opened_arguments(args, kwargs))
     if treatment == Treatment.CHECKPOINT:
 
         def body(*inner: Any, **named: Any) -> Any:
@@ -76,11 +75,11 @@ def _as_method(name: str) -> Callable[..., Any]:
 @contextmanager
 def intercepted_by(mode: TorchFunctionMode) -> Iterator[None]:
     """`with mode`, which Dynamo refuses inside a checkpoint as a side effect, though it leaves none."""
-    private.with_side_effects(lambda: private.push_function_mode(mode))
+    dynamo.with_side_effects(lambda: private.push_function_mode(mode))
     try:
         yield
     finally:
-        private.with_side_effects(lambda: private.pop_function_mode())
+        dynamo.with_side_effects(lambda: private.pop_function_mode())
 
 
 def _outline(value: Any, by_numbers: bool) -> tuple[Any, ...]:

@@ -17,7 +17,7 @@ from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from amp.formats.records import OpPrecision
 from amp.frontends.torch.compiled.planning import constant
-from amp.frontends.torch.plan.bindings import BINDINGS
+from amp.frontends.torch.plan.bindings import BINDINGS, allows_fused_attention
 from amp.frontends.torch.plan.invocation import Invocation, taken
 from amp.frontends.torch.plan.records import Plan
 from amp.frontends.torch.run import masks
@@ -37,6 +37,8 @@ _PRIMITIVES: dict[str, Any] = {
     kind.__name__: kind for kind in (LinearPrimitive, MatMul, ConvolutionPrimitive, Attention)
 }
 _OPERANDS = "Tensor first, Tensor second, Tensor? third, Tensor? fourth"
+
+constant(allows_fused_attention)  # marked here, since marking imports Dynamo
 
 _library = torch.library.Library("amp", "DEF")  # type: ignore[no-untyped-call]
 _library.define(f"product({_OPERANDS}, str spec) -> Tensor")  # type: ignore[no-untyped-call]

@@ -16,7 +16,8 @@ from amp.frontends.dispatch import decide
 from amp.frontends.events import observers
 from amp.frontends.paths import Frame, running
 from amp.frontends.torch import private
-from amp.frontends.torch.compiled import setting
+from amp.frontends.torch.compiled import dynamo, setting
+from amp.frontends.torch.features import COMPILER
 from amp.frontends.torch.intercept import flags
 from amp.frontends.torch.plan.catalog import Role, describe
 from amp.frontends.torch.plan.invocation import Invocation
@@ -61,7 +62,7 @@ class Treatment:
 
 
 def traced_regions() -> list[Region]:
-    return _traced_regions.setdefault(private.current_trace(), [])
+    return _traced_regions.setdefault(dynamo.current_trace(), [])
 
 
 def region_in_force() -> Region | None:
@@ -78,23 +79,12 @@ def must_run_eagerly(region: Region | None) -> bool:
     return False
 
 
-_callback_by_stance = getattr(*private.COMPILER_CALLBACK)
-
-
-def callback_unless_eager(callback: Any) -> Any:
-    """Asked as a compiled function starts. PyTorch's `force_eager` stance would hold for all threads, and
-    for the higher-order ops that need Dynamo; and after a graph break it never compiles the code again."""
-    if callback and not private.compiles_one_higher_order_op() and must_run_eagerly(active.current.get()):
-        private.excuse_fullgraph()
-        return None
-    return _callback_by_stance(callback)
-
-
 @constant
 def treatment_of(function: Callable[..., Any], setting_number: int) -> str:
-    if private.compiles_one_higher_order_op():  # PyTorch's way to call one eagerly; its graph comes by again
+    if dynamo.compiles_one_higher_order_op():  # PyTorch's way to call one eagerly; its graph comes by again
         return Treatment.AS_IT_IS
-    if function is private.CHECKPOINT_OP:
+    COMPILER.require()
+    if function is dynamo.CHECKPOINT_OP:
         return Treatment.CHECKPOINT
     op = describe(function)
     region = region_in_force()
@@ -120,18 +110,14 @@ def python_method_name(function: Any) -> str:
 def open_copy_of(function: Any) -> str:
     """The name in `PLANS` of a copy, which Dynamo traces through. It takes PyTorch's own as a single op."""
     if not hasattr(PLANS, function.__name__):
-        copy = types.FunctionType(
-            function.__code__, function.__globals__, None, function.__defaults__, function.__closure__
-        )
-        copy.__kwdefaults__ = function.__kwdefaults__
-        setattr(PLANS, function.__name__, copy)
+        setattr(PLANS, function.__name__, private.copy_function(function, function.__globals__))
     return str(function.__name__)
 
 
 @constant
 def source_of_value() -> str:
     """Return the key in `_sources` of the graph's input behind the caller's `value`, if it has one."""
-    if (source := private.traced_source("value", UPDATES)) is not None:
+    if (source := dynamo.traced_source("value", UPDATES)) is not None:
         _sources[str(id(source))] = source
     return "" if source is None else str(id(source))
 
@@ -148,7 +134,7 @@ def _stand_in(outline: Any) -> Any:
 
 def _traced_frame() -> Frame | None:
     frame = running.get()
-    for module in private.modules_being_traced():
+    for module in dynamo.modules_being_traced():
         frame = Frame(module, frame)
     return frame
 
@@ -159,7 +145,7 @@ def plan_for(function: Callable[..., Any], outlines: Any, named_outlines: Any) -
     op = describe(function)
     region = region_in_force()
     assert op is not None and region is not None
-    with private.without_dispatch_modes(), private.FakeTensorMode():
+    with dynamo.without_dispatch_modes(), dynamo.FakeTensorMode():
         args = [_stand_in(outline) for outline in outlines]
         kwargs = {name: _stand_in(outline) for name, outline in named_outlines}
     call = Invocation(op, function, args, kwargs)
@@ -178,7 +164,7 @@ def plan_for(function: Callable[..., Any], outlines: Any, named_outlines: Any) -
     sources = [vars(each)["source"] for each in call.operands]
     may_update = is_update(running.get(), region) and any(map(is_master, sources))
     # A trace does not say if a module was called with gradients on. Asking last lets layers share a graph.
-    call.find_masters(sources, may_update and all(each.training for each in private.modules_being_traced()))
+    call.find_masters(sources, may_update and all(each.training for each in dynamo.modules_being_traced()))
     dtypes = dtypes_of(call, caster.policy.dtype)
     frame = _traced_frame() if caster.scoped else None
     decision = decide(

@@ -45,8 +45,6 @@ def bind_found_inf(found_inf: FoundInf) -> None:
 
 def still_observing(observers: Sequence[Observer]) -> tuple[Observer, ...]:
     present = events.observers.get()
-    if not present and (context := private.backward_callers_context()) is not None:
-        present = context.get(events.observers, ())
     return tuple(observer for observer in observers if observer in present)
 
 

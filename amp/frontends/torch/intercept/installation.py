@@ -3,25 +3,26 @@
 from __future__ import annotations
 
 import functools
-import os
 import re
-import threading
+import sys
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import torch
 import torch.utils.checkpoint
 from torch.compiler import is_dynamo_compiling
+from torch.overrides import TorchFunctionMode
 
 from amp.frontends.events import observers
 from amp.frontends.paths import Frame, running
 from amp.frontends.torch import private
-from amp.frontends.torch.compiled.planning import callback_unless_eager
+from amp.frontends.torch.features import CHECKPOINTS, INTERCEPTION
 from amp.frontends.torch.intercept import flags, functions, preview
 from amp.frontends.torch.intercept.backward import still_observing
 from amp.frontends.torch.intercept.mode import intercept, interceptor
+from amp.frontends.torch.patches import ImportHook, Patch, SharedPatches, patch
 from amp.frontends.torch.run.recipes import forget_histories_on_loading
 from amp.frontends.torch.run.zero_copy import as_in_forward, read_switch
 from amp.frontends.torch.tensors import TORCH_FLOATS
@@ -33,11 +34,24 @@ from amp.primitives import histories
 from amp.support.blocks import Block, Undos
 from amp.support.warnings import NotCastWarning, warn_once
 
-_MISSING = object()
+_SHARES_SETTINGS = private.threads_share_compiler_settings()
 _HOOK_KEY = -1  # PyTorch counts its own up from 0
 
 
+class _Refusal(TorchFunctionMode):
+    """Refuses every call of PyTorch, on a release whose ops amp cannot intercept. NumPy code still runs."""
+
+    def __torch_function__(self, *_: Any, **__: Any) -> Any:
+        INTERCEPTION.require()
+
+
 def attach(undos: Undos) -> None:
+    """Intercept this thread's PyTorch calls until `undos` is run."""
+    if INTERCEPTION.missing:
+        refusal: Any = _Refusal()
+        refusal.__enter__()
+        undos.append(functools.partial(refusal.__exit__, None, None, None))
+        return
     read_switch()
     region = active.current.get()
     _shared.acquire(undos)
@@ -46,22 +60,16 @@ def attach(undos: Undos) -> None:
         flags.hold(undos, region.low_dtype and TORCH_FLOATS[region.low_dtype])
         if region.policy is not None and region.is_idle and isinstance(region.model, torch.nn.Module):
             refresh(region.model.modules())
-        # The compiler would trace backward under the flags, and lower what the policy kept in fp32.
-        _replace(undos, *private.BACKWARD_AUTOCAST, "off")
+        if _SHARES_SETTINGS:
+            _shared_setting.acquire(undos)
+        else:
+            _compile_backward_uncast(undos)
     undos.assign(running, running.get())  # PyTorch calls no hook for a module left by KeyboardInterrupt
 
 
-def _replace(undos: Undos, owner: Any, attribute: str, value: Any) -> None:
-    found = getattr(owner, attribute, _MISSING)
-
-    def put_back() -> None:
-        if found is not _MISSING:
-            setattr(owner, attribute, found)
-        elif hasattr(owner, attribute):
-            delattr(owner, attribute)
-
-    undos.append(put_back)
-    setattr(owner, attribute, value)
+def _compile_backward_uncast(undos: Undos) -> None:
+    """Keep the compiler from tracing backward under the flags, which would lower what was kept in fp32."""
+    patch(undos, *private.BACKWARD_AUTOCAST, "off")
 
 
 def capture(*, observed: bool) -> Callable[[], Block]:
@@ -142,8 +150,18 @@ def _install(undos: Undos) -> None:
     # `warnings.filterwarnings` would make every warning that is shown once appear again on each step.
     undos.append(functools.partial(_forget_filter, warnings.filters))
     warnings.filters.insert(0, _HOOKS_WARNING)  # type: ignore[attr-defined]
-    for replacement in _REPLACEMENTS:
-        _replace(undos, *replacement)
+    for each in _PATCHES:
+        patch(undos, *each)
+    if "torch._dynamo" in sys.modules:
+        _patch_compiler(undos)
+    else:
+        _on_compiler_import.install(undos)
+
+
+def _patch_compiler(undos: Undos) -> None:
+    from amp.frontends.torch.intercept import compiler
+
+    compiler.patches.acquire(undos)
 
 
 def _resuming(function: Callable[..., Any], *, observed: bool) -> Callable[..., Any]:
@@ -168,67 +186,40 @@ class CheckpointFunction(_reentrant):  # type: ignore[misc]
         recompute = _resuming(function, observed=True)  # backward runs through the recomputed ops
         outputs = _reentrant.forward(ctx, function, *args)
         ctx.run_function = recompute
+        if recompute is not function and ctx.device_autocast_kwargs:
+            # `recompute` sets the flags itself, and PyTorch 2.9 would warn of a device that is absent.
+            ctx.device_autocast_kwargs["enabled"] = False
         return outputs
 
 
 def _checkpoint_frame(function: Callable[..., Any], *settings: Any) -> Any:
     """What a checkpoint without reentry keeps for its recomputation."""
     resumed = _resuming(function, observed=False)
-    was_watched = private.is_watched()
+    was_watched = private.needs_pytorch_ops()
 
     recompute = functools.partial(as_in_forward, was_watched, resumed)
     return _new_frame(function if resumed is function else recompute, *settings)
 
 
-_without_modes: Any = getattr(*private.GRAPH_WITHOUT_MODES, None)
+_enter_hooks = torch.autograd.graph.saved_tensors_hooks.__enter__
 
 
-@contextmanager
-def _graph_without_modes() -> Iterator[None]:
-    """A higher-order op that is called eagerly is compiled with no casts, and gets them as its graph runs."""
-    mode = interceptor() if private.compiles_one_higher_order_op() else None
-    with _without_modes(), mode or nullcontext():
-        yield
+def _refuse_checkpoint(hooks: torch.autograd.graph.saved_tensors_hooks) -> None:
+    """Raise as a checkpoint without reentry starts, on a release where its recomputation is out of reach."""
+    if type(hooks).__module__ == "torch.utils.checkpoint" and interceptor() is not None:
+        CHECKPOINTS.require()
+    _enter_hooks(hooks)
 
 
+_shared = SharedPatches(_install)
+_shared_setting = SharedPatches(_compile_backward_uncast)
+_on_compiler_import = ImportHook("torch._dynamo", lambda: _shared.extend(_patch_compiler))
 # PyTorch has no hook for a recomputation, but `checkpoint` looks the first two up on every call.
-_REPLACEMENTS = [
+_PATCHES: list[Patch] = [
     (torch.utils.checkpoint, "CheckpointFunction", CheckpointFunction),
     (*private.CHECKPOINT_FRAME, _checkpoint_frame),
-    (*private.COMPILER_CALLBACK, callback_unless_eager),
     *preview.REPLACEMENTS,
-    *functions.replacements(functools.partial(capture, observed=False), lambda undos: _shared.acquire(undos)),
+    *functions.replacements(functools.partial(capture, observed=False), _shared.acquire),
 ]
-if _without_modes is not None:
-    _REPLACEMENTS.append((*private.GRAPH_WITHOUT_MODES, _graph_without_modes))
-
-
-class _Shared:
-    """Keeps track of the users of what the whole process shares."""
-
-    def __init__(self) -> None:
-        self._users: set[object] = set()
-        self._undos = Undos()
-        self._renew_lock()
-        if hasattr(os, "register_at_fork"):
-            os.register_at_fork(after_in_child=self._renew_lock)
-
-    def _renew_lock(self) -> None:
-        self._lock = threading.RLock()  # the collector may close a paused generator's block at any moment
-
-    def acquire(self, undos: Undos) -> None:
-        user = object()
-        undos.append(functools.partial(self._release, user))
-        with self._lock:
-            self._users.add(user)
-            if not self._undos:
-                _install(self._undos)
-
-    def _release(self, user: object) -> None:
-        with self._lock:
-            self._users.discard(user)
-            if not self._users:
-                self._undos.run()
-
-
-_shared: _Shared = _Shared()
+if CHECKPOINTS.missing:
+    _PATCHES.append((torch.autograd.graph.saved_tensors_hooks, "__enter__", _refuse_checkpoint))

@@ -11,12 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
-from torch.overrides import TorchFunctionMode, redispatch_function
+from torch.overrides import TorchFunctionMode
 
 from amp.frontends.events import Observer, observers
 from amp.frontends.paths import paths_of_op, running
 from amp.frontends.torch import private
-from amp.frontends.torch.compiled.calls import trace_call
 from amp.frontends.torch.intercept import flags, foreign
 from amp.frontends.torch.intercept.dispatch import dispatch, is_exporting
 from amp.frontends.torch.plan.catalog import Op, Role, describe
@@ -47,6 +46,8 @@ class Interceptor(TorchFunctionMode):
     ) -> Any:
         kwargs = kwargs or {}
         if is_dynamo_compiling():
+            from amp.frontends.torch.compiled.calls import trace_call
+
             return trace_call(self, func, types, args, kwargs)
         op = describe(func)
         region = active.current.get()
@@ -55,7 +56,7 @@ class Interceptor(TorchFunctionMode):
             return _run_foreign(func, args, kwargs, region, audience)
         if op.role is _COMPOSITE:
             with self:
-                return redispatch_function(func, types, *opened_arguments(args, kwargs))  # type: ignore[no-untyped-call]
+                return private.redispatch_function(func, types, *opened_arguments(args, kwargs))
         if region is not None and region.waiting is not None:
             wake_for(Invocation(op, func, args, kwargs), region)
         if region is None or region.policy is None or _is_optimizer_arithmetic():
@@ -89,7 +90,6 @@ class Interceptor(TorchFunctionMode):
 
 
 private.only_inlined(Interceptor.__torch_function__)
-private.show_assignments_to_modes()
 
 
 def _is_plain_view(op: Op, args: Any) -> bool:
@@ -139,8 +139,12 @@ def _run_foreign(
     if region is not None and region.is_idle and foreign.may_multiply(func):
         region.saw_op = True  # PyTorch's autocast casts it
     with _native_autocast(region):
-        if func in foreign.BACKWARD_PASSES and region is not None and region.policy is not None:
-            return foreign.run_backward(func, args, kwargs)
+        if func in foreign.BACKWARD_PASSES:
+            # An accelerator's backward would run on another thread, whose context has no observers.
+            with torch.autograd.set_multithreading_enabled(False) if audience else nullcontext():
+                if region is not None and region.policy is not None:
+                    return foreign.run_backward(func, args, kwargs)
+                return func(*args, **kwargs)
         if audience and not _is_optimizer_arithmetic() and (describe(func) or foreign.may_multiply(func)):
             return foreign.run_observed(func, args, kwargs, region, audience)
         result = func(*args, **kwargs)
@@ -170,7 +174,7 @@ def _decide(call: Invocation, region: Region, own_flags: flags.Flags | None, for
 def _retraces_a_graph(call: Invocation) -> bool:
     """An exporter's later passes run the graph again. It has its casts by then, and no module paths."""
     return isinstance(call.function, private.Overload) and isinstance(
-        call.operands[0], private.TRACED_TENSORS
+        call.operands[0], private.FakeTensor | private.FunctionalTensor
     )
 
 

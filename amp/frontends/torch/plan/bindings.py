@@ -176,8 +176,7 @@ for _rank in (1, 2):
     _binds(f"conv_transpose{_rank}d", "input weight bias", 3)(_transposed_convolution(_rank))
 
 
-@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _allows_fused_attention() -> bool:
+def allows_fused_attention() -> bool:
     """This switch holds for the CPU too."""
     return bool(torch.backends.cuda.flash_sdp_enabled())  # type: ignore[no-untyped-call]
 
@@ -204,7 +203,7 @@ def _attention(
         ):
             return None
         is_fused = is_fused and attn_mask.ndim != 3 and not attn_mask.requires_grad
-    is_fused = is_fused and _allows_fused_attention()
+    is_fused = is_fused and allows_fused_attention()
     if is_fused and _is_expanded(query):
         return None
     order = _axes_by_stride(query) if is_fused else (0, 1, 2, 3)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 
+import llvmlite.binding
 import torch
 
 _AMX = {torch.float16: "amx_fp16", torch.bfloat16: "amx_bf16"}
@@ -11,7 +12,12 @@ _AMX = {torch.float16: "amx_fp16", torch.bfloat16: "amx_bf16"}
 
 @functools.cache
 def _has(capability: str) -> bool:
-    return bool(torch.cpu.get_capabilities().get(capability))
+    """Return True if the CPU has these instructions. LLVM is asked, since PyTorch 2.9 cannot tell."""
+    try:
+        features = llvmlite.binding.get_host_cpu_features()
+    except RuntimeError:  # LLVM cannot read them on some Arm systems
+        return False
+    return any(features.get(capability.replace("_", joint)) for joint in ("", "-"))
 
 
 def suits_our_kernels() -> bool:

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from torch import Tensor, float32
-from torch.nn.attention.bias import CausalBias
 
+from amp.frontends.torch import private
 from amp.frontends.torch.plan.catalog import Op, Role
 from amp.frontends.torch.tensors import LOW, NUMPY_FLOATS
 from amp.frontends.weights import is_master
@@ -61,7 +61,7 @@ def _operand_slots(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple
     if op.spelling == "flex_attention":  # the rest is what its score function has captured
         return slots[:3]
     pairs = zip(slots, taken(args, kwargs, slots), strict=True)
-    return tuple(slot for slot, each in pairs if not isinstance(each, CausalBias))
+    return tuple(slot for slot, each in pairs if not private.is_causal_bias(each))
 
 
 class Invocation:

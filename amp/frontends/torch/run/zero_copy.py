@@ -64,7 +64,7 @@ def as_in_forward(was_watched: bool, recompute: Callable[..., Any], *args: Any) 
 
 def can_share_memory(tensors: Iterable[Tensor]) -> bool:
     """Whether kernels may read these tensors' memory, and nobody would miss PyTorch's own op."""
-    if not _switched_on or private.is_watched() or _repeats_watched_pass.get():
+    if not _switched_on or private.needs_pytorch_ops() or _repeats_watched_pass.get():
         return False
     for tensor in tensors:
         if (

@@ -24,7 +24,7 @@ def prepare_for_ddp(model: nn.Module) -> None:
         return
     _prepared.add(model)
     for parameter in model.parameters():
-        if parameter.dtype in LOW and parameter.grad_dtype is torch.float32:
+        if parameter.dtype in LOW and storage.grad_dtype(parameter) is torch.float32:
             storage.set_grad_dtype(parameter, parameter.dtype)
             warn_once(
                 "under PyTorch's DistributedDataParallel, master_grad cannot keep gradients in fp32: they "

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from amp.frontends.events import no_interception
 from amp.frontends.masters import with_master
 from amp.frontends.torch import private
+from amp.frontends.torch.features import WEIGHTS, WIDE_GRADIENTS
 from amp.frontends.torch.tensors import LOW, NUMPY_FLOATS, TORCH_FLOATS
 from amp.frontends.torch.training import ddp, optimizers, shards, stochastic, storage
 from amp.frontends.weights import UPDATES, WeightSettings, require_ties_kept, warn_of_overflow
@@ -44,7 +45,7 @@ class Decoration:
         module = self._module()
         own = private.parameters_of(module) if module is not None else {}
         described = [
-            (each, {"name": name, "updates": self.updates[name], "grad_dtype": each.grad_dtype})
+            (each, {"name": name, "updates": self.updates[name], "grad_dtype": storage.grad_dtype(each)})
             for name, each in own.items()
             if each is not None and name in self.updates
         ]
@@ -60,7 +61,8 @@ class Decoration:
             if description.get("master") is not None:  # in a pickle that holds the weight's rounding
                 storage.convert([parameter], torch.float32)
                 parameter.data = vars(parameter).pop("amp_master", description["master"])
-            elif parameter.grad is None and parameter.grad_dtype != description["grad_dtype"]:
+            elif parameter.grad is None and storage.grad_dtype(parameter) != description["grad_dtype"]:
+                WIDE_GRADIENTS.require()
                 parameter.grad_dtype = description["grad_dtype"]
 
     @no_interception
@@ -119,6 +121,9 @@ def require_decoratable(
             )
         if any(map(nn.parameter.is_lazy, model.parameters())):
             raise ValueError("a lazy module has no weights to lower yet; run one batch before decorate")
+    WEIGHTS.require()
+    if settings.master_grad and settings.updates != "master" and any(each.requires_grad for each in lowered):
+        WIDE_GRADIENTS.require()
     for changing in _changes(lowered, settings).values():
         ddp.wrappers_of(changing, models)
     for optimizer in given if settings.updates == "stochastic" else ():
@@ -134,7 +139,7 @@ def decorate(
         ddp.convert(changing, dtype, models)
     for parameter in lowered:
         _mark(parameter, settings.updates)
-        if settings.master_grad and parameter.dtype in LOW:
+        if settings.master_grad and parameter.dtype in LOW and not WIDE_GRADIENTS.missing:  # or it is frozen
             storage.set_grad_dtype(parameter, torch.float32)
     for model in models:
         for module in model.modules():

@@ -25,6 +25,12 @@ _undos: Any = WeakIdKeyDictionary()  # by optimizer: what ends its step, or its 
 _exact: Any = WeakIdKeyDictionary()  # by fp16 shard: its value before rounding, as it cannot be widened
 
 
+@functools.cache
+def _uncompiled(hook: Callable[..., Any]) -> Any:
+    """Return the hook in a form that `torch.compile` leaves alone. As a decorator it would import Dynamo."""
+    return torch.compiler.disable(hook)  # type: ignore[no-untyped-call]
+
+
 def innermost(optimizer: Optimizer) -> Iterator[Optimizer]:
     """The optimizers that a wrapper holds, or else the optimizer itself."""
     held = (each for each in vars(optimizer).values() if each is not optimizer)
@@ -52,7 +58,7 @@ def prepare(optimizer: Optimizer) -> None:
         if each not in _undos and getattr(type(each).step, "hooked", False):
             _undos[each] = Undos()
             each.register_load_state_dict_pre_hook(_before_loading)
-            each.register_load_state_dict_post_hook(_end)
+            each.register_load_state_dict_post_hook(_uncompiled(_end))
 
 
 @no_interception
@@ -87,7 +93,6 @@ def _widen_weights(optimizer: Optimizer) -> None:
     widen_state(optimizer)
 
 
-@torch.compiler.disable  # type: ignore[untyped-decorator]
 def _adopt(optimizer: Optimizer, *_: object) -> None:
     """Our two hooks go nearest to the step, so that the user's see the real gradients and the new weights."""
     if optimizer not in _step_hooks:
@@ -95,19 +100,19 @@ def _adopt(optimizer: Optimizer, *_: object) -> None:
         if not has_work or next(innermost(optimizer)) is not optimizer:
             return
         prepare(optimizer)
-        before = optimizer.register_step_pre_hook(_begin)
-        _step_hooks[optimizer] = before, optimizer.register_step_post_hook(_end)
+        before = optimizer.register_step_pre_hook(_uncompiled(_begin))
+        _step_hooks[optimizer] = before, optimizer.register_step_post_hook(_uncompiled(_end))
     for handle, last in zip(_step_hooks[optimizer], (True, False), strict=True):
         handle.hooks_dict_ref().move_to_end(handle.id, last=last)
 
 
-@torch.compiler.disable  # type: ignore[untyped-decorator]
 def _begin(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Returns the arguments of `step`, whose closure must find the weights in 16 bits."""
     closure: Any = args[1] if args[1:] else kwargs.get("closure")
+    end = _uncompiled(_end)
 
     def evaluate() -> Any:
-        _end(optimizer)
+        end(optimizer)
         loss = closure()
         _widen_weights(optimizer)
         return loss
@@ -129,7 +134,6 @@ def _give_back(parameter: Tensor, grad: Tensor | None) -> None:
     parameter.grad = grad if parameter.grad is None else parameter.grad
 
 
-@torch.compiler.disable  # type: ignore[untyped-decorator]
 @no_interception
 def _end(optimizer: Optimizer, *_: object) -> None:
     _undos[optimizer].run()
@@ -138,4 +142,4 @@ def _end(optimizer: Optimizer, *_: object) -> None:
 @functools.cache
 def serve_16_bit_weights() -> None:
     """From now on no optimizer has to be named to amp. The hook does nothing to one without such weights."""
-    register_optimizer_step_pre_hook(_adopt)
+    register_optimizer_step_pre_hook(_uncompiled(_adopt))

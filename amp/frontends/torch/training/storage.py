@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from amp.frontends.torch import private
+from amp.frontends.torch.features import WIDE_GRADIENTS
 from amp.frontends.torch.training import shards
 
 WIDENED = "amp_widened"  # on a parameter, until its optimizer's state is fp32 too
@@ -31,10 +32,17 @@ def convert(tensors: Iterable[Tensor], dtype: torch.dtype) -> None:
                 set_grad_dtype(each, dtype)
 
 
+def grad_dtype(parameter: Tensor) -> torch.dtype | None:
+    """Return the dtype that PyTorch gives the parameter's gradient. In 2.9 that is always its own."""
+    return getattr(parameter, "grad_dtype", parameter.dtype)
+
+
 def set_grad_dtype(parameter: Tensor, dtype: torch.dtype) -> None:
-    grad, parameter.grad = parameter.grad, None
-    if parameter.grad_dtype is not dtype:  # once it is set, it no longer follows the parameter's
-        parameter.grad_dtype = dtype
+    """Store the parameter's gradient in `dtype`, now and from now on."""
+    grad = parameter.grad
+    if grad_dtype(parameter) is not dtype:  # once it is set, it no longer follows the parameter's
+        WIDE_GRADIENTS.require()
+        parameter.grad, parameter.grad_dtype = None, dtype
     parameter.grad = None if grad is None else grad.to(dtype)
 
 
@@ -50,6 +58,7 @@ def widen_gradient(parameter: Tensor) -> None:
     """For a weight that stays in fp16. PyTorch checks a gradient's dtype on assignment only."""
     assert parameter.grad is not None
     if shards.is_sharded(parameter):  # on which `.data` does not reach the values
+        WIDE_GRADIENTS.require()
         parameter.grad_dtype = None
         parameter.grad = parameter.grad.float()
         return
@@ -61,7 +70,7 @@ def widen_gradient(parameter: Tensor) -> None:
     def narrow(_: Tensor) -> None:
         """A gradient that was zeroed and kept must be 16-bit again for DDP's buckets."""
         if (owner := reference()) is not None and owner.grad is not None:
-            owner.grad.data = owner.grad.to(dtype=owner.grad_dtype)
+            owner.grad.data = owner.grad.to(dtype=grad_dtype(owner))
         handle.remove()
 
     if parameter.requires_grad:

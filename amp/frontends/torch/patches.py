@@ -1,0 +1,94 @@
+"""Changes to PyTorch that last only as long as some block needs them."""
+
+from __future__ import annotations
+
+import functools
+import os
+import sys
+import threading
+from collections.abc import Callable
+from importlib.machinery import PathFinder
+from typing import Any
+
+from amp.support.blocks import Undos
+
+Patch = tuple[Any, str, Any]  # an owner, the name of its attribute, and what stands in for that
+
+
+def patch(undos: Undos, owner: Any, attribute: str, value: Any) -> None:
+    """Set an attribute until `undos` is run."""
+    is_inherited = isinstance(owner, type) and attribute not in vars(owner)
+    found = getattr(owner, attribute)
+
+    def put_back() -> None:
+        if not is_inherited:
+            setattr(owner, attribute, found)
+        elif attribute in vars(owner):
+            delattr(owner, attribute)
+
+    undos.append(put_back)
+    setattr(owner, attribute, value)
+
+
+class SharedPatches:
+    """Patches that hold for the whole process. The first user installs them, and the last removes them."""
+
+    def __init__(self, install: Callable[[Undos], None]) -> None:
+        self._install = install
+        self._users: set[object] = set()
+        self._undos = Undos()
+        self._renew_lock()
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self._renew_lock)
+
+    def _renew_lock(self) -> None:
+        self._lock = threading.RLock()  # the collector may close a paused generator's block at any moment
+
+    def acquire(self, undos: Undos) -> None:
+        """Keep the patches installed until `undos` is run."""
+        user = object()
+        undos.append(functools.partial(self._release, user))
+        with self._lock:
+            self._users.add(user)
+            if not self._undos:
+                self._install(self._undos)
+
+    def extend(self, install: Callable[[Undos], None]) -> None:
+        """Install more patches, which are removed with the others. Do nothing if those are gone already."""
+        with self._lock:
+            if self._users:
+                install(self._undos)
+
+    def _release(self, user: object) -> None:
+        with self._lock:
+            self._users.discard(user)
+            if not self._users:
+                self._undos.run()
+
+
+class ImportHook:
+    """A finder for `sys.meta_path`, which calls a function once a certain module has been imported."""
+
+    def __init__(self, name: str, callback: Callable[[], None]) -> None:
+        self._name = name
+        self._callback = callback
+
+    def install(self, undos: Undos) -> None:
+        """Stay on `sys.meta_path` until `undos` is run. The list is replaced: a thread may be reading it."""
+        undos.append(self._remove)
+        sys.meta_path = [self, *sys.meta_path]
+
+    def _remove(self) -> None:
+        sys.meta_path = [each for each in sys.meta_path if each is not self]
+
+    def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
+        spec: Any = PathFinder.find_spec(name, path) if name == self._name else None
+        if spec is not None:
+
+            def exec_module(module: Any) -> None:
+                del spec.loader.exec_module
+                spec.loader.exec_module(module)
+                self._callback()
+
+            spec.loader.exec_module = exec_module
+        return spec
