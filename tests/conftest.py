@@ -2,6 +2,7 @@ import os
 import sys
 
 import pytest
+from adapters import ADAPTERS
 from helpers import ROOT
 from hypothesis import HealthCheck, settings
 
@@ -51,6 +52,12 @@ def pytest_runtest_call():
 @pytest.fixture(params=["numpy", "torch"])
 def frontend(request):
     return request.param
+
+
+@pytest.fixture(params=ADAPTERS)
+def end(request):
+    """Run the test on each front end, and return its adapter."""
+    return ADAPTERS[request.param]()
 
 
 @pytest.fixture(autouse=True)

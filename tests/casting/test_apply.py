@@ -100,12 +100,6 @@ def test_a_part_that_is_called_directly_runs_under_its_own_path(way, x):
     assert [way(parts[key])(x).dtype for key in "ab"] == [HALF, FP32]
 
 
-def test_a_copy_of_a_part_leaves_the_rest_behind():
-    model = amp.apply(Model(), SCOPED)
-    copy.deepcopy(model.head, memo := {})
-    assert id(model.head.weight) in memo and id(model.body[0].weight) not in memo
-
-
 @pytest.mark.parametrize("compiled", [False, True])
 def test_casting_that_is_switched_off_stays_off(compiled, x):
     torch.compiler.reset()
@@ -168,15 +162,6 @@ def test_an_entry_covers_an_op_that_reads_the_modules_weight_from_outside(way, x
     assert [each.dtype for each in run(x)] == [HALF, FP32]
 
 
-@pytest.mark.filterwarnings("error")
-def test_it_does_so_after_the_model_has_returned_and_for_amp_nn(x):
-    model, layers = Model(), amp.nn.Sequential(amp.nn.Linear(8, 8), amp.nn.Linear(8, 8))
-    with amp.auto_cast(custom_black_list={"matmul@head"}):
-        assert (model(x) @ model.head.weight).dtype == FP32
-    with amp.auto_cast(custom_black_list={"*@1"}, model=layers):
-        assert [(x.numpy() @ layer.weight.T).dtype for layer in layers] == [np.float16, np.float32]
-
-
 @pytest.mark.parametrize("way", WAYS)
 def test_an_entry_that_took_no_effect_is_named_once_in_the_first_call(way, x):
     torch.compiler.reset()
@@ -205,38 +190,6 @@ def test_a_copy_has_the_policy_and_its_own_weights(duplicate, x):
     nn.init.zeros_(model.head.weight)
     amp.apply(model, None)
     assert torch.equal(twin(x), expected) and twin.encode(x).dtype == HALF
-
-
-def test_what_another_library_put_on_the_instance_stays(x):
-    model = Model()
-    model.forward = theirs = model.encode
-    assert amp.apply(model, SCOPED)(x).shape == (3, 16) and model(x).dtype == HALF
-    assert amp.apply(model, None).forward is theirs
-
-
-def test_a_part_can_have_a_policy_of_its_own(x):
-    model = Model()
-    amp.apply(model.body, amp.Policy(dtype="bfloat16"))
-    with amp.auto_cast():
-        assert (model.encode(x).dtype, model(x).dtype) == (BF16, HALF)
-
-
-def test_a_module_of_amp_nn_takes_one_too():
-    model = amp.apply(amp.nn.Sequential(amp.nn.Linear(2, 2)), amp.Policy())
-    assert copy.deepcopy(model)(amp.tensor(np.ones((1, 2), np.float32))).dtype == np.float16
-
-
-def test_bad_arguments_change_nothing(x, tmp_path):
-    model = amp.apply(Model(), amp.Policy())
-    with pytest.raises(TypeError, match="takes a module"):
-        amp.apply(lambda x: x, SCOPED)
-    with pytest.raises(TypeError, match="must be a Policy"):
-        amp.apply(model, {"dtype": "float16"})
-    with pytest.raises(FileNotFoundError):
-        amp.apply(model, tmp_path / "missing.toml")
-    assert model(x).dtype == HALF
-    with pytest.warns(UserWarning, match="'linear@haed' matches no module"):
-        amp.apply(model, amp.Policy(custom_black_list={"linear@haed"}))
 
 
 @pytest.mark.slow

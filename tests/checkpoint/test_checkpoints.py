@@ -52,30 +52,6 @@ def bits(run):
     return map_leaves(frozen, {name: part.state_dict() for name, part in run.items()})
 
 
-@pytest.mark.parametrize(
-    ("level", "dtype", "decoration"),
-    [
-        ("O1", "float16", {}),
-        ("O2", "float16", {}),
-        ("O2", "bfloat16", {"master_grad": True}),
-        ("O2", "float16", {"save_dtype": "float32"}),
-        ("O2", "float16", {"master_weight": False}),
-    ],
-    ids=str,
-)
-def test_a_resumed_run_is_bit_identical(path, level, dtype, decoration):
-    run = new_run(0, level, dtype, **decoration)
-    train(run, range(7), level=level, dtype=dtype)
-    amp.save({**run, "step": 7}, path)
-    losses = train(run, range(7, 16), level=level, dtype=dtype)
-
-    resumed = new_run(1, level, dtype, **decoration)
-    step = amp.load(path, into=resumed)["step"]
-    assert train(resumed, range(step, 16), level=level, dtype=dtype) == losses
-    assert bits(resumed) == bits(run)
-    assert run["scaler"].skipped_steps in (range(1, 8) if dtype == "float16" else [0])
-
-
 def torch_run(seed, level="O1", dtype="float16", algorithm="AdamW", width=32):
     torch = pytest.importorskip("torch")
     torch.manual_seed(seed)

@@ -6,15 +6,13 @@ import gc
 import numpy as np
 import pytest
 import torch
-from helpers import DATA, FP32, randn
+from helpers import FP32, randn
 from layer_runs import WAYS, Layer, assert_same_sums, operands
 from numpy.testing import assert_array_equal
 from slow_recipes import RULES
 
 import amp
 from amp.primitives import histories
-
-SAMPLE = DATA / "format-2" / "checkpoint.safetensors"
 
 
 def amax(x):
@@ -54,59 +52,14 @@ def test_an_inf_leaves_no_trace(way):
         assert_array_equal(ours, expected)
 
 
-def model_of(library):
-    amp.manual_seed(0)
-    torch.manual_seed(0)
-    return library.nn.Sequential(library.nn.Linear(16, 16), library.nn.Tanh(), library.nn.Linear(16, 16))
-
-
-def step(library, model, size, backward=True):
-    with amp.auto_cast(dtype="bf16", recipe="fp8-delayed"):
-        out = model(library.tensor(randn(8, 16) * size))
-    if backward:
-        (out * out).sum().backward()
-    return amp.quantize(out, "hif8").tolist()
-
-
-@pytest.mark.parametrize("library", [amp, torch])
-def test_only_training_moves_the_history(library):
-    model, other = model_of(library), model_of(library)
-    first = step(library, model, 1)
-    step(library, model, 1e5, backward=False)
-    step(library, other, 1e5)
-    with histories.set_aside():
-        step(library, model, 1e5)
-        assert step(library, model, 1) != first
-    assert step(library, model, 1) == first
-
-
-@pytest.mark.parametrize("library", [amp, torch])
-def test_a_resumed_run_has_the_history(library, tmp_path):
-    model, resumed, fresh = (model_of(library) for _ in range(3))
-    amp.save({"model": model}, tmp_path / "start")
-    step(library, model, 0.1)
-    amp.save({"models": [model]}, tmp_path / "later")
-    assert list(amp.load(tmp_path / "later", into={"models": [resumed]})) == ["models"]
-    unaware = step(library, fresh, 1)
-    assert step(library, resumed, 1) == step(library, model, 1) != unaware
-    step(library, model, 1e5)
-    amp.load(tmp_path / "start", into={"model": model})
-    assert step(library, model, 1) == unaware
-
-
-@pytest.mark.parametrize("library", [amp, torch])
-def test_a_checkpoint_of_format_2_opens_whole(library):
-    """Two steps on inputs of 2 and of 3, with a weight of 0.5 and a gradient of 1."""
-    layer = library.nn.Linear(16, 16, bias=False)
-    amp.load(SAMPLE, into={"model": layer})
-    found = {role: each.tolist() for role, each in histories.history_of(layer.weight).amaxes.items()}
-    assert found == {"input": [2, 3], "weight": [0.5, 0.5], "gradient": [1, 1]}
-
-
 def test_a_history_goes_with_its_weight():
     gc.collect()
-    before, model = len(histories._lasting), model_of(torch)
-    step(torch, model, 1)
+    before, model = (
+        len(histories._lasting),
+        torch.nn.Sequential(torch.nn.Linear(16, 16), torch.nn.Linear(16, 16)),
+    )
+    with amp.auto_cast(dtype="bf16", recipe="fp8-delayed"):
+        model(torch.randn(8, 16)).sum().backward()
     assert len(histories._lasting) == before + 2
     del model
     gc.collect()

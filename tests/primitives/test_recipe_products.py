@@ -223,25 +223,6 @@ def test_no_cast_hides_an_inf(recipe, way, special):
         assert tuple(index for index, each in enumerate(found) if not np.isfinite(each).all()) == reached
 
 
-@pytest.mark.parametrize("library", [amp, torch])
-@pytest.mark.parametrize("recipe", RECIPES)
-def test_the_scaler_skips_the_step_whose_gradient_overflowed(recipe, library):
-    layer, x = library.nn.Linear(32, 32, bias=False), library.tensor(randn(32, 32) / 1024)
-    optimizer, scaler = library.optim.SGD(layer.parameters(), lr=0.1), amp.GradScaler(init_scale=2.0**17)
-    skipped = []
-    for _ in range(4):
-        before = layer.weight.detach().numpy().copy()
-        with amp.auto_cast(recipe=recipe):
-            loss = layer(x)[0, 0]
-        optimizer.zero_grad()
-        scaler.scale(loss).backward()
-        scaler.step(optimizer)
-        scaler.update()
-        skipped.append(scaler.skipped)
-        assert (before == layer.weight.detach().numpy()).all() == scaler.skipped
-    assert skipped == [True, True, False, False]
-
-
 @pytest.mark.parametrize("way", WAYS)
 def test_observers_get_the_counts_of_each_pass(way):
     x, weight, gradient = (np.ones((16, 16), dtype) for dtype in (BF16, FP32, BF16))

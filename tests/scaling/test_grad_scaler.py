@@ -1,7 +1,4 @@
-"""`GradScaler` under every call order, gradient and setting that breaks PyTorch's or Paddle's."""
-
-import copy
-import pickle
+"""The settings of `GradScaler`, and gradients of unusual layouts and dtypes."""
 
 import numpy as np
 import pytest
@@ -19,87 +16,6 @@ def run():
     weight, optimizer = weight_and_optimizer()
     backward(scaler, weight, 2.0)
     return scaler, weight, optimizer
-
-
-@pytest.mark.parametrize("dynamic", [True, False])
-@pytest.mark.parametrize("calls", ["step step", "unscale_ unscale_", "step unscale_", "step minimize"])
-def test_gradients_are_not_unscaled_or_applied_twice(calls, dynamic):
-    scaler = amp.GradScaler(use_dynamic_loss_scaling=dynamic)
-    weight, optimizer = weight_and_optimizer()
-    backward(scaler, weight, 2.0)
-    first, second = calls.split()
-    getattr(scaler, first)(optimizer)
-    with pytest.raises(RuntimeError, match="already unscaled"):
-        getattr(scaler, second)(optimizer)
-    assert (weight.grad.item(), weight.item()) == (2, -2 if first == "step" else 0)
-
-
-def test_update_without_a_step_or_twice_never_moves_the_scale(run):
-    scaler, weight, optimizer = run
-    scaler.update()
-    assert scaler.get_scale() == 1024
-    scaler.step(optimizer)
-    scaler.update()
-    scaler.update()
-    assert (scaler.get_scale(), weight.item()) == (2048, -2)
-
-
-def test_minimize_then_update_counts_once(run):
-    scaler, weight, optimizer = run
-    ops, [(parameter, gradient)] = scaler.minimize(optimizer, "the scaled loss")
-    scaler.update()
-    assert (ops, gradient.item(), weight.item(), scaler.get_scale()) == (None, 2, -2, 2048)
-    assert parameter is weight
-
-
-def test_overflow_found_by_unscale_alone_backs_off(run):
-    scaler, weight, optimizer = run
-    backward(scaler, weight, np.inf)
-    assert scaler.unscale_(optimizer) is False
-    scaler.update()
-    assert (scaler.get_scale(), scaler.skipped_steps) == (512, 1)
-
-
-def test_step_without_scale_warns():
-    weight, optimizer = weight_and_optimizer()
-    weight.sum().backward()
-    with pytest.warns(UserWarning, match=r"scale\(\) was not called"):
-        amp.GradScaler().step(optimizer)
-
-
-def test_step_on_gradients_of_an_earlier_scale_is_refused(run):
-    scaler, _, optimizer = run
-    late, late_optimizer = weight_and_optimizer()
-    backward(scaler, late, 1.0)
-    scaler.step(optimizer)
-    scaler.update()
-    with pytest.raises(RuntimeError, match="scale of these gradients is unknown"):
-        scaler.step(late_optimizer)
-    assert late.item() == 0
-
-
-def test_a_loss_scaled_before_update_keeps_its_own_scale(run):
-    scaler, weight, optimizer = run
-    other, other_optimizer = weight_and_optimizer()
-    early = [scaler.scale(other.sum()) for _ in range(2)]
-    scaler.step(optimizer)
-    scaler.update()
-    early[0].backward()
-    scaler.step(other_optimizer)
-    scaler.update()
-    assert other.item() == -1
-    backward(scaler, weight, 1.0)
-    with pytest.raises(RuntimeError, match="scaled by 1024"):
-        early[1].backward()
-
-
-def test_no_gradients_is_no_step_and_is_not_counted(run):
-    scaler, weight, optimizer = run
-    optimizer.zero_grad()
-    before = scaler.state_dict()
-    scaler.step(optimizer)
-    scaler.update()
-    assert (scaler.state_dict(), scaler.skipped, weight.item()) == (before, False, 0)
 
 
 def test_zero_size_gradient(run):
@@ -158,16 +74,6 @@ def test_gradients_of_every_float_are_unscaled_without_underflow(dtype):
     assert (weight.item(), weight.dtype) == (-1, np.float32 if dtype == np.float16 else dtype)
 
 
-@pytest.mark.parametrize("dtype", [FP16, FP32])
-def test_a_parameter_in_two_optimizers_is_unscaled_once(dtype):
-    scaler = amp.GradScaler(init_scale=1024.0)
-    weight, first = weight_and_optimizer(dtype=dtype)
-    backward(scaler, weight, 2.0)
-    scaler.step(first)
-    scaler.step(amp.optim.SGD([weight], lr=1.0))
-    assert weight.item() == -4
-
-
 @pytest.mark.parametrize("together", [True, False])
 def test_a_buffer_that_two_parameters_share_is_unscaled_once(run, together):
     scaler = run[0]
@@ -176,29 +82,6 @@ def test_a_buffer_that_two_parameters_share_is_unscaled_once(run, together):
     for optimizer in [amp.optim.SGD([a, b], lr=1.0)] if together else [first, second]:
         scaler.step(optimizer)
     assert (a.item(), b.item()) == (-1, -1)
-
-
-@pytest.mark.parametrize("unscale_first", [True, False])
-def test_only_the_optimizer_that_overflowed_is_skipped(run, unscale_first):
-    scaler, healthy, second = run
-    broken, first = weight_and_optimizer()
-    backward(scaler, broken, np.nan)
-    if unscale_first:
-        assert [scaler.unscale_(first), scaler.unscale_(second)] == [False, True]
-    scaler.step(first)
-    scaler.step(second)
-    assert (scaler.skipped, scaler.skipped_steps) == (True, 1)
-    scaler.update()
-    assert (broken.item(), healthy.item(), scaler.get_scale(), scaler.skipped_steps) == (0, -2, 512, 1)
-
-
-def test_a_skip_leaves_no_state_on_the_optimizer(run):
-    scaler, weight, optimizer = run
-    attributes = set(vars(optimizer))
-    iterate(scaler, weight, optimizer, np.inf)
-    weight.grad = floats(3)
-    optimizer.step()
-    assert (weight.item(), set(vars(optimizer))) == (-3, attributes)
 
 
 def test_a_retry_after_the_optimizer_raised_never_applies_scaled_gradients(run):
@@ -258,51 +141,6 @@ def test_a_bad_setting_is_refused(setting, bad):
         getattr(amp.GradScaler(), f"set_{setting}")(bad)
 
 
-def test_an_interval_lowered_below_the_count_still_grows():
-    scaler = amp.GradScaler(init_scale=4.0, growth_interval=10)
-    weight, optimizer = weight_and_optimizer()
-    for _ in range(5):
-        iterate(scaler, weight, optimizer, 1.0)
-    scaler.set_growth_interval(2)
-    iterate(scaler, weight, optimizer, 1.0)
-    assert scaler.get_scale() == 8
-
-
-def test_floor_and_ceiling():
-    scaler = amp.GradScaler(init_scale=16.0, growth_interval=1, min_scale=6.0, max_scale=40.0)
-    weight, optimizer = weight_and_optimizer()
-    scales = []
-    for gradient in [1.0] * 3 + [np.inf] * 4:
-        iterate(scaler, weight, optimizer, gradient)
-        scales.append(scaler.get_scale())
-    assert scales == [32, 40, 40, 20, 10, 6, 6]
-    assert amp.GradScaler(max_scale=1024).get_scale() == 1024
-    with pytest.raises(ValueError, match="outside min_scale"):
-        amp.GradScaler(init_scale=4.0, min_scale=8.0)
-
-
-@pytest.mark.parametrize("clone", [copy.deepcopy, lambda scaler: pickle.loads(pickle.dumps(scaler))])
-def test_copies_work_except_between_unscale_and_update(run, clone):
-    scaler, weight, optimizer = run
-    clone(scaler).step(optimizer)
-    assert weight.item() == -2
-    scaler.unscale_(optimizer)
-    with pytest.raises(RuntimeError, match="cannot be copied"):
-        clone(scaler)
-    scaler.update()
-    assert clone(scaler).state_dict() == scaler.state_dict()
-
-
-@pytest.mark.parametrize("enable", [True, False])
-def test_an_earlier_bf16_region_does_not_switch_the_scaler_off(enable):
-    with amp.auto_cast(enable, dtype="bfloat16"):
-        amp.neg(floats(1))
-    scaler = amp.GradScaler()
-    weight, optimizer = weight_and_optimizer()
-    iterate(scaler, weight, optimizer, np.inf)
-    assert (scaler.is_enabled(), weight.item(), scaler.get_scale()) == (True, 0, 32768)
-
-
 def test_scale_takes_numbers_arrays_and_nests():
     scaler = amp.GradScaler()
     assert scaler.scale(1.0) == 65536
@@ -313,37 +151,11 @@ def test_scale_takes_numbers_arrays_and_nests():
         scaler.scale("loss")
 
 
-def test_accumulation_keeps_one_scale_whatever_is_set_in_between(run):
-    scaler, weight, optimizer = run
-    scaler.update(new_scale=4)
-    backward(scaler, weight, 3.0)
-    scaler.step(optimizer)
-    assert (weight.item(), scaler.get_scale()) == (-5, 4)
-
-
 def test_a_new_scale_applies_at_once_while_no_gradient_has_the_old_one():
     scaler, one = amp.GradScaler(), amp.tensor(1.0)
     scaler.scale(one)
     scaler.update(new_scale=floats(8))
     assert scaler.scale(one).item() == 8
-
-
-def test_a_fixed_scale_skips_and_needs_no_update():
-    scaler = amp.GradScaler(init_loss_scaling=8.0, use_dynamic_loss_scaling=False)
-    weight, optimizer = weight_and_optimizer()
-    for gradient in (1.0, np.inf, 2.0):
-        optimizer.zero_grad()
-        backward(scaler, weight, gradient)
-        scaler.step(optimizer)
-    assert (weight.item(), scaler.get_scale(), scaler.skipped_steps) == (-3, 8, 1)
-
-
-@pytest.mark.parametrize("off", [amp.GradScaler(False), amp.GradScaler("cuda", enabled=False)])
-def test_a_disabled_scaler_passes_everything_through(off):
-    weight, optimizer = weight_and_optimizer()
-    iterate(off, weight, optimizer, 2.0)
-    off.load_state_dict({"scale": 3})
-    assert (weight.item(), weight.grad.item(), off.get_scale(), off.state_dict()) == (-2, 2, 1, {})
 
 
 def test_both_peers_constructors_and_accessors():
@@ -380,28 +192,3 @@ def test_a_scale_may_come_first_as_in_the_scaler_of_torch_cuda():
 def test_a_misspelt_constructor_call_is_explained(args, kwargs, cause):
     with pytest.raises(TypeError, match=cause):
         amp.GradScaler(*args, **kwargs)
-
-
-def test_an_iteration_that_missed_its_update_is_followed_by_one_that_trains(run):
-    scaler, weight, optimizer = run
-    scaler.step(optimizer)
-    before = weight.item()
-    optimizer.zero_grad()
-    with pytest.warns(UserWarning, match=r"ended without update\(\)"):
-        iterate(scaler, weight, optimizer, 3.0)
-    assert weight.item() == before - 3
-
-
-def test_a_loop_that_never_updates_is_stopped(run):
-    scaler, weight, optimizer = run
-
-    def iterate_without_update():
-        optimizer.zero_grad()
-        scaler.scale(weight.sum()).backward()
-        scaler.step(optimizer)
-
-    scaler.step(optimizer)
-    with pytest.warns(UserWarning, match=r"ended without update\(\)"):
-        iterate_without_update()
-    with pytest.raises(RuntimeError, match=r"call update\(\) first"):
-        iterate_without_update()

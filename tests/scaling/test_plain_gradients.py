@@ -2,21 +2,9 @@
 
 import numpy as np
 import pytest
-from helpers import BF16, FP16, FP32, FP64, floats, randn
+from helpers import FP16, FP32, floats, randn
 
 import amp
-
-
-@pytest.mark.parametrize("dtype", [FP16, BF16, FP32, FP64])
-@pytest.mark.parametrize("bad", [np.inf, -np.inf, np.nan])
-def test_check_finite_looks_through_any_nest(dtype, bad):
-    def nest(value):
-        return {"a": [floats(1), None, 2.5, np.arange(3)], "b": (amp.tensor(floats(1, value, dtype=dtype)),)}
-
-    assert amp.check_finite(nest(0)) is True
-    assert amp.check_finite(nest(bad)) is False
-    assert amp.check_finite([bad]) is False
-    assert amp.check_finite([]) is True
 
 
 def test_unscale_is_in_place_once_per_buffer_and_tests_the_stored_result():

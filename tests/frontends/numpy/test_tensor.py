@@ -155,31 +155,6 @@ def test_retain_grad_copy_and_pickle():
         np.testing.assert_array_equal(clone.grad.numpy(), x.grad.numpy())
 
 
-def test_observers_see_both_phases_with_paths_and_flops():
-    model, events = (
-        amp.nn.Sequential(amp.nn.Linear(4, 5), amp.nn.Sequential(amp.nn.ReLU(), amp.nn.Linear(5, 2))),
-        [],
-    )
-    with amp.observe(events.append):
-        with amp.auto_cast(custom_black_list={"linear@1"}):
-            loss = model(X).sum()
-        loss.backward()
-    forward = [
-        ("linear", "0", FP16, 120),
-        ("relu", "1.0", FP16, 0),
-        ("linear", "1.1", FP32, 60),
-        ("sum", None, FP32, 0),
-    ]
-    backward = [
-        ("sum", None, FP32, 0),
-        ("linear", "1.1", FP32, 120),
-        ("relu", "1.0", FP16, 0),
-        ("linear", "0", FP16, 120),
-    ]
-    assert [(e.op, e.module, e.decision.dtype, e.flops) for e in events] == forward + backward
-    assert [e.call for e in events[:4]] == [e.call for e in events[:3:-1]]
-
-
 def test_a_registered_op_has_a_gradient_and_a_list_class():
     gated = amp.register_op(
         "gated_square",

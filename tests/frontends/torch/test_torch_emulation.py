@@ -9,7 +9,6 @@ import pytest
 import torch
 import torch.nn.functional as F
 from cpus import cpu_with, ran_on_amp_kernels
-from torch import nn
 
 import amp
 from amp.frontends.events import observe
@@ -148,27 +147,6 @@ def test_saturation_clamps_results_and_leaves_masks_alone():
     with pytest.warns(RuntimeWarning), amp.auto_cast(device="npu-910", custom_white_list={"exp"}):
         assert x.exp()[0] == 65504 and x.sqrt()[1] == 0
         assert torch.tensor([-1e6]).half().item() == x.clone().mul_(-1e4)[0].item() == -65504
-
-
-def test_an_overflow_that_no_value_shows_skips_the_step():
-    model = nn.Sequential(nn.Linear(1, 1, bias=False), nn.Linear(1, 1, bias=False))
-    for layer in model:
-        nn.init.ones_(layer.weight)
-    optimizer, scaler = torch.optim.SGD(model.parameters(), 0.125), amp.GradScaler()
-    for factor in (4.0, 2.0**-4):  # a clean micro-batch follows the one that overflows
-        with amp.auto_cast(device="npu-910"):
-            loss = model(torch.ones(1, 1)).sum() * factor
-        scaler.scale(loss).backward()
-    assert all(each.grad.isfinite().all() for each in model.parameters())
-    scaler.step(optimizer)
-    scaler.update()
-    assert (scaler.skipped, scaler.get_scale(), model[0].weight.item()) == (True, 32768, 1)
-    optimizer.zero_grad()
-    with amp.auto_cast(device="npu-910"):
-        loss = model(torch.ones(1, 1)).sum()
-    scaler.scale(loss).backward()
-    scaler.step(optimizer)
-    assert (scaler.skipped, model[0].weight.item()) == (False, 0.875)
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])

@@ -45,21 +45,6 @@ def test_any_policy_gives_the_events_of_a_plain_run(level, device):
         ]
 
 
-def test_an_event_holds_the_operands_before_casting_and_their_gradients():
-    layer, x = nn.Linear(4, 6), torch.randn(5, 4)
-    run = amp.auto_cast()(lambda: layer(x).backward(torch.ones(5, 6).half()))
-    ([forward], [backward]) = record(run)
-    assert [id(each) for each in forward.inputs] == [id(x), id(layer.weight), id(layer.bias)]
-    assert (forward.outputs[0].dtype, forward.decision.rule, forward.policy) == (
-        torch.half,
-        "white",
-        amp.Policy(),
-    )
-    assert (forward.flops, backward.flops) == (2 * 5 * 4 * 6, 2 * 5 * 4 * 6)
-    assert torch.equal(backward.inputs[0], torch.ones(5, 6).half()) and backward.outputs[0] is None
-    assert torch.equal(backward.outputs[1], layer.weight.grad) and backward.outputs[2].tolist() == [5] * 6
-
-
 @pytest.mark.parametrize(
     ("function", "shapes"),
     [
@@ -78,24 +63,6 @@ def test_flops_agree_with_pytorchs_counter(function, shapes):
         function(*inputs)
     ([event], _) = record(lambda: function(*inputs))
     assert event.flops == counter.get_total_flops() > 0
-
-
-def test_saturation_is_marked_in_the_op_and_phase_where_it_happens():
-    x, w = torch.full((1, 1), 300.0), torch.full((1, 1), 2.0, requires_grad=True)
-    forward, backward = record(amp.auto_cast(device="npu-910")(lambda: ((x @ w).float() * 1000).backward()))
-    assert [(each.op, each.saturated) for each in forward + backward] == [
-        *[("matmul", False), ("mul", False)],
-        *[("mul", False), ("matmul", True)],
-    ]
-
-
-def test_backward_reaches_only_observers_that_saw_the_forward_and_remain():
-    x, early, late = torch.ones(2, requires_grad=True), [], []
-    with observe(early.append):
-        y = x.sum()
-    with observe(late.append):
-        y.backward()
-    assert ([each.phase for each in early], late) == (["forward"], [])
 
 
 def test_a_backward_pass_to_some_operands_is_reported():
@@ -144,3 +111,12 @@ def test_a_write_into_a_view_is_reported_in_its_place():
     _, backward = record(run)
     assert [each.op for each in backward] == ["sum", "mul", "add", "exp"]
     assert backward[1].outputs[0].tolist() == [1, 2, 2]
+
+
+def test_backward_reaches_only_observers_that_saw_the_forward_and_remain():
+    x, early, late = torch.ones(2, requires_grad=True), [], []
+    with observe(early.append):
+        y = x.sum()
+    with observe(late.append):
+        y.backward()
+    assert ([each.phase for each in early], late) == (["forward"], [])

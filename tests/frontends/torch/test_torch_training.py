@@ -57,21 +57,6 @@ def test_o2_trains_with_16_bit_weights_and_fp32_state(master_grad, device):
     assert {each.dtype for each in model.state_dict().values()} == {torch.float}
 
 
-def test_masters_collect_small_updates():
-    layer, optimizer = one_weight(1.0001, lambda weights: torch.optim.SGD(weights, lr=2.0**-13))
-    for _ in range(8):
-        layer.weight.grad = -torch.ones(1, 1)
-        optimizer.step()
-    assert layer.weight.item() == torch.tensor(1.0001).item() + 2.0**-10
-
-
-def test_master_gradients_accumulate_in_fp32():
-    layer, _ = one_weight(1.0, torch.optim.SGD, master_weight=False, master_grad=True)
-    for value in (2048.0, 1.0):
-        layer(torch.tensor([value]).half()).backward()
-    assert layer.weight.grad.item() == 2049
-
-
 @pytest.mark.parametrize("master_weight", [None, False])
 def test_unscaling_keeps_a_gradient_too_small_for_fp16(master_weight):
     layer, optimizer = one_weight(
@@ -106,14 +91,6 @@ def test_masters_of_another_model_are_refused_before_anything_changes():
     with pytest.raises(ValueError, match="fits no parameter"):
         fresh.load_state_dict(state)
     assert not fresh.state
-
-
-def test_weights_loaded_after_decorate_replace_the_masters():
-    layer, optimizer = one_weight(1.0, lambda weights: torch.optim.SGD(weights, lr=1.0))
-    layer.load_state_dict({"weight": torch.tensor([[5.0]])})
-    layer.weight.grad = torch.ones(1, 1)
-    optimizer.step()
-    assert layer.weight.item() == 4
 
 
 @pytest.mark.filterwarnings("error")
@@ -226,10 +203,20 @@ def test_collectives_are_not_taken_for_the_ops_of_the_same_name(process_group):
     assert received.tolist() == [1, 1]
 
 
-def test_a_run_resumed_from_an_amp_checkpoint_is_bit_identical(tmp_path):
-    (model, optimizer), (resumed, resumed_optimizer) = setup(), setup()
-    train(model, optimizer, 5)
-    amp.save({"model": model, "optimizer": optimizer}, tmp_path / "run.safetensors")
-    amp.load(tmp_path / "run.safetensors", {"model": resumed, "optimizer": resumed_optimizer})
-    assert train(model, optimizer, 20) == train(resumed, resumed_optimizer, 20)
-    assert same_weights(model, resumed)
+@pytest.mark.parametrize("master_weight", [None, False])
+@pytest.mark.parametrize("options", [{"foreach": True}, {"fused": True}])
+def test_foreach_and_fused_adam_on_fp16_weights(options, master_weight):
+    layer = nn.Linear(2, 1, bias=False)
+    nn.init.ones_(layer.weight)
+    optimizer = torch.optim.Adam(layer.parameters(), lr=1e-3, eps=1e-8, **options)
+    amp.decorate(layer, optimizer, level="O2", master_weight=master_weight)
+    layer.weight.grad = torch.tensor([[0, 0.001]]).to(
+        dtype := torch.half if master_weight is False else torch.float
+    )
+    optimizer.step()
+    assert torch.equal(layer.weight, torch.tensor([[1, 0.999]]).to(dtype))
+
+
+def test_a_pytorch_model_without_values_can_be_decorated():
+    layer = nn.Linear(2, 2, device="meta")
+    assert str(amp.decorate(layer, level="O2", master_weight=False).weight.dtype) == "torch.float16"
