@@ -14,7 +14,7 @@ from amp.frontends.events import Event, observe
 from amp.frontends.numpy import random, tape
 from amp.frontends.numpy.tensor import Tensor
 from amp.kernels.memory import POOL, owner, zeros
-from amp.memory.places import Place, layer_runs
+from amp.memory.places import ModelPart, layer_runs
 from amp.memory.planning import Candidate
 from amp.memory.recomputing import arrays_in
 from amp.nn import Module
@@ -136,7 +136,7 @@ class _StepRecorder:
         self.calls.setdefault(id(module), []).append((start, len(self.op_costs), inputs))
         return result
 
-    def candidate(self, place: Place, modules: list[Module]) -> Candidate | None:
+    def candidate(self, place: ModelPart, modules: list[Module]) -> Candidate | None:
         """Return the cost and the saving of recomputing these modules, or None if that saves nothing.
 
         A module that is called twice also gives None, since it cannot be recomputed in one place alone."""
@@ -171,7 +171,7 @@ def measure(model: Module, loss_fn: Callable[[Any, Any], Any], batch: Any) -> St
         profile = recorder.profile
         profile.peak = max([*profile.demands, meter.peak()])
     profile.work = sum(recorder.op_costs)
-    parts = [(Place(path), [module]) for path, module in hooked.items()]
+    parts = [(ModelPart(path), [module]) for path, module in hooked.items()]
     parts += [run for path, module in model.named_modules() for run in layer_runs(path, module)]
     profile.candidates = [candidate for part in parts if (candidate := recorder.candidate(*part))]
     return profile

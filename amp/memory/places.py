@@ -12,7 +12,7 @@ from amp.nn import Module, Sequential
 _MAX_RUN_LENGTH = 12
 
 
-class Place(NamedTuple):
+class ModelPart(NamedTuple):
     """A module, or a run of consecutive layers of a `Sequential`, by its path."""
 
     path: str
@@ -22,12 +22,12 @@ class Place(NamedTuple):
         return f"{self.path}[{self.layers[0]}:{self.layers[1]}]" if self.layers else self.path
 
 
-def layer_runs(path: str, module: Module) -> Iterator[tuple[Place, list[Module]]]:
+def layer_runs(path: str, module: Module) -> Iterator[tuple[ModelPart, list[Module]]]:
     """Yield each run of two or more consecutive layers, if the module just calls its layers in turn."""
     layers = list(module.children()) if type(module).forward is Sequential.forward else []
     for start in range(len(layers)):
         for stop in range(start + 2, min(len(layers), start + _MAX_RUN_LENGTH) + 1):
-            yield Place(path, (start, stop)), layers[start:stop]
+            yield ModelPart(path, (start, stop)), layers[start:stop]
 
 
 @dataclass(frozen=True)
@@ -50,18 +50,18 @@ def _call_in_turn(layers: list[Module], x: Any) -> Any:
     return x
 
 
-def recomputed_places(model: Module) -> list[Place]:
+def recomputed_places(model: Module) -> list[ModelPart]:
     """Return the parts that the model is set to recompute."""
     places = []
     for path, module in model.named_modules():
         if module.call_through is recompute:
-            places.append(Place(path))
+            places.append(ModelPart(path))
         elif isinstance(module.call_through, _RecomputedRuns):
-            places += [Place(path, bounds) for bounds in module.call_through.bounds]
+            places += [ModelPart(path, bounds) for bounds in module.call_through.bounds]
     return places
 
 
-def recompute_only(model: Module, places: Collection[Place]) -> None:
+def recompute_only(model: Module, places: Collection[ModelPart]) -> None:
     """Set the model to recompute these parts and no others."""
     modules = dict(model.named_modules())
     for path in {place.path for place in recomputed_places(model)}:

@@ -1,5 +1,8 @@
 """Whole models: the casts in the graph, and what must never be frozen into it."""
 
+import copy
+import pickle
+import re
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -153,7 +156,7 @@ def in_another_thread(x):
 @pytest.mark.parametrize(
     ("model", "message"),
     [
-        (lambda x: x * np.sort(x.numpy()), r"test_onnx_models.py, line \d+, .*frozen"),
+        (lambda x: x * np.sort(x.numpy()), "frozen"),
         (lambda x: x / x.max().item(), "frozen"),
         (lambda x: x / float(x.max()), "frozen"),
         (lambda x: x if x.sum() > 1e9 else -x, "frozen"),
@@ -169,6 +172,16 @@ def in_another_thread(x):
         (accumulated_into_a_constant, "frozen"),
         (marked_in_a_constant, "frozen"),
         (swallowed, "frozen"),
+        (lambda x: x * copy.deepcopy(x), "frozen"),
+        (lambda x: x * len(f"{x.max():.1f}"), "frozen"),
+        (lambda x: x * np.floor(x), "frozen"),
+        (lambda x: x * np.argsort(x), "frozen"),
+        (lambda x: x * amp.nn.Parameter(x), "frozen"),
+        (lambda x: x[: x[0].argmax()], "frozen"),
+        (lambda x: x.clone().fill_(1.0), "frozen"),
+        (lambda x: setattr(x, "data", X) or x, "frozen"),
+        (lambda x: amp.tensor(X).copy_(x), "frozen"),
+        (lambda x: F.dropout(X) * x, "frozen"),
         (lambda x: x[x > 0].mean(), "shape depends on the input"),
         (lambda x: x / len(x[x > 0]), "shape depends on the input"),
         (written_through_a_view, "changed in place"),
@@ -179,6 +192,35 @@ def test_what_depends_on_the_input_is_never_frozen(model, message, path):
     with pytest.raises(ValueError, match=message):
         amp.export.to_onnx(model, X, path)
     assert not path.exists()
+
+
+@pytest.mark.parametrize(
+    ("model", "line"),
+    [
+        (swallowed, 2),
+        (written_into_a_constant, 2),
+        (accumulated_into_a_constant, 2),
+        (marked_in_a_constant, 2),
+    ],
+)
+def test_a_refusal_names_the_line_of_the_model(model, line, path):
+    place = f"{__file__}:{model.__code__.co_firstlineno + line},"
+    with pytest.raises(ValueError, match=re.escape(place)):
+        amp.export.to_onnx(model, X, path)
+
+
+def test_a_tensor_that_the_model_kept_is_an_ordinary_one_afterwards(path):
+    kept = []
+    amp.export.to_onnx(lambda x: kept.append(x * 2) or x, X, path)
+    (doubled,) = kept
+    doubled += 1
+    doubled[0] = 0.0
+    expected = np.concatenate([X[:1] * 0, X[1:] * 2 + 1])
+    restored = pickle.loads(pickle.dumps(doubled))
+    assert type(restored) is amp.Tensor
+    np.testing.assert_array_equal(restored.numpy(), expected)
+    amp.export.to_onnx(lambda x: x + doubled, X, path)
+    np.testing.assert_array_equal(run_onnx(path, -X)[0], expected - X)
 
 
 @pytest.mark.parametrize(

@@ -2,46 +2,43 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from amp.export.onnx import guard
 from amp.export.onnx.graph import BOOL, Graph, Value
-from amp.export.onnx.guard import Guard, Guarded, array_of
+from amp.export.onnx.guard import Guard, TracedTensor, is_traced
 from amp.export.onnx.lowerings import lower
 from amp.frontends import events
-from amp.frontends.numpy import tape
+from amp.frontends.numpy import dispatch, tape
 from amp.frontends.numpy.storage import Storage, as_array
 from amp.frontends.numpy.tensor import Tensor, tensor
 from amp.frontends.weights import is_master
 from amp.nn import Module
 from amp.support.blocks import assigned
 from amp.support.dtypes import FLOAT32, DType
-from amp.support.nests import as_arguments, children, dotted, map_leaves
+from amp.support.nests import as_arguments, map_with_paths
 
 
-def _named_leaves(nest: Any, name: str) -> Iterator[tuple[str, Any]]:
-    if isinstance(nest, Mapping | list | tuple):
-        for key, item in children(nest).items():
-            yield from _named_leaves(item, dotted(name, key))
-    elif nest is not None:
-        yield name, nest
+class _OnnxTracer:
+    """Builds the graph from the events of one forward pass."""
 
-
-class _Tracer:
     def __init__(self, model: Any) -> None:
         self.graph = Graph()
         self.guard = Guard()
+        self.inputs: list[Value] = []
+        self.outputs: dict[str, tuple[Value, list[int | None]]] = {}  # each with its declared shape
         named = [*model.named_parameters(), *model.named_buffers()] if isinstance(model, Module) else []
         self._names = {id(each): name for name, each in named}
 
-    def value(self, operand: Any, low: DType | None = None) -> Any:
-        """Numbers and None stay as they are. A master weight is rounded to `low`."""
-        if isinstance(operand, Guarded):
-            return self.guard.entry(operand).value
+    def _value_of(self, operand: Any, low: DType | None = None) -> Any:
+        """Return an operand as a value of the graph, with a master weight rounded to `low`.
+
+        Numbers and None stay as they are."""
+        if is_traced(operand):
+            return operand.graph_value()
         if operand is None or isinstance(operand, bool | int | float | np.generic):
             return operand
         values = as_array(operand)
@@ -50,74 +47,66 @@ class _Tracer:
             values = values.astype(low)
         return self.graph.constant(values, name=self._names.get(id(operand), ""))
 
-    def observe(self, event: events.Event) -> None:
-        key, self.guard.key = self.guard.key, None
+    def on_event(self, event: events.Event) -> None:
+        """Add the op to the graph, if it depends on the input or draws random numbers."""
         options = dict(event.options)
-        static = True
-        given = key if isinstance(key, tuple) else (key,)
-        computed = {place: self.value(part) for place, part in enumerate(given) if isinstance(part, Guarded)}
-        random = event.op == "dropout" or bool(options.get("dropout_p"))
-        if not (computed or random or any(isinstance(each, Guarded) for each in event.inputs)):
+        indices = self.guard.take_traced_indices(options["key"]) if event.op in ("index", "index_put") else {}
+        is_random = event.op == "dropout" or bool(options.get("dropout_p"))
+        if not (indices or is_random or any(map(is_traced, event.inputs))):
             return  # its result is a constant, already computed under the policy
-        if computed:
-            options["key"] = tuple(computed.get(place, part) for place, part in enumerate(options["key"]))
-            static = event.op != "index" or all(part.dtype != BOOL for part in computed.values())
+        if indices:
+            options["key"] = tuple(indices.get(place, part) for place, part in enumerate(options["key"]))
         (output,) = event.outputs
         if not isinstance(output, Tensor):
-            self.guard.refuse(f"{event.op} draws random numbers on a plain array; make it an amp.tensor")
+            self.guard.refuse(f"{event.op} of a plain array would be frozen; make that array an amp.tensor")
         self.graph.scope = f"{event.module}/{event.op}" if event.module else event.op
         low = None if event.policy is None or event.decision.reads_masters_whole else event.policy.dtype
-        operands = [self.value(operand, low) for operand in event.inputs]
+        operands = [self._value_of(operand, low) for operand in event.inputs]
         try:
-            value = lower(self.graph, event, operands, options, array_of(output))
+            value = lower(self.graph, event, operands, options, output.numpy())
         except NotImplementedError as error:
             self.guard.refuse(f"{error}" + (f" (in the module {event.module!r})" if event.module else ""))
-        self.guard.add(output, replace(value, shape=output.shape), static)
+        has_fixed_shape = event.op != "index" or all(part.dtype != BOOL for part in indices.values())
+        self.guard.trace_result(output, replace(value, shape=output.shape), has_fixed_shape)
 
-    def declare_inputs(self, arguments: Any, name: str) -> list[Value]:
-        values = []
-        for path, each in _named_leaves(arguments, name):
-            if isinstance(each, Tensor):
-                values.append(Value(self.graph, self.graph.unique_name(path), each.dtype, each.shape))
-                self.guard.add(each, values[-1])
-        if not values:
-            raise TypeError("inputs holds no array; pass an example array, a tuple of them, or a dict")
-        return values
+    def add_input(self, name: str, leaf: Any) -> Any:
+        """Return a traced copy of an array. Any other value, such as a flag, is a setting of the model."""
+        if not hasattr(leaf, "dtype"):
+            return leaf
+        example = tensor(leaf).numpy()
+        self.inputs.append(Value(self.graph, self.graph.unique_name(name), example.dtype, example.shape))
+        return TracedTensor(example, self.guard, self.inputs[-1])
 
-    def declare_outputs(self, results: Any) -> dict[str, tuple[Value, list[int | None]]]:
-        outputs = {}
-        for name, each in _named_leaves(results, "" if isinstance(results, Mapping) else "output"):
-            if not isinstance(each, Storage | np.ndarray):
-                raise TypeError(f"the model's result {name!r} must be a tensor, not {type(each).__name__}")
-            value = self.value(each)
-            static = not isinstance(each, Guarded) or self.guard.entry(each).static
-            outputs[name] = value, [size if static else None for size in value.shape]
-        if not outputs:
-            raise TypeError("the model returned no tensor, so there is nothing to export")
-        return outputs
-
-
-def _as_argument(leaf: Any) -> Any:
-    """Every array becomes a graph input. Anything else, such as a flag, is a setting of the model."""
-    return tensor(leaf) if hasattr(leaf, "dtype") else leaf
+    def add_output(self, name: str, result: Any) -> None:
+        if not isinstance(result, Storage | np.ndarray):
+            raise TypeError(f"the model's result {name!r} must be a tensor, not {type(result).__name__}")
+        value = self._value_of(result)
+        has_fixed_shape = not is_traced(result) or result.has_fixed_shape
+        self.outputs[name] = value, [size if has_fixed_shape else None for size in value.shape]
 
 
 def trace(model: Any, inputs: Any) -> bytes:
-    """The serialized ONNX model of one call, under the `auto_cast` in force."""
-    tracer = _Tracer(model)
-    arguments = map_leaves(_as_argument, inputs)
-    positional, named = as_arguments(arguments)
+    """Return the serialized ONNX model of one call, under the `auto_cast` in force."""
+    tracer = _OnnxTracer(model)
+    positional, named = as_arguments(inputs)
     try:
+        if len(positional) == 1:
+            positional = (map_with_paths(tracer.add_input, positional[0], "input"),)
+        else:
+            positional = map_with_paths(tracer.add_input, positional, "input")
+        named = map_with_paths(tracer.add_input, named)
+        if not tracer.inputs:
+            raise TypeError("inputs holds no array; pass an example array, a tuple of them, or a dict")
         with (
-            assigned(guard.current, tracer.guard),
-            assigned(events.observers, (tracer.observe,)),
+            assigned(dispatch.replace_result, tracer.guard.replace_result),
+            assigned(events.observers, (tracer.on_event,)),
             assigned(tape.replaying, True),  # so that the example leaves running statistics alone
         ):
-            given = positional[0] if len(positional) == 1 else arguments
-            declared = tracer.declare_inputs(given, "" if named else "input")
             results = model(*positional, **named)
-            if tracer.guard.refusal is not None:
-                raise tracer.guard.refusal
-            return tracer.graph.serialize(declared, tracer.declare_outputs(results))
+        tracer.guard.require_nothing_frozen()
+        map_with_paths(tracer.add_output, results, "" if isinstance(results, Mapping) else "output")
+        if not tracer.outputs:
+            raise TypeError("the model returned no tensor, so there is nothing to export")
+        return tracer.graph.serialize(tracer.inputs, tracer.outputs)
     finally:
         tracer.guard.release()

@@ -1,1 +1,1 @@
-"""The NumPy front end: `Tensor`, the tape, one dispatcher, and one short definition per op."""
+"""The NumPy front end: `Tensor`, `Array`, the tape, and one short definition per op."""

@@ -26,11 +26,12 @@ _finishers: ContextVar[list[Callable[[], None]]] = ContextVar("amp_finishers")
 
 
 def after_backward(callback: Callable[[], None]) -> None:
-    """From a gradient hook: call `callback` once the backward pass now running has ended."""
+    """Call `callback` once the backward pass now running has ended. This is for gradient hooks."""
     _finishers.get().append(callback)
 
 
-def _check(node: Node) -> None:
+def _require_runnable(node: Node) -> None:
+    """Raise if what the node saved has been freed or changed."""
     if node.backward is None and node.restore is None:
         raise RuntimeError(
             f"backward has already run through {node.call.op} and freed what it kept; "
@@ -41,6 +42,7 @@ def _check(node: Node) -> None:
 
 
 def require_unchanged(saved: Sequence[NDArray], time: int, user: str) -> None:
+    """Raise if any of the arrays was changed in place after `time`."""
     if any(writes.changed_since(array, time) for array in saved):
         raise RuntimeError(
             f"a tensor that {user} kept for backward was changed in place afterwards; "
@@ -49,12 +51,14 @@ def require_unchanged(saved: Sequence[NDArray], time: int, user: str) -> None:
 
 
 def _count_uses(root: Any) -> Counter[int]:
-    """How many gradients each node and leaf waits for. A graph that cannot run is refused before any does."""
+    """Return how many gradients each node and leaf waits for, by id.
+
+    A graph that cannot run is refused here, before any node has run."""
     uses = Counter({id(root): 1})
     unvisited = [root] if type(root) is Node else []
     while unvisited:
         node = unvisited.pop()
-        _check(node)
+        _require_runnable(node)
         for parent in node.parents:
             if parent is not None:
                 uses[id(parent)] += 1
@@ -63,7 +67,9 @@ def _count_uses(root: Any) -> Counter[int]:
     return uses
 
 
-class _Pass:
+class _BackwardPass:
+    """One backward pass: the gradients summed so far, and the nodes that have all of theirs."""
+
     def __init__(self, root: Any, retain_graph: bool) -> None:
         self.uses = _count_uses(root)
         self.retain_graph = retain_graph
@@ -79,6 +85,7 @@ class _Pass:
         self.sums[id(target)] = total, True
 
     def deliver(self, target: Any, gradient: NDArray | Patch | None, unshared: bool) -> None:
+        """Add one gradient to the sum of a node or a leaf, and pass the sum on once it is complete."""
         key = id(target)
         if isinstance(gradient, Patch):
             self._add_patch(target, gradient)
@@ -91,13 +98,13 @@ class _Pass:
         if self.uses[key]:
             return
         if type(target) is Node:
-            heapq.heappush(
-                self.ready, (-target.call.number, target)
-            )  # latest first, so that sums have one order
+            # The latest node runs first, so that sums always have one order.
+            heapq.heappush(self.ready, (-target.call.number, target))
         elif key in self.sums:
             target._accumulate(*self.sums.pop(key))
 
     def run(self, node: Node) -> None:
+        """Compute a node's gradients, and deliver them to its parents."""
         if node.found_inf is not None:
             self.found_infs.append(node.found_inf())
         gradient = self.sums.pop(id(node), (None,))[0]
@@ -114,12 +121,13 @@ class _Pass:
         if call.saturates and call.reporter is not None:
             with Saturation() as saturation:
                 results = self._gradients(node, gradient)
-                self._pass_on(node, gradient, results, saturation)
+                self._deliver_to_parents(node, gradient, results, saturation)
             call.reporter.flag_backward(saturation.happened, self.found_infs)
         else:
-            self._pass_on(node, gradient, self._gradients(node, gradient), None)
+            self._deliver_to_parents(node, gradient, self._gradients(node, gradient), None)
 
     def _gradients(self, node: Node, gradient: NDArray) -> list[Any]:
+        """Call a node's backward function, and return a gradient or None for each parent."""
         assert node.backward is not None
         results = [
             np.asarray(each) if isinstance(each, np.generic) else each for each in node.backward(gradient)
@@ -134,7 +142,7 @@ class _Pass:
                 results[place] = kernels.cast(result, parent.dtype)
         return results
 
-    def _pass_on(
+    def _deliver_to_parents(
         self, node: Node, gradient: NDArray, results: list[Any], saturation: Saturation | None
     ) -> None:
         arrays = tuple(each.values if type(each) is Patch else each for each in results)
@@ -148,20 +156,21 @@ class _Pass:
 
 
 def _report(call: Call, gradient: NDArray, results: tuple[Any, ...], saturated: bool) -> None:
+    """Send the backward event to the observers. It must run in a copy of the context."""
     settings.saturation.set(None)  # what the observers compute does not run on the device
     (call.reporter or call.new_reporter()).backward((gradient,), results, saturated, events.observers.get())
 
 
 def _is_unshared(array: NDArray, neighbours: Sequence[NDArray | None]) -> bool:
-    """Whether a leaf can adopt the array as its gradient, and so spare a copy."""
-    block = owner(array)
-    whole = array.flags.carray and array.size == block.size
-    return whole and sum(each is not None and owner(each) is block for each in neighbours) == 1
+    """Return whether a leaf can keep the array as its gradient, with no copy."""
+    buffer = owner(array)
+    whole = array.flags.carray and array.size == buffer.size
+    return whole and sum(each is not None and owner(each) is buffer for each in neighbours) == 1
 
 
 def backward(root: Any, gradient: NDArray, retain_graph: bool) -> None:
     """Propagate `gradient` from a node, or give it to a leaf."""
-    run = _Pass(root, retain_graph)
+    run = _BackwardPass(root, retain_graph)
     finishers: list[Callable[[], None]] = []
     token = _finishers.set(finishers)
     try:

@@ -17,7 +17,9 @@ from amp.support.dtypes import DType
 
 @dataclass(slots=True)
 class Call:
-    """A definition computes in `dtype`, and returns each gradient in the dtype that it got the operand in."""
+    """One run of an op.
+
+    Its definition computes in `dtype`, and returns each gradient in the dtype that it got the operand in."""
 
     op: str
     dtype: DType
@@ -33,7 +35,7 @@ class Call:
 
     @classmethod
     def internal(cls, name: str, dtype: DType, needs: Sequence[bool]) -> Call:
-        """For a node that the toolkit puts on the tape, which no policy or observer sees."""
+        """Return the call of one of amp's own tape nodes, which no policy or observer sees."""
         return cls(name, dtype, needs, uncast((dtype,), name), None, None, events.next_call(), observed=False)
 
     @property

@@ -1,60 +1,71 @@
-"""NumPy's functions on tensors that are built from several ops, and so need no gradient of their own."""
+"""NumPy's functions on tensors, written with ops so that they need no gradient of their own.
+
+A function here has the name and the arguments of NumPy's, or else builds one that does.
+"""
 
 from __future__ import annotations
 
+import inspect
 import itertools
 import math
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_tuple
 
 from amp.frontends.numpy import ops
-from amp.frontends.numpy.ops.common import along, array_like, axis_of, shape_of
-from amp.frontends.numpy.storage import Storage, as_array
+from amp.frontends.numpy.ops.common import along, axis_of, shape_of
+from amp.frontends.numpy.storage import Storage, as_array, map_arrays
 from amp.primitives.base import widened
 from amp.support.dtypes import NDArray
 
 
-def values_of(nest: Any) -> Any:
-    """Tensors as plain arrays, in fp32 if they were 16 bits, for what has no gradient."""
-    if isinstance(nest, list | tuple):
-        return type(nest)(map(values_of, nest))
-    return widened(nest.numpy()) if isinstance(nest, Storage) else nest
+def values_of(arguments: Any) -> Any:
+    """Return the arguments with each tensor as a plain array off the tape, in fp32 if it was 16 bits."""
+    return map_arrays(lambda tensor: widened(tensor.numpy()), arguments, Storage)
 
 
-def _numbered(x: Any, start: int = 1) -> NDArray:
+def without_gradient(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Return a function that runs in NumPy on the values of its tensors."""
+    return lambda *args, **kwargs: function(*values_of(args), **{k: values_of(v) for k, v in kwargs.items()})
+
+
+def _element_numbers(x: Any, start: int = 1) -> NDArray:
+    """Return an array of the shape of `x` that numbers its elements from `start`."""
     shape = shape_of(x)
     return np.arange(start, start + math.prod(shape)).reshape(shape)
 
 
-def _picked(flat: Any, numbers: Any) -> Any:
-    """Numbers count from 1, and 0 stands for a zero."""
+def _fetch_by_number(flat: Any, numbers: Any) -> Any:
+    """Return the elements of `flat` with these numbers, which count from 1. The number 0 gives a zero."""
     picked = ops.index(flat, np.maximum(np.asarray(numbers) - 1, 0))
     return picked if np.all(numbers) else ops.where(numbers > 0, picked, 0)
 
 
 def selecting(function: Callable[..., Any]) -> Callable[..., Any]:
-    """For a function that only picks values or zeros: NumPy runs it on their numbers, and one op fetches."""
-    return lambda a, *args, **kwargs: _picked(
-        ops.reshape(a, -1),
-        function(_numbered(a), *values_of(args), **{k: values_of(v) for k, v in kwargs.items()}),
+    """Return a function that only picks values or zeros as one indexing op.
+
+    NumPy runs the function on the elements' numbers, and the op fetches those elements."""
+    on_values = without_gradient(function)
+    return lambda a, *args, **kwargs: _fetch_by_number(
+        ops.reshape(a, -1), on_values(_element_numbers(a), *args, **kwargs)
     )
 
 
 def joining(function: Callable[..., Any]) -> Callable[..., Any]:
-    """The same, for a function of a sequence of arrays."""
+    """Return a function that joins a sequence of arrays as a concat and one indexing op."""
 
     def join(arrays: Any) -> Any:
         flat = [ops.reshape(each, -1) for each in arrays]
         starts = itertools.accumulate((each.size for each in flat), initial=1)
-        return _picked(ops.concat(flat), function(list(map(_numbered, arrays, starts))))
+        return _fetch_by_number(ops.concat(flat), function(list(map(_element_numbers, arrays, starts))))
 
     return join
 
 
 def splitting(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Return `np.split` or `np.array_split` as one slice for each piece."""
+
     def split(ary: Any, indices_or_sections: Any, axis: int = 0) -> list[Any]:
         axis = axis_of(ary, axis)
         pieces = function(np.arange(ary.shape[axis]), values_of(indices_or_sections))
@@ -79,8 +90,8 @@ def pad(array: Any, pad_width: Any, mode: str = "constant", *, constant_values: 
         raise TypeError(
             "np.pad on an amp.Tensor repeats its values or adds one constant; call it on .numpy()"
         )
-    numbers = np.pad(_numbered(array), pad_width, mode)  # type: ignore[call-overload]
-    padded = _picked(ops.reshape(array, -1), numbers)
+    numbers = np.pad(_element_numbers(array), pad_width, mode)  # type: ignore[call-overload]
+    padded = _fetch_by_number(ops.reshape(array, -1), numbers)
     return ops.where(numbers > 0, padded, constant_values) if constant_values else padded
 
 
@@ -90,31 +101,86 @@ def append(arr: Any, values: Any, axis: int | None = None) -> Any:
     return ops.concat([arr, values], axis)
 
 
-def tensordot(a: Any, b: Any, axes: Any = 2, *, multiply: Callable[..., Any] = ops.matmul) -> Any:
-    """As one product of two matrices. `Array` runs it too."""
-    a, b = array_like(a), array_like(b)
-    a_axes, b_axes = axes if np.iterable(axes) else (range(-axes, 0), range(axes))
-    a_axes, b_axes = normalize_axis_tuple(a_axes, a.ndim), normalize_axis_tuple(b_axes, b.ndim)
-    summed = [a.shape[axis] for axis in a_axes]
-    if summed != [b.shape[axis] for axis in b_axes]:
-        raise ValueError(f"shapes {a.shape} and {b.shape} are not aligned on axes {a_axes} and {b_axes}")
-    a_kept = [axis for axis in range(a.ndim) if axis not in a_axes]
-    b_kept = [axis for axis in range(b.ndim) if axis not in b_axes]
-    rows, columns = [a.shape[axis] for axis in a_kept], [b.shape[axis] for axis in b_kept]
-    left = np.transpose(a, (*a_kept, *a_axes)).reshape(math.prod(rows), math.prod(summed))
-    right = np.transpose(b, (*b_axes, *b_kept)).reshape(math.prod(summed), math.prod(columns))
-    return multiply(left, right).reshape((*rows, *columns))
+def norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
+    if ord not in (None, "fro") and np.size(range(x.ndim) if axis is None else axis) > 1:
+        raise TypeError(
+            "np.linalg.norm on tensors has no matrix norm but Frobenius's; pass axis= for a vector norm"
+        )
+    return ops.norm(x, 2 if ord is None else ord, axis, keepdims)
 
 
-def dot(a: Any, b: Any) -> Any:
-    """The product that `np.dot` computes."""
-    if not shape_of(a) or not shape_of(b):
-        return ops.mul(a, b)
-    return ops.matmul(a, b) if len(shape_of(b)) <= 2 else tensordot(a, b, (-1, -2))
+def take_along_axis(arr: Any, indices: Any, axis: int = -1) -> Any:
+    """Gather along an axis, broadcasting the others and counting negative indices from the end."""
+    shape = shape_of(arr)
+    given = shape_of(indices)
+    axis = axis_of(arr, axis)
+    if len(given) != len(shape):
+        raise ValueError(f"indices of shape {given} need as many axes as the array of shape {shape}")
+    others = np.broadcast_shapes(*((*each[:axis], 1, *each[axis + 1 :]) for each in (shape, given)))
+
+    def spread(x: Any, own: tuple[int, ...]) -> Any:
+        full = (*others[:axis], own[axis], *others[axis + 1 :])
+        return x if own == full else ops.expand(x, full)
+
+    from_start = ops.where(ops.lt(indices, 0), ops.add(indices, np.int64(shape[axis])), indices)
+    return ops.gather(spread(arr, shape), axis, spread(from_start, given))
 
 
-def inner(a: Any, b: Any) -> Any:
-    return tensordot(a, b, (-1, -1)) if shape_of(a) and shape_of(b) else ops.mul(a, b)
+def with_axis(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Return a reduction op with NumPy's `axis` and `keepdims` arguments."""
+    return lambda a, axis=None, *, keepdims=False: function(a, axis, keepdims)
+
+
+def with_axis_and_dtype(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Return a reduction op with the arguments of `np.sum`."""
+    return lambda a, axis=None, dtype=None, *, keepdims=False: function(a, axis, keepdims, dtype=dtype)
+
+
+def with_axis_and_ddof(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Return a reduction op with the arguments of `np.var`."""
+    return lambda a, axis=None, *, ddof=0, keepdims=False: function(a, axis, keepdims, correction=ddof)
+
+
+def permuting(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Return a function that reorders axes as a permute op.
+
+    NumPy works out the order on an empty array whose sizes number the axes."""
+    return lambda a, *args, **kwargs: ops.permute(a, function(np.empty(range(a.ndim)), *args, **kwargs).shape)
+
+
+def reshaping(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Return a function that only adds or drops axes as a reshape. NumPy finds the shape on a stand-in."""
+    if "axis" not in inspect.signature(function).parameters:
+        return lambda a: ops.reshape(a, function(np.broadcast_to(0, a.shape)).shape)
+    return lambda a, axis=None: ops.reshape(a, function(np.broadcast_to(0, a.shape), axis).shape)
+
+
+def cumsum(a: Any, axis: int | None = None, dtype: Any = None) -> Any:
+    return ops.cumsum(a, axis, dtype=dtype)
+
+
+def peak_to_peak(a: Any, axis: Any, keepdims: bool) -> Any:
+    return ops.sub(ops.max(a, axis, keepdims), ops.min(a, axis, keepdims))
+
+
+def trace(a: Any, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Any:
+    return ops.sum(np.diagonal(a, offset, axis1, axis2), -1)
+
+
+def concatenate(arrays: Any, axis: int | None = 0) -> Any:
+    return ops.concat([np.ravel(each) for each in arrays]) if axis is None else ops.concat(arrays, axis)
+
+
+def hsplit(ary: Any, indices_or_sections: Any) -> Any:
+    return np.split(ary, indices_or_sections, min(1, ary.ndim - 1))
+
+
+def vsplit(ary: Any, indices_or_sections: Any) -> Any:
+    return np.split(ary, indices_or_sections)
+
+
+def full_like(a: Any, fill_value: Any, dtype: Any = None) -> Any:
+    return a._wrap(np.full(a.shape, fill_value, dtype or a.dtype))
 
 
 def outer(a: Any, b: Any) -> Any:
@@ -122,9 +188,9 @@ def outer(a: Any, b: Any) -> Any:
 
 
 def kron(a: Any, b: Any) -> Any:
-    left = np.kron(_numbered(a), np.ones(shape_of(b), int))
-    right = np.kron(np.ones(shape_of(a), int), _numbered(b))
-    return ops.mul(_picked(ops.reshape(a, -1), left), _picked(ops.reshape(b, -1), right))
+    left = np.kron(_element_numbers(a), np.ones(shape_of(b), int))
+    right = np.kron(np.ones(shape_of(a), int), _element_numbers(b))
+    return ops.mul(_fetch_by_number(ops.reshape(a, -1), left), _fetch_by_number(ops.reshape(b, -1), right))
 
 
 def diff(a: Any, n: int = 1, axis: int = -1) -> Any:
@@ -155,6 +221,6 @@ def logaddexp(a: Any, b: Any) -> Any:
     return ops.logsumexp(ops.stack([ops.expand(a, shape), ops.expand(b, shape)]), 0)
 
 
-def stepwise(function: Callable[..., Any]) -> Callable[..., Any]:
-    """For a function such as `floor`, whose slope is zero wherever it has one."""
+def piecewise_constant(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Return a function such as `floor` for tensors. Its slope is zero, so its result is off the tape."""
     return lambda a: a._wrap(np.asarray(function(values_of(a))).astype(as_array(a).dtype))

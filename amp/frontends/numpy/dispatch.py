@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -14,38 +15,44 @@ from amp.frontends.dispatch import decide
 from amp.frontends.flops import backward_flops, count_flops
 from amp.frontends.numpy import tape
 from amp.frontends.numpy.call import Call
-from amp.frontends.numpy.marked import Marked, in_block, mark, weight_read
+from amp.frontends.numpy.marked import Marked, in_block, key_path_among, mark
 from amp.frontends.numpy.storage import Storage, as_array, locate
 from amp.frontends.numpy.tape import Backward, Node, Saving
+from amp.frontends.paths import Frame, KeyPath
 from amp.frontends.weights import is_master
 from amp.kernels.memory import owner
 from amp.kernels.settings import Saturation
 from amp.policy import active
+from amp.policy.active import Region
 from amp.policy.decision import Decision, for_shapes, uncast
 from amp.policy.vocabulary import OPS
 from amp.primitives.histories import History, history_of
 from amp.support.dtypes import FLOAT32, FLOAT64, FLOATS, LOW, DType, NDArray, as_float_dtype
 from amp.support.warnings import NotCastWarning, warn_once
 
-# An operand's role, one letter each in `Op.roles`, whose last letter covers any further operands.
+# An operand's role, one letter each in `NumpyOp.roles`, whose last letter covers any further operands.
 VALUE = "v"  # counts in the decision, and is cast down to it
-MATRIX = "m"  # the same, but the kernel can round it while packing, which saves the copy
+MATRIX = "m"  # like VALUE, but the kernel can round it while packing, which saves the copy
 WEIGHT = "w"  # a float that neither counts nor is lowered
 INDEX = "i"  # passed as it is
 
 # The names in the vocabulary that this front end can run on tensors.
 REGISTRY: set[str] = set()
 
+_USUAL_OPERANDS = 8  # an op holds the roles of this many ready
 _COUNTED = VALUE + MATRIX
 _SCALARS = (bool, int, float, np.generic)
 _outside = functools.lru_cache(maxsize=256)(lambda dtypes: uncast(dtypes, "auto_cast is off"))
 
 
 Definition = Callable[..., tuple[NDArray, Backward | None]]
+# While there are observers, this is given each op's result, and returns what the caller gets in its place.
+# ONNX export sets it.
+replace_result: ContextVar[Callable[[Any], Any] | None] = ContextVar("amp_replace_result", default=None)
 
 
-class Op:
-    """A definition `(call, *arrays, **options) -> (result, backward)` under its name in the vocabulary."""
+class NumpyOp:
+    """An op of the vocabulary, computed by `define(call, *arrays, **options) -> (result, backward)`."""
 
     def __init__(
         self,
@@ -59,111 +66,77 @@ class Op:
     ) -> None:
         self.name = name
         self.define = define
-        self.roles = roles
+        self.roles = roles.ljust(_USUAL_OPERANDS, roles[-1])
         self.integers = integers or view  # whether integer operands give an integer result, or fp32
         self.view = view
         if for_tensors:  # the others serve `Array` alone, and have no gradient
             REGISTRY.add(name)
 
     def __call__(self, *operands: Any, dtype: object = None, **options: Any) -> Any:
-        """Operands may be tensors, arrays, numbers or None. An explicit `dtype` beats the policy."""
-        roles = self.roles.ljust(len(operands), self.roles[-1])
-        values = list(operands)
-        parents: list[Any] = [None] * len(operands)
-        needs = [False] * len(operands)
-        counted = []
-        tensor = None
-        recording = tape.recording.get()
-        region = active.current.get()
-        frame = paths.running.get()
-        low = region.policy.dtype if region is not None and region.policy is not None else None
-        if region is not None and not (recording or paths.is_inference(frame, region)):  # an update by hand
-            low = low if any(getattr(each, "dtype", None) in LOW for each in operands) else None
-        marked: list[Marked] = []
-        sources = []  # each tensor, or the leaf that it is a view of
-        masters = []  # the positions of those that are read in 16 bits
-        for position, value in enumerate(operands):
-            if isinstance(value, Storage):
-                if value._requires_grad and recording:
-                    parents[position] = value._node or value
-                    needs[position] = True
-                sources.append(value if value._viewed is None else value._viewed)
-                tensor, value = value, value._array
-                if low is not None and is_master(sources[-1]) and value.dtype == FLOAT32:
-                    masters.append(position)
-            elif value is None or isinstance(value, _SCALARS):
-                continue
-            else:
-                if isinstance(value, Marked):
-                    marked.append(value)
-                value = as_array(value)
-            values[position] = value
-            if value.ndim and roles[position] in _COUNTED:
-                counted.append(low if position in masters else value.dtype)
-        is_observed = bool(events.observers.get())
-        places = list(map(locate, values)) if is_observed else ()
-        keeps_float64 = bool(marked) and any(each.keeps_float64 for each in marked)
-        if marked and not keeps_float64 and _narrow_float64(operands, values):
-            counted = [each.dtype for each in _counted(values, roles) if getattr(each, "ndim", 0)]
-        dtypes: Any = _without_float_arrays(values, roles) if FLOATS.isdisjoint(counted) else tuple(counted)
+        """Run the op on tensors, arrays, numbers or None. An explicit `dtype` overrides the policy.
 
-        saturates = False
-        weight = weight_read(marked) if marked else None
-        frame = weight or frame
+        Every op passes through here, so the usual path is inline and only the rarer ones are methods."""
+        count = len(operands)
+        roles = self.roles if count <= _USUAL_OPERANDS else self.roles.ljust(count, self.roles[-1])
+        region, frame = active.current.get(), paths.running.get()
+        values, counted, parents, needs, tensor, bases, masters, marked = _unwrap(
+            operands, roles, region, frame
+        )
+        places = list(map(locate, values)) if events.observers.get() else None
+        key_path, keeps_float64 = None, False
+        if marked:
+            key_path, keeps_float64 = _read_marks(marked, operands, values, roles, counted)
+            frame = key_path or frame
+
+        # Decide the precision.
+        dtypes: Any = _scalar_dtypes(values, roles) if FLOATS.isdisjoint(counted) else tuple(counted)
         if region is None or region.policy is None:
-            decision = _outside(dtypes) if dtype is None else _named_dtype(dtype)
+            decision, saturates = _outside(dtypes) if dtype is None else _named_dtype(dtype), False
         else:
             caster = region.caster()
             is_plain = dtype is None and caster.policy.recipe is None
             refine = None if is_plain else functools.partial(self._refine, values, dtype)
-            decision = decide(self.name, dtypes, region, caster, frame, sources, refine)
+            decision = decide(self.name, dtypes, region, caster, frame, bases, refine)
             saturates = caster.profile.saturates
         target = self._integer_dtype(values, roles) if decision.dtype is None else decision.dtype
         call = Call(self.name, target, needs, decision, region, frame, events.next_call(), saturates)
-        if saturates or is_observed:
-            call.reporter = call.new_reporter()
         if decision.recipe is not None and decision.recipe.is_delayed:
-            call.history = _history(operands[1])
+            call.history = _amax_history(operands[1])
+        if masters:
+            if self.view:  # a view of a master is a master too
+                call.dtype = np.result_type(*_counted(values, roles))
+            if decision.reads_masters_whole or dtype is not None:
+                masters = []
 
-        if masters and self.view:
-            call.dtype = np.result_type(*_counted(values, roles))  # a view of a master is one too
-        if decision.reads_masters_whole or dtype is not None:
-            masters = []
-        if saturates:
-            with Saturation() as saturation:
-                result, backward = self._run(call, values, parents, roles, options, masters)
-            if call.reporter and not tape.replaying.get():
-                call.reporter.flag_forward(saturation.happened, caster.profile.name)
-        elif dtypes.count(target) == len(values) and not masters:  # nothing to cast
+        # Compute.
+        if saturates or places is not None:
+            result, backward, saturated = self._run_reported(call, values, parents, roles, options, masters)
+        elif not masters and dtypes.count(target) == count:  # nothing to cast
             result, backward = self.define(call, *values, **options)
         else:
-            result, backward = self._run(call, values, parents, roles, options, masters)
-        if type(backward) is Saving and True in needs:
-            _copy_saved_data(backward, operands)
+            result, backward = self._cast_and_run(call, values, parents, roles, options, masters)
 
-        output: Any = result
-        if tensor is not None:
-            node = Node(call, backward, parents, result.dtype) if backward and True in needs else None
-            if node is not None and (collect := tape.collector.get()) is not None:
+        # Record the op on the tape, and wrap its result.
+        output, node = result, None
+        if backward is not None and True in needs:
+            if type(backward) is Saving:
+                _copy_saved_data(backward, operands)
+            node = Node(call, backward, parents, result.dtype)
+            if (collect := tape.collector.get()) is not None:
                 collect(node)
+        if tensor is not None:
             output = tensor._wrap(result, node)
             if self.view and result.base is not None:
-                tensor._share_with(output)
-                output._viewed = None if self.name == "cast" else output._viewed  # the model asks for fp32
+                tensor._share_with(output, is_cast=self.name == "cast")
         elif result.dtype in LOW or (marked and result.dtype in FLOATS):
             is_same_weight = self.view and (self.name != "index" or np.may_share_memory(result, values[0]))
-            is_asked = result.dtype == FLOAT64 and (
-                keeps_float64 or FLOAT64 not in dtypes or dtype is not None
+            asks_float64 = keeps_float64 or dtype is not None or FLOAT64 not in dtypes
+            output = mark(
+                result, key_path if is_same_weight else None, asks_float64 and result.dtype == FLOAT64
             )
-            output = mark(result, weight if is_same_weight else None, is_asked)
-        if is_observed and call.reporter:
-            call.reporter.flops = self._flops(values, needs, result, options)
-            saturated = saturates and saturation.happened
-            places = [*places, locate(result)]
-            call.reporter.forward(
-                operands, (output,), places, saturated=saturated, in_place="out" in options, options=options
-            )
-        return output
+        if places is None:
+            return output
+        return self._report(call, operands, values, output, places, saturated, options)
 
     def _refine(self, values: list[Any], dtype: object, decision: Decision) -> Decision:
         """Apply a dtype that the call names, and take a recipe away from shapes that do not fit it."""
@@ -173,71 +146,138 @@ class Op:
             return decision
         return for_shapes(decision, self.name, np.shape(values[0]), np.shape(values[1]), warns=True)
 
-    def _flops(
-        self, values: list[Any], needs: list[bool], result: NDArray, options: dict[str, Any]
-    ) -> tuple[int, int]:
-        """Return the FLOPs of the forward and the backward pass."""
-        if self.name not in OPS or OPS[self.name].kind not in ("matmul", "conv"):
-            return 0, 0
-        count = {"attention": 3, "einsum": len(values)}.get(self.name, 2)
-        shapes = [np.shape(each) for each in values[:count]]
-        forward = count_flops(self.name, shapes, result.shape, options.get("equation"))
-        return forward, backward_flops(forward, needs[:count])
-
     def _integer_dtype(self, values: list[Any], roles: str) -> DType:
+        """Return the dtype of the result of an op that has no float array among its operands."""
         counted = _counted(values, roles)
         if not self.integers or any(isinstance(value, float | np.floating) for value in counted):
             return FLOAT32
         return np.result_type(*counted)
 
-    def _run(
+    def _cast_and_run(
         self, call: Call, values: list[Any], parents: list[Any], roles: str, options: dict[str, Any],
         masters: list[int],
     ) -> tuple[NDArray, Backward | None]:  # fmt: skip
+        """Cast the operands in `values` as their roles require, and run the definition."""
         target = call.dtype
         low: Any = call.region and call.region.low_dtype
-        picks = self.view or self.name == "embedding"  # and then rounds what it has picked
-        for position in masters if target == FLOAT32 and not picks else ():
-            values[position] = _prepare(values[position], low, lower=roles[position] in _COUNTED)
+        selects = self.view or self.name == "embedding"  # such an op rounds only the values that it selects
+        for position in masters if target == FLOAT32 and not selects else ():
+            values[position] = _cast_operand(values[position], low, lower=roles[position] in _COUNTED)
         for position, value in enumerate(() if self.view else values):
             if type(value) is np.ndarray and value.dtype != target and (role := roles[position]) != INDEX:
-                # What an op made would be kept for backward, so it is worth a copy that halves it.
+                # An activation is kept for backward, so it is worth a copy that halves it.
                 is_kept = type(parents[position]) is Node and call.decision.recipe is None
-                folds = role == MATRIX and (position in masters or not is_kept)
-                values[position] = _prepare(value, target, lower=role != WEIGHT and not folds)
+                kernel_rounds = role == MATRIX and (position in masters or not is_kept)
+                values[position] = _cast_operand(value, target, lower=role != WEIGHT and not kernel_rounds)
         result, backward = self.define(call, *values, **options)
-        is_read = masters and picks and self.name not in ("cast", "copy") and result.dtype == FLOAT32
-        if is_read and not np.may_share_memory(result, values[0]):
+        from_master = masters and selects and self.name not in ("cast", "copy") and result.dtype == FLOAT32
+        if from_master and not np.may_share_memory(result, values[0]):
             result = kernels.cast(kernels.cast(result, low), low if self.view else target)
         return result, backward
 
+    def _run_reported(self, call: Call, *arguments: Any) -> tuple[NDArray, Backward | None, bool]:
+        """Give the call a reporter and run it. Also return whether a saturating device clamped a value."""
+        call.reporter = call.new_reporter()
+        if not call.saturates or call.region is None:
+            return *self._cast_and_run(call, *arguments), False
+        with Saturation() as saturation:
+            result, backward = self._cast_and_run(call, *arguments)
+        if not tape.replaying.get():
+            call.reporter.flag_forward(saturation.happened, call.region.caster().profile.name)
+        return result, backward, saturation.happened
+
+    def _report(
+        self, call: Call, operands: tuple[Any, ...], values: list[Any], output: Any, places: list[Any],
+        saturated: bool, options: dict[str, Any],
+    ) -> Any:  # fmt: skip
+        """Send the forward event to the observers, and return what the op's caller gets."""
+        assert call.reporter is not None
+        if self.name in OPS and OPS[self.name].kind in ("matmul", "conv"):
+            factors = {"attention": 3, "einsum": len(values)}.get(self.name, 2)
+            shapes = [np.shape(each) for each in values[:factors]]
+            flops = count_flops(self.name, shapes, output.shape, options.get("equation"))
+            call.reporter.flops = flops, backward_flops(flops, call.needs[:factors])
+        places = [*places, locate(output)]
+        call.reporter.forward(
+            operands, (output,), places, saturated=saturated, in_place="out" in options, options=options
+        )
+        return output if (replace := replace_result.get()) is None else replace(output)
+
+
+def _unwrap(operands: tuple[Any, ...], roles: str, region: Region | None, frame: Frame | None) -> Any:
+    """Return the operands as plain arrays, and what else the dispatcher must know of them."""
+    values = list(operands)
+    counted = []  # the dtypes that count in the decision
+    parents: list[Any] = [None] * len(values)  # on the tape
+    needs = [False] * len(values)  # whether each needs a gradient
+    tensor = None  # the last operand that is one
+    bases = []  # each tensor, or the leaf that it is a view of
+    masters = []  # the positions of the master weights that are read in 16 bits
+    marked = []  # the operands that are `Array`s
+    recording = tape.recording.get()
+    low = None if region is None or region.policy is None else region.policy.dtype
+    # A weight update by hand runs off the tape, outside inference and all in fp32. It reads masters whole.
+    may_be_update = not recording and region is not None and not paths.is_inference(frame, region)
+    if may_be_update and not any(getattr(each, "dtype", None) in LOW for each in operands):
+        low = None
+    for position, value in enumerate(operands):
+        if isinstance(value, Storage):
+            if value._requires_grad and recording:
+                parents[position] = value._node or value
+                needs[position] = True
+            bases.append(base := value if value._viewed is None else value._viewed)
+            tensor, value = value, value._array
+            if low is not None and is_master(base) and value.dtype == FLOAT32:
+                masters.append(position)
+        elif value is None or isinstance(value, _SCALARS):
+            continue
+        else:
+            if isinstance(value, Marked):
+                marked.append(value)
+            value = as_array(value)
+        values[position] = value
+        if value.ndim and roles[position] in _COUNTED:
+            counted.append(low if position in masters else value.dtype)
+    return values, counted, parents, needs, tensor, bases, masters, marked
+
+
+def _read_marks(
+    marked: list[Marked], operands: tuple[Any, ...], values: list[Any], roles: str, counted: list[Any]
+) -> tuple[KeyPath | None, bool]:
+    """Return the key path of a call on `Array`s, and whether one of them was asked to be float64.
+
+    If none was, a float64 operand inside a block only has NumPy's default dtype, as from `np.zeros`. It then
+    becomes fp32 in `values` and in `counted`."""
+    key_path = key_path_among(marked)
+    for each in marked:
+        if each.keeps_float64:
+            return key_path, True
+    for position, value in enumerate(values):
+        is_float64 = type(value) is np.ndarray and value.dtype == FLOAT64
+        if is_float64 and in_block() and not isinstance(operands[position], Storage):
+            values[position] = kernels.cast(value, FLOAT32)
+            counted[:] = [each.dtype for each in _counted(values, roles) if getattr(each, "ndim", 0)]
+    return key_path, False
+
 
 def _copy_saved_data(backward: Saving, operands: tuple[Any, ...]) -> None:
-    """The program may refill a batch's memory before backward, and no write to a plain array is logged."""
+    """Make backward keep its own copy of any operand that is data, not a weight or an activation.
+
+    The program may refill a batch's memory before backward, and no write to a plain array is logged."""
     for operand in operands:
         if isinstance(operand, Storage):
             source = operand if operand._viewed is None else operand._viewed
             operand = None if source._requires_grad or hasattr(source, "master_grad") else operand._array
         if isinstance(operand, np.ndarray):
+            memory = owner(operand)
             backward.saved = tuple(
-                np.array(each) if isinstance(each, np.ndarray) and owner(each) is owner(operand) else each
+                np.array(each) if isinstance(each, np.ndarray) and owner(each) is memory else each
                 for each in backward.saved
             )
 
 
-def _narrow_float64(operands: tuple[Any, ...], values: list[Any]) -> bool:
-    """In a block, beside an `Array`, float64 is only what `np.zeros` gave. Returns whether there was any."""
-    narrowed = False
-    for position, value in enumerate(values):
-        is_float64 = type(value) is np.ndarray and value.dtype == FLOAT64
-        if is_float64 and in_block() and not isinstance(operands[position], Storage):
-            values[position] = kernels.cast(value, FLOAT32)
-            narrowed = True
-    return narrowed
-
-
-def _history(weight: Any) -> History | None:
-    """That of the leaf which the weight is, or is a rearrangement or a cast of."""
+def _amax_history(weight: Any) -> History | None:
+    """Return the amax history of the leaf behind this weight, through transposes, reshapes and casts."""
     if isinstance(weight, Storage):
         source: Any = weight._node or weight
         while type(source) is Node and source.call.op in ("transpose", "reshape", "cast"):
@@ -246,24 +286,28 @@ def _history(weight: Any) -> History | None:
             return history_of(source)
     warn_once(
         "delayed scaling keeps its history with a tensor that is a leaf, such as a Parameter. This weight is "
-        "none, so its layer is scaled by its current values, as under fp8-tensorwise",
+        "not one, so its layer is scaled by its current values, as under fp8-tensorwise",
         NotCastWarning,
     )
     return None
 
 
 def _named_dtype(dtype: object) -> Decision:
+    """Return the decision for a call that names its own dtype."""
     return uncast((as_float_dtype(dtype),), "the call names its dtype")
 
 
 def _counted(values: list[Any], roles: str) -> list[Any]:
+    """Return the operands whose roles count in the decision."""
     return [
         value for value, role in zip(values, roles, strict=False) if role in _COUNTED and value is not None
     ]
 
 
-def _without_float_arrays(values: list[Any], roles: str) -> tuple[DType, ...]:
-    """With no float array to defer to, 0-d values count; failing those, NumPy's scalars."""
+def _scalar_dtypes(values: list[Any], roles: str) -> tuple[DType, ...]:
+    """Return the dtypes that decide an op with no float array among its operands.
+
+    Arrays count then, 0-d ones too, and if there are none, NumPy's scalars."""
     for kind in (np.ndarray, np.generic):
         found = [value.dtype for value in _counted(values, roles) if isinstance(value, kind)]
         if found:
@@ -271,8 +315,10 @@ def _without_float_arrays(values: list[Any], roles: str) -> tuple[DType, ...]:
     return ()
 
 
-def _prepare(value: NDArray, target: DType, lower: bool) -> NDArray:
-    """Kernels widen as they load, so only narrowing needs a copy."""
+def _cast_operand(value: NDArray, target: DType, lower: bool) -> NDArray:
+    """Return an operand in a dtype that the kernel for `target` can read, and in 16 bits if `lower` is set.
+
+    Kernels widen as they load, so only narrowing needs a copy."""
     if target == FLOAT64 or target not in FLOATS:
         return kernels.cast(value, target)
     if value.dtype == FLOAT64 or value.dtype not in FLOATS:
@@ -282,5 +328,6 @@ def _prepare(value: NDArray, target: DType, lower: bool) -> NDArray:
 
 def op(
     name: str, roles: str = VALUE, *, integers: bool = False, view: bool = False
-) -> Callable[[Definition], Op]:
-    return lambda define: Op(name, define, roles, integers=integers, view=view)
+) -> Callable[[Definition], NumpyOp]:
+    """Return a decorator that makes a definition into an op."""
+    return lambda define: NumpyOp(name, define, roles, integers=integers, view=view)

@@ -18,7 +18,8 @@ from amp.policy import active
 from amp.support.dtypes import FLOATS
 
 
-def _is_tracked(target: Storage, other: Any) -> bool:
+def _needs_recording(target: Storage, other: Any) -> bool:
+    """Return whether the write must go on the tape. Raise if it would make a gradient wrong."""
     if not tape.recording.get() or not (target.requires_grad or getattr(other, "requires_grad", False)):
         return False
     if target.requires_grad and target.is_leaf:
@@ -31,23 +32,27 @@ def _is_tracked(target: Storage, other: Any) -> bool:
     return True
 
 
-def _become(target: Any, other: Any, compute: Callable[[Any], Any]) -> Any:
-    tracked = _is_tracked(target, other)
+def _overwrite_with_result(target: Any, other: Any, compute: Callable[[Any], Any]) -> Any:
+    """Store `compute(target)` in the target, which takes over the result's tape node."""
+    is_recorded = _needs_recording(target, other)
     with active.resumed(None):
-        result = compute(ops.clone(target) if tracked else target)  # the op may keep its operand for backward
+        result = compute(
+            ops.clone(target) if is_recorded else target
+        )  # the op may keep its operand for backward
         if result.shape != target.shape or (result.dtype in FLOATS and target.dtype not in FLOATS):
             raise ValueError(
                 f"{result.dtype} of shape {result.shape} does not fit in {target.dtype} of {target.shape}"
             )
         result = ops.cast(result, target.dtype)
     _write(target, ..., result.numpy())
-    if tracked:
+    if is_recorded:
         target._node, target._requires_grad = result._node, True
     return target
 
 
 def _write(target: Storage, key: Any, values: Any) -> None:
-    if not is_writable(target._array):
+    """Store values in `target[key]`, off the tape, and log the write."""
+    if not is_writable(target.numpy()):
         raise ValueError(
             "this tensor is read-only or broadcast, so it cannot be changed in place; clone() it"
         )
@@ -57,19 +62,22 @@ def _write(target: Storage, key: Any, values: Any) -> None:
         inherit(locate(target._array[key]), [locate(values)])
 
 
-def updating(function: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+def in_place_method(function: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+    """Return the in-place form of a binary op, such as `add_`."""
+
     def update(target: Any, other: Any) -> Any:
-        return _become(
+        return _overwrite_with_result(
             target, other, lambda current: function(current, current if other is target else other)
         )
 
     name = function.__name__
-    return named(update, f"{name}_", f"`{name}` in place. The tensor keeps its dtype, and is returned.")
+    return named(update, f"{name}_", f"Apply `{name}` in place, keeping the dtype, and return the tensor.")
 
 
 def set_item(target: Any, key: Any, values: Any) -> None:
-    if _is_tracked(target, values):
-        _become(target, values, lambda current: index_put(current, values, key=plain_key(key)))
+    """Run `target[key] = values`."""
+    if _needs_recording(target, values):
+        _overwrite_with_result(target, values, lambda current: index_put(current, values, key=plain_key(key)))
     else:
         _write(target, plain_key(key), np.asarray(values) if isinstance(values, float) else as_array(values))
 
@@ -80,9 +88,9 @@ def assign(target: Any, values: Any) -> Any:
     return target
 
 
-def replace(target: Storage, values: Any) -> None:
-    """`target.data = values`. As in PyTorch, an earlier `.data` keeps the old values."""
-    old = target._array
+def replace_data(target: Storage, values: Any) -> None:
+    """Run `target.data = values`. As in PyTorch, an earlier `.data` keeps the old values."""
+    old = target.numpy()
     new = as_array(values)
     if new.shape != old.shape:
         raise ValueError(f".data must keep its shape {old.shape}, and got {new.shape}; make a new tensor")
@@ -91,6 +99,6 @@ def replace(target: Storage, values: Any) -> None:
         _write(target, ..., new)
 
 
-def clear(target: Any) -> Any:
+def fill_with_zeros(target: Any) -> Any:
     """Set every element to zero, and return the tensor."""
     return assign(target, 0)

@@ -34,6 +34,7 @@ def set_state(state: Mapping[str, int]) -> None:
 
 
 def _draw() -> int:
+    """Advance the stream, and return its next key."""
     global _drawn
     with _lock:
         _drawn = position = _drawn + 1
@@ -55,9 +56,10 @@ source: ContextVar[Callable[[], int]] = ContextVar("amp_keys", default=_draw)
 
 
 def next_key() -> int:
-    """64 random bits."""
+    """Return 64 random bits from the stream."""
     return source.get()()
 
 
 def generator() -> np.random.Generator:
+    """Return a NumPy generator that is seeded from the stream."""
     return np.random.default_rng(next_key() % 2**64)

@@ -30,14 +30,14 @@ from amp.support.messages import unknown
 def run_recipe(
     call: Call, x: NDArray, weight: NDArray, bias: NDArray | None = None
 ) -> tuple[NDArray, Saving | None]:
-    """For the op `linear`, or for a `matmul`, whose weight lies the other way."""
+    """Compute `linear` or `matmul` under the recipe of the call, and return the result and its backward."""
     assert call.decision.recipe is not None
     tally = Tally() if call.reporter is None else call.reporter.tally
     unit = Kernels(call.dtype, random.next_key, counting=bool(events.observers.get()))
     layer = QuantisedLinear(call.decision.recipe, unit, tally, call.history)
     shape = x.shape
     needs = call.needs
-    is_matmul = call.op == "matmul"
+    is_matmul = call.op == "matmul"  # its weight is the transpose of a linear layer's
     rows = kernels.reshape(x, (-1, shape[-1]))
     out, saved = layer.forward(needs, rows, weight.T if is_matmul else weight, bias)
 
@@ -53,6 +53,7 @@ def run_recipe(
 
 
 def _quantiser_of(format: PathLike) -> Quantiser:
+    """Return the quantiser of an element format, or the one that a recipe applies to a layer's input."""
     if isinstance(format, str) and not documents.is_path(format):
         name = format.strip().lower().replace("_", "-")
         if name not in builtin_recipes():
@@ -67,7 +68,7 @@ def _quantiser_of(format: PathLike) -> Quantiser:
 
 
 def quantize(array: Any, format: PathLike, *, axis: int = -1) -> Any:
-    """The values, in fp32, that an array or a tensor has after one format's scaling and rounding.
+    """Return the values, in fp32, that an array or a tensor has after one format's scaling and rounding.
 
     `format` is a recipe, which treats the array as a layer's input, or an element format such as `"e4m3"`,
     which is not scaled. Groups run along `axis`. One that holds inf or NaN becomes NaN.
@@ -89,6 +90,7 @@ def quantize(array: Any, format: PathLike, *, axis: int = -1) -> Any:
 
 
 def _quantised_rows(rows: NDArray, quantiser: Quantiser) -> NDArray:
+    """Return the rows quantised and then converted back to fp32."""
     unit = Kernels(FLOAT32, random.next_key)
     is_scaled = quantiser.scale is not Scale.NONE
     amax = unit.amax(rows) if is_scaled and quantiser.reads_tensor_amax else None

@@ -1,4 +1,4 @@
-"""What a tensor is, apart from its operators: an array, its place on the tape, and its gradient."""
+"""The base class of `Tensor`: an array, its place on the tape and its gradient, with no operators."""
 
 from __future__ import annotations
 
@@ -21,11 +21,11 @@ from amp.support.foreign import refuse_paddle
 
 
 def as_array(value: Any) -> NDArray:
-    """An array that kernels can read. Python floats, alone or in lists, become fp32."""
+    """Return the value as an array that kernels can read. Python floats, alone or in lists, become fp32."""
     if type(value) is np.ndarray and value.dtype in FLOATS and value.flags.aligned:
         return value
     if isinstance(value, Storage):
-        return value._array
+        return value.numpy()
     if isinstance(value, np.ndarray):
         plain = value.view(np.ndarray)
         if plain.dtype in FLOATS and plain.flags.aligned:
@@ -44,8 +44,23 @@ def as_array(value: Any) -> NDArray:
     return np.require(array, array.dtype.newbyteorder("="), "A")
 
 
+def map_arrays(function: Callable[[Any], Any], value: Any, kinds: Any = (np.ndarray, np.generic)) -> Any:
+    """Apply `function` to each instance of `kinds` in the arguments or results of a NumPy function.
+
+    Unlike `nests.map_leaves` it enters only lists and tuples, as NumPy does, and it is fast enough to run on
+    every call."""
+    if isinstance(value, kinds):
+        return function(value)
+    if not isinstance(value, (list, tuple)):
+        return value
+    items = [map_arrays(function, item, kinds) for item in value]
+    if hasattr(value, "_fields"):
+        return type(value)(*items)
+    return tuple(items) if isinstance(value, tuple) else items
+
+
 def is_writable(array: NDArray) -> bool:
-    """Whether a kernel, which checks nothing, may store to each element."""
+    """Return whether a kernel, which checks nothing, may store to each element."""
     flags = array.flags
     if flags.c_contiguous or not flags.writeable:
         return flags.writeable
@@ -53,8 +68,10 @@ def is_writable(array: NDArray) -> bool:
 
 
 class Storage:
+    """A tensor without its operators, so that the ops can be defined in terms of it."""
+
     __slots__ = ("__weakref__", "_aliases", "_array", "_grad", "_hooks", "_node", "_requires_grad", "_viewed")
-    _result_type: type[Any]  # `Tensor`, which adds the operators
+    _result_type: type[Any]  # `Tensor`, which sets this when it is defined
 
     def __init__(self, data: Any, requires_grad: bool = False) -> None:
         self._array = as_array(data)
@@ -67,6 +84,7 @@ class Storage:
         self.requires_grad = requires_grad
 
     def _wrap(self, array: NDArray, node: Node | None = None) -> Any:
+        """Return a new `Tensor` around an array, with no checks."""
         tensor = object.__new__(self._result_type)
         tensor._array = array
         tensor._node = node
@@ -75,9 +93,11 @@ class Storage:
         tensor._hooks = ()
         return tensor
 
-    def _share_with(self, view: Storage) -> None:
+    def _share_with(self, view: Storage, is_cast: bool) -> None:
+        """Record that `view` shares this tensor's memory, if it does."""
         if np.may_share_memory(self._array, view._array):
-            view._viewed = self if self._viewed is None and self._node is None else self._viewed
+            if not is_cast:  # a cast asks for the stored values, so it is no view of a master
+                view._viewed = self if self._viewed is None and self._node is None else self._viewed
             aliases = self._aliases = view._aliases = self._aliases or [weakref.ref(self)]
             if len(aliases) % 64 == 0:
                 aliases[:] = [alias for alias in aliases if alias() is not None]
@@ -157,25 +177,30 @@ class Storage:
             writes.record(self._grad._array)
 
     def numpy(self) -> NDArray:
-        """The values, shared and off the tape. Backward cannot notice writes made through it."""
+        """Return the values, shared and off the tape. Backward cannot notice writes made through it."""
+        # Every method that hands values to the program goes through here, so that ONNX export can refuse it.
         return self._array
 
+    def _copy_as_index(self) -> NDArray:
+        """Return a private copy of the values, for use in an index key."""
+        return np.array(self._array)
+
     def item(self) -> Any:
-        """The only element, as a Python number."""
+        """Return the only element, as a Python number."""
         if self.size != 1:
             raise ValueError(f"item() needs one element, and this tensor has shape {self.shape}; use numpy()")
-        return self._array.item()
+        return self.numpy().item()
 
     def tolist(self) -> Any:
-        """The values as nested lists of Python numbers."""
-        return self._array.tolist()
+        """Return the values as nested lists of Python numbers."""
+        return self.numpy().tolist()
 
     def numel(self) -> int:
-        """The number of elements."""
+        """Return the number of elements."""
         return self._array.size
 
     def detach(self) -> Any:
-        """The same memory, off the tape."""
+        """Return a tensor with the same memory, off the tape."""
         return self._wrap(self._array)
 
     def retain_grad(self) -> None:
@@ -209,6 +234,7 @@ class Storage:
         return self._array.dtype
 
     def _accumulate(self, gradient: NDArray, unshared: bool) -> None:
+        """Add to `.grad`, and run the hooks. An `unshared` gradient may be kept without a copy."""
         if self._grad is not None:
             total = self._grad._array
             kernels.elementwise("add", total.dtype, total, gradient, out=total)
@@ -223,7 +249,7 @@ class Storage:
     def __getstate__(self) -> tuple[Any, dict[str, Any]]:
         if self._node is not None:
             raise RuntimeError("a tensor on the tape cannot be copied or pickled; detach() it first")
-        kept = {"_array": self._array, "_grad": self._grad, "_requires_grad": self._requires_grad}
+        kept = {"_array": self.numpy(), "_grad": self._grad, "_requires_grad": self._requires_grad}
         unset = dict.fromkeys(("_node", "_aliases", "_viewed"))
         return getattr(self, "__dict__", None), {**kept, **unset, "_hooks": ()}
 

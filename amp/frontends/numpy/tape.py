@@ -18,7 +18,7 @@ from amp.support.resumable import wrap
 
 
 class Patch(NamedTuple):
-    """A gradient that is zero outside one slice. The slices of a split then fill one array between them."""
+    """A gradient that is zero outside one slice. The gradients of a split then fill one array together."""
 
     values: NDArray
     key: tuple[Any, ...]
@@ -30,12 +30,16 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 class Restore(NamedTuple):
+    """How to get back a backward function that `recompute` dropped."""
+
     run: Callable[[], None]
-    saved: list[NDArray]  # what it starts from
+    saved: list[NDArray]  # the arrays that the second run reads
 
 
 class Node:
-    """One op's way back. It holds no tensor but the leaves: a `Saving` lists the arrays that it needs."""
+    """One op on the tape, with its backward function and its parents.
+
+    It holds no tensor but the leaves: a `Saving` lists the arrays that backward needs."""
 
     __slots__ = (
         "__weakref__",
@@ -62,7 +66,9 @@ class Node:
 
 @dataclass(slots=True)
 class Saving:
-    """A `Backward` that keeps arrays. It is called as `function(saved, gradient)`, and closes over none."""
+    """A backward function with the arrays that it needs.
+
+    It is called as `function(saved, gradient)`, and closes over no array."""
 
     function: Callable[[Any, NDArray], Sequence[Any]]
     saved: Sequence[Any]
@@ -72,14 +78,15 @@ class Saving:
 
 
 def saved_arrays(backward: Backward | None) -> list[NDArray]:
+    """Return the arrays that a backward function keeps."""
     saved = backward.saved if isinstance(backward, Saving) else ()
     return [each for each in saved if isinstance(each, np.ndarray)]
 
 
 recording: ContextVar[bool] = ContextVar("amp_recording", default=True)
-# Shown each new node. Recomputation uses it to drop what the node keeps.
+# Called with each new node. Recomputation uses it to drop what the node keeps.
 collector: ContextVar[Callable[[Node], None] | None] = ContextVar("amp_collector", default=None)
-# True while a forward pass runs for the second time, when running statistics must stand still.
+# True while a forward pass runs for the second time, when running statistics must not change.
 replaying: ContextVar[bool] = ContextVar("amp_replaying", default=False)
 _open_modes: ContextVar[tuple[Undos, ...]] = ContextVar("amp_open_modes", default=())
 

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from amp.frontends.masters import rounds_to
-from amp.frontends.numpy import composites, in_place, interop, ops, tape
+from amp.frontends.numpy import in_place, interop, ops, products, tape
+from amp.frontends.numpy.array import ndarray  # noqa: F401  (an op on plain arrays may return an `Array`)
 from amp.frontends.numpy.ops.common import named
 from amp.frontends.numpy.storage import Storage, as_array
 from amp.frontends.weights import UPDATES
@@ -16,12 +17,14 @@ from amp.support.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, DType, NDArr
 from amp.support.foreign import refuse_paddle
 
 
-def _swapped(function: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+def _reflected(function: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+    """Return the reflected form of a binary operator."""
     return lambda self, other: function(other, self)
 
 
 def _converter(name: str, dtype: DType) -> Callable[[Any], Any]:
-    return named(lambda self: ops.cast(self, dtype), name, f"The values in {dtype.name}.")
+    """Return a method such as `half`, which casts to one dtype."""
+    return named(lambda self: ops.cast(self, dtype), name, f"Return the values in {dtype.name}.")
 
 
 class Tensor(Storage):
@@ -46,7 +49,7 @@ class Tensor(Storage):
         return (self[i] for i in range(len(self)))
 
     def __bool__(self) -> bool:
-        return bool(self._array)
+        return bool(self.numpy())
 
     def __float__(self) -> float:
         return float(self.item())
@@ -64,24 +67,24 @@ class Tensor(Storage):
             raise TypeError(
                 "converting this tensor to an array would silently drop its gradient; call .numpy()"
             )
-        return np.array(self._array, dtype, copy=copy)
+        return np.array(self.numpy(), dtype, copy=copy)
 
     __array_ufunc__ = interop.call_ufunc
     __array_function__ = interop.call_function
     __hash__ = Storage.__hash__
 
     __add__ = ops.add
-    __radd__ = _swapped(ops.add)
+    __radd__ = _reflected(ops.add)
     __sub__ = ops.sub
-    __rsub__ = _swapped(ops.sub)
+    __rsub__ = _reflected(ops.sub)
     __mul__ = ops.mul
-    __rmul__ = _swapped(ops.mul)
+    __rmul__ = _reflected(ops.mul)
     __truediv__ = ops.div
-    __rtruediv__ = ops.divide_into
+    __rtruediv__ = ops.reflected_div
     __pow__ = ops.pow
-    __rpow__ = _swapped(ops.pow)
+    __rpow__ = _reflected(ops.pow)
     __matmul__ = ops.matmul
-    __rmatmul__ = _swapped(ops.matmul)
+    __rmatmul__ = _reflected(ops.matmul)
     __neg__ = ops.neg
     __abs__ = ops.abs
     __getitem__ = ops.index
@@ -99,14 +102,14 @@ class Tensor(Storage):
     def __ne__(self, other: object) -> Any:
         return NotImplemented if other is None or isinstance(other, str) else ops.ne(self, other)
 
-    __iadd__ = add_ = in_place.updating(ops.add)
-    __isub__ = sub_ = in_place.updating(ops.sub)
-    __imul__ = mul_ = in_place.updating(ops.mul)
-    __itruediv__ = div_ = in_place.updating(ops.div)
+    __iadd__ = add_ = in_place.in_place_method(ops.add)
+    __isub__ = sub_ = in_place.in_place_method(ops.sub)
+    __imul__ = mul_ = in_place.in_place_method(ops.mul)
+    __itruediv__ = div_ = in_place.in_place_method(ops.div)
     __setitem__ = in_place.set_item
     copy_ = in_place.assign
     fill_ = in_place.assign
-    zero_ = in_place.clear
+    zero_ = in_place.fill_with_zeros
 
     if TYPE_CHECKING:
 
@@ -119,7 +122,7 @@ class Tensor(Storage):
 
     @data.setter
     def data(self, values: Any) -> None:
-        in_place.replace(self, values)
+        in_place.replace_data(self, values)
 
     @property
     def T(self) -> Any:
@@ -132,15 +135,15 @@ class Tensor(Storage):
         return ops.transpose(self, -1, -2)
 
     def ravel(self) -> Any:
-        """The elements along one axis."""
+        """Return the elements along one axis."""
         return ops.reshape(self, -1)
 
     def dim(self) -> int:
-        """The number of axes."""
+        """Return the number of axes."""
         return self.ndim
 
     def type_as(self, other: Any) -> Any:
-        """The values in the dtype of `other`."""
+        """Return the values in the dtype of `other`."""
         return ops.cast(self, other.dtype)
 
     add = ops.add
@@ -213,7 +216,7 @@ class Tensor(Storage):
     ge = ops.ge
     eq = ops.eq
     ne = ops.ne
-    dot = composites.dot
+    dot = products.dot
     copy = ops.clone
     astype = to = ops.cast
     half = _converter("half", FLOAT16)
@@ -229,7 +232,7 @@ Storage._result_type = Tensor
 class Parameter(Tensor):
     """A tensor that a module owns and an optimizer updates."""
 
-    master_grad = False  # of a weight that is stored in 16 bits
+    master_grad = False  # whether a weight that is stored in 16 bits gets an fp32 gradient
 
     def __init__(self, data: Any, requires_grad: bool = True) -> None:
         super().__init__(np.array(as_array(data), order="C"), requires_grad)
@@ -240,13 +243,13 @@ class Parameter(Tensor):
     def __setstate__(self, state: tuple[dict[str, Any] | None, dict[str, Any]]) -> None:
         for name, value in {"_viewed": None, **(state[0] or {}), **state[1]}.items():
             setattr(self, UPDATES if name == "updates" and value else name, value)
-        if (master := vars(self).pop("master", None)) is not None:  # in a pickle that holds its rounding
+        if (master := vars(self).pop("master", None)) is not None:  # a pickle may hold it beside the rounding
             self._array = master if rounds_to(master, self._array) else self._array.astype(FLOAT32)
             setattr(self, UPDATES, "master")
 
 
 def tensor(array: Any, requires_grad: bool = False, *, dtype: object = None) -> Tensor:
-    """A tensor with a copy of the values. Arrays keep their dtype, and Python floats become fp32."""
+    """Return a tensor with a copy of the values. Arrays keep their dtype, and Python floats become fp32."""
     if isinstance(requires_grad, type | np.dtype | str):
         raise TypeError(f"the second argument is requires_grad, not {requires_grad!r}; pass dtype= by name")
     refuse_paddle(array)

@@ -14,6 +14,7 @@ _written: dict[int, tuple[weakref.ref[NDArray], int]] = {}
 
 
 def record(array: NDArray) -> None:
+    """Log a write to the array's memory."""
     global clock
     memory = owner(array)
     key = id(memory)
@@ -24,5 +25,6 @@ def record(array: NDArray) -> None:
 
 
 def changed_since(array: NDArray, time: int) -> bool:
+    """Return whether the array's memory was written after `clock` had this value."""
     entry = _written.get(id(owner(array)))
     return entry is not None and entry[1] > time

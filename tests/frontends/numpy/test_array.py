@@ -4,6 +4,7 @@ import collections
 import copy
 import itertools
 import pickle
+import subprocess
 import sys
 import types
 import warnings
@@ -287,6 +288,56 @@ def test_the_dot_method_of_a_plain_array_is_noticed(shape, dtype):
     assert "amp.asarray(x)" in message
     with amp.auto_cast():
         assert amp.asarray(x).dot(w).dtype == FP16
+
+
+@pytest.mark.parametrize(
+    "product",
+    [
+        lambda w: np.ones(3, FP32).dot(w[0]),
+        lambda w: np.ones((4, 2, 3), FP32).dot(w.T),
+        lambda w: np.ones((2, 3), FP32).dot(w[:, ::2]),
+        lambda w: np.ones((2, 3), FP32).dot(w.astype(FP16)),
+        lambda w: np.arange(3).dot(w),
+        np.ones((2, 3), FP32).dot,
+    ],
+)
+def test_the_dot_method_is_noticed_in_any_layout_and_under_any_name(product):
+    w = ones(3, 3)
+    (message,) = messages(amp.auto_cast()(lambda: product(w)))
+    assert "amp.asarray(x)" in message
+
+
+@pytest.mark.parametrize("before", [lambda w: w * 2.0, lambda w: w > 0, lambda w: w.__imul__(1), np.sum])
+@pytest.mark.parametrize(
+    "copy_of",
+    [
+        lambda w: np.array(w, subok=True),
+        lambda w: np.require(w, requirements="F"),
+        lambda w: w.flat[:],
+        lambda w: w.byteswap(),
+        lambda w: w[[0, 2]],
+        lambda w: np.dot(np.array(w, subok=True), w),
+    ],
+)
+def test_a_copy_is_not_taken_for_the_dot_method(before, copy_of):
+    w = ones(3, 3)
+    np.ones(3, FP32).dot(w)  # outside a block, where it is no fault
+    assert messages(amp.auto_cast()(lambda: (before(w), copy_of(w)))) == []
+
+
+@pytest.mark.parametrize("call", ["amp.reshape(x, 2)", "amp.asarray(x)", "amp.Tensor.reshape(x, 2)"])
+def test_an_array_can_be_made_whichever_name_is_used_first(call):
+    program = f"import amp, numpy; x = numpy.ones(2, 'e'); print(type({call}).__name__)"
+    assert subprocess.check_output([sys.executable, "-c", program], text=True).strip() == "Array"
+
+
+def test_threads_can_load_the_front_end_at_once():
+    program = (
+        "import amp, ml_dtypes; from concurrent.futures import ThreadPoolExecutor\n"
+        "names = 'exp', 'no_grad', 'Tensor', 'Array', 'manual_seed'\n"
+        "print(len(list(ThreadPoolExecutor(5).map(lambda name: getattr(amp, name), names))))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", program], text=True).strip() == "5"
 
 
 @pytest.fixture

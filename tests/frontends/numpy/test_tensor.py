@@ -7,7 +7,7 @@ from helpers import BF16, FP16, FP32, FP64, randn
 
 import amp
 import amp.nn.functional as F
-from amp.frontends.numpy import interop
+from amp.frontends.numpy import functions
 
 X = randn(3, 4)
 NUMPY_CALLS = [
@@ -40,7 +40,11 @@ def test_numpy_functions_stay_on_the_tape(call):
     assert (x.grad.numpy() * direction).sum() == pytest.approx(difference, rel=1e-6)
 
 
-@pytest.mark.parametrize("ufunc", interop._UFUNCS, ids=lambda ufunc: ufunc.__name__)
+ALL_UFUNCS = dict.fromkeys(each for each in vars(np).values() if isinstance(each, np.ufunc))
+SUPPORTED_UFUNCS = [each for each in ALL_UFUNCS if functions.ufunc_entry(each, "__call__").on_tensors]
+
+
+@pytest.mark.parametrize("ufunc", SUPPORTED_UFUNCS, ids=lambda ufunc: ufunc.__name__)
 def test_every_supported_ufunc_means_what_it_does_in_numpy(ufunc):
     operands = [np.abs(randn(4, 4, seed=seed)) for seed in range(ufunc.nin)]
     if ufunc.__name__.startswith("bitwise"):

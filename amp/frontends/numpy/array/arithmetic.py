@@ -1,6 +1,6 @@
-"""The short way for elementwise arithmetic, which is most of the calls of a NumPy program.
+"""The fast path for elementwise arithmetic, which is most of the calls of a NumPy program.
 
-The policy decides as ever. Where that needs no cast and nobody is watching, the rest of the dispatcher has
+The policy still decides. Where that needs no cast and there is no observer, the rest of the dispatcher has
 nothing to do, and takes longer than the op.
 """
 
@@ -17,12 +17,12 @@ from amp.support.dtypes import CASTABLE, FLOAT32, NDArray
 
 # IEEE 754 fixes every bit of these in fp32, so NumPy's loops and the kernels agree.
 OPS = {np.add: "add", np.subtract: "sub", np.multiply: "mul", np.divide: "div", np.sqrt: "sqrt"}
-# Below this many elements NumPy's one thread finishes before a launch would.
-_LEAST_LAUNCHED = 1 << 15
+# Below this many elements NumPy's one thread finishes before a kernel launch would.
+_MIN_KERNEL_SIZE = 1 << 15
 
 
 def compute(region: Region, ufunc: Any, inputs: tuple[Any, ...]) -> NDArray | None:
-    """None, with nothing done, if the call is one for the dispatcher."""
+    """Return the result of the ufunc, or None, with nothing done, if the call needs the dispatcher."""
     caster = region.caster()
     operands = []
     dtypes = []
@@ -46,7 +46,7 @@ def compute(region: Region, ufunc: Any, inputs: tuple[Any, ...]) -> NDArray | No
     is_uniform = dtypes[0] == dtypes[-1] == dtype
     if dtype is None or not (is_uniform or dtype == FLOAT32):
         return None
-    if is_uniform and dtype == FLOAT32 and size < _LEAST_LAUNCHED:
+    if is_uniform and dtype == FLOAT32 and size < _MIN_KERNEL_SIZE:
         with np.errstate(all="ignore"):  # an overflow is for the scaler to find
             return ufunc(*operands)  # type: ignore[no-any-return]
     return kernels.elementwise(OPS[ufunc], dtype, *operands)

@@ -1,4 +1,4 @@
-"""What unscaling must know of hand-written gradients, so that it loses none in silence."""
+"""Unscaling hand-written gradients, which are `Array`s, without losing small values unnoticed."""
 
 from __future__ import annotations
 
@@ -20,12 +20,15 @@ float16_arrays: weakref.WeakValueDictionary[int, Marked] = weakref.WeakValueDict
 
 
 def can_widen(gradient: Any) -> bool:
-    """An array that owns its memory would free it from under its views. No op's result does."""
+    """Return whether this is a 16-bit `Array` that can become fp32 in place.
+
+    An array that owns its memory cannot: it would free that under its views. No op's result owns its memory.
+    """
     return isinstance(gradient, Marked) and gradient.dtype in LOW and not gradient.flags.owndata
 
 
 def widen_in_place(gradient: Any) -> NDArray:
-    """Make this very object fp32, so that every name that the program has for it follows.
+    """Convert this very object to fp32, so that every reference to it sees the change.
 
     Unpickling is NumPy's one way to give an array new memory. Returns the new memory as a plain array."""
     narrow = unmarked(gradient)
@@ -36,8 +39,11 @@ def widen_in_place(gradient: Any) -> NDArray:
 
 
 def unscale(gradients: Sequence[Any], buffers: list[NDArray], inverse: float) -> bool:
-    """`buffers` has their memory, each part once. A 16-bit `Array` among them becomes fp32, and so does
-    an fp16 one that shares their values."""
+    """Multiply the gradients by `inverse` in place, and return whether all are finite.
+
+    `buffers` has their memory, each part once. A 16-bit `Array` among them becomes fp32, and so does an fp16
+    one that shares their values.
+    """
     owners = {id(owner(each)) for each in buffers if each.dtype == FLOAT16}
     sharing = [each for each in list(float16_arrays.values()) if id(owner(each)) in owners] if owners else []
     widened = [widen_in_place(each) for each in gradients if can_widen(each)]
@@ -50,11 +56,14 @@ def unscale(gradients: Sequence[Any], buffers: list[NDArray], inverse: float) ->
 
 
 def note_clipping(array: Marked) -> None:
+    """Record which scalers are between `scale()` and `update()` as `np.clip` writes the array."""
     array.clipped_under = status.listening()
 
 
 def warn_of_clipping(gradients: Sequence[Any]) -> None:
-    """A latch lives from `scale()` to `update()`, so one that is alive dates the clip to this step."""
+    """Warn if a gradient was clipped in this step, while it was still scaled.
+
+    A `FoundInf` lives from `scale()` to `update()`, so one that is alive dates the clip to this step."""
     for gradient in gradients:
         if isinstance(gradient, Marked) and any(
             found_inf() is not None for found_inf in gradient.clipped_under

@@ -1,4 +1,4 @@
-"""`asarray`: the one line that a NumPy program adds."""
+"""`asarray`, which wraps a NumPy program's weights so that they follow the policy."""
 
 from __future__ import annotations
 
@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
-from amp.frontends.numpy.marked import Marked, mark, unmarked
+from amp.frontends.numpy.array.ndarray import Array
+from amp.frontends.numpy.marked import mark, unmarked
 from amp.frontends.paths import KeyPath
 from amp.support.dtypes import CASTABLE, FLOAT32, FLOAT64, FLOATS
 from amp.support.foreign import refuse_paddle
@@ -15,7 +16,8 @@ from amp.support.nests import leaves, map_leaves, map_with_paths
 from amp.support.warnings import InputWarning, warn
 
 
-def _wrapped(leaf: Any) -> Any:
+def _wrap_leaf(leaf: Any) -> Any:
+    """Return a float array as an `Array`, and any other leaf as it is. Raise for a tensor or a module."""
     if not isinstance(leaf, np.ndarray):
         refuse_paddle(leaf)
         if hasattr(leaf, "requires_grad") or hasattr(leaf, "named_modules"):
@@ -30,15 +32,17 @@ def _wrapped(leaf: Any) -> Any:
         raise TypeError(
             f"an amp.Array would not keep the meanings of a {type(leaf).__name__}; pass np.asarray() of it"
         )
-    if isinstance(leaf, Marked) and leaf.dtype in CASTABLE:
+    if isinstance(leaf, Array) and leaf.dtype in CASTABLE:
         return leaf
     plain = np.asarray(unmarked(leaf))
     native = leaf.dtype.newbyteorder("=")
     return mark(plain.astype(native if native in CASTABLE else FLOAT32, copy=False))
 
 
-def _tied_copies(arrays: list[Any]) -> dict[int, Any]:
-    """By id, fp32 copies of the float64 arrays that overlap, such as `W` and `W.T`, which overlap alike."""
+def _copies_of_overlapping(arrays: list[Any]) -> dict[int, Any]:
+    """Return fp32 copies, by id, of the float64 arrays that overlap, such as `W` and `W.T`.
+
+    The copies overlap in the same way."""
     groups: list[list[Any]] = []
     end = 0
     for array in sorted((each for each in arrays if each.flags.aligned), key=byte_bounds):
@@ -58,24 +62,25 @@ def _tied_copies(arrays: list[Any]) -> dict[int, Any]:
 
 
 def asarray(nest: Any) -> Any:
-    """The nest with each float array as an `Array`: in fp32 if it was float64, and else with no copy.
+    """Return the nest with each float array as an `Array`: in fp32 if it was float64, and else with no copy.
 
     Other leaves stay as they are. Each `Array` takes its key path in the nest as its name, which events and
-    scoped entries use. Numbers alone, in lists or not, become one fp32 `Array`."""
+    scoped entries use. Numbers alone, in lists or not, become one fp32 `Array`.
+    """
     if isinstance(nest, list | tuple | int | float | np.number) and _holds_only_numbers(nest):
         return mark(np.array(nest, FLOAT32))
     nest = map_leaves(lambda leaf: leaf, nest)  # an iterator can be read only once
     plain = (each for each in leaves(nest) if type(unmarked(each)) is np.ndarray)
-    tied = _tied_copies([each for each in plain if each.dtype == FLOAT64])
+    tied = _copies_of_overlapping([each for each in plain if each.dtype == FLOAT64])
     seen: dict[int, tuple[Any, Any, str]] = {}  # tied weights stay one array, under their first name
 
     def wrap(path: str, leaf: Any) -> Any:
         if id(leaf) not in seen:
-            seen[id(leaf)] = leaf, _wrapped(tied.get(id(leaf), leaf)), path
+            seen[id(leaf)] = leaf, _wrap_leaf(tied.get(id(leaf), leaf)), path
         return seen[id(leaf)][1]
 
     result = map_with_paths(wrap, nest)
-    arrays = [(array, path) for _, array, path in seen.values() if isinstance(array, Marked)]
+    arrays = [(array, path) for _, array, path in seen.values() if isinstance(array, Array)]
     if not arrays and seen:
         if not any(isinstance(leaf, np.ndarray) for leaf, _, _ in seen.values()):
             raise TypeError(

@@ -38,7 +38,7 @@ def scaled_dot_product_attention(
     is_causal: bool = False,
     scale: float | None = None,
 ) -> Any:
-    """`softmax(query @ key.mT * scale + attn_mask) @ value`. Scores and probabilities stay in fp32."""
+    """Return `softmax(query @ key.mT * scale + attn_mask) @ value`. Scores and probabilities stay in fp32."""
     return _attention(
         query,
         key,

@@ -13,7 +13,7 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from amp import kernels
 from amp.frontends.numpy.call import Call
-from amp.frontends.numpy.dispatch import VALUE, Op
+from amp.frontends.numpy.dispatch import VALUE, NumpyOp
 from amp.frontends.numpy.storage import Storage, as_array
 from amp.frontends.numpy.tape import Backward, Saving
 from amp.policy import vocabulary
@@ -23,10 +23,11 @@ from amp.support.dtypes import NDArray
 Result = tuple[NDArray, Backward | None]
 Function = TypeVar("Function", bound=Callable[..., Any])
 Dims = int | Sequence[int] | None
+_SHAPED = Storage, np.ndarray
 
 
 def named(function: Function, name: str, summary: str | None) -> Function:
-    """Give a function that a factory made what `def` would have given it."""
+    """Set the name and the docstring of a function that a factory made, and return it."""
     function.__name__ = function.__qualname__ = name
     function.__doc__ = summary
     return function
@@ -34,7 +35,7 @@ def named(function: Function, name: str, summary: str | None) -> Function:
 
 @functools.lru_cache(maxsize=1024)
 def takes(function: Callable[..., Any], count: int, keywords: tuple[str, ...]) -> bool:
-    """Whether the function can be called with `count` positional arguments and these keywords."""
+    """Return whether the function can be called with `count` positional arguments and these keywords."""
     try:
         inspect.signature(function).bind(*range(count), **dict.fromkeys(keywords))
     except TypeError:
@@ -43,30 +44,32 @@ def takes(function: Callable[..., Any], count: int, keywords: tuple[str, ...]) -
 
 
 def shape_of(x: Any) -> tuple[int, ...]:
-    return x.shape if isinstance(x, Storage | np.ndarray) else as_array(x).shape
+    return x.shape if isinstance(x, _SHAPED) else as_array(x).shape
 
 
 def array_like(x: Any) -> Any:
-    """A number as a 0-d array, for the ops whose definitions take arrays only."""
-    return x if isinstance(x, Storage | np.ndarray) else as_array(x)
+    """Return a tensor or an array as it is, and a number or a list as an array."""
+    return x if isinstance(x, _SHAPED) else as_array(x)
 
 
 def axis_of(x: Any, dim: int) -> int:
+    """Return `dim` as an axis of `x` that counts from 0."""
     return int(normalize_axis_index(dim, len(shape_of(x))))
 
 
 def axes_of(x: Any, dims: Dims) -> tuple[int, ...]:
+    """Return `dims` as sorted axes of `x` that count from 0. None means all."""
     ndim = len(shape_of(x))
     return tuple(range(ndim)) if dims is None else tuple(sorted(normalize_axis_tuple(dims, ndim)))
 
 
 def along(axis: int, part: Any) -> tuple[Any, ...]:
-    """The key that applies `part` to one axis, and keeps the others whole."""
+    """Return the key that applies `part` to one axis, and keeps the others whole."""
     return (*[slice(None)] * axis, part)
 
 
 def sizes(value: int | Sequence[int], count: int, name: str, least: int) -> tuple[int, ...]:
-    """One whole number for each of `count` axes."""
+    """Return a setting as one whole number for each of `count` axes, or raise if any is below `least`."""
     try:
         each = tuple(map(operator.index, value if isinstance(value, Sequence) else (value,)))
     except TypeError:
@@ -77,6 +80,7 @@ def sizes(value: int | Sequence[int], count: int, name: str, least: int) -> tupl
 
 
 def run_primitive(primitive: Any, call: Call, *operands: Any) -> Result:
+    """Run a primitive's forward pass, and return the result and, if it is needed, the backward function."""
     request = call.request
     result, saved = primitive.forward(request, *operands)
     if True not in call.needs:
@@ -84,15 +88,17 @@ def run_primitive(primitive: Any, call: Call, *operands: Any) -> Result:
     return result, Saving(functools.partial(primitive.backward, request), saved)
 
 
-def numpy_op(
+def op_from_functions(
     name: str,
     forward: Callable[..., Any],
     backward: Callable[..., Any] | None,
     roles: str = VALUE,
     *,
     integers: bool = False,
-) -> Op:
-    """An op from NumPy functions of widened operands. The tape keeps the operands as narrow as they came."""
+) -> NumpyOp:
+    """Return an op that runs NumPy functions on operands widened to fp32.
+
+    The tape keeps the operands in the dtype that they came in."""
 
     def define(call: Call, *operands: Any, **options: Any) -> Result:
         def gradients(operands: Sequence[Any], gradient: NDArray) -> list[NDArray | None]:
@@ -106,7 +112,7 @@ def numpy_op(
                     f"the backward of {name!r} gave {len(given)} gradients for {len(operands)} operands"
                 )
             return [
-                _fitted(name, np.asarray(each), operand) if needed and each is not None else None
+                _sum_to_operand(name, np.asarray(each), operand) if needed and each is not None else None
                 for each, operand, needed in zip(given, operands, call.needs, strict=False)
             ]
 
@@ -114,10 +120,11 @@ def numpy_op(
             result = rounded(forward(*map(widened, operands), **options), call.dtype)
         return result, Saving(gradients, operands)
 
-    return Op(name, define, roles, integers=integers)
+    return NumpyOp(name, define, roles, integers=integers)
 
 
-def _fitted(name: str, gradient: NDArray, operand: NDArray) -> NDArray:
+def _sum_to_operand(name: str, gradient: NDArray, operand: NDArray) -> NDArray:
+    """Return a gradient summed to its operand's shape, in its operand's dtype."""
     try:
         full = np.broadcast_to(gradient, np.broadcast_shapes(gradient.shape, operand.shape))
     except ValueError:
@@ -143,4 +150,4 @@ def register_op(
     if not callable(forward) or not (backward is None or callable(backward)):
         raise TypeError("forward and backward must be functions of NumPy arrays")
     vocabulary.add_user_op(name, list_class)
-    return numpy_op(name, forward, backward)
+    return op_from_functions(name, forward, backward)

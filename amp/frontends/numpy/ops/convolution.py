@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from amp.frontends.numpy.call import Call
-from amp.frontends.numpy.dispatch import Op
+from amp.frontends.numpy.dispatch import NumpyOp
 from amp.frontends.numpy.ops.common import Result, array_like, run_primitive, sizes
 from amp.frontends.numpy.ops.shapes import squeeze, unsqueeze
 from amp.primitives.images import ConvolutionPrimitive, same_padding
@@ -15,12 +15,12 @@ from amp.support.dtypes import NDArray
 Sizes = int | Sequence[int]
 
 
-def _convolution(name: str, transposed: bool) -> Op:
+def _convolution(name: str, transposed: bool) -> NumpyOp:
     def define(call: Call, x: NDArray, weight: NDArray, bias: NDArray | None, **geometry: Any) -> Result:
         convolution = ConvolutionPrimitive(**geometry, transposed=transposed, channels_last=True)
         return run_primitive(convolution, call, x, weight, bias)
 
-    return Op(name, define, "m")
+    return NumpyOp(name, define, "m")
 
 
 _conv1d = _convolution("conv1d", transposed=False)
@@ -28,8 +28,8 @@ _conv2d = _convolution("conv2d", transposed=False)
 _conv_transpose = _convolution("conv_transpose", transposed=True)
 
 
-class _Settings(NamedTuple):
-    """As the caller wrote them."""
+class _ConvolutionSettings(NamedTuple):
+    """A convolution's settings as the caller wrote them."""
 
     stride: Sizes
     padding: Sizes | str
@@ -38,6 +38,7 @@ class _Settings(NamedTuple):
     output_padding: Sizes = 0
 
     def geometry(self, kernel_size: tuple[int, ...], transposed: bool) -> dict[str, Any]:
+        """Return the settings checked, with one number for each spatial axis."""
         rank = len(kernel_size)
         stride = sizes(self.stride, rank, "stride", 1)
         dilation = sizes(self.dilation, rank, "dilation", 1)
@@ -64,7 +65,8 @@ class _Settings(NamedTuple):
         }
 
 
-def _run(run: Op, rank: int, x: Any, weight: Any, bias: Any, settings: _Settings) -> Any:
+def _convolve(run: NumpyOp, rank: int, x: Any, weight: Any, bias: Any, settings: _ConvolutionSettings) -> Any:
+    """Check the arguments and run the op, with a batch axis added if the input has none."""
     x, weight = array_like(x), array_like(weight)
     if weight.ndim != rank + 2 or x.ndim not in (rank + 1, rank + 2):
         raise ValueError(
@@ -87,7 +89,7 @@ def conv1d(
     groups: int = 1,
 ) -> Any:
     """Cross-correlate (N, C, L) with a weight of shape (out_channels, C / groups, length)."""
-    return _run(_conv1d, 1, input, weight, bias, _Settings(stride, padding, dilation, groups))
+    return _convolve(_conv1d, 1, input, weight, bias, _ConvolutionSettings(stride, padding, dilation, groups))
 
 
 def conv2d(
@@ -100,7 +102,7 @@ def conv2d(
     groups: int = 1,
 ) -> Any:
     """Cross-correlate (N, C, H, W) with a weight of shape (out_channels, C / groups, height, width)."""
-    return _run(_conv2d, 2, input, weight, bias, _Settings(stride, padding, dilation, groups))
+    return _convolve(_conv2d, 2, input, weight, bias, _ConvolutionSettings(stride, padding, dilation, groups))
 
 
 def conv_transpose1d(
@@ -113,9 +115,9 @@ def conv_transpose1d(
     groups: int = 1,
     dilation: Sizes = 1,
 ) -> Any:
-    """The transpose of `conv1d`, for a weight of shape (C, out_channels / groups, length)."""
-    settings = _Settings(stride, padding, dilation, groups, output_padding)
-    return _run(_conv_transpose, 1, input, weight, bias, settings)
+    """Apply the transpose of `conv1d`, with a weight of shape (C, out_channels / groups, length)."""
+    settings = _ConvolutionSettings(stride, padding, dilation, groups, output_padding)
+    return _convolve(_conv_transpose, 1, input, weight, bias, settings)
 
 
 def conv_transpose2d(
@@ -128,6 +130,6 @@ def conv_transpose2d(
     groups: int = 1,
     dilation: Sizes = 1,
 ) -> Any:
-    """The transpose of `conv2d`, for a weight of shape (C, out_channels / groups, height, width)."""
-    settings = _Settings(stride, padding, dilation, groups, output_padding)
-    return _run(_conv_transpose, 2, input, weight, bias, settings)
+    """Apply the transpose of `conv2d`, with a weight of shape (C, out_channels / groups, height, width)."""
+    settings = _ConvolutionSettings(stride, padding, dilation, groups, output_padding)
+    return _convolve(_conv_transpose, 2, input, weight, bias, settings)

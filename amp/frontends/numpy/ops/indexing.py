@@ -11,7 +11,7 @@ from amp import kernels
 from amp.frontends.numpy.call import Call
 from amp.frontends.numpy.dispatch import op
 from amp.frontends.numpy.ops.common import Result, array_like, axis_of
-from amp.frontends.numpy.storage import as_array
+from amp.frontends.numpy.storage import Storage, as_array
 from amp.frontends.numpy.tape import Patch, Saving
 from amp.kernels import memory
 from amp.primitives.base import checked_indices
@@ -21,21 +21,25 @@ Key = tuple[Any, ...]
 
 
 def _plain_part(part: Any) -> Any:
-    """Whatever makes NumPy copy, a range or an inner tuple too, becomes an array: a `Patch` needs a view."""
+    """Return one part of an index key, as an array if indexing with it makes NumPy copy.
+
+    That includes a range and an inner tuple, since a `Patch` needs a key that gives a view."""
     if part is None or part is Ellipsis or isinstance(part, int | np.integer | slice):
         return part
-    array = np.array(as_array(part))
+    array = part._copy_as_index() if isinstance(part, Storage) else np.array(as_array(part))
     return array if array.size or array.dtype == bool else array.astype(np.int64)
 
 
 def plain_key(key: Any) -> Key:
-    """A tuple with an ellipsis, so that NumPy returns an array, and with private copies of index arrays."""
+    """Return an index key as a tuple, with private copies of its arrays.
+
+    It always has an ellipsis, so that NumPy returns an array and not a scalar."""
     plain = tuple(map(_plain_part, key if isinstance(key, tuple) else (key,)))
     return plain if any(part is Ellipsis for part in plain) else (*plain, ...)
 
 
-def _scattering(key: Key, shape: tuple[int, ...], dtype: DType) -> Saving:
-    """The way back from reading by index arrays, which may name a place many times."""
+def _scatter_add_backward(key: Key, shape: tuple[int, ...], dtype: DType) -> Saving:
+    """Return the backward function of reading by index arrays, which may name an element many times."""
 
     def backward(key: Key, gradient: NDArray) -> tuple[NDArray]:
         size = math.prod(shape)
@@ -50,16 +54,17 @@ def _scattering(key: Key, shape: tuple[int, ...], dtype: DType) -> Saving:
 def _index(call: Call, x: NDArray, key: Key) -> Result:
     shape, dtype = x.shape, x.dtype
     if any(isinstance(part, np.ndarray | bool) for part in key):
-        return x[key], _scattering(key, shape, dtype)
+        return x[key], _scatter_add_backward(key, shape, dtype)
     return x[key], lambda gradient: (Patch(gradient, key, shape),)
 
 
 def index(x: Any, key: Any) -> Any:
-    """`x[key]`, with NumPy's rules."""
+    """Return `x[key]`, with NumPy's rules."""
     return _index(x, key=plain_key(key))
 
 
 def _put(call: Call, x: NDArray, values: Any, key: Key) -> tuple[NDArray, Saving]:
+    """Return a copy of `x` with `values` written at `key`, and the backward function."""
     out = kernels.copy(x, call.dtype)
     shape = np.shape(values)
     out[key] = kernels.cast(np.asarray(values), call.dtype)
@@ -77,7 +82,8 @@ def _put(call: Call, x: NDArray, values: Any, key: Key) -> tuple[NDArray, Saving
 index_put = op("index_put", integers=True)(_put)
 
 
-def _along_axis(shape: tuple[int, ...], dim: int, indices: NDArray) -> Key:
+def _key_along_axis(shape: tuple[int, ...], dim: int, indices: NDArray) -> Key:
+    """Return the index key that reads `indices` along one axis, as `gather` does."""
     fits = all(
         n <= size for axis, (n, size) in enumerate(zip(indices.shape, shape, strict=False)) if axis != dim
     )
@@ -90,12 +96,12 @@ def _along_axis(shape: tuple[int, ...], dim: int, indices: NDArray) -> Key:
 
 @op("gather", "vi", integers=True)
 def _gather(call: Call, x: NDArray, indices: NDArray, dim: int) -> Result:
-    key = _along_axis(x.shape, dim, indices)
-    return kernels.cast(x[key], call.dtype), _scattering(key, x.shape, x.dtype)
+    key = _key_along_axis(x.shape, dim, indices)
+    return kernels.cast(x[key], call.dtype), _scatter_add_backward(key, x.shape, x.dtype)
 
 
 def gather(x: Any, dim: int, index: Any) -> Any:
-    """The elements at `index` along `dim`, in the shape of `index`."""
+    """Return the elements at `index` along `dim`, in the shape of `index`."""
     return _gather(x, array_like(index), dim=axis_of(x, dim))
 
 
@@ -105,7 +111,7 @@ def _scatter(call: Call, x: NDArray, source: Any, indices: NDArray, dim: int) ->
     used = tuple(map(slice, indices.shape))
     if shape and (len(shape) != indices.ndim or source[used].shape != indices.shape):
         raise ValueError(f"a source of shape {shape} is smaller than the index of shape {indices.shape}")
-    out, backward = _put(call, x, source[used] if shape else source, _along_axis(x.shape, dim, indices))
+    out, backward = _put(call, x, source[used] if shape else source, _key_along_axis(x.shape, dim, indices))
 
     put_backward = backward.function
 
@@ -117,7 +123,7 @@ def _scatter(call: Call, x: NDArray, source: Any, indices: NDArray, dim: int) ->
 
 
 def scatter(x: Any, dim: int, index: Any, src: Any) -> Any:
-    """A copy of `x` with `src` written at `index` along `dim`."""
+    """Return a copy of `x` with `src` written at `index` along `dim`."""
     return _scatter(x, src, array_like(index), dim=axis_of(x, dim))
 
 
@@ -142,7 +148,7 @@ def _embedding(call: Call, table: NDArray, indices: NDArray, padding_idx: int | 
 
 
 def embedding(input: Any, weight: Any, padding_idx: int | None = None) -> Any:
-    """The rows of `weight` that `input` numbers. The row `padding_idx` gets no gradient."""
+    """Return the rows of `weight` that `input` numbers. The row `padding_idx` gets no gradient."""
     if padding_idx is not None and not -len(weight) <= padding_idx < len(weight):
         raise IndexError(f"padding_idx {padding_idx} is out of range for {len(weight)} entries")
     return _embedding(weight, array_like(input), padding_idx=padding_idx)

@@ -11,8 +11,8 @@ import numpy as np
 from amp import kernels
 from amp.formats.records import OpPrecision
 from amp.frontends.numpy.call import Call
-from amp.frontends.numpy.dispatch import Op, op
-from amp.frontends.numpy.ops.common import Result, array_like, axis_of, numpy_op, run_primitive
+from amp.frontends.numpy.dispatch import NumpyOp, op
+from amp.frontends.numpy.ops.common import Result, array_like, axis_of, op_from_functions, run_primitive
 from amp.frontends.numpy.tape import Saving
 from amp.primitives.base import Request, rounded, wide, widened
 from amp.primitives.losses import CrossEntropy, classes_last, classes_second, labelled, picked, reduced
@@ -21,13 +21,15 @@ from amp.support.dtypes import FLOATS, NDArray
 from amp.support.messages import unknown
 
 
-def _checked(reduction: str, *more: str) -> str:
+def _checked_reduction(reduction: str, *more: str) -> str:
     if reduction not in (choices := ("mean", "sum", "none", *more)):
         raise unknown("reduction", reduction, choices)
     return reduction
 
 
-def _pointwise_loss(name: str) -> Op:
+def _pointwise_loss(name: str) -> NumpyOp:
+    """Return a loss op whose terms are an elementwise function of the input and the target."""
+
     def define(
         call: Call,
         x: NDArray,
@@ -69,7 +71,7 @@ def _pointwise_loss(name: str) -> Op:
 
         return loss, Saving(backward, (weight, *saved))
 
-    return Op(name, define, "vww")
+    return NumpyOp(name, define, "vww")
 
 
 _mse, _l1, _smooth_l1, _kl_div, _bce, _bce_with_logits = map(
@@ -77,8 +79,8 @@ _mse, _l1, _smooth_l1, _kl_div, _bce, _bce_with_logits = map(
 )
 
 
-def _run(
-    loss: Op, x: Any, target: Any, reduction: str, *settings: Any, weight: Any = None, rule: str = ""
+def _run_pointwise_loss(
+    loss: NumpyOp, x: Any, target: Any, reduction: str, *settings: Any, weight: Any = None, rule: str = ""
 ) -> Any:
     extra = ("batchmean",) if loss is _kl_div else ()
     return loss(
@@ -87,42 +89,44 @@ def _run(
         weight,
         *settings,
         rule=rule or loss.name,
-        reduction=_checked(reduction, *extra),
+        reduction=_checked_reduction(reduction, *extra),
     )
 
 
 def mse_loss(input: Any, target: Any, reduction: str = "mean") -> Any:
-    """`(input - target) ** 2`. `reduction` is "mean", "sum" or "none"."""
-    return _run(_mse, input, target, reduction)
+    """Return `(input - target) ** 2`, reduced by "mean", "sum" or "none"."""
+    return _run_pointwise_loss(_mse, input, target, reduction)
 
 
 def l1_loss(input: Any, target: Any, reduction: str = "mean") -> Any:
-    """`abs(input - target)`. `reduction` is "mean", "sum" or "none"."""
-    return _run(_l1, input, target, reduction)
+    """Return `abs(input - target)`, reduced by "mean", "sum" or "none"."""
+    return _run_pointwise_loss(_l1, input, target, reduction)
 
 
 def smooth_l1_loss(input: Any, target: Any, reduction: str = "mean", beta: float = 1.0) -> Any:
-    """Quadratic in differences below `beta`, and linear in larger ones."""
+    """Return a loss that is quadratic in differences below `beta`, and linear in larger ones."""
     if beta < 0:
         raise ValueError(f"beta must be at least 0, not {beta!r}")
-    return _run(_smooth_l1, input, target, reduction, float(beta))
+    return _run_pointwise_loss(_smooth_l1, input, target, reduction, float(beta))
 
 
 def kl_div(input: Any, target: Any, reduction: str = "mean", log_target: bool = False) -> Any:
-    """`target * (log(target) - input)`, where `input` holds log-probabilities."""
-    return _run(_kl_div, input, target, reduction, rule="kl_div_log_target" if log_target else "")
+    """Return `target * (log(target) - input)`, where `input` holds log-probabilities."""
+    return _run_pointwise_loss(
+        _kl_div, input, target, reduction, rule="kl_div_log_target" if log_target else ""
+    )
 
 
 def binary_cross_entropy(input: Any, target: Any, weight: Any = None, reduction: str = "mean") -> Any:
-    """Of probabilities against targets from 0 to 1."""
-    return _run(_bce, input, target, reduction, weight=weight)
+    """Return the cross-entropy of probabilities against targets from 0 to 1."""
+    return _run_pointwise_loss(_bce, input, target, reduction, weight=weight)
 
 
 def binary_cross_entropy_with_logits(
     input: Any, target: Any, weight: Any = None, reduction: str = "mean", pos_weight: Any = None
 ) -> Any:
-    """`binary_cross_entropy` of `sigmoid(input)`, computed without overflow."""
-    return _run(
+    """Return `binary_cross_entropy` of `sigmoid(input)`, computed without overflow."""
+    return _run_pointwise_loss(
         _bce_with_logits, input, target, reduction, 1.0 if pos_weight is None else pos_weight, weight=weight
     )
 
@@ -152,17 +156,18 @@ def _nll_loss(
 def nll_loss(
     input: Any, target: Any, weight: Any = None, ignore_index: int = -100, reduction: str = "mean"
 ) -> Any:
-    """Minus the log-probability that `input` gives each class label of `target`."""
+    """Return minus the log-probability that `input` gives each class label of `target`."""
     return _nll_loss(
-        input, array_like(target), weight, ignore_index=ignore_index, reduction=_checked(reduction)
+        input, array_like(target), weight, ignore_index=ignore_index, reduction=_checked_reduction(reduction)
     )
 
 
-def _against_distribution(
+def _soft_cross_entropy(
     call: Call, rows: NDArray, shares: NDArray, slope: Any, reduction: str, count: float
 ) -> Result:
-    """Cross-entropy with a weight for every class of every row. `slope` is that weight's derivative by the
-    target."""
+    """Compute cross-entropy with a weight, `shares`, for every class of every row.
+
+    `slope` is that weight's derivative with respect to the target."""
     dtype = wide(call.dtype)
     terms = -np.where(shares == 0, 0, shares * kernels.softmax(rows, dtype, True)).sum(-1)
     loss, divisor = reduced(terms, reduction, count, call.dtype)
@@ -201,7 +206,7 @@ def _cross_entropy(
                 + label_smoothing / classes
             )
             slope = class_weights * (1 - label_smoothing)
-            return _against_distribution(
+            return _soft_cross_entropy(
                 call, rows, given * class_weights, slope, reduction, math.prod(rows.shape[:-1])
             )
         labels, counts, weights = labelled(rows, target, weight, ignore_index)
@@ -210,7 +215,7 @@ def _cross_entropy(
             + label_smoothing / classes
         )
         shares = (given * class_weights * counts[..., None]).astype(weights.dtype)
-        return _against_distribution(call, rows, shares, 0, reduction, weights.sum())
+        return _soft_cross_entropy(call, rows, shares, 0, reduction, weights.sum())
 
 
 def cross_entropy(
@@ -221,18 +226,19 @@ def cross_entropy(
     reduction: str = "mean",
     label_smoothing: float = 0.0,
 ) -> Any:
-    """Of logits against class labels, or against probabilities of the logits' shape."""
+    """Return the cross-entropy of logits against class labels, or against probabilities of their shape."""
     if not 0 <= label_smoothing <= 1:
         raise ValueError(f"label_smoothing must be from 0 to 1, not {label_smoothing!r}")
     options = {
         "ignore_index": ignore_index,
-        "reduction": _checked(reduction),
+        "reduction": _checked_reduction(reduction),
         "label_smoothing": label_smoothing,
     }
     return _cross_entropy(input, array_like(target), weight, **options)
 
 
-def _directions(a: NDArray, b: NDArray, dim: int, eps: float) -> list[tuple[NDArray, NDArray]]:
+def _unit_vectors(a: NDArray, b: NDArray, dim: int, eps: float) -> list[tuple[NDArray, NDArray]]:
+    """Return `a` and `b` broadcast and normalised along `dim`, each with its norm."""
     lengths = [
         (x, np.maximum(np.sqrt(np.square(x).sum(dim, keepdims=True)), eps)) for x in np.broadcast_arrays(a, b)
     ]
@@ -240,12 +246,12 @@ def _directions(a: NDArray, b: NDArray, dim: int, eps: float) -> list[tuple[NDAr
 
 
 def _cosine(a: NDArray, b: NDArray, dim: int, eps: float) -> Any:
-    (first, _), (second, _) = _directions(a, b, dim, eps)
+    (first, _), (second, _) = _unit_vectors(a, b, dim, eps)
     return (first * second).sum(dim)
 
 
 def _cosine_backward(gradient: NDArray, a: NDArray, b: NDArray, dim: int, eps: float) -> list[Any]:
-    pair = _directions(a, b, dim, eps)
+    pair = _unit_vectors(a, b, dim, eps)
     cosine = (pair[0][0] * pair[1][0]).sum(dim, keepdims=True)
     g = np.expand_dims(gradient, dim)
     return [
@@ -254,11 +260,11 @@ def _cosine_backward(gradient: NDArray, a: NDArray, b: NDArray, dim: int, eps: f
     ]
 
 
-_cosine_similarity = numpy_op("cosine_similarity", _cosine, _cosine_backward)
+_cosine_similarity = op_from_functions("cosine_similarity", _cosine, _cosine_backward)
 
 
 def cosine_similarity(x1: Any, x2: Any, dim: int = 1, eps: float = 1e-8) -> Any:
-    """The cosine of the angle between the vectors along `dim`. `eps` is the least norm."""
+    """Return the cosine of the angle between the vectors along `dim`. `eps` is the least norm."""
     x1, x2 = array_like(x1), array_like(x2)
     full = np.broadcast_to(0, kernels.broadcast_shape(x1.shape, x2.shape))
     return _cosine_similarity(x1, x2, dim=axis_of(full, dim), eps=eps)

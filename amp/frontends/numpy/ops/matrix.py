@@ -24,7 +24,7 @@ def _matmul(call: Call, a: NDArray, b: NDArray) -> Result:
 
 
 def matmul(a: Any, b: Any) -> Any:
-    """`a @ b` with NumPy's broadcasting, summed in fp32."""
+    """Return `a @ b` with NumPy's broadcasting, summed in fp32."""
     return _matmul(array_like(a), array_like(b))
 
 
@@ -35,15 +35,17 @@ def _linear(call: Call, x: NDArray, weight: NDArray, bias: NDArray | None) -> Re
 
 
 def linear(input: Any, weight: Any, bias: Any = None) -> Any:
-    """`input @ weight.T + bias`, for a weight of shape (out_features, in_features)."""
+    """Return `input @ weight.T + bias`, for a weight of shape (out_features, in_features)."""
     return _linear(array_like(input), weight, bias)
 
 
 Term = tuple[str, NDArray]
 
 
-def _parse(equation: str, shapes: list[tuple[int, ...]]) -> tuple[list[str], str]:
-    """One label for each axis of each operand and of the result. Digits stand for the axes of an ellipsis."""
+def _parse_equation(equation: str, shapes: list[tuple[int, ...]]) -> tuple[list[str], str]:
+    """Return the labels of each operand's axes, and of the result's.
+
+    Characters outside ASCII stand for the axes of an ellipsis."""
     given, arrow, output = equation.replace(" ", "").partition("->")
     terms = given.split(",")
     if len(terms) != len(shapes):
@@ -71,7 +73,7 @@ def _parse(equation: str, shapes: list[tuple[int, ...]]) -> tuple[list[str], str
 
 
 def _distinct_axes(labels: str, x: NDArray, lengths: dict[str, int]) -> Term:
-    """A view with each label once: repeated ones become a diagonal, and broadcast ones are left out."""
+    """Return a view with each label once: repeated ones become a diagonal, and broadcast ones are dropped."""
     steps: dict[str, int] = {}
     for label, length, step in zip(labels, x.shape, x.strides, strict=True):
         if length == lengths[label]:
@@ -81,8 +83,8 @@ def _distinct_axes(labels: str, x: NDArray, lengths: dict[str, int]) -> Term:
     return "".join(steps), view.view(x.dtype)
 
 
-def _arranged(term: Term, *groups: str) -> NDArray:
-    """One axis for each group of labels, after summing over the labels in none."""
+def _grouped(term: Term, *groups: str) -> NDArray:
+    """Return the term's array with one axis for each group of labels, summed over the other labels."""
     labels, x = term
     wanted = "".join(groups)
     if summed := tuple(axis for axis, label in enumerate(labels) if label not in wanted):
@@ -92,7 +94,7 @@ def _arranged(term: Term, *groups: str) -> NDArray:
 
 
 def _contract(call: Call, terms: list[Term], output: str, lengths: dict[str, int]) -> Term:
-    """Pairwise from the left. The result has those labels of `output` that a term has."""
+    """Multiply the terms pairwise from the left. The result has those labels of `output` that a term has."""
     current, rest = terms[0], terms[1:]
     while rest:
         other, *rest = rest
@@ -104,21 +106,21 @@ def _contract(call: Call, terms: list[Term], output: str, lengths: dict[str, int
         rows, columns = (
             "".join(c for c in term[0] if c not in shared and c in needed) for term in (current, other)
         )
-        left = _arranged(current, batch, rows, inner)
-        right = _arranged(other, batch, inner, columns)
+        left = _grouped(current, batch, rows, inner)
+        right = _grouped(other, batch, inner, columns)
         product = kernels.matmul(left, right, call.dtype, arithmetic=call.arithmetic)
         current = (
             batch + rows + columns,
             product.reshape([lengths[label] for label in batch + rows + columns]),
         )
     present = "".join(label for label in output if label in current[0])
-    result = _arranged(current, *present)
+    result = _grouped(current, *present)
     return present, result if len(terms) > 1 else kernels.elementwise("round", call.dtype, result)
 
 
 @op("einsum")
 def _einsum(call: Call, *operands: NDArray, equation: str) -> Result:
-    labels, output = _parse(equation, [x.shape for x in operands])
+    labels, output = _parse_equation(equation, [x.shape for x in operands])
     lengths: dict[str, int] = {}
     for term, x in zip(labels, operands, strict=True):
         for label, length in zip(term, x.shape, strict=True):
@@ -149,5 +151,5 @@ def _einsum(call: Call, *operands: NDArray, equation: str) -> Result:
 
 
 def einsum(equation: str, *operands: Any) -> Any:
-    """Einstein summation, contracted pairwise from the left on the GEMM."""
+    """Return an Einstein summation, computed as matrix products from the left."""
     return _einsum(*map(array_like, operands), equation=equation)

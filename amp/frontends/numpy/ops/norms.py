@@ -9,18 +9,18 @@ import numpy as np
 
 from amp.frontends.numpy import tape, writes
 from amp.frontends.numpy.call import Call
-from amp.frontends.numpy.dispatch import Op, op
+from amp.frontends.numpy.dispatch import NumpyOp, op
 from amp.frontends.numpy.ops.common import Result, run_primitive
 from amp.frontends.numpy.storage import Storage, as_array, is_writable
 from amp.primitives.norms import BatchNormPrimitive, GroupNormPrimitive, RowNorm
 from amp.support.dtypes import FLOATS, NDArray
 
 
-def _row_norm(name: str, centre: bool) -> Op:
+def _row_norm(name: str, centre: bool) -> NumpyOp:
     def define(call: Call, *operands: NDArray | None, shape: tuple[int, ...], eps: float | None) -> Result:
         return run_primitive(RowNorm(shape, eps, centre), call, *operands)
 
-    return Op(name, define, "vw")
+    return NumpyOp(name, define, "vw")
 
 
 _layer_norm = _row_norm("layer_norm", True)
@@ -41,7 +41,9 @@ def layer_norm(
 def rms_norm(
     input: Any, normalized_shape: int | Sequence[int], weight: Any = None, eps: float | None = None
 ) -> Any:
-    """`eps` defaults to the machine epsilon of the arithmetic, which is fp32's for 16-bit inputs."""
+    """Divide the last axes, of `normalized_shape`, by their root mean square, then scale.
+
+    `eps` defaults to the machine epsilon of the arithmetic, which is fp32's for 16-bit inputs."""
     return _rms_norm(input, weight, None, shape=as_shape(normalized_shape), eps=eps)
 
 
@@ -66,7 +68,7 @@ def _batch_norm(
 
 
 def _require_updatable(statistic: Any) -> None:
-    """Whatever `as_array` would copy could not be updated, and nothing would say so."""
+    """Raise unless a running statistic can be updated in place. A copy would silently lose the update."""
     array = statistic.numpy() if isinstance(statistic, Storage) else statistic
     if not (
         isinstance(array, np.ndarray) and array.dtype in FLOATS and array.flags.aligned and is_writable(array)
@@ -83,7 +85,9 @@ def batch_norm(
     training: bool = False,
     momentum: float | None = 0.1, eps: float = 1e-5, *, num_batches_tracked: Any = None,
 ) -> Any:  # fmt: skip
-    """A batch with an inf or NaN leaves the running statistics, and their count, as they were."""
+    """Normalise each channel by the batch's statistics in training, and else by the running ones.
+
+    A batch with an inf or NaN leaves the running statistics, and their count, as they were."""
     for statistic in (running_mean, running_var):
         if training and statistic is not None:
             _require_updatable(statistic)

@@ -19,7 +19,8 @@ from amp.support.dtypes import NDArray
 from amp.support.messages import unknown
 
 
-def _resampled(call: Call, x: NDArray, rows: Taps, columns: Taps) -> Result:
+def _resample(call: Call, x: NDArray, rows: Taps, columns: Taps) -> Result:
+    """Compute each output pixel as a weighted sum of input pixels, by the taps of each axis."""
     ndim, dtype = x.ndim, x.dtype
     out = to_nchw(kernels.resample(to_nhwc(x), rows, columns, call.dtype), ndim)
     return out, lambda g: (
@@ -27,44 +28,45 @@ def _resampled(call: Call, x: NDArray, rows: Taps, columns: Taps) -> Result:
     )
 
 
-def _averaged(call: Call, x: NDArray, spans: Spans, count_padding: bool) -> Result:
-    return _resampled(
+def _average_windows(call: Call, x: NDArray, spans: Spans, count_padding: bool) -> Result:
+    return _resample(
         call, x, *(taps.averaging(own, n, count_padding) for own, n in zip(spans, x.shape[2:], strict=True))
     )
 
 
-def _maximised(call: Call, x: NDArray, spans: Spans) -> Result:
+def _max_windows(call: Call, x: NDArray, spans: Spans) -> Result:
     return run_primitive(MaxPool(spans, channels_last=True), call, x)
 
 
 @op("max_pool2d")
 def _max_pool2d(call: Call, x: NDArray, **window: Any) -> Result:
-    return _maximised(call, x, sliding_spans(x.shape, **window))
+    return _max_windows(call, x, sliding_spans(x.shape, **window))
 
 
 @op("avg_pool2d")
 def _avg_pool2d(call: Call, x: NDArray, count_include_pad: bool, **window: Any) -> Result:
-    return _averaged(call, x, sliding_spans(x.shape, **window), count_include_pad)
+    return _average_windows(call, x, sliding_spans(x.shape, **window), count_include_pad)
 
 
 @op("adaptive_avg_pool2d")
 def _adaptive_avg_pool2d(call: Call, x: NDArray, output_size: Axes) -> Result:
-    return _averaged(call, x, tuple(map(taps.adaptive, x.shape[2:], output_size)), False)
+    return _average_windows(call, x, tuple(map(taps.adaptive, x.shape[2:], output_size)), False)
 
 
 @op("adaptive_max_pool2d")
 def _adaptive_max_pool2d(call: Call, x: NDArray, output_size: Axes) -> Result:
-    return _maximised(call, x, tuple(map(taps.adaptive, x.shape[2:], output_size)))
+    return _max_windows(call, x, tuple(map(taps.adaptive, x.shape[2:], output_size)))
 
 
 def _pool(run: Any, x: Any, **options: Any) -> Any:
+    """Check the shape and run a pooling op, with a batch axis added if the input has none."""
     shape = shape_of(x)
     if len(shape) not in (3, 4) or 0 in shape[-2:]:
         raise ValueError(f"{run.name} needs an input of shape (batch, channels, height, width), not {shape}")
     return run(x, **options) if len(shape) == 4 else squeeze(run(unsqueeze(x, 0), **options), 0)
 
 
-def _window(
+def _window_settings(
     kernel_size: Sizes, stride: Sizes | None, padding: Sizes, dilation: Sizes, ceil_mode: bool
 ) -> dict[str, Any]:
     return {
@@ -84,8 +86,8 @@ def max_pool2d(
     dilation: Sizes = 1,
     ceil_mode: bool = False,
 ) -> Any:
-    """The largest value in each window of (N, C, H, W). The stride defaults to the window's size."""
-    return _pool(_max_pool2d, input, **_window(kernel_size, stride, padding, dilation, ceil_mode))
+    """Return the largest value in each window of (N, C, H, W). The stride defaults to the window's size."""
+    return _pool(_max_pool2d, input, **_window_settings(kernel_size, stride, padding, dilation, ceil_mode))
 
 
 def avg_pool2d(
@@ -96,12 +98,13 @@ def avg_pool2d(
     ceil_mode: bool = False,
     count_include_pad: bool = True,
 ) -> Any:
-    """The mean of each window of (N, C, H, W). The stride defaults to the window's size."""
-    window = _window(kernel_size, stride, padding, 1, ceil_mode)
+    """Return the mean of each window of (N, C, H, W). The stride defaults to the window's size."""
+    window = _window_settings(kernel_size, stride, padding, 1, ceil_mode)
     return _pool(_avg_pool2d, input, count_include_pad=bool(count_include_pad), **window)
 
 
 def _output_size(x: Any, size: int | Sequence[int | None]) -> Axes:
+    """Return an adaptive pool's output size, where None keeps the input's."""
     if isinstance(size, Sequence) and len(size) == 2:
         return sizes(
             [own if n is None else n for n, own in zip(size, shape_of(x)[-2:], strict=False)],
@@ -113,12 +116,12 @@ def _output_size(x: Any, size: int | Sequence[int | None]) -> Axes:
 
 
 def adaptive_avg_pool2d(input: Any, output_size: int | Sequence[int | None]) -> Any:
-    """The means of windows that reduce (N, C, H, W) to `output_size`. None keeps a size."""
+    """Return the means of windows that reduce (N, C, H, W) to `output_size`. None keeps a size."""
     return _pool(_adaptive_avg_pool2d, input, output_size=_output_size(input, output_size))
 
 
 def adaptive_max_pool2d(input: Any, output_size: int | Sequence[int | None]) -> Any:
-    """The maxima of windows that reduce (N, C, H, W) to `output_size`. None keeps a size."""
+    """Return the maxima of windows that reduce (N, C, H, W) to `output_size`. None keeps a size."""
     return _pool(_adaptive_max_pool2d, input, output_size=_output_size(input, output_size))
 
 
@@ -128,7 +131,7 @@ def _interpolate(
 ) -> Result:
     axes = taps.interpolating(x.shape[2:], size, steps, mode != "nearest", align_corners)
     one_row = taps.interpolating((1,), (1,), (1.0,), False, False)
-    return _resampled(call, x, *[*one_row, *axes][-2:])
+    return _resample(call, x, *[*one_row, *axes][-2:])
 
 
 def interpolate(

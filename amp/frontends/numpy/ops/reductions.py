@@ -12,8 +12,16 @@ import numpy as np
 
 from amp import kernels
 from amp.frontends.numpy.call import Call
-from amp.frontends.numpy.dispatch import Op, op
-from amp.frontends.numpy.ops.common import Dims, Result, array_like, axes_of, axis_of, named, numpy_op
+from amp.frontends.numpy.dispatch import NumpyOp, op
+from amp.frontends.numpy.ops.common import (
+    Dims,
+    Result,
+    array_like,
+    axes_of,
+    axis_of,
+    named,
+    op_from_functions,
+)
 from amp.frontends.numpy.ops.shapes import cast, reshape
 from amp.frontends.numpy.tape import Saving
 from amp.kernels.settings import without_saturation
@@ -23,35 +31,36 @@ from amp.support.dtypes import FLOATS, NDArray
 Axes = tuple[int, ...]
 
 
-def _dropped(x: Any, dim: Axes, keepdim: bool) -> Any:
+def _drop_axes(x: Any, dim: Axes, keepdim: bool) -> Any:
     return x if keepdim else x.squeeze(dim)
 
 
-def _restored(gradient: NDArray, dim: Axes, keepdim: bool) -> NDArray:
+def _restore_axes(gradient: NDArray, dim: Axes, keepdim: bool) -> NDArray:
     return gradient if keepdim else np.expand_dims(gradient, dim)
 
 
-def _count(x: NDArray, dim: Axes) -> int:
+def _reduced_count(x: NDArray, dim: Axes) -> int:
+    """Return how many elements go into each result."""
     return math.prod(x.shape[axis] for axis in dim)
 
 
-def _total(call: Call, x: NDArray, dim: Axes, keepdim: bool, average: bool = False) -> Result:
+def _sum_or_mean(call: Call, x: NDArray, dim: Axes, keepdim: bool, average: bool = False) -> Result:
     if call.dtype not in FLOATS:
         return np.asarray(x.sum(dim, keepdims=keepdim)), None
     shape, dtype = x.shape, x.dtype
-    divisor = float(_count(x, dim) if average else 1)
+    divisor = float(_reduced_count(x, dim) if average else 1)
 
     def backward(gradient: NDArray) -> tuple[NDArray]:
-        share = kernels.elementwise("div", dtype, _restored(gradient, dim, keepdim), divisor)
+        share = kernels.elementwise("div", dtype, _restore_axes(gradient, dim, keepdim), divisor)
         return (np.broadcast_to(share, shape),)
 
-    sums = _dropped(kernels.reduce("sum", x, dim), dim, keepdim)
+    sums = _drop_axes(kernels.reduce("sum", x, dim), dim, keepdim)
     return kernels.elementwise("div", call.dtype, sums, divisor), backward
 
 
-def _extreme(kind: str) -> Op:
+def _max_or_min_op(kind: str) -> NumpyOp:
     def define(call: Call, x: NDArray, dim: Axes, keepdim: bool) -> Result:
-        if not _count(x, dim):
+        if not _reduced_count(x, dim):
             raise ValueError(f"{kind} over an empty axis of shape {x.shape} has no value")
         if call.dtype not in FLOATS:
             return np.asarray(getattr(np, kind)(x, dim, keepdims=keepdim)), None
@@ -60,43 +69,45 @@ def _extreme(kind: str) -> Op:
         def backward(saved: Sequence[NDArray], gradient: NDArray) -> tuple[NDArray]:
             x, best = saved
             winners = widened(x) == best  # ties share the gradient
-            share = widened(_restored(gradient, dim, keepdim))
+            share = widened(_restore_axes(gradient, dim, keepdim))
             with np.errstate(all="ignore"):  # a NaN has no winner, and so makes every share NaN
                 share = share / winners.sum(dim, share.dtype, keepdims=True)
             return (kernels.elementwise("mul", x.dtype, winners, np.asarray(share)),)
 
-        return kernels.copy(_dropped(best, dim, keepdim), call.dtype), Saving(backward, (x, best))
+        return kernels.copy(_drop_axes(best, dim, keepdim), call.dtype), Saving(backward, (x, best))
 
-    return Op(kind, define, integers=True)
+    return NumpyOp(kind, define, integers=True)
 
 
-def _reduction(
+def _reduction_op(
     name: str, value: Callable[..., Any], slope: Callable[..., Any], *, integers: bool = False
-) -> Op:
-    """From `value(x, dim, ...)`, which keeps its axes, and its derivative `slope(x, value, dim, ...)`."""
+) -> NumpyOp:
+    """Return an op made from `value(x, dim, ...)`, which keeps its axes, and its derivative.
+
+    The derivative is called as `slope(x, value, dim, ...)`."""
 
     def forward(x: NDArray, dim: Axes, keepdim: bool, **options: Any) -> Any:
-        return _dropped(np.asarray(value(x, dim, **options)), dim, keepdim)
+        return _drop_axes(np.asarray(value(x, dim, **options)), dim, keepdim)
 
     def backward(gradient: NDArray, x: NDArray, dim: Axes, keepdim: bool, **options: Any) -> Any:
-        return _restored(gradient, dim, keepdim) * slope(x, value(x, dim, **options), dim, **options)
+        return _restore_axes(gradient, dim, keepdim) * slope(x, value(x, dim, **options), dim, **options)
 
-    return numpy_op(name, forward, backward, integers=integers)
+    return op_from_functions(name, forward, backward, integers=integers)
 
 
 def _centred(x: NDArray, dim: Axes) -> Any:
-    mean = kernels.reduce("sum", x, dim) / _count(x, dim)
+    mean = kernels.reduce("sum", x, dim) / _reduced_count(x, dim)
     with without_saturation():  # only an op's result is clamped
         return kernels.elementwise("sub", mean.dtype, x, mean)
 
 
 def _variance(x: NDArray, dim: Axes, correction: float) -> Any:
-    degrees_of_freedom = builtins.max(0, _count(x, dim) - correction)
+    degrees_of_freedom = builtins.max(0, _reduced_count(x, dim) - correction)
     return kernels.reduce("sum_of_squares", _centred(x, dim), dim) / degrees_of_freedom
 
 
 def _variance_slope(x: NDArray, y: NDArray, dim: Axes, correction: float) -> Any:
-    return 2 * _centred(x, dim) / (_count(x, dim) - correction)
+    return 2 * _centred(x, dim) / (_reduced_count(x, dim) - correction)
 
 
 def _deviation(x: NDArray, dim: Axes, correction: float) -> Any:
@@ -104,7 +115,7 @@ def _deviation(x: NDArray, dim: Axes, correction: float) -> Any:
 
 
 def _deviation_slope(x: NDArray, y: NDArray, dim: Axes, correction: float) -> Any:
-    return np.where(y == 0, 0, _centred(x, dim) / (y * (_count(x, dim) - correction)))
+    return np.where(y == 0, 0, _centred(x, dim) / (y * (_reduced_count(x, dim) - correction)))
 
 
 def _p_norm(x: NDArray, dim: Axes, p: float) -> Any:
@@ -131,6 +142,7 @@ def _product(x: NDArray, dim: Axes) -> Any:
 
 
 def _product_of_others(x: NDArray, y: NDArray, dim: Axes) -> Any:
+    """Return the derivative of a product: for each element, the product of the others."""
     zeros = (x == 0).sum(dim, keepdims=True)
     nonzero = np.where(x == 0, 1, x)
     return np.where(zeros == (x == 0), nonzero.prod(dim, keepdims=True) / nonzero, 0)
@@ -138,6 +150,7 @@ def _product_of_others(x: NDArray, y: NDArray, dim: Axes) -> Any:
 
 @op("compare", view=True)
 def _search(call: Call, x: NDArray, function: Callable[..., Any], dim: Axes, keepdim: bool) -> Result:
+    """Compute argmax, argmin, all or any, which have no gradient."""
     axis: Axes | int | None = dim
     if function in (np.argmax, np.argmin):
         axis = dim[0] if len(dim) == 1 else None
@@ -146,15 +159,17 @@ def _search(call: Call, x: NDArray, function: Callable[..., Any], dim: Axes, kee
     return np.asarray(function(widened(x), axis=axis, keepdims=keepdim)), None
 
 
-def _with_room(x: Any) -> Any:
-    """Booleans and narrow integers as int64, in which NumPy and PyTorch accumulate them too."""
+def _as_accumulator(x: Any) -> Any:
+    """Return booleans and narrow integers as int64, in which NumPy and PyTorch accumulate them too."""
     x = array_like(x)
     return cast(x, np.int64) if x.dtype.kind in "biu" and x.dtype.itemsize < 8 else x
 
 
-def _public(
-    run: Op, summary: str, prepare: Callable[[Any], Any] = array_like, **defaults: Any
+def _public_reduction(
+    run: NumpyOp, summary: str, prepare: Callable[[Any], Any] = array_like, **defaults: Any
 ) -> Callable[..., Any]:
+    """Return the public function of a reduction op, with PyTorch's and NumPy's argument names."""
+
     def function(
         x: Any,
         dim: Dims = None,
@@ -170,48 +185,51 @@ def _public(
         axes = axes_of(x, axis if dim is None else dim)
         return run(prepare(x), dim=axes, keepdim=bool(keepdim or keepdims), **{**defaults, **options})
 
-    return named(function, run.name, f"{summary} along the axes `dim`, or over all elements.")
+    return named(function, run.name, f"Return {summary} along the axes `dim`, or over all elements.")
 
 
-def _searching(function: Callable[..., Any], summary: str) -> Callable[..., Any]:
-    search = _public(_search, summary, function=function)
+def _public_search(function: Callable[..., Any], summary: str) -> Callable[..., Any]:
+    """Return the public function for argmax, argmin, all or any."""
+    search = _public_reduction(_search, summary, function=function)
     return named(search, function.__name__, search.__doc__)
 
 
-sum = _public(Op("sum", _total, integers=True), "The sum")
-mean = _public(Op("mean", functools.partial(_total, average=True)), "The mean")
-max = _public(_extreme("max"), "The largest value, without its index,")
-min = _public(_extreme("min"), "The smallest value, without its index,")
-argmax = _searching(np.argmax, "The index of the largest value")
-argmin = _searching(np.argmin, "The index of the smallest value")
-all = _searching(np.all, "Whether every value is true")
-any = _searching(np.any, "Whether some value is true")
-prod = _public(_reduction("prod", _product, _product_of_others, integers=True), "The product", _with_room)
-logsumexp = _public(
-    _reduction("logsumexp", _log_sum_exp, lambda x, y, dim: np.exp(x - y)),
+sum = _public_reduction(NumpyOp("sum", _sum_or_mean, integers=True), "the sum")
+mean = _public_reduction(NumpyOp("mean", functools.partial(_sum_or_mean, average=True)), "the mean")
+max = _public_reduction(_max_or_min_op("max"), "the largest value, without its index,")
+min = _public_reduction(_max_or_min_op("min"), "the smallest value, without its index,")
+argmax = _public_search(np.argmax, "the index of the largest value")
+argmin = _public_search(np.argmin, "the index of the smallest value")
+all = _public_search(np.all, "whether every value is true")
+any = _public_search(np.any, "whether some value is true")
+prod = _public_reduction(
+    _reduction_op("prod", _product, _product_of_others, integers=True), "the product", _as_accumulator
+)
+logsumexp = _public_reduction(
+    _reduction_op("logsumexp", _log_sum_exp, lambda x, y, dim: np.exp(x - y)),
     "`log(sum(exp(x)))`, without overflow,",
 )
-var = _public(
-    _reduction("var", _variance, _variance_slope),
-    "The variance, unbiased unless `correction=0`,",
+var = _public_reduction(
+    _reduction_op("var", _variance, _variance_slope),
+    "the variance, unbiased unless `correction=0`,",
     correction=1,
 )
-std = _public(
-    _reduction("std", _deviation, _deviation_slope),
-    "The square root of the variance, which is unbiased unless `correction=0`,",
+std = _public_reduction(
+    _reduction_op("std", _deviation, _deviation_slope),
+    "the square root of the variance, which is unbiased unless `correction=0`,",
     correction=1,
 )
-_norm = _public(_reduction("norm", _p_norm, _p_norm_slope), "The p-norm", p=2)
+_norm = _public_reduction(_reduction_op("norm", _p_norm, _p_norm_slope), "the p-norm", p=2)
 
 
 def norm(x: Any, p: float | str = 2, dim: Dims = None, keepdim: bool = False, **options: Any) -> Any:
-    """The vector p-norm of all the elements along `dim`."""
+    """Return the vector p-norm of all the elements along `dim`."""
     if p == 0 or (isinstance(p, str) and p != "fro"):
         raise ValueError(f"p must be a non-zero number or 'fro', not {p!r}")
     return _norm(x, dim, keepdim, p=2 if p == "fro" else p, **options)
 
 
-_cumsum = numpy_op(
+_cumsum = op_from_functions(
     "cumsum",
     lambda x, dim: np.cumsum(x, dim),
     lambda g, x, dim: np.flip(np.cumsum(np.flip(g, dim), dim), dim),
@@ -220,8 +238,8 @@ _cumsum = numpy_op(
 
 
 def cumsum(x: Any, dim: int | None = None, *, axis: int | None = None, dtype: object = None) -> Any:
-    """The running sum along `dim`, or over the flattened elements."""
-    x = _with_room(x)
+    """Return the running sum along `dim`, or over the flattened elements."""
+    x = _as_accumulator(x)
     chosen = axis if dim is None else dim
     return _cumsum(
         reshape(x, -1) if chosen is None else x, dim=0 if chosen is None else axis_of(x, chosen), dtype=dtype
@@ -229,6 +247,8 @@ def cumsum(x: Any, dim: int | None = None, *, axis: int | None = None, dtype: ob
 
 
 def _softmax(name: str, summary: str, *, logarithm: bool) -> Callable[..., Any]:
+    """Return the public function for softmax or log_softmax."""
+
     @op(name)
     def run(call: Call, x: NDArray, dim: int) -> Result:
         y = kernels.softmax(x.swapaxes(dim, -1), call.dtype, logarithm)
@@ -246,5 +266,5 @@ def _softmax(name: str, summary: str, *, logarithm: bool) -> Callable[..., Any]:
     return named(function, name, summary)
 
 
-softmax = _softmax("softmax", "`exp(x)` over its sum along `dim`.", logarithm=False)
-log_softmax = _softmax("log_softmax", "`log(softmax(x, dim))`, without underflow.", logarithm=True)
+softmax = _softmax("softmax", "Return `exp(x)` over its sum along `dim`.", logarithm=False)
+log_softmax = _softmax("log_softmax", "Return `log(softmax(x, dim))`, without underflow.", logarithm=True)

@@ -21,8 +21,8 @@ from amp.policy import active
 from amp.support.dtypes import FLOATS, DType, NDArray, as_dtype
 
 
-def _spread(arguments: tuple[Any, ...]) -> tuple[int, ...]:
-    """`f(2, 3)` and `f((2, 3))` mean the same."""
+def _as_tuple(arguments: tuple[Any, ...]) -> tuple[int, ...]:
+    """Return the sizes or axes of a call, so that `f(2, 3)` and `f((2, 3))` mean the same."""
     return tuple(arguments[0] if len(arguments) == 1 and isinstance(arguments[0], Sequence) else arguments)
 
 
@@ -32,7 +32,7 @@ def _cast(call: Call, x: NDArray, to: DType) -> Result:
 
 
 def cast(array: Any, dtype: object) -> Any:
-    """The values in `dtype`, rounded to nearest even; the array itself if it already has that dtype."""
+    """Return the values in `dtype`, rounded to nearest even, or the array itself if it has that dtype."""
     if type(array) is np.ndarray and active.current.get() is None and not events.observers.get():
         return kernels.cast(as_array(array), as_dtype(dtype))  # no device, tape or observer is concerned
     array = np.asarray(array) if isinstance(array, float) else array_like(array)
@@ -46,13 +46,13 @@ def _copy(call: Call, x: NDArray) -> Result:
 
 
 def clone(x: Any) -> Any:
-    """A copy in new memory, which gradients flow through."""
+    """Return a copy in new memory, which gradients flow through."""
     return _copy(x)
 
 
 def contiguous(x: Any) -> Any:
-    """The tensor itself if its elements lie in C order, else a copy in which they do."""
-    return x if x.numpy().flags.c_contiguous else _copy(x)
+    """Return the tensor itself if its elements lie in C order, else a copy in which they do."""
+    return x if x._array.flags.c_contiguous else _copy(x)
 
 
 @op("reshape", view=True)
@@ -62,8 +62,8 @@ def _reshape(call: Call, x: NDArray, shape: tuple[int, ...]) -> Result:
 
 
 def reshape(x: Any, *shape: Any) -> Any:
-    """The same elements in another shape, as a view where possible. One size may be -1."""
-    return _reshape(array_like(x), shape=_spread(shape))
+    """Return the same elements in another shape, as a view where possible. One size may be -1."""
+    return _reshape(array_like(x), shape=_as_tuple(shape))
 
 
 def flatten(x: Any, start_dim: int = 0, end_dim: int = -1) -> Any:
@@ -97,8 +97,8 @@ def _permute(call: Call, x: NDArray, dims: tuple[int, ...]) -> Result:
 
 
 def permute(x: Any, *dims: Any) -> Any:
-    """A view with the axes in the order `dims`."""
-    return _permute(x, dims=tuple(axis_of(x, dim) for dim in _spread(dims)))
+    """Return a view with the axes in the order `dims`."""
+    return _permute(x, dims=tuple(axis_of(x, dim) for dim in _as_tuple(dims)))
 
 
 def transpose(x: Any, *dims: Any) -> Any:
@@ -119,7 +119,7 @@ def _expand(call: Call, x: NDArray, shape: tuple[int, ...]) -> Result:
 
 def expand(x: Any, *shape: Any) -> Any:
     """Broadcast to `shape`, where -1 keeps a size."""
-    wanted = _spread(shape)
+    wanted = _as_tuple(shape)
     current = (1,) * len(wanted) + shape_of(x)
     return _expand(
         array_like(x), shape=tuple(current[i - len(wanted)] if n == -1 else n for i, n in enumerate(wanted))
@@ -127,7 +127,7 @@ def expand(x: Any, *shape: Any) -> Any:
 
 
 def split(x: Any, size: int | Sequence[int], dim: int = 0) -> tuple[Any, ...]:
-    """Pieces of `size` elements along `dim`, or of each size in a list, as in PyTorch."""
+    """Return pieces of `size` elements along `dim`, or of each size in a list, as in PyTorch."""
     axis = axis_of(x, dim)
     length = shape_of(x)[axis]
     if min(size, default=0) < 0 or sum(size) != length if isinstance(size, Sequence) else size < 1:
@@ -141,19 +141,20 @@ def split(x: Any, size: int | Sequence[int], dim: int = 0) -> tuple[Any, ...]:
 
 
 def chunk(x: Any, chunks: int, dim: int = 0) -> tuple[Any, ...]:
-    """At most `chunks` pieces along `dim`, all of one size but the last."""
+    """Return at most `chunks` pieces along `dim`, all of one size but the last."""
     if chunks < 1:
         raise ValueError(f"chunks must be at least 1, not {chunks}")
     return split(x, max(1, -(-shape_of(x)[axis_of(x, dim)] // chunks)), dim)
 
 
 def unbind(x: Any, dim: int = 0) -> tuple[Any, ...]:
-    """The slices along `dim`, each without that axis."""
+    """Return the slices along `dim`, each without that axis."""
     axis = axis_of(x, dim)
     return tuple(index(x, along(axis, i)) for i in range(shape_of(x)[axis]))
 
 
 def _join(parts: Sequence[NDArray], dim: int, dtype: DType) -> tuple[NDArray, list[Any]]:
+    """Concatenate the parts, and return the result and the index key of each part in it."""
     others = {(*part.shape[:dim], part.ndim, *part.shape[dim + 1 :]) for part in parts}
     if len(others) > 1:
         raise ValueError(f"cannot join shapes {[part.shape for part in parts]}; only axis {dim} may differ")
@@ -177,7 +178,7 @@ def _stack(call: Call, *parts: NDArray, dim: int) -> Result:
     return out, lambda gradient: [gradient[key].squeeze(dim) for key in keys]
 
 
-def _parts(tensors: Sequence[Any]) -> list[Any]:
+def _parts_to_join(tensors: Sequence[Any]) -> list[Any]:
     if not len(tensors):
         raise ValueError("there is nothing to join; pass at least one array")
     return [array_like(part) for part in tensors]
@@ -185,13 +186,13 @@ def _parts(tensors: Sequence[Any]) -> list[Any]:
 
 def concat(tensors: Sequence[Any], dim: int = 0, *, axis: int | None = None) -> Any:
     """Join arrays or tensors along an axis that they have."""
-    parts = _parts(tensors)
+    parts = _parts_to_join(tensors)
     return _concat(*parts, dim=axis_of(parts[0], dim if axis is None else axis))
 
 
 def stack(tensors: Sequence[Any], dim: int = 0, *, axis: int | None = None) -> Any:
     """Join arrays or tensors of one shape along a new axis."""
-    parts = _parts(tensors)
+    parts = _parts_to_join(tensors)
     return _stack(*parts, dim=axis_of(np.empty((0,) * (parts[0].ndim + 1)), dim if axis is None else axis))
 
 
@@ -202,6 +203,7 @@ def _pad(call: Call, x: NDArray, widths: tuple[tuple[int, int], ...], value: flo
 
 
 def _padded(x: NDArray, widths: Sequence[tuple[int, int]], value: float, dtype: DType) -> NDArray:
+    """Return `x` padded with a constant. A negative width crops."""
     shape = tuple(size + before + after for size, (before, after) in zip(x.shape, widths, strict=True))
     if min(shape, default=0) < 0:
         raise ValueError(f"negative padding {widths} crops more than shape {x.shape} has")
