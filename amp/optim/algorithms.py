@@ -9,11 +9,12 @@ from typing import Any
 from amp.frontends.numpy.frontend import is_stochastic
 from amp.frontends.numpy.tensor import Tensor
 from amp.kernels.updates import formulas
-from amp.optim.base import Group, Optimizer
+from amp.optim.base import Optimizer, ParamGroup
 from amp.support.dtypes import NDArray
 
 
-def _require_valid_settings(group: Group, *non_negative: str) -> None:
+def _require_valid_settings(group: ParamGroup, *non_negative: str) -> None:
+    """Raise if a named setting is negative or not finite, or if an unsupported option is on."""
     for name in non_negative:
         if not 0 <= group[name] < math.inf:
             raise ValueError(f"{name} must be finite and at least 0, not {group[name]!r}")
@@ -40,12 +41,14 @@ class SGD(Optimizer):
         defaults = {"lr": lr, "momentum": momentum, "dampening": dampening, "weight_decay": weight_decay}
         super().__init__(params, {**defaults, "nesterov": nesterov})
 
-    def _validate(self, group: Group) -> None:
+    def _validate(self, group: ParamGroup) -> None:
         _require_valid_settings(group, "lr", "momentum", "dampening", "weight_decay")
         if group["nesterov"] and (not group["momentum"] or group["dampening"]):
             raise ValueError("nesterov needs a momentum and no dampening")
 
-    def _prepare_step(self, parameter: Tensor, group: Group) -> tuple[tuple[NDArray, ...], tuple[float, ...]]:
+    def _prepare_step(
+        self, parameter: Tensor, group: ParamGroup
+    ) -> tuple[tuple[NDArray, ...], tuple[float, ...]]:
         settings = formulas.sgd_settings(
             group, is_first="momentum_buffer" not in self.state.get(parameter, ())
         )
@@ -73,12 +76,14 @@ class Adam(Optimizer):
     ) -> None:
         super().__init__(params, {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay})
 
-    def _validate(self, group: Group) -> None:
+    def _validate(self, group: ParamGroup) -> None:
         _require_valid_settings(group, "lr", "eps", "weight_decay")
         if len(group["betas"]) != 2 or not all(0 <= beta < 1 for beta in group["betas"]):
             raise ValueError(f"betas must be two numbers from 0 to below 1, not {group['betas']!r}")
 
-    def _prepare_step(self, parameter: Tensor, group: Group) -> tuple[tuple[NDArray, ...], tuple[float, ...]]:
+    def _prepare_step(
+        self, parameter: Tensor, group: ParamGroup
+    ) -> tuple[tuple[NDArray, ...], tuple[float, ...]]:
         moments = (
             self._get_or_create_moment(parameter, "exp_avg"),
             self._get_or_create_moment(parameter, "exp_avg_sq"),

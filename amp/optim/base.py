@@ -20,7 +20,7 @@ from amp.kernels.updates import formulas
 from amp.support.dtypes import BFLOAT16, FLOAT32, FLOAT64, DType, NDArray
 from amp.support.foreign import refuse_paddle
 
-Group = dict[str, Any]
+ParamGroup = dict[str, Any]
 
 
 def _state_dtype(parameter: Tensor) -> DType:
@@ -36,11 +36,11 @@ class Optimizer(Member):
     _kernel: str
     _moments: tuple[str, ...]
 
-    def __init__(self, params: Iterable[Any], defaults: Group) -> None:
+    def __init__(self, params: Iterable[Any], defaults: ParamGroup) -> None:
         if isinstance(params, Tensor | set):
             raise TypeError("params must be an ordered collection, such as model.parameters() or [tensor]")
         self.defaults = defaults
-        self.param_groups: list[Group] = []
+        self.param_groups: list[ParamGroup] = []
         self.state: dict[Tensor, dict[str, Any]] = {}
         given = list(params)
         if not given:
@@ -48,11 +48,13 @@ class Optimizer(Member):
         for group in given if isinstance(given[0], dict) else [{"params": given}]:
             self.add_param_group(group)
 
-    def _validate(self, group: Group) -> None:
+    def _validate(self, group: ParamGroup) -> None:
         """Raise if a group's settings are invalid."""
         raise NotImplementedError
 
-    def _prepare_step(self, parameter: Tensor, group: Group) -> tuple[tuple[NDArray, ...], tuple[float, ...]]:
+    def _prepare_step(
+        self, parameter: Tensor, group: ParamGroup
+    ) -> tuple[tuple[NDArray, ...], tuple[float, ...]]:
         """Count the step, and return the parameter's moments and the kernel's settings."""
         raise NotImplementedError
 
@@ -81,7 +83,7 @@ class Optimizer(Member):
             if parameter.requires_grad and group.get("momentum", True)
         )
 
-    def add_param_group(self, param_group: Group) -> None:
+    def add_param_group(self, param_group: ParamGroup) -> None:
         """Add a dict of `params`, with any settings that differ from the defaults."""
         given = param_group["params"]
         group = {
@@ -137,7 +139,9 @@ class Optimizer(Member):
             if type(moment) is not np.ndarray or moment.shape != weight.shape or not is_writable(moment):
                 raise ValueError(f"the optimizer's {name} must be a writable array of shape {weight.shape}")
 
-    def _make_update(self, parameter: Tensor, grad: Tensor, group: Group, position: int) -> kernels.Update:
+    def _make_update(
+        self, parameter: Tensor, grad: Tensor, group: ParamGroup, position: int
+    ) -> kernels.Update:
         """Return the kernel's arguments for one parameter."""
         if getattr(parameter, UPDATES, None) == "master":  # a frozen master is stored in 16 bits
             parameter._array = kernels.cast(parameter.numpy(), FLOAT32)

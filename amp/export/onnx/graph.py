@@ -94,6 +94,7 @@ class Graph:
         self._uses: dict[str, int] = {}
 
     def unique_name(self, preferred: str) -> str:
+        """Return `preferred`, with a number appended if that name is taken."""
         name = preferred
         while name in self._uses:
             self._uses[preferred] += 1

@@ -78,6 +78,7 @@ class _BackwardPass:
         self.found_infs: list[FoundInf] = []
 
     def _add_patch(self, target: Any, patch: Patch) -> None:
+        """Add a gradient that covers one slice to the target's sum, in place."""
         total, unshared = self.sums.get(id(target)) or (memory.zeros(patch.shape, target.dtype), True)
         total = total if unshared else kernels.copy(total)
         part = total[patch.key]
@@ -145,6 +146,7 @@ class _BackwardPass:
     def _deliver_to_parents(
         self, node: Node, gradient: NDArray, results: list[Any], saturation: Saturation | None
     ) -> None:
+        """Report a node's gradients to the observers, and add each to its parent's sum."""
         arrays = tuple(each.values if type(each) is Patch else each for each in results)
         if node.call.observed and events.observers.get():
             saturated = saturation is not None and saturation.happened

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from amp.frontends import events
 from amp.frontends.dispatch import Reporter
-from amp.frontends.paths import Frame, path_of
+from amp.frontends.paths import Frame
 from amp.policy.active import Region
 from amp.policy.decision import Decision, precision_of, uncast
 from amp.primitives.base import Request
@@ -45,10 +45,6 @@ class Call:
     @property
     def request(self) -> Request:
         return Request(precision_of(self.dtype, self.decision.arithmetic), self.needs)
-
-    @property
-    def module(self) -> str | None:
-        return path_of(self.frame, self.region)
 
     def new_reporter(self) -> Reporter:
         return Reporter(self.op, self.decision, self.region, self.frame, self.number)

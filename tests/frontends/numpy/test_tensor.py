@@ -53,6 +53,16 @@ def test_every_supported_ufunc_means_what_it_does_in_numpy(ufunc):
     np.testing.assert_allclose(actual, ufunc(*operands), rtol=1e-5, strict=True)
 
 
+@pytest.mark.parametrize(
+    ("name", "slope"),
+    [("erf", lambda x: 2 / np.sqrt(np.pi) * np.exp(-x * x)), ("expit", lambda x: 0.25 / np.cosh(x / 2) ** 2)],
+)
+def test_scipys_ufuncs_that_are_ops_stay_on_the_tape(name, slope):
+    x = amp.tensor(X.astype(np.float64), requires_grad=True)
+    getattr(pytest.importorskip("scipy.special"), name)(x).sum().backward()
+    np.testing.assert_allclose(x.grad.numpy(), slope(x.numpy()), rtol=1e-9)
+
+
 def test_numpy_functions_go_through_the_policy():
     x = amp.tensor(X.astype(FP16))
     with amp.auto_cast(device="gpu"):

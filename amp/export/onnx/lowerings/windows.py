@@ -56,6 +56,7 @@ def _avg_pool(builder: Builder, x: Value, ceil_mode: bool, count_include_pad: bo
 
 
 def _adaptive_pool(builder: Builder, x: Value, output_size: Axes, op_type: str, kind: str) -> Value:
+    """Lower an adaptive pool as ONNX's own node if its windows are all alike, and else as a gather."""
     sizes, remainders = zip(*map(divmod, x.shape[2:], output_size), strict=True)
     if not any(remainders):
         return builder(op_type, x, kernel_shape=sizes, strides=sizes)

@@ -96,6 +96,7 @@ class NumpyCall:
         return map_arrays(self._wrap_result, result)
 
     def _note_marks(self, value: Any) -> None:
+        """Remember an `Array` among the arguments, and whether it was asked to be float64."""
         if isinstance(value, Marked):
             self._marked.append(value)
             if value.keeps_float64:

@@ -16,6 +16,8 @@ Sizes = int | Sequence[int]
 
 
 def _convolution(name: str, transposed: bool) -> NumpyOp:
+    """Return a convolution op."""
+
     def define(call: Call, x: NDArray, weight: NDArray, bias: NDArray | None, **geometry: Any) -> Result:
         convolution = ConvolutionPrimitive(**geometry, transposed=transposed, channels_last=True)
         return run_primitive(convolution, call, x, weight, bias)

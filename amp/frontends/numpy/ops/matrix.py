@@ -134,6 +134,7 @@ def _einsum(call: Call, *operands: NDArray, equation: str) -> Result:
         return [_distinct_axes(term, x, lengths) for term, x in zip(labels, arrays, strict=True)]
 
     def gradient_of(position: int, saved: Sequence[NDArray], gradient: NDArray) -> NDArray:
+        """Return one operand's gradient: the contraction of the result's gradient with the others."""
         out = np.zeros(saved[position].shape, call.dtype)
         terms = terms_of(saved)
         own, target = _distinct_axes(labels[position], out, lengths)

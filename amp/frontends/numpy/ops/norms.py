@@ -17,6 +17,8 @@ from amp.support.dtypes import FLOATS, NDArray
 
 
 def _row_norm(name: str, centre: bool) -> NumpyOp:
+    """Return an op that normalises the last axes: layer norm with `centre`, and else RMS norm."""
+
     def define(call: Call, *operands: NDArray | None, shape: tuple[int, ...], eps: float | None) -> Result:
         return run_primitive(RowNorm(shape, eps, centre), call, *operands)
 

@@ -69,6 +69,7 @@ def _pool(run: Any, x: Any, **options: Any) -> Any:
 def _window_settings(
     kernel_size: Sizes, stride: Sizes | None, padding: Sizes, dilation: Sizes, ceil_mode: bool
 ) -> dict[str, Any]:
+    """Return a pooling window's settings, checked and with one number for each axis."""
     return {
         "kernel_size": sizes(kernel_size, 2, "kernel_size", 1),
         "stride": sizes(kernel_size if stride is None else stride, 2, "stride", 1),

@@ -96,6 +96,7 @@ def _reduction_op(
 
 
 def _centred(x: NDArray, dim: Axes) -> Any:
+    """Return `x` less its mean over `dim`."""
     mean = kernels.reduce("sum", x, dim) / _reduced_count(x, dim)
     with without_saturation():  # only an op's result is clamped
         return kernels.elementwise("sub", mean.dtype, x, mean)
