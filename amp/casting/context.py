@@ -15,7 +15,7 @@ from amp.frontends.protocol import attach_all, available
 from amp.policy import active, devices, status
 from amp.policy.active import Region
 from amp.policy.policy import Policy
-from amp.support.blocks import Undos, undos_of, watched_exit
+from amp.support.blocks import Undos, guarded_exit, undos_of
 from amp.support.dtypes import FLOAT16, as_float_dtype
 from amp.support.files import PathLike
 from amp.support.foreign import PADDLE_WAY_OUT, refuse_paddle
@@ -148,7 +148,7 @@ class auto_cast:
             status.latest.set(region.status)
         return self
 
-    @watched_exit
+    @guarded_exit
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
         mine = [entry for entry in _entries.get() if entry.owner is self]
         if not mine:

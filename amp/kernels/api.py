@@ -1,7 +1,5 @@
 """Every kernel that the primitives and front ends call. `amp.kernels` imports this on first use."""
 
-from typing import TYPE_CHECKING
-
 from amp.kernels.images.bands import Geometry
 from amp.kernels.images.convolution import convolve, convolve_transposed, weight_gradient
 from amp.kernels.images.layouts import laid_out
@@ -32,4 +30,4 @@ from amp.kernels.rows.probabilities import (
 )
 from amp.kernels.rows.reductions import bias_gradient, peak, reduce, reduce_all, sum_to
 from amp.kernels.rows.row_norms import layer_norm, layer_norm_backward
-from amp.kernels.updates.multi_tensor import Update, all_finite, apply_updates, scale_in_place
+from amp.kernels.updates.multi_tensor import ParameterUpdate, all_finite, apply_updates, scale_in_place

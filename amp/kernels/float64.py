@@ -1,5 +1,4 @@
-"""float64 runs through plain NumPy: a twin, under the same name, for each kernel that is more than a
-formula."""
+"""The kernels for float64, in plain NumPy. Each function has the name of the kernel that it replaces."""
 
 from __future__ import annotations
 
@@ -107,7 +106,7 @@ def sum_by_index(rows: NDArray, indices: NDArray, slots: int, _: object) -> NDAr
 
 
 def _pairs(rows: Taps, columns: Taps) -> Iterator[tuple[Any, Any, float, float]]:
-    """Each output pixel with each pixel that it reads, and the row's and the column's weight."""
+    """Yield each output pixel with each pixel that it reads, and the row's and the column's weight."""
     for row, column in np.ndindex(rows.outputs, columns.outputs):
         for i, row_weight in rows.windows[row]:
             for j, column_weight in columns.windows[column]:
@@ -140,7 +139,7 @@ def max_pool_backward(gradient: NDArray, winners: NDArray, rows: Taps, columns: 
 def _taps(
     image: NDArray, result: NDArray, window: Any, geometry: Geometry
 ) -> Iterator[tuple[Any, NDArray, NDArray]]:
-    """Each tap of the weight, with the views of the image and of the result that it joins, split by group."""
+    """Yield each tap of the weight, with the views of the image and the result that it joins, by group."""
 
     def overlap(axis: int, tap: int) -> tuple[slice, slice]:
         step = geometry.stride[axis]

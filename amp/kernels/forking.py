@@ -20,7 +20,7 @@ def _acquire() -> None:
 
 
 def _release() -> None:
-    """Only this thread's: Ctrl-C can end the wait early, and the fork then goes ahead."""
+    """Release only this thread's locks: Ctrl-C can end the wait early, and the fork then goes ahead."""
     while _held and _held[-1][0] == threading.get_ident():
         _held.pop()[1].release()
 

@@ -16,7 +16,7 @@ def round_up(count: int, size: int) -> int:
 
 
 def memory_order(strides: Sequence[int]) -> list[int]:
-    """The axes from the outermost in memory to the innermost."""
+    """Return the axes from the outermost in memory to the innermost."""
     return sorted(range(len(strides)), key=lambda axis: -abs(strides[axis]))
 
 
@@ -29,5 +29,5 @@ def dense_strides(shape: Sequence[int], order: Sequence[int], itemsize: int) -> 
 
 
 def is_dense(array: NDArray) -> bool:
-    """Whether the elements fill one run of memory from the first, in any order of axes."""
+    """Return whether the elements fill one run of memory from the first, in any order of axes."""
     return array.flags.c_contiguous or array.transpose(memory_order(array.strides)).flags.c_contiguous

@@ -27,15 +27,15 @@ LEAST_HUGE = 2 * _HUGE_PAGE  # holds a whole huge page, wherever it starts
 
 
 def pages(size: int) -> mmap.mmap:
-    """Private anonymous memory, which goes back to the system when it is dropped."""
+    """Return private anonymous memory, which goes back to the system when it is dropped."""
     try:
-        block = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
+        buffer = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
     except (OSError, OverflowError):
         raise MemoryError(f"cannot allocate {size / 2**30:.1f} GiB; use a smaller batch") from None
     if size >= _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
         with contextlib.suppress(OSError):
-            block.madvise(mmap.MADV_HUGEPAGE)  # packing strides across more pages than the TLB holds
-    return block
+            buffer.madvise(mmap.MADV_HUGEPAGE)  # packing strides across more pages than the TLB holds
+    return buffer
 
 
 @functools.cache
@@ -46,16 +46,16 @@ def _madvise() -> Any:
 
 
 def advise_huge_pages(address: int, size: int) -> None:
-    """For memory from `malloc`, which is often fresh. A fault for every small page adds up."""
+    """Ask for huge pages for memory from `malloc`. It is often fresh, and a fault per small page adds up."""
     if hasattr(mmap, "MADV_HUGEPAGE"):
         _madvise()(address - address % _PAGE, size, mmap.MADV_HUGEPAGE)
 
 
 class BufferPool:
-    """Lends blocks of bytes, whatever the dtype or shape.
+    """Lends buffers of bytes, whatever the dtype or shape.
 
-    NumPy makes every view keep the lent array alive, so a block comes back only when nothing can reach it.
-    Idle blocks are dropped to keep the total within `slack` of the most that was ever in use at once, and
+    NumPy makes every view keep the lent array alive, so a buffer comes back only when nothing can reach it.
+    Idle buffers are dropped to keep the total within `slack` of the most that was ever in use at once, and
     never exceed `idle_limit` bytes after a loan.
     """
 
@@ -78,12 +78,14 @@ class BufferPool:
         self._is_counted = False
 
     def _take_back(self) -> None:
-        """Every change starts here. One that an interrupt or a fork cut short leaves the counts in doubt."""
+        """Make the returned buffers idle, and recount if an interrupt or a fork cut the last change short.
+
+        Every change to the pool starts here."""
         was_counted, self._is_counted = self._is_counted, False
         if not was_counted:
             self._returned += [loan for loan, _ in self._loans.values() if loan() is None]
-            self.in_use = sum(len(block) for _, block in self._loans.values())
-            self.idle = sum(size * len(blocks) for size, blocks in self._idle.items())
+            self.in_use = sum(len(buffer) for _, buffer in self._loans.values())
+            self.idle = sum(size * len(buffers) for size, buffers in self._idle.items())
         while self._returned:
             if (loan := self._loans.pop(id(self._returned.pop()), None)) is not None:
                 size = len(loan[1])
@@ -92,16 +94,17 @@ class BufferPool:
                 self._idle.setdefault(size, []).append(loan[1])
 
     def _drop_idle(self, allowed: float) -> None:
+        """Free idle buffers until at most `allowed` bytes are idle."""
         while self.idle > max(0, allowed):
-            sizes = [size for size, blocks in self._idle.items() if blocks]
+            sizes = [size for size, buffers in self._idle.items() if buffers]
             size = min((size for size in sizes if size >= self.idle - allowed), default=max(sizes))
             self._idle[size].pop(0)
             self.idle -= size
-        self._idle = {size: blocks for size, blocks in self._idle.items() if blocks}
+        self._idle = {size: buffers for size, buffers in self._idle.items() if buffers}
 
     def _nearest(self, size: int) -> list[mmap.mmap]:
-        """The idle blocks of the smallest size that is not much too large; failing those, a new block."""
-        sizes = [each for each, blocks in self._idle.items() if blocks and size <= each <= 1.5 * size]
+        """Return the idle buffers of the smallest size that is not much too large, or else one new buffer."""
+        sizes = [each for each, buffers in self._idle.items() if buffers and size <= each <= 1.5 * size]
         if sizes:
             return self._idle[min(sizes)]
         self._most_in_use = max(self._most_in_use, self.peak, self.in_use + size)
@@ -111,7 +114,7 @@ class BufferPool:
         return fresh
 
     def _collect_garbage(self) -> None:
-        """Python counts objects and not bytes, so arrays in reference cycles can pile up by the gigabyte.
+        """Run Python's collector, which counts objects, not bytes, and so lets arrays in cycles pile up.
 
         Each collection waits until twice what outlived the last one is in use."""
         if gc.isenabled():
@@ -124,6 +127,7 @@ class BufferPool:
     def lend(
         self, shape: tuple[int, ...], dtype: DType, strides: tuple[int, ...] | None, size: int
     ) -> NDArray:
+        """Return an uninitialised array of `size` bytes, whose buffer comes back when the array dies."""
         size += -size % _PAGE
         if self.in_use + size > self._collects_at and not self._idle.get(size):
             self._collect_garbage()
@@ -131,14 +135,14 @@ class BufferPool:
             self._take_back()
             if self.idle > self.idle_limit:
                 self._drop_idle(self.idle_limit)
-            block = (self._idle.get(size) or self._nearest(size)).pop()
-            self.idle -= len(block)
-            self.in_use += len(block)
+            buffer = (self._idle.get(size) or self._nearest(size)).pop()
+            self.idle -= len(buffer)
+            self.in_use += len(buffer)
             if self.in_use > self.peak:
                 self.peak = self.in_use
-            array: NDArray = np.ndarray(shape, dtype, block, 0, strides)
+            array: NDArray = np.ndarray(shape, dtype, buffer, 0, strides)
             loan = weakref.ref(array, self._give_back)
-            self._loans[id(loan)] = loan, block
+            self._loans[id(loan)] = loan, buffer
             self._is_counted = True
             return array
 
@@ -151,7 +155,7 @@ class BufferPool:
             return self.in_use
 
     def release(self) -> None:
-        """Give every idle block back to the system."""
+        """Give every idle buffer back to the system."""
         with self._lock:
             self._take_back()
             self._drop_idle(0)
@@ -163,7 +167,7 @@ POOL = BufferPool()
 
 
 def empty(shape: tuple[int, ...], dtype: DType, strides: tuple[int, ...] | None = None) -> NDArray:
-    """An uninitialised array. `strides` must lay it out without gaps."""
+    """Return an uninitialised array. `strides` must lay it out without gaps."""
     if (borrowed := runtime.get()) is not None:
         return borrowed.allocate(shape, dtype, strides)
     size = math.prod(shape) * dtype.itemsize
@@ -179,7 +183,7 @@ def zeros(shape: tuple[int, ...], dtype: DType) -> NDArray:
 
 
 def owner(array: NDArray) -> Any:
-    """The array that all views of this memory keep alive."""
+    """Return the array that all views of this memory keep alive."""
     while isinstance(array.base, np.ndarray):
         array = array.base
     return array

@@ -1,4 +1,4 @@
-"""A launch's surroundings: whose threads and memory it uses, and whether stores saturate."""
+"""The settings of a kernel launch: whose threads and memory it uses, and whether stores saturate."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from typing import NamedTuple, Self
 
-from amp.support.blocks import Block, assigned, undos_of, watched_exit
+from amp.support.blocks import Block, assigned, guarded_exit, undos_of
 from amp.support.cpus import usable_cpus
 from amp.support.dtypes import DType, NDArray
 
@@ -34,7 +34,7 @@ def set_num_threads(count: int) -> None:
 
 
 def get_num_threads() -> int:
-    """The kernels' threads: the CPUs this process may use, or `OMP_NUM_THREADS` if that is fewer."""
+    """Return the kernels' thread count: by default the usable CPUs, or `OMP_NUM_THREADS` if that is fewer."""
     return _threads
 
 
@@ -57,7 +57,7 @@ runtime: ContextVar[Runtime | None] = ContextVar("amp_runtime", default=None)
 
 
 def thread_count() -> int:
-    """Of a launch made now."""
+    """Return how many threads a kernel that is launched now would use."""
     borrowed = runtime.get()
     return _threads if borrowed is None else min(borrowed.threads(), MOST_THREADS)
 
@@ -82,7 +82,7 @@ class Saturation:
         self._undos.assign(saturation, self)
         return self
 
-    @watched_exit
+    @guarded_exit
     def __exit__(self, *_: object) -> None:
         self._undos.run()
 
@@ -94,5 +94,5 @@ def without_saturation() -> Block:
     return assigned(saturation, None)
 
 
-# Told a kernel's name when the disk cache lacks it, just before it compiles. With none, standard error is.
+# Called with a kernel's name just before it compiles. With no listener, a note goes to standard error.
 compile_listeners: list[Callable[[str], None]] = []

@@ -141,7 +141,7 @@ class Optimizer(Member):
 
     def _make_update(
         self, parameter: Tensor, grad: Tensor, group: ParamGroup, position: int
-    ) -> kernels.Update:
+    ) -> kernels.ParameterUpdate:
         """Return the kernel's arguments for one parameter."""
         if getattr(parameter, UPDATES, None) == "master":  # a frozen master is stored in 16 bits
             parameter._array = kernels.cast(parameter.numpy(), FLOAT32)
@@ -154,7 +154,7 @@ class Optimizer(Member):
         keys: tuple[int, ...] = ()
         if is_stochastic(parameter):
             keys = formulas.rounding_keys(group, self.state[parameter]["step"], position, vars(parameter))
-        return kernels.Update(weight, gradient, moments, settings, keys)
+        return kernels.ParameterUpdate(weight, gradient, moments, settings, keys)
 
     def state_dict(self) -> dict[str, Any]:
         """Return copies of the state, by each parameter's position."""

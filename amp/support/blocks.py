@@ -45,7 +45,7 @@ class _LookedUp(threading.local):
 _looked_up = _LookedUp()
 
 
-class _WatchedExit:
+class _GuardedExit:
     """A descriptor that records the bound `__exit__` which a `with` statement has just looked up."""
 
     def __init__(self, method: Callable[..., Any]) -> None:
@@ -59,9 +59,9 @@ class _WatchedExit:
         return bound
 
 
-def watched_exit(method: Method) -> Method:
+def guarded_exit(method: Method) -> Method:
     """Decorate the `__exit__` of a class whose `__enter__` starts with `undos_of`."""
-    return _WatchedExit(method)  # type: ignore[return-value]
+    return _GuardedExit(method)  # type: ignore[return-value]
 
 
 def undos_of(manager: object) -> Undos:
@@ -92,7 +92,7 @@ class Block(ContextDecorator):
             self._undos.run()
             raise
 
-    @watched_exit
+    @guarded_exit
     def __exit__(self, *_: object) -> None:
         self._undos.run()
 

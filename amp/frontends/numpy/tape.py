@@ -12,7 +12,7 @@ import numpy as np
 from amp.frontends.numpy import writes
 from amp.frontends.numpy.call import Call
 from amp.policy.status import FoundInf
-from amp.support.blocks import Undos, undos_of, watched_exit
+from amp.support.blocks import Undos, guarded_exit, undos_of
 from amp.support.dtypes import DType, NDArray
 from amp.support.resumable import wrap
 
@@ -102,7 +102,7 @@ class grad_mode:
         undos.assign(_open_modes, (*_open_modes.get(), undos))
         undos.assign(recording, self._enabled)
 
-    @watched_exit
+    @guarded_exit
     def __exit__(self, *_: object) -> None:
         if modes := _open_modes.get():
             modes[-1].run()

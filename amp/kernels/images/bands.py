@@ -1,4 +1,4 @@
-"""Bands of an image: a block of input pixels, padded and widened, and tables that find each patch in it.
+"""Bands of an image: a rectangle of input pixels, padded and widened, and tables that find each patch in it.
 
 Images are indexed as (batch, rows, columns, channels), whatever their order in memory. A band always has its
 channels innermost, so packing and storing do the transposes and the sums never depend on the layout.
@@ -32,10 +32,11 @@ class Geometry(NamedTuple):
     groups: int
 
 
-class Axis(NamedTuple):
-    """The output is cut into cells of `spacing`, which is 1 unless a transposed convolution has a stride.
+class BandAxis(NamedTuple):
+    """Which inputs and outputs each tap joins along one axis.
 
-    In cell i, tap t reads input `i * step + shifts[t]` and adds to output `i * spacing + residues[t]`."""
+    The output is cut into cells of `spacing`, which is 1 unless a transposed convolution has a stride. In
+    cell i, tap t reads input `i * step + shifts[t]` and adds to output `i * spacing + residues[t]`."""
 
     outputs: int
     step: int
@@ -48,23 +49,25 @@ class Axis(NamedTuple):
         return ceil_div(self.outputs, self.spacing)
 
     def reach(self, cells: int) -> int:
-        """The inputs that so many cells span."""
+        """Return how many inputs so many cells span."""
         return (cells - 1) * self.step + max(self.shifts) - min(self.shifts) + 1
 
 
 @functools.lru_cache(maxsize=1024)
-def plain_axis(outputs: int, window: int, step: int, padding: int, dilation: int) -> Axis:
+def plain_axis(outputs: int, window: int, step: int, padding: int, dilation: int) -> BandAxis:
     shifts = tuple(tap * dilation - padding for tap in range(window))
-    return Axis(outputs, step if outputs > 1 else 1, 1, shifts, (0,) * window)
+    return BandAxis(outputs, step if outputs > 1 else 1, 1, shifts, (0,) * window)
 
 
 @functools.lru_cache(maxsize=1024)
-def transposed_axis(outputs: int, window: int, step: int, padding: int, dilation: int) -> Axis:
-    """Each tap reaches the outputs of one residue modulo the stride, so no inserted zero is multiplied."""
+def transposed_axis(outputs: int, window: int, step: int, padding: int, dilation: int) -> BandAxis:
+    """Return the axis of a transposed convolution.
+
+    Each tap reaches the outputs of one residue modulo the stride, so no inserted zero is multiplied."""
     places = [tap * dilation - padding for tap in range(window)]
     shifts = tuple(-(place // step) for place in places)
     residues = tuple(place % step for place in places)
-    return Axis(outputs, 1, min(step, outputs), shifts, residues)
+    return BandAxis(outputs, 1, min(step, outputs), shifts, residues)
 
 
 # The columns of a band's row in `Bands.places`.
@@ -72,12 +75,12 @@ IMAGE, IMAGES, CELLS, TOP, LEFT, HEIGHT, WIDTH, OUT_TOP, OUT_LEFT, OUT_ROWS, OUT
 
 
 class Bands(NamedTuple):
-    """A band is some whole images, some whole rows of one, or a piece of one row.
+    """A batch cut into bands. A band is some whole images, some whole rows of one, or a piece of one row.
 
     The tables of a full band therefore serve a smaller one at the edge too."""
 
     places: NDArray  # a row for each band
-    block: tuple[int, int, int]  # images, rows and columns of cells in a full band
+    cell_shape: tuple[int, int, int]  # images, rows and columns of cells in a full band
     extent: Pair  # its rows and columns of input
     cells: int
 
@@ -87,7 +90,8 @@ def _even_share(count: int, most: int) -> int:
 
 
 @functools.lru_cache(maxsize=1024)
-def plan_bands(batch: int, axes: tuple[Axis, Axis], most_cells: int, pitch: int) -> Bands:
+def plan_bands(batch: int, axes: tuple[BandAxis, BandAxis], most_cells: int, pitch: int) -> Bands:
+    """Cut a batch into bands of at most `most_cells` cells."""
     down, across = axes
     columns = _even_share(across.cells, most_cells)
     rows = _even_share(down.cells, most_cells // across.cells)
@@ -108,43 +112,43 @@ def plan_bands(batch: int, axes: tuple[Axis, Axis], most_cells: int, pitch: int)
 
 
 def band_pitch(channels: int) -> int:
-    """Floats from pixel to pixel. An odd number of cache lines uses every cache set."""
+    """Return the floats from pixel to pixel. An odd number of cache lines uses every cache set."""
     return channels if channels < LANES else round_up(channels, LANES) | LANES
 
 
 def band_floats(bands: Bands, pitch: int) -> int:
-    """A band, and after it the room in which `pack_band` transposes one image."""
-    return round_up((bands.block[0] + 1) * bands.extent[0] * bands.extent[1] * pitch + 2 * LANES, LANES)
+    """Return the floats of a band, and of the room after it in which `pack_band` transposes one image."""
+    return round_up((bands.cell_shape[0] + 1) * bands.extent[0] * bands.extent[1] * pitch + 2 * LANES, LANES)
 
 
-def cell_offsets(bands: Bands, axes: tuple[Axis, Axis], pitch: int) -> NDArray:
-    image, row, column = np.ogrid[: bands.block[0], : bands.block[1], : bands.block[2]]
+def cell_offsets(bands: Bands, axes: tuple[BandAxis, BandAxis], pitch: int) -> NDArray:
+    image, row, column = np.ogrid[: bands.cell_shape[0], : bands.cell_shape[1], : bands.cell_shape[2]]
     height, width = bands.extent
     return offsets(((image * height + row * axes[0].step) * width + column * axes[1].step) * pitch)
 
 
-def tap_offsets(bands: Bands, axes: tuple[Axis, Axis], pitch: int) -> NDArray:
-    """From a cell's offset, for each tap in the weight's order."""
+def tap_offsets(bands: Bands, axes: tuple[BandAxis, BandAxis], pitch: int) -> NDArray:
+    """Return each tap's offset from its cell's, in the weight's order."""
     rows, columns = (np.array(axis.shifts, np.int64) - min(axis.shifts) for axis in axes)
     return np.ravel(rows[:, None] * bands.extent[1] + columns) * pitch
 
 
-def phases_of(axes: tuple[Axis, Axis]) -> dict[Pair, list[int]]:
-    """The taps that add to the outputs of each pair of residues."""
+def phases_of(axes: tuple[BandAxis, BandAxis]) -> dict[Pair, list[int]]:
+    """Return the taps that add to the outputs of each pair of residues."""
     phases: dict[Pair, list[int]] = {}
     for tap, residues in enumerate((row, column) for row in axes[0].residues for column in axes[1].residues):
         phases.setdefault(residues, []).append(tap)
     return phases
 
 
-def output_rows(bands: Bands, axes: tuple[Axis, Axis], rows_per_phase: int) -> NDArray:
-    """Each output's row among the sums. One row after all phases serves those that no tap reaches."""
-    images, rows, columns = bands.block
+def output_rows(bands: Bands, axes: tuple[BandAxis, BandAxis], rows_per_phase: int) -> NDArray:
+    """Return each output's row among the sums. One row after all phases serves those that no tap reaches."""
+    images, rows, columns = bands.cell_shape
     down, across = axes
     phases = phases_of(axes)
     size = min(rows * down.spacing, down.outputs), min(columns * across.spacing, across.outputs)
     table = np.full((images, *size), len(phases) * rows_per_phase)
-    cells = np.arange(bands.cells).reshape(bands.block)
+    cells = np.arange(bands.cells).reshape(bands.cell_shape)
     for phase, (row, column) in enumerate(phases):
         reached = table[:, row :: down.spacing, column :: across.spacing]
         reached[...] = cells[:, : reached.shape[1], : reached.shape[2]] + phase * rows_per_phase
@@ -156,7 +160,7 @@ def pack_pixels(
     x: Buffer, rows: int, columns: int, channels: int, out: Floats, pitch: int, panel: int, spare: Floats,
     grid: int, peak: float,
 ) -> None:  # fmt: skip
-    """A rectangle of one image, as `pack_panels` with a pixel for each step of the depth."""
+    """Pack a rectangle of one image as `pack_panels` does, with a pixel for each step of the depth."""
     if rows > 1 and stride(x, 1) == columns * stride(x, 2):
         rows, columns = 1, rows * columns
     for row in range(rows):
@@ -173,7 +177,9 @@ def pack_pixels(
 def pack_band(
     x: Buffer, place: Ints, channels: int, band: Floats, pitch: int, spare: Floats, grid: int, peak: float
 ) -> None:
-    """Writes go in rising order, since a vector of few channels spills zeros into what follows it."""
+    """Widen and round a band's input pixels into `band`, with zeros for the padding.
+
+    Writes go in rising order, since a vector of few channels spills zeros into what follows it."""
     top = get(place, TOP)
     left = get(place, LEFT)
     height = get(place, HEIGHT)
@@ -223,7 +229,7 @@ def pack_outputs(
     grid: int,
     peak: float,
 ) -> None:
-    """The gradient of a band's outputs, as `pack_pixels` lays it out."""
+    """Pack the gradient of a band's outputs, as `pack_pixels` lays it out."""
     height, width = get(place, OUT_ROWS), get(place, OUT_COLUMNS)
     corner = get(place, OUT_TOP) * stride(g, 1) + get(place, OUT_LEFT) * stride(g, 2)
     for image in range(get(place, IMAGES)):
@@ -237,7 +243,7 @@ def add_bias(
     sums: Floats, pitch: int, phases: int, rows_per_phase: int, cells: int, bias: Buffer,
     channel: int, n: int, spare: Floats, grid: int,
 ) -> None:  # fmt: skip
-    """Also fills the row that follows the phases, for the outputs that no tap reaches."""
+    """Add the bias to the sums, and write it to the row after the phases, for outputs that no tap reaches."""
     biased = pack_bias(bias, channel, n, grid, spare)
     for j in range(0, n, LANES):
         put(sums, phases * rows_per_phase * pitch + j, load(spare, j) if biased else full(0.0))

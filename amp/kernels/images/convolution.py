@@ -17,7 +17,7 @@ from amp.kernels.images.bands import (
     PACKING,
     PLACE,
     STORING,
-    Axis,
+    BandAxis,
     Geometry,
     Pair,
     add_bias,
@@ -27,8 +27,8 @@ from amp.kernels.images.bands import (
     store_band,
     transposed_axis,
 )
-from amp.kernels.images.blocking import DEPTH, block_correlation, block_weight_gradient
 from amp.kernels.images.layouts import empty_image
+from amp.kernels.images.partition import DEPTH, partition_correlation, partition_weight_gradient
 from amp.kernels.native.functions import inline
 from amp.kernels.native.host import LANES
 from amp.kernels.native.kernel import kernel_calling
@@ -66,7 +66,7 @@ def _pack_filters(
     filters: Buffer, channels: int, n: int, slots: Ints, one_phase: bool, out: Floats, panel: int,
     spare: Floats, grid: int, peak: float,
 ) -> None:  # fmt: skip
-    """Tap t of channel c goes to row `slots[t, 0] + c * slots[t, 1]` of the panels."""
+    """Pack the filters, with tap t of channel c in row `slots[t, 0] + c * slots[t, 1]` of the panels."""
     taps = shape(filters, 1)
     by_tap = stride(filters, 1)
     by_channel = stride(filters, 2)
@@ -101,13 +101,15 @@ def _convolution(
     grid: int, peak: float, filter_grid: int, filter_peak: float, bias_grid: int,
     previous: Previous,
 ) -> None:  # fmt: skip
-    """With a `filters_step`, each chunk's filters lie that far after the last, and are kept."""
+    """Compute some output channels of one band.
+
+    With a `filters_step`, each chunk's filters lie that far after the last, and are kept."""
     channels = shape(filters, 2)
     outputs = shape(filters, 3)
     count = shape(phases, 0)
-    block, index = divmod(task, shape(places, 0))
-    is_packed = filters_step != 0 and previous // shape(places, 0) == block
-    group, column = divmod(block, -(-outputs // columns))
+    filter_set, index = divmod(task, shape(places, 0))
+    is_packed = filters_step != 0 and previous // shape(places, 0) == filter_set
+    group, column = divmod(filter_set, -(-outputs // columns))
     left = column * columns
     place = at(places, index * PLACE)
     n = min(columns, outputs - left)
@@ -154,10 +156,10 @@ def _convolution(
 
 
 def _correlate_into(
-    out: NDArray, x: NDArray, filters: NDArray, bias: NDArray | None, axes: tuple[Axis, Axis],
+    out: NDArray, x: NDArray, filters: NDArray, bias: NDArray | None, axes: tuple[BandAxis, BandAxis],
     roundings: tuple[Rounding, Rounding],
 ) -> NDArray:  # fmt: skip
-    """`filters` is (groups, taps, inputs, outputs)."""
+    """Correlate `x` with `filters`, which is (groups, taps, inputs, outputs), into `out`."""
     (groups, _, channels, outputs), dtype = filters.shape, out.dtype
     if not out.size or not filters.size:
         return copy_into(out, np.zeros((), dtype) if bias is None else bias)
@@ -167,21 +169,25 @@ def _correlate_into(
         depthwise.correlate_into(out, x, filters[..., 0, 0], added, axes, numbers)
         return out
     paired = groups == 1 and channels >= LEAST_PAIRED and can_pair(channels, dtype, *roundings)
-    blocking = block_correlation(len(x), groups, channels >> paired, outputs, axes, settings.thread_count())
-    arrays = *with_partner(x, 3, paired), *with_partner(filters, 2, paired), added, out, *blocking.tables
-    _convolution(blocking.tasks, blocking.scratch, *arrays, *blocking.sizes, *numbers)
+    partition = partition_correlation(
+        len(x), groups, channels >> paired, outputs, axes, settings.thread_count()
+    )
+    arrays = *with_partner(x, 3, paired), *with_partner(filters, 2, paired), added, out, *partition.tables
+    _convolution(partition.tasks, partition.scratch, *arrays, *partition.sizes, *numbers)
     return out
 
 
 def _by_group(weight: NDArray, groups: int) -> NDArray:
-    """As (groups, the first axis within a group, the second axis, taps)."""
+    """Return the weight as (groups, the first axis within a group, the second axis, taps)."""
     return reshape(weight, (groups, len(weight) // groups, weight.shape[1], math.prod(weight.shape[2:])))
 
 
 def _plain_axes(
     x: NDArray, size: Pair, window: Pair, geometry: Geometry
-) -> tuple[NDArray, tuple[Axis, Axis]]:
-    """A window of one pixel never reads what its stride skips, so the view of `x` leaves that out."""
+) -> tuple[NDArray, tuple[BandAxis, BandAxis]]:
+    """Return `x` and the axes of a plain convolution.
+
+    For a one-pixel window, `x` drops what a stride skips."""
     axes = []
     for axis, (outputs, taps, step, padding, dilation) in enumerate(
         zip(size, window, *geometry[:3], strict=True)
@@ -198,7 +204,7 @@ def convolve(
     x: NDArray, weight: NDArray, bias: NDArray | None, size: Pair, geometry: Geometry, dtype: DType,
     arithmetic: Arithmetic, channels_last: bool = True,
 ) -> NDArray:  # fmt: skip
-    """NHWC `x` with a weight in PyTorch's layout, as if all operands had first been cast to `dtype`."""
+    """Convolve NHWC `x` with a weight in PyTorch's layout, as if all had first been cast to `dtype`."""
     out = empty_image((len(x), *size, len(weight)), dtype, channels_last)
     roundings = roundings_of(x, weight, dtype, arithmetic)
     x, axes = _plain_axes(x, size, (weight.shape[2], weight.shape[3]), geometry)
@@ -212,7 +218,7 @@ def convolve_transposed(
     x: NDArray, weight: NDArray, bias: NDArray | None, size: Pair, geometry: Geometry, dtype: DType,
     arithmetic: Arithmetic, channels_last: bool = True,
 ) -> NDArray:  # fmt: skip
-    """The gradient of `convolve` by its input."""
+    """Return the transposed convolution, which is the gradient of `convolve` by its input."""
     out = empty_image((len(x), *size, weight.shape[1] * geometry.groups), dtype, channels_last)
     down, across = map(transposed_axis, size, weight.shape[2:], *geometry[:3])
     filters = _by_group(weight, geometry.groups).transpose(0, 3, 1, 2)
@@ -226,7 +232,9 @@ def _filter_gradient(
     taps: int, chunk: int, pitch: int, columns: int, panel: int, panels_start: int, sums_start: int,
     sum_pitch: int, grid: int, peak: float, g_grid: int, g_peak: float, out_grid: int,
 ) -> None:  # fmt: skip
-    """`out` is (parts, groups, outputs, channels by taps). The tile's rows are a patch, its depth pixels."""
+    """Sum a piece of the weight's gradient over one part of the pixels.
+
+    `out` is (parts, groups, outputs, channels by taps). The tile's rows are a patch, its depth pixels."""
     parts = shape(out, 0)
     outputs = shape(out, 2)
     channels = shape(out, 3) // taps
@@ -267,7 +275,7 @@ def weight_gradient(
     x: NDArray, gradient: NDArray, window: Pair, geometry: Geometry, dtype: DType, arithmetic: Arithmetic,
     stored: DType,
 ) -> NDArray:  # fmt: skip
-    """The gradient of `convolve` by its weight, rounded to `dtype` and held in `stored`."""
+    """Return the gradient of `convolve` by its weight, rounded to `dtype` and held in `stored`."""
     groups = geometry.groups
     channels, outputs = x.shape[3] // groups, gradient.shape[3] // groups
     weight_shape = gradient.shape[3], channels, *window
@@ -279,7 +287,7 @@ def weight_gradient(
         partials = depthwise.filter_gradient(x, gradient, axes, roundings)
     else:
         paired = can_pair(len(x), dtype, *roundings)
-        parts, blocking = block_weight_gradient(
+        parts, partition = partition_weight_gradient(
             len(x) >> paired, groups, channels, outputs, axes, settings.thread_count()
         )
         whole = (
@@ -288,14 +296,14 @@ def weight_gradient(
             else memory.empty((parts, *weight_shape), FLOAT32)
         )
         partials = whole.reshape(parts, groups, outputs, -1)
-        arrays = *with_partner(x, 0, paired), *with_partner(gradient, 0, paired), partials, *blocking.tables
+        arrays = *with_partner(x, 0, paired), *with_partner(gradient, 0, paired), partials, *partition.tables
         numbers = (
-            *blocking.sizes,
+            *partition.sizes,
             *roundings[0],
             *roundings[1],
             grid_of(stored, dtype) if parts == 1 else EXACT,
         )
-        _filter_gradient(blocking.tasks, blocking.scratch, *arrays, *numbers)
+        _filter_gradient(partition.tasks, partition.scratch, *arrays, *numbers)
         if parts == 1:
             return whole
     return bias_gradient(partials.reshape(len(partials), -1), dtype, stored).reshape(weight_shape)

@@ -12,7 +12,7 @@ from amp.kernels.images.bands import (
     PACKING,
     PLACE,
     STORING,
-    Axis,
+    BandAxis,
     add_bias,
     band_floats,
     band_pitch,
@@ -25,7 +25,7 @@ from amp.kernels.images.bands import (
     store_band,
     tap_offsets,
 )
-from amp.kernels.images.blocking import Blocking
+from amp.kernels.images.partition import ConvolutionPartition
 from amp.kernels.layout import ceil_div
 from amp.kernels.native.host import LANES
 from amp.kernels.native.kernel import kernel_calling
@@ -43,8 +43,8 @@ _MOST_PARTS = 32
 
 
 @functools.lru_cache(maxsize=256)
-def _block(batch: int, axes: tuple[Axis, Axis]) -> Blocking:
-    """For one block of channels. Scratch holds the band, a row for each tap, and then rows of cells."""
+def _partition(batch: int, axes: tuple[BandAxis, BandAxis]) -> ConvolutionPartition:
+    """Return the tasks for `_CHANNELS` channels. Scratch holds the band, a row per tap, and rows of cells."""
     bands = plan_bands(batch, axes, _CELLS, _PITCH)
     phases = list(phases_of(axes).values())
     by_tap = tap_offsets(bands, axes, _PITCH)
@@ -61,7 +61,9 @@ def _block(batch: int, axes: tuple[Axis, Axis]) -> Blocking:
         rows.shape[2],
         axes[0].spacing == axes[1].spacing == len(phases) == 1,
     )
-    return Blocking(len(bands.places), cells_start + (len(phases) * bands.cells + 1) * _PITCH, tables, sizes)
+    return ConvolutionPartition(
+        len(bands.places), cells_start + (len(phases) * bands.cells + 1) * _PITCH, tables, sizes
+    )
 
 
 @kernel_calling(*PACKING, *STORING)
@@ -71,8 +73,8 @@ def _depthwise(
     taps_start: int, cells_start: int, rows_per_phase: int, line: int, in_order: int,
     grid: int, peak: float, filter_grid: int, filter_peak: float, bias_grid: int,
 ) -> None:  # fmt: skip
-    block, index = divmod(task, shape(places, 0))
-    first = block * _CHANNELS
+    piece, index = divmod(task, shape(places, 0))
+    first = piece * _CHANNELS
     place = at(places, index * PLACE)
     phases = shape(starts, 0) - 1
     n = min(_CHANNELS, shape(filters, 0) - first)
@@ -106,13 +108,15 @@ def correlate_into(
     x: NDArray,
     filters: NDArray,
     bias: NDArray,
-    axes: tuple[Axis, Axis],
+    axes: tuple[BandAxis, BandAxis],
     roundings: tuple[float, ...],
 ) -> None:
-    """`filters` is (channels, taps)."""
-    blocking = _block(len(x), axes)
-    tasks = blocking.tasks * ceil_div(len(filters), _CHANNELS)
-    _depthwise(tasks, blocking.scratch, x, filters, bias, out, *blocking.tables, *blocking.sizes, *roundings)
+    """Correlate each channel of `x` with its row of `filters`, which is (channels, taps), into `out`."""
+    partition = _partition(len(x), axes)
+    tasks = partition.tasks * ceil_div(len(filters), _CHANNELS)
+    _depthwise(
+        tasks, partition.scratch, x, filters, bias, out, *partition.tables, *partition.sizes, *roundings
+    )
 
 
 @kernel_calling(*PACKING, store_rows, store_columns)
@@ -120,12 +124,12 @@ def _depthwise_filter_gradient(
     task: int, scratch: Floats, x: Buffer, g: Buffer, out: Buffer, places: Ints, cells: Ints, taps: Ints,
     rows: Ints, taps_start: int, cells_start: int, grid: int, peak: float, g_grid: int, g_peak: float,
 ) -> None:  # fmt: skip
-    """`out` is (parts, channels, taps)."""
+    """Sum some channels' filter gradient over one part of the bands. `out` is (parts, channels, taps)."""
     parts = shape(out, 0)
     count = shape(out, 2)
     bands = shape(places, 0)
-    block, part = divmod(task, parts)
-    first = block * _CHANNELS
+    piece, part = divmod(task, parts)
+    first = piece * _CHANNELS
     n = min(_CHANNELS, shape(out, 1) - first)
     x = at(x, first * stride(x, 3))
     g = at(g, first * stride(g, 3))
@@ -152,14 +156,14 @@ def _depthwise_filter_gradient(
 
 
 def filter_gradient(
-    x: NDArray, gradient: NDArray, axes: tuple[Axis, Axis], roundings: tuple[Rounding, Rounding]
+    x: NDArray, gradient: NDArray, axes: tuple[BandAxis, BandAxis], roundings: tuple[Rounding, Rounding]
 ) -> NDArray:
-    """In fp32, as (parts, channels, taps)."""
-    blocking = _block(len(x), axes)
-    blocks = ceil_div(x.shape[3], _CHANNELS)
-    places, cells, taps, *_ = blocking.tables
-    partials = memory.empty((min(len(places), ceil_div(_MOST_PARTS, blocks)), x.shape[3], len(taps)), FLOAT32)
+    """Return partial sums of the filters' gradient, in fp32, as (parts, channels, taps)."""
+    partition = _partition(len(x), axes)
+    pieces = ceil_div(x.shape[3], _CHANNELS)
+    places, cells, taps, *_ = partition.tables
+    partials = memory.empty((min(len(places), ceil_div(_MOST_PARTS, pieces)), x.shape[3], len(taps)), FLOAT32)
     arrays = x, gradient, partials, places, cells, taps, offsets(taps[:, 1])
-    numbers = *blocking.sizes[:2], *roundings[0], *roundings[1]
-    _depthwise_filter_gradient(len(partials) * blocks, blocking.scratch, *arrays, *numbers)
+    numbers = *partition.sizes[:2], *roundings[0], *roundings[1]
+    _depthwise_filter_gradient(len(partials) * pieces, partition.scratch, *arrays, *numbers)
     return partials

@@ -15,7 +15,7 @@ _SMALL_IMAGE = 128  # rows plus columns
 
 
 class Taps:
-    """A sparse (outputs, inputs) matrix, by rows."""
+    """A sparse (outputs, inputs) matrix, stored by rows."""
 
     def __init__(self, windows: Sequence[Window], inputs: int) -> None:
         self.windows = windows
@@ -38,7 +38,7 @@ class Taps:
 def sliding(
     length: int, kernel: int, stride: int, padding: int, dilation: int, ceil_mode: bool
 ) -> tuple[range, ...]:
-    """Each window's positions, those in the padding included."""
+    """Return each window's positions, those in the padding included."""
     reach = dilation * (kernel - 1) + 1
     count = (length + 2 * padding - reach + (stride - 1) * ceil_mode) // stride + 1
     if ceil_mode and (count - 1) * stride >= length + padding:
@@ -48,11 +48,13 @@ def sliding(
 
 
 def adaptive(length: int, outputs: int) -> tuple[range, ...]:
+    """Return each window's positions for adaptive pooling to `outputs` values."""
     return tuple(range(i * length // outputs, -(-(i + 1) * length // outputs)) for i in range(outputs))
 
 
 @functools.lru_cache(maxsize=256)
 def averaging(spans: tuple[range, ...], length: int, count_padding: bool) -> Taps:
+    """Return the taps that average each window."""
     inside = [[i for i in span if 0 <= i < length] for span in spans]
     pairs = zip(inside, spans, strict=True)
     return Taps([[(i, 1 / len(span if count_padding else own)) for i in own] for own, span in pairs], length)
@@ -60,7 +62,7 @@ def averaging(spans: tuple[range, ...], length: int, count_padding: bool) -> Tap
 
 @functools.lru_cache(maxsize=256)
 def numbering(spans: tuple[range, ...], length: int, unit: int) -> Taps:
-    """For max pooling: a tap's weight is its place in the window, times `unit`."""
+    """Return the taps for max pooling, where a tap's weight is its place in the window, times `unit`."""
     return Taps(
         [[(i, place * unit) for place, i in enumerate(span) if 0 <= i < length] for span in spans], length
     )
@@ -69,7 +71,9 @@ def numbering(spans: tuple[range, ...], length: int, unit: int) -> Taps:
 def interpolating(
     lengths: Sequence[int], size: Sequence[int], steps: Sequence[float], linear: bool, align_corners: bool
 ) -> list[Taps]:
-    """For each axis. A step is the distance in the input between neighbouring outputs, unless corners align.
+    """Return the taps that interpolate along each axis.
+
+    A step is the distance in the input between neighbouring outputs, unless corners align.
 
     PyTorch's values are followed where a scale factor rounds down to a kept or doubled length. Its linear
     modes copy a kept axis. Its nearest mode copies or repeats one in small images only."""

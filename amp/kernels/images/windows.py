@@ -55,6 +55,7 @@ class _Strips(NamedTuple):
 
 @functools.lru_cache(maxsize=256)
 def _strips(rows: Taps, columns: Taps) -> _Strips:
+    """Cut the output rows into strips, one for each task."""
     most = max(rows.inputs * columns.inputs, rows.outputs * columns.outputs)
     span = ceil_div(rows.outputs, ceil_div(most, _PIXELS))
     places = []
@@ -79,17 +80,19 @@ def _windows(
     row_starts: Ints, row_sources: Ints, row_weights: Floats, column_starts: Ints, column_sources: Ints,
     column_weights: Floats, read: int, mode: int,
 ) -> None:  # fmt: skip
-    """A weighted sum; or the largest value, noting its tap's position in `winners`, which is contiguous; or
-    the sum of the values whose winner is at the tap's position."""
+    """Reduce the windows of one strip, for some channels, as `mode` says.
+
+    That is a weighted sum; or the largest value, noting its tap's position in `winners`, which is contiguous;
+    or the sum of the values whose winner is at the tap's position."""
     width = shape(out, 2)
     channels = shape(out, 3)
     line = shape(x, 2) * _CHANNELS
     task, strip = divmod(task, shape(places, 0))
-    sample, block = divmod(task, -(-channels // _CHANNELS))
+    sample, part = divmod(task, -(-channels // _CHANNELS))
     top = get(places, 4 * strip)
     bottom = get(places, 4 * strip + 1)
     first = get(places, 4 * strip + 2)
-    left, count = block * _CHANNELS, get(places, 4 * strip + 3) - first
+    left, count = part * _CHANNELS, get(places, 4 * strip + 3) - first
     n = min(_CHANNELS, channels - left)
     band = at(scratch, SPARE)
     results = at(scratch, SPARE + read)
@@ -142,7 +145,7 @@ def _run(
 
 @float64.twin
 def resample(x: NDArray, rows: Taps, columns: Taps, dtype: DType) -> NDArray:
-    """The weighted sum of each window. With transposed taps it is its own backward."""
+    """Return the weighted sum of each window. With transposed taps it is its own backward."""
     return _run(_SUM, x, NOTHING, rows, columns, dtype, True)
 
 
@@ -150,7 +153,7 @@ def resample(x: NDArray, rows: Taps, columns: Taps, dtype: DType) -> NDArray:
 def max_pool(
     x: NDArray, rows: Taps, columns: Taps, dtype: DType, channels_last: bool = True
 ) -> tuple[NDArray, NDArray]:
-    """Each window's largest value, and where it was: the sum of that tap's row and column weight."""
+    """Return each window's largest value, and where it was: the sum of that tap's row and column weight."""
     fits_a_byte = rows.weights.max(initial=0) + columns.weights.max(initial=0) < 256
     winners = memory.empty(
         (len(x), rows.outputs, columns.outputs, x.shape[3]), np.dtype(np.uint8) if fits_a_byte else FLOAT32
@@ -163,5 +166,5 @@ def max_pool(
 def max_pool_backward(
     gradient: NDArray, winners: NDArray, rows: Taps, columns: Taps, dtype: DType, channels_last: bool = True
 ) -> NDArray:
-    """Each output's gradient, added to the input that won its window."""
+    """Return the input's gradient, in which each output's goes to the input that won its window."""
     return _run(_SUM_OF_WINNERS, gradient, winners, rows.transposed, columns.transposed, dtype, channels_last)

@@ -55,7 +55,7 @@ def read(builder: Any, address: Any, offset: Any, kind: Any = INT64) -> Any:
 
 
 def choose(builder: Any, condition: Any, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
-    """The value of whichever branch is taken."""
+    """Emit an if-else, and return the value of whichever branch is taken."""
     arms = []
     with builder.if_else(condition) as branches:
         for branch, emit in zip(branches, (then, otherwise), strict=True):
@@ -70,7 +70,9 @@ def choose(builder: Any, condition: Any, then: Callable[[], Any], otherwise: Cal
 
 
 def _strided_copy(module: Any) -> Any:
-    """`copy(target, step, source, step, count, log2 size)`, out of line since it serves ragged ends."""
+    """Return `copy(target, step, source, step, count, log2 size)`.
+
+    It serves ragged ends, so is not inlined."""
     function = cgutils.get_or_insert_function(module, ir.FunctionType(ir.VoidType(), [INT64] * 6), "amp_copy")
     if function.is_declaration:
         function.linkage = "internal"
@@ -104,7 +106,7 @@ class Access:
 
     @classmethod
     def of_array(cls, context: Any, builder: Any, kind: Any, header: Any, status: Any) -> Access:
-        """The buffer of the NumPy array whose `id` is `header`."""
+        """Return the buffer of the NumPy array whose `id` is `header`."""
         self = cls(context, builder, kind)
         fields = self.fields
         fields.header, fields.status, fields.address = header, status, read(builder, header, _DATA)
@@ -120,7 +122,7 @@ class Access:
         return self
 
     def known_as(self, code: int, *, saturates: bool = True) -> Access:
-        """The same buffer with its format as a constant, so that LLVM drops the branches on it."""
+        """Return the same buffer with its format as a constant, so that LLVM drops the branches on it."""
         known = Access(self.context, self.builder, self.kind, self.value)
         known.fields.format, known.fields.shift = INT64(code), INT64(_LOG_SIZES.get(code, 0))
         if not saturates:
@@ -128,7 +130,7 @@ class Access:
         return known
 
     def paired_with(self, other: Access, is_there: Any) -> Access:
-        """This buffer, knowing how far away `other` lies, which has the same format and strides."""
+        """Record the distance to `other`, which has the same format and strides, and return this buffer."""
         builder = self.builder
         own = self.fields
         theirs = other.fields
@@ -202,6 +204,7 @@ class Access:
         return slot if kind is None else self.builder.bitcast(slot, kind.as_pointer())
 
     def _by_format(self, emit: Callable[[formats.Float32], Any], start: int = 0) -> Any:
+        """Emit a branch for each format that the buffer may hold, and return the value of the one taken."""
         if self.kind == FLOAT_BUFFER:
             return emit(formats.FLOAT32)
         stored = _STORED[start]
@@ -213,8 +216,7 @@ class Access:
 
     @contextmanager
     def _located(self, index: Any, count: Any, stride: Any, *, writing: bool) -> Iterator[Any]:
-        """Yield the address of a whole vector: the array's own, or a stack copy of a ragged or strided
-        one."""
+        """Yield the address of a whole vector: the array's own, or a stack copy if ragged or strided."""
         builder = self.builder
         address = builder.add(self.fields.address, self.to_bytes(index))
         if count is None:
@@ -261,7 +263,7 @@ class Access:
             self._by_format(write)
 
     def saturated(self, x: Lanes, count: Any, is_half: Any, is_bfloat: Any) -> Lanes:
-        """`x` as a saturating device would store it, if this launch has a status flag to raise."""
+        """Return `x` as a saturating device would store it, if this launch has a status flag to raise."""
         builder = self.builder
 
         def by_format(half: float, bfloat: float, single: float) -> Lanes:
@@ -286,7 +288,7 @@ def lane_numbers(builder: Any) -> Lanes:
 
 
 def first_lanes(x: Lanes, count: Any, fill: Any) -> Lanes:
-    """`x` with `fill` in every lane from `count` on."""
+    """Return `x` with `fill` in every lane from `count` on."""
     builder = x.builder
 
     def masked() -> Any:

@@ -26,7 +26,7 @@ class _CheckedFiles:
         self._source_stamp = source_stamp
 
     def _path(self, key: Any) -> Path:
-        """Machines with other CPUs or another Numba may share the folder."""
+        """Return the file for this key and Numba release. Machines with other CPUs may share the folder."""
         build = hashlib.sha256(repr((key, numba.__version__, llvmlite.__version__)).encode())
         return Path(f"{self._stem}.{build.hexdigest()[:8]}.nbc")
 
@@ -48,7 +48,7 @@ class _CheckedFiles:
 
 
 class KernelCache(caching.FunctionCache):  # type: ignore[misc]
-    """In the folder that Numba chooses. Raises RuntimeError if none is writable."""
+    """A kernel's disk cache, in the folder that Numba chooses. Raises RuntimeError if none is writable."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__(function)

@@ -30,7 +30,7 @@ forking.locks.append(global_compiler_lock)  # which the user's own Numba functio
 
 @functools.cache
 def _digest() -> str:
-    """Numba keys its cache on one file. A kernel also depends on its helpers, the host and bounds checks."""
+    """Return a hash of the kernels' source, the host and bounds checking. Numba's key covers one file."""
     facts = host.CPU_NAME, sorted(host.FEATURES), host.TILE_ROWS, host.TILE_COLUMNS, host.MULTIPLIES_PAIRS
     digest = hashlib.sha256(repr((facts, numba.config.BOUNDSCHECK)).encode())
     for source in sorted(Path(__file__).parents[1].rglob("*.py")):
@@ -43,7 +43,7 @@ def symbol(name: str) -> str:
 
 
 def _renamed(function: Callable[..., Any], name: str) -> Callable[..., Any]:
-    """A copy under a name of its own, which picks its cache file and its symbol.
+    """Return a copy of the function under a name of its own, which picks its cache file and its symbol.
 
     Closures of one function would otherwise share both, apart from a counter that restarts in each process:
     two kernels cached by different processes could then link to each other's code."""
@@ -53,8 +53,9 @@ def _renamed(function: Callable[..., Any], name: str) -> Callable[..., Any]:
 
 
 class _UnoptimisedLibrary(JITCodeLibrary):  # type: ignore[misc]
-    """Numba optimises a function and generates its machine code, and then does both again inside each caller.
-    This library only holds the IR, for the kernel that links it."""
+    """A library that only holds a function's IR, for the kernel that links it.
+
+    Numba would optimise it and generate its machine code, and then do both again inside each caller."""
 
     def _optimize_functions(self, module: Any) -> None:
         module.data_layout = self._codegen._data_layout
@@ -68,7 +69,7 @@ class _UnoptimisedLibrary(JITCodeLibrary):  # type: ignore[misc]
 def compile_to_ir(
     function: Callable[..., Any], name: str, parameters: Sequence[Any], always_inline: bool
 ) -> Any:
-    """A Numba compile result that other functions can call. Only the compiler itself may ask for one."""
+    """Return a Numba compile result that other functions can call. Call this only during a compilation."""
     flags = compiler.Flags()
     flags.no_compile = flags.no_cpython_wrapper = flags.no_cfunc_wrapper = True
     flags.error_model, flags.forceinline = "numpy", always_inline
@@ -78,7 +79,7 @@ def compile_to_ir(
 
 
 def compile_native(function: Callable[..., int], name: str, arity: int) -> Any:
-    """A C function of `arity` int64 values, as a Numba `cfunc`."""
+    """Compile a function of `arity` int64 values to a Numba `cfunc`, through the disk cache."""
     signature = (numba.int64,) * arity, numba.int64
     with forking.loading:
         clone = _renamed(function, name)

@@ -69,7 +69,7 @@ class BFloat16(Float32):
 
 
 class Byte(Float32):
-    """Booleans and small counts."""
+    """The format of booleans and small counts."""
 
     code = ord("B")
     stored = BYTES
@@ -88,24 +88,24 @@ BYTE = Byte()
 
 
 def _nearest_even(bits: Lanes, dropped: int) -> Lanes:
-    """Bits that are rounded to nearest, ties to even, once their lowest `dropped` are cut off."""
+    """Return bits that are rounded to nearest, ties to even, once their lowest `dropped` are cut off."""
     return bits + (((bits >> dropped) & 1) + ((1 << dropped - 1) - 1))
 
 
 def keep_mantissa(x: Lanes, dropped: Lanes) -> Lanes:
-    """Rounded to fewer mantissa bits in fp32's range: bf16 drops 16, TF32 13 and HF32 12."""
+    """Round to fewer mantissa bits in fp32's range: bf16 drops 16, TF32 13 and HF32 12."""
     one = dropped.like(1)
     bits = x.bits() + (((x.bits() >> dropped) & 1) + ((one << (dropped - 1)) - 1))
     return (x != x).select(math.nan, (bits & (dropped.like(-1) << dropped)).as_floats())
 
 
 def pair(first: Lanes, second: Lanes) -> Lanes:
-    """Two values on bf16's grid in each lane, the first in its low half."""
+    """Pack two values on bf16's grid into each lane, the first in its low half."""
     return ((first.bits() >> 16) | second.bits()).as_floats()
 
 
 def quantise(x: Lanes, peak: Lanes) -> Lanes:
-    """Rounded to int16 steps of the tensor's largest magnitude, ties to even.
+    """Round to int16 steps of the tensor's largest magnitude, ties to even.
 
     In fp64, since the scale can overflow fp32, and a product in fp32 can land on the wrong side of a tie."""
     builder = x.builder
@@ -117,6 +117,6 @@ def quantise(x: Lanes, peak: Lanes) -> Lanes:
 
 
 def saturate(x: Lanes, largest: Lanes, limit: Lanes) -> tuple[Lanes, Any]:
-    """The values clamped and NaN made 0, and whether any of them would have rounded to inf or was NaN."""
+    """Return the values clamped and NaN made 0, and whether any would have rounded to inf or was NaN."""
     clamped = (x > largest).select(largest, (x < -largest).select(-largest, (x != x).select(0.0, x)))
     return clamped, ((abs(x) >= limit) | (x != x)).any()

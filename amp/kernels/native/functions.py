@@ -35,8 +35,8 @@ def _full_name(body: Callable[..., Any]) -> str:
     return f"{body.__module__}.{body.__name__}"
 
 
-class Function:
-    """Compiled to IR on first use, and then linked into each caller."""
+class KernelFunction:
+    """A function that is compiled to IR on first use, and then linked into each caller."""
 
     def __init__(self, body: Callable[..., Any], name: str = "", *, always_inline: bool = False) -> None:
         self.body = body
@@ -50,14 +50,16 @@ class Function:
         return compile_to_ir(self.body, self.name, self.parameters, self.always_inline)
 
     def converted(self, context: Any, builder: Any, kinds: Sequence[Any], values: Sequence[Any]) -> list[Any]:
-        """All kinds of buffer have one layout, so only numbers need converting."""
+        """Return the arguments in the parameters' types.
+
+        Buffers all have one layout, so only numbers change."""
         return [
             value if isinstance(wanted, BufferType) else context.cast(builder, value, kind, wanted)
             for kind, value, wanted in zip(kinds, values, self.parameters, strict=True)
         ]
 
     def emit_call(self, context: Any, builder: Any, arguments: Sequence[Any]) -> tuple[Any, Any]:
-        """Returns Numba's status of the call, and its result."""
+        """Emit a call, and return Numba's status of it and its result."""
         context.add_linking_libs([self.compiled.library])
         status, result = context.call_internal_no_propagate(
             builder, self.compiled.fndesc, self.compiled.signature, arguments
@@ -67,7 +69,7 @@ class Function:
 
 def inline(body: Body, always: bool = False) -> Body:
     """Compile a helper into each kernel that calls it."""
-    function = Function(body, always_inline=always)
+    function = KernelFunction(body, always_inline=always)
 
     def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         arguments = function.converted(context, builder, signature.args, values)
@@ -80,8 +82,8 @@ def inline(body: Body, always: bool = False) -> Body:
     return body
 
 
-class Routine(Function):
-    """Compiled to machine code once, for all the kernels that call it. Its arguments lie on the stack."""
+class Routine(KernelFunction):
+    """A function compiled to machine code once, for all its callers. Its arguments lie on the stack."""
 
     def __init__(self, body: Callable[..., None]) -> None:
         super().__init__(body)
@@ -130,11 +132,11 @@ def _unpack_and_call(context: Any, name: Any, arguments: Any) -> Any:
 
 
 def routine(body: Body) -> Body:
-    """For a large helper that returns nothing, which would take seconds to compile into each kernel."""
+    """Compile a large helper that returns nothing once: inlining it would take seconds for each kernel."""
     define_call(body, lambda kinds: types.none, Routine(body).lower)
     return body
 
 
 def load_routines(bodies: Sequence[Callable[..., None]]) -> list[Any]:
-    """Machine code finds its routines by name, so each must be loaded before whatever calls it."""
+    """Load the routines' machine code. Callers find them by name, so they must be loaded first."""
     return [_ROUTINES[_full_name(body)].native for body in bodies]

@@ -22,7 +22,7 @@ LANES = 16
 
 
 def register_tile(width: int, registers: int) -> tuple[int, int]:
-    """Rows and columns of the GEMM tile for `registers` vectors of `width` floats.
+    """Return the rows and columns of the GEMM tile for `registers` vectors of `width` floats.
 
     Accumulators take every register but one row of the right operand and two for broadcasts. Each row also
     needs an integer register, of which x86 has few, so a large tile grows in width."""
@@ -31,6 +31,7 @@ def register_tile(width: int, registers: int) -> tuple[int, int]:
 
 
 def _vector_unit() -> tuple[int, int]:
+    """Return the floats in a vector register, and the number of those registers."""
     if {"avx512f", "avx"} <= FEATURES:
         return 16, 32
     if "avx" in FEATURES:

@@ -17,7 +17,7 @@ from amp.kernels import forking, memory, settings
 from amp.kernels.native import pool
 from amp.kernels.native.buffers import FLOAT_BUFFER, Access, read
 from amp.kernels.native.compiler import announce, compile_native
-from amp.kernels.native.functions import Function, load_routines
+from amp.kernels.native.functions import KernelFunction, load_routines
 from amp.kernels.native.lanes import INT64
 from amp.kernels.native.language import at
 from amp.support.dtypes import FLOAT32, NDArray
@@ -34,6 +34,7 @@ _local = threading.local()
 
 
 def _scratch(threads: int, floats: int) -> NDArray:
+    """Return a row of at least `floats` of scratch memory for each thread."""
     if floats > _KEPT_SCRATCH:
         return memory.empty((threads, floats + -floats % 16), FLOAT32)
     kept: NDArray = getattr(_local, "scratch", _NO_SCRATCH)
@@ -46,6 +47,7 @@ def _scratch(threads: int, floats: int) -> NDArray:
 
 @intrinsic(prefer_literal=True)  # type: ignore[untyped-decorator]
 def _unpack_and_call(context: Any, name: Any, job: Any, task: Any, worker: Any, previous: Any) -> Any:
+    """Emit code that reads a kernel's arguments from its job, and runs one task."""
     if not isinstance(name, types.StringLiteral):
         return None
     kernel, variant = _VARIANTS[name.literal_value]
@@ -66,7 +68,7 @@ def _unpack_and_call(context: Any, name: Any, job: Any, task: Any, worker: Any, 
             arguments.append((buffer.known_as(ord(variant[1 + position].char)) if variant else buffer).value)
         for position, kind in enumerate(kernel.given[kernel.arrays :], pool.NUMBERS):
             arguments.append(word(position, ir.DoubleType() if kind == types.float64 else INT64))
-        if kernel.remembers:
+        if kernel.takes_previous:
             arguments.append(previous)
         return builder.zext(kernel.function.emit_call(context, builder, arguments)[0].is_error, INT64)
 
@@ -85,12 +87,12 @@ class Kernel:
         self, body: Callable[..., None], name: str = "", *, streaming: bool = False, routines: Routines = ()
     ) -> None:
         self.name = name or body.__name__.strip("_")
-        self.function = Function(body, f"{self.name}_body", always_inline=True)
+        self.function = KernelFunction(body, f"{self.name}_body", always_inline=True)
         self.streaming = streaming
         self.routines = routines
         self.parameters = self.function.parameters[2:]
-        self.remembers = self.function.annotations[-1] == "Previous"
-        self.given = self.parameters[: len(self.parameters) - self.remembers]
+        self.takes_previous = self.function.annotations[-1] == "Previous"
+        self.given = self.parameters[: len(self.parameters) - self.takes_previous]
         self.arrays = sum(not isinstance(kind, types.Number) for kind in self.parameters)
         codes = "".join("d" if kind == types.float64 else "q" for kind in self.given[self.arrays :])
         self._pack = struct.Struct("q" * pool.NUMBERS + codes).pack
@@ -98,6 +100,7 @@ class Kernel:
         self._natives: list[Any] = []  # which own the code
 
     def _load(self, variant: Variant) -> int:
+        """Compile a variant, or read it from the cache, and return the address of its entry point."""
         name = "_".join([self.name, *(str(getattr(each, "name", each)) for each in variant)])
         if _VARIANTS.setdefault(name, (self, variant))[0] is not self:
             raise ValueError(f"two kernels are named {self.name!r}")
@@ -130,7 +133,7 @@ class Kernel:
 
 
 def kernel(body: Callable[..., None], name: str = "") -> Launch:
-    """`launch(tasks, floats of scratch per thread, *arrays, *numbers)`."""
+    """Return `launch(tasks, floats of scratch per thread, *arrays, *numbers)` for the body of one task."""
     return Kernel(body, name).launch
 
 
@@ -141,5 +144,5 @@ def streaming_kernel(body: Callable[..., None], name: str = "") -> Launch:
 def kernel_calling(
     *routines: Callable[..., None], streaming: bool = False
 ) -> Callable[[Callable[..., None]], Launch]:
-    """For a kernel that calls these `@routine`s, each listed after those that it calls itself."""
+    """Return a `kernel` decorator for a body that calls these `@routine`s. List callees before callers."""
     return lambda body: Kernel(body, streaming=streaming, routines=routines).launch

@@ -62,7 +62,7 @@ def _comparison(symbol: str) -> Callable[[Lanes, Any], Lanes]:
 
 
 class Lanes:
-    """Floats, 32-bit integers or truth values, by the type of `value`."""
+    """A vector of floats, 32-bit integers or truth values, by the type of `value`."""
 
     def __init__(self, builder: Any, value: Any) -> None:
         self.builder = builder
@@ -72,6 +72,7 @@ class Lanes:
         return Lanes(self.builder, value)
 
     def like(self, other: Any, vector: Any = None) -> Lanes:
+        """Return `other` as `Lanes`. A number becomes a constant of this type, or of the type `vector`."""
         if isinstance(other, Lanes):
             return other
         vector = vector or self.value.type
@@ -108,7 +109,7 @@ class Lanes:
         return self.wrap(self.builder.bitcast(self.value, INTS))
 
     def as_floats(self) -> Lanes:
-        """The floats that have these integers as their bits."""
+        """Return the floats that have these integers as their bits."""
         return self.wrap(self.builder.bitcast(self.value, FLOATS))
 
     def to_floats(self) -> Lanes:
@@ -124,7 +125,7 @@ class Lanes:
         return self.builder.icmp_unsigned("!=", self.builder.bitcast(self.value, packed), packed(0))
 
     def fold(self, combine: Callable[[Lanes, Lanes], Lanes]) -> Lanes:
-        """Every lane set to the combination of all lanes, taken pairwise."""
+        """Return a vector with the combination of all lanes, taken pairwise, in every lane."""
         total = self
         distance = LANES // 2
         while distance:

@@ -46,11 +46,12 @@ _DTYPE_GRIDS = {FLOAT16: HALF_GRID, BFLOAT16: BFLOAT_GRID}
 
 
 def grid_of(stored: DType, dtype: DType) -> int:
-    """The grid that makes values stored in one dtype count as values of `dtype`."""
+    """Return the grid that rounds values stored in one dtype to values of `dtype`."""
     return EXACT if stored == dtype else _DTYPE_GRIDS.get(dtype, EXACT)
 
 
 def _operand(context: Any, builder: Any, kind: Any, value: Any, as_lanes: bool) -> Any:
+    """Wrap an LLVM argument as an `Access`, as `Lanes` or as an int64, for the function that emits IR."""
     if isinstance(kind, BufferType):
         return Access(context, builder, kind, value)
     if kind == VECTOR:
@@ -74,8 +75,7 @@ def define_call(name: Any, result: Callable[[Any], Any], lower: Callable[..., An
 
 
 def _define(name: Any, result: Any, emit: Callable[..., Any], as_lanes: Callable[[int], bool]) -> None:
-    """Make calls of `name` in a kernel run `emit`. Unlike `@overload`, this compiles no function of its
-    own."""
+    """Make calls of `name` in a kernel run `emit`. Unlike `@overload`, this compiles no function."""
 
     def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         pairs = enumerate(zip(signature.args, values, strict=True))
@@ -85,9 +85,10 @@ def _define(name: Any, result: Any, emit: Callable[..., Any], as_lanes: Callable
     define_call(name, lambda kinds: result(kinds[0]) if inspect.isfunction(result) else result, lower)
 
 
-def primitive(result: Any) -> Callable[[Callable[..., Any]], Any]:
-    """A function that emits IR. Parameters annotated `Lanes` take numbers too; other numbers arrive as
-    int64."""
+def ir_function(result: Any) -> Callable[[Callable[..., Any]], Any]:
+    """Make a function that emits IR callable from kernels, with `result` as its Numba type.
+
+    Parameters annotated `Lanes` take numbers too; other numbers arrive as int64."""
 
     def decorate(emit: Callable[..., Any]) -> Any:
         annotations = [each.annotation for each in inspect.signature(emit).parameters.values()]
@@ -98,7 +99,7 @@ def primitive(result: Any) -> Callable[[Callable[..., Any]], Any]:
 
 
 def lanewise(formula: Callable[..., Any]) -> Any:
-    """A function of vectors and numbers, written with NumPy's operators and functions."""
+    """Make a formula of vectors and numbers, in NumPy's operators and functions, callable from kernels."""
 
     def name(*operands: Any) -> None: ...
 
@@ -121,108 +122,109 @@ for _name in ("add", "sub", "mul", "truediv"):
     _define_operator(getattr(operator, _name), getattr(operator, f"i{_name}"))
 
 
-@primitive(types.int64)
+@ir_function(types.int64)
 def shape(buffer: Access, axis: Any) -> Any:
     return buffer.shape(axis)
 
 
-@primitive(types.int64)
+@ir_function(types.int64)
 def stride(buffer: Access, axis: Any) -> Any:
     return buffer.stride(axis)
 
 
-@primitive(types.boolean)
+@ir_function(types.boolean)
 def present(buffer: Access) -> Any:
+    """Return whether an optional buffer was given, and is not `NOTHING`."""
     return buffer.builder.icmp_signed("!=", buffer.fields.format, INT64(ord(NOTHING.dtype.char)))
 
 
-@primitive(ANY_BUFFER)
+@ir_function(ANY_BUFFER)
 def in_pairs(buffer: Access, other: Access) -> Any:
-    """The buffer, marked so that packing pairs its values with those of `other`, if that is `present`."""
+    """Return the buffer, marked so that packing pairs its values with `other`'s, if that is `present`."""
     return buffer.paired_with(other, present(other))
 
 
-@primitive(types.boolean)
+@ir_function(types.boolean)
 def has_partner(buffer: Access) -> Any:
     return buffer.has_partner()
 
 
-@primitive(ANY_BUFFER)
+@ir_function(ANY_BUFFER)
 def partner(buffer: Access) -> Any:
     return buffer.partner()
 
 
-@primitive(types.boolean)
+@ir_function(types.boolean)
 def holds_float32(buffer: Access) -> Any:
     return buffer.holds(formats.FLOAT32)
 
 
-@primitive(types.boolean)
+@ir_function(types.boolean)
 def holds_floats(buffer: Access) -> Any:
-    """Of any width, and not bytes."""
+    """Return whether the buffer holds floats of any width, and not bytes."""
     return buffer.builder.icmp_signed("!=", buffer.shift, INT64(0))
 
 
-@primitive(types.boolean)
+@ir_function(types.boolean)
 def saturates(buffer: Access) -> Any:
     return buffer.builder.icmp_signed("!=", buffer.fields.status, INT64(0))
 
 
-@primitive(FLOAT_BUFFER)
+@ir_function(FLOAT_BUFFER)
 def as_floats(buffer: Access) -> Any:
-    """A buffer that `holds_float32`, as `Floats`."""
+    """Return a buffer that `holds_float32` as `Floats`."""
     return buffer
 
 
-@primitive(lambda buffer: buffer)
+@ir_function(lambda buffer: buffer)
 def at(buffer: Access, index: Any) -> Any:
-    """The same buffer, starting at `index`."""
+    """Return the same buffer, starting at `index`."""
     buffer.fields.address = buffer.builder.add(buffer.fields.address, buffer.to_bytes(index))
     return buffer
 
 
-@primitive(lambda buffer: types.int64 if buffer == INT_BUFFER else types.float32)
+@ir_function(lambda buffer: types.int64 if buffer == INT_BUFFER else types.float32)
 def get(buffer: Access, index: Any) -> Any:
-    """One element of `Ints` or `Floats`."""
+    """Return one element of `Ints` or `Floats`."""
     buffer.check(index)
     return buffer.builder.load(buffer.pointer(index, INT64 if buffer.kind == INT_BUFFER else FLOAT))
 
 
-@primitive(types.none)
+@ir_function(types.none)
 def set_first(buffer: Access, index: Any, x: Lanes) -> None:
     """Write the first lane to one element of `Floats`."""
     buffer.check(index)
     buffer.builder.store(buffer.builder.extract_element(x.value, INT32(0)), buffer.pointer(index, FLOAT))
 
 
-@primitive(ANY_BUFFER)
+@ir_function(ANY_BUFFER)
 def buffer_at(table: Access, index: Any) -> Any:
-    """The array whose `id` stands in the table."""
+    """Return the array whose `id` stands in the table."""
     return Access.of_array(table.context, table.builder, ANY_BUFFER, get(table, index), INT64(0))
 
 
-@primitive(VECTOR)
+@ir_function(VECTOR)
 def load(buffer: Access, index: Any, count: Any = None, step: Any = None) -> Lanes:
-    """Up to `count` elements, `step` apart, widened to fp32. The other lanes are zero."""
+    """Return up to `count` elements, `step` apart, widened to fp32. The other lanes are zero."""
     return buffer.load(index, count, step or INT64(1))
 
 
-@primitive(types.none)
+@ir_function(types.none)
 def put(buffer: Access, index: Any, x: Lanes, count: Any = None, step: Any = None) -> None:
     """Round and write up to `count` lanes, with IEEE overflow on every device."""
     buffer.store(index, x, count, step or INT64(1))
 
 
-@primitive(types.none)
+@ir_function(types.none)
 def store(buffer: Access, index: Any, x: Lanes, count: Any, step: Any = None) -> None:
-    """`put` for the result of an op, which a saturating device clamps and flags."""
+    """Write the result of an op as `put` does, except that a saturating device clamps and flags it."""
     is_half, is_bfloat = buffer.holds(formats.FLOAT16), buffer.holds(formats.BFLOAT16)
     put(buffer, index, buffer.saturated(x, count, is_half, is_bfloat), count, step)
 
 
-@primitive(VECTOR)
+@ir_function(VECTOR)
 def rounded(buffer: Access, x: Lanes, grid: Any, peak: Lanes) -> Lanes:
-    """`x` on a coarser grid, still in fp32; then in int16 steps of `peak`, unless that is zero."""
+    """Round `x`, still in fp32, to a coarser grid, and then to int16 steps of `peak` unless that is zero."""
     builder = buffer.builder
     is_half, is_bfloat = (builder.icmp_signed("==", grid, INT64(each)) for each in (HALF_GRID, BFLOAT_GRID))
 
@@ -248,32 +250,32 @@ def _emit_prefetch(buffer: Access, index: Any, locality: int) -> None:
     call(builder, "llvm.prefetch.p0", VOID, address, INT32(0), INT32(locality), INT32(1))
 
 
-@primitive(types.none)
+@ir_function(types.none)
 def prefetch(buffer: Access, index: Any) -> None:
     """Ask for the cache line of an element, which may lie outside the array."""
     _emit_prefetch(buffer, index, 3)
 
 
-@primitive(types.none)
+@ir_function(types.none)
 def prefetch_far(buffer: Access, index: Any) -> None:
-    """The same for a line that is not wanted soon, and so not in the first-level cache."""
+    """Ask for a cache line that is not wanted soon, and so not in the first-level cache."""
     _emit_prefetch(buffer, index, 1)
 
 
-@primitive(types.int64)
+@ir_function(types.int64)
 def elements_per_line(buffer: Access) -> Any:
     return buffer.builder.lshr(INT64(64), buffer.shift)
 
 
-@primitive(VECTOR)
+@ir_function(VECTOR)
 def head(x: Lanes, count: Any, fill: Lanes) -> Lanes:
-    """The first `count` lanes of `x`, then `fill`."""
+    """Return the first `count` lanes of `x`, and `fill` in the others."""
     return first_lanes(x, count, fill)
 
 
-@primitive(VECTOR)
+@ir_function(VECTOR)
 def uniform(like: Lanes, index: Any, key: Any) -> Lanes:
-    """Numbers in [0, 1) that depend only on the 64-bit key and on each lane's position from `index`."""
+    """Return numbers in [0, 1) that depend only on the 64-bit key and each lane's position from `index`."""
     builder = like.builder
 
     def word(value: Any, shift: int) -> Lanes:
@@ -286,9 +288,9 @@ def uniform(like: Lanes, index: Any, key: Any) -> Lanes:
 at_least = lanewise(lambda x, threshold: np.where(x >= threshold, 1.0, 0.0))
 
 
-@primitive(VECTOR)
+@ir_function(VECTOR)
 def load_bits(bits: Access, index: Any) -> Lanes:
-    """The bits of a byte array from the `index`-th on, as 0 or 1. It reads four bytes."""
+    """Return the bits of a byte array from the `index`-th on, as 0 or 1. It reads four bytes."""
     builder = bits.builder
     byte = bits.builder.lshr(index, INT64(3))
     bits.check(byte, builder.add(byte, INT64(3)))
@@ -297,9 +299,9 @@ def load_bits(bits: Access, index: Any) -> Lanes:
     return ((Lanes(builder, splat(builder, word)) >> lane_numbers(builder)) & 1).to_floats()
 
 
-@primitive(VECTOR)
+@ir_function(VECTOR)
 def gather(buffer: Access, index: Any, step: Any) -> Lanes:
-    """A whole vector of `Floats` that lie `step` apart. Single loads beat the gather instruction on AMD."""
+    """Return a vector of `Floats` that lie `step` apart. Single loads beat the gather instruction on AMD."""
     builder = buffer.builder
     vector = ir.Constant(FLOATS, None)
     for lane in range(LANES):
@@ -308,7 +310,7 @@ def gather(buffer: Access, index: Any, step: Any) -> Lanes:
     return Lanes(builder, vector)
 
 
-@primitive(types.boolean)
+@ir_function(types.boolean)
 def has_nan(x: Lanes) -> Any:
     return (x != x).any()
 

@@ -49,7 +49,7 @@ _ACTIVE = 32
 _TAKEN = 48
 _LINE = 16
 # Rounds of about 3 microseconds that a worker waits for the next launch: longer than the Python between ops.
-_PATIENCE = 400
+_IDLE_ROUNDS = 400
 
 
 def _word(builder: Any, base: Any, index: Any) -> Any:
@@ -57,6 +57,8 @@ def _word(builder: Any, base: Any, index: Any) -> Any:
 
 
 def _atomic(emit: Callable[..., Any]) -> Any:
+    """Return an intrinsic that applies an atomic operation to the word `index` at the address `base`."""
+
     def typed(context: Any, base: Any, index: Any, value: Any) -> Any:
         def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
             return emit(builder, _word(builder, values[0], values[1]), values[2])
@@ -79,7 +81,7 @@ def _read(context: Any, base: Any, index: Any) -> Any:
 
 
 @intrinsic  # type: ignore[untyped-decorator]
-def _relax(context: Any, spins: Any) -> Any:
+def _pause(context: Any, spins: Any) -> Any:
     """Pause, and now and then offer the core to another thread in case there are more threads than cores."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
@@ -103,8 +105,8 @@ def _run_task(context: Any, job: Any, task: Any, worker: Any, previous: Any) -> 
 
 
 @inline
-def _drain(pool: int, job: int, worker: int) -> None:
-    """Take this thread's own share of the tasks, whose data its cache most likely holds, then help others."""
+def _run_tasks(pool: int, job: int, worker: int) -> None:
+    """Run this thread's own share of the tasks, whose data its cache most likely holds, then help others."""
     tasks = _read(job, TASKS)
     threads = _read(job, THREADS)
     previous = -1
@@ -120,6 +122,7 @@ def _drain(pool: int, job: int, worker: int) -> None:
 
 
 def _launch(job: int) -> int:
+    """Run a job on the pool, or alone if the pool is busy, and return whether a task raised."""
     pool = _read(job, TEAM)
     failed = 0
     if not pool or _swap(pool, _BUSY, 1):
@@ -130,28 +133,30 @@ def _launch(job: int) -> int:
         _swap(pool, _TAKEN + share * _LINE, 0)
     _swap(pool, _JOB, job)
     _add(pool, _EPOCH, 1)
-    _drain(pool, job, 0)
-    _swap(pool, _JOB, 0)  # a worker signs in before it reads the job, so none can join from here on
+    _run_tasks(pool, job, 0)
+    _swap(
+        pool, _JOB, 0
+    )  # a worker counts itself active before it reads the job, so none can join from here on
     spins = 0
     while _read(pool, _ACTIVE):
-        spins = _relax(spins)
+        spins = _pause(spins)
     failed = _swap(pool, _FAILED, 0)
     _swap(pool, _BUSY, 0)
     return int(failed)
 
 
 def _serve(pool: int, worker: int) -> int:
-    """Work until no launch has come for a while; return the last one seen."""
+    """Run jobs until none has come for a while, and return the number of the last one seen."""
     seen = -1
     spins = 0
-    while spins < _PATIENCE * 128 and not _read(pool, _STOP):
-        spins = _relax(spins)
+    while spins < _IDLE_ROUNDS * 128 and not _read(pool, _STOP):
+        spins = _pause(spins)
         if _read(pool, _EPOCH) != seen:
             seen = _read(pool, _EPOCH)
             _add(pool, _ACTIVE, 1)
             job = _read(pool, _JOB)
             if job and worker < _read(job, THREADS):
-                _drain(pool, job, worker)
+                _run_tasks(pool, job, worker)
                 spins = 0
             _add(pool, _ACTIVE, -1)
     return int(seen)
@@ -187,7 +192,7 @@ def _thread_number(context: Any, function: Any) -> Any:
 
 
 def _launch_on_openmp(job: int) -> int:
-    """Each launch has counters of its own, so any number of threads may be launching."""
+    """Run a job on an OpenMP team. Its counters are its own, so any number of threads may be launching."""
     team, threads = _read(job, TEAM), _read(job, THREADS)
     counters = _words_on_stack(_TAKEN + threads * _LINE)
     _swap(counters, _JOB, job)
@@ -196,8 +201,9 @@ def _launch_on_openmp(job: int) -> int:
 
 
 def _join_openmp(counters: int) -> int:
+    """Run tasks as one thread of an OpenMP team."""
     job = _read(counters, _JOB)
-    _drain(counters, job, _thread_number(_read(_read(job, TEAM), _THREAD_NUMBER)))
+    _run_tasks(counters, job, _thread_number(_read(_read(job, TEAM), _THREAD_NUMBER)))
     return 0
 
 
@@ -220,16 +226,18 @@ def _openmp_team(openmp: settings.OpenMP) -> Any:
 
 
 def team(threads: int) -> tuple[Launcher, int]:
-    """What runs a job on that many threads, and the job's TEAM word."""
+    """Return the function that runs a job on that many threads, and the job's TEAM word."""
     if threads == 1:
         return _launcher(_launch), 0
     borrowed = settings.runtime.get()
     if borrowed is not None and borrowed.openmp is not None:
         return _launcher(_launch_on_openmp), ctypes.addressof(_openmp_team(borrowed.openmp))
-    return _launcher(_launch), WORKERS.rouse(threads)
+    return _launcher(_launch), WORKERS.wake(threads)
 
 
 class Pool:
+    """amp's worker threads, which spin while launches keep coming and otherwise sleep."""
+
     def __init__(self) -> None:
         self._reset()
         atexit.register(self._stop)  # before the code that the workers spin in is unloaded
@@ -245,7 +253,7 @@ class Pool:
         self._indices = itertools.count(1)
         self._started = 0
 
-    def rouse(self, threads: int) -> int:
+    def wake(self, threads: int) -> int:
         """Have `threads - 1` workers looking for tasks, and return the pool's address."""
         if self._started < threads - 1:
             self._grow(threads)
@@ -256,7 +264,7 @@ class Pool:
         return self._address
 
     def _grow(self, threads: int) -> None:
-        """Callers that race may start a worker too many, which then finds no launch that wants it."""
+        """Start workers up to `threads - 1`. Callers that race may start one too many, which gets no work."""
         serve = _native(_serve).ctypes
         while self._started < threads - 1 and not self._words[_STOP]:
             name = f"amp-{self._started + 1}"
@@ -277,7 +285,7 @@ class Pool:
         self._words[_STOP] = 1
         for worker in self._workers:
             while worker.is_alive():
-                self.rouse(0)
+                self.wake(0)
                 worker.join(0.01)
 
 

@@ -39,7 +39,7 @@ def _polynomial(x: Lanes, coefficients: Sequence[float]) -> Lanes:
 
 
 def _reduce(x: Lanes) -> tuple[Lanes, Lanes]:
-    """The whole n, and e^r - 1, for x = n ln 2 + r."""
+    """Return the whole n, and e^r - 1, for x = n ln 2 + r."""
     shifted = x * math.log2(math.e) + ROUNDER
     whole = shifted - ROUNDER
     rest = x - whole * _LN2_HIGH - whole * _LN2_LOW
@@ -61,8 +61,9 @@ def exp(x: Lanes) -> Lanes:
 
 
 def exp_nonpositive(x: Lanes) -> Lanes:
-    """e^x for x <= 0, and zero where that is subnormal: cheaper, and no microcode assist for a masked
-    score."""
+    """Return e^x for x <= 0, and zero where that is subnormal.
+
+    That is cheaper, and a masked score needs no microcode assist."""
     exponent, fraction = _reduce(x)
     return (x < -87.0).select(0.0, (fraction + 1) * _power_of_two(exponent))
 
@@ -126,7 +127,9 @@ def cosh(x: Lanes) -> Lanes:
 
 
 def _from_libm(name: str) -> Callable[..., Lanes]:
-    """One lane at a time: these need a range reduction that is not worth vectorising for training."""
+    """Return a function that calls libm for each lane.
+
+    These need a range reduction that is not worth vectorising for training."""
 
     def function(*operands: Lanes) -> Lanes:
         builder, result = operands[0].builder, operands[0].value
@@ -139,7 +142,7 @@ def _from_libm(name: str) -> Callable[..., Lanes]:
 
 
 def scramble(bits: Lanes) -> Lanes:
-    """A bijection of 32-bit integers with full avalanche, from MurmurHash3's finaliser constants."""
+    """Hash 32-bit integers by a bijection with full avalanche, from MurmurHash3's finaliser constants."""
     bits = (bits ^ (bits >> 16)) * (0x85EBCA6B - (1 << 32))
     bits = (bits ^ (bits >> 13)) * (0xC2B2AE35 - (1 << 32))
     return bits ^ (bits >> 16)

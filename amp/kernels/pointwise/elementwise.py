@@ -52,7 +52,9 @@ _building = threading.Lock()
 
 @functools.partial(inline, always=True)
 def _offsets(axes: Ints, row: int, column: int) -> tuple[int, int, int, int, int]:
-    """Where a position lies in the output and each operand. `axes` has rows of a length and five strides."""
+    """Return a position's offset in the output and each operand.
+
+    `axes` has rows of a length and 5 strides."""
     out = a = b = c = d = 0
     index = column
     for axis in range(shape(axes, 0)):
@@ -68,6 +70,7 @@ def _offsets(axes: Ints, row: int, column: int) -> tuple[int, int, int, int, int
 
 
 def _build(name: str) -> Launch:
+    """Create the kernel of the named formula, and return its launch function."""
     formula, computes = FORMULAS[name]
     arity = len(parameters(formula))
     evaluate = lanewise(lambda *operands: formula(*operands[:arity]))
@@ -136,13 +139,13 @@ class _Walk(NamedTuple):
 
 
 def _span(size: int) -> int:
-    """Elements in a task. Long runs suit the prefetcher, so tasks grow with the array."""
+    """Return the elements in a task. Long runs suit the prefetcher, so tasks grow with the array."""
     return TASK_SIZE * (1 + size // (8 * TASK_SIZE)) if size < 1 << 23 else 1 << 20
 
 
 @functools.lru_cache(maxsize=1024)  # NumPy makes an array for each shape
 def broadcast_shape(*shapes: tuple[int, ...]) -> tuple[int, ...]:
-    """As in NumPy, with an error that names the shapes."""
+    """Return the shape that these broadcast to, or raise an error that names them."""
     try:
         return np.broadcast_shapes(*shapes)
     except ValueError:
@@ -154,7 +157,7 @@ def broadcast_shape(*shapes: tuple[int, ...]) -> tuple[int, ...]:
 
 @functools.lru_cache(maxsize=1024)
 def _walk(itemsize: int, out_strides: tuple[int, ...] | None, *layouts: Layout) -> _Walk:
-    """Walk the axes in the output's memory order, merged where every operand allows it."""
+    """Plan a walk over the axes in the output's memory order, merged where every operand allows it."""
     full = broadcast_shape(*(layout[0] for layout in layouts))
     steps = [
         [0] * (len(full) - len(own))
@@ -184,6 +187,7 @@ def _walk(itemsize: int, out_strides: tuple[int, ...] | None, *layouts: Layout) 
 
 
 def _loadable(operand: Any) -> NDArray:
+    """Return the operand as an array of a dtype that kernels can load."""
     if type(operand) is np.ndarray and operand.dtype in _LOADABLE:
         return operand
     if type(operand) is float and abs(operand) <= LARGEST[FLOAT32]:
@@ -193,7 +197,7 @@ def _loadable(operand: Any) -> NDArray:
 
 
 def elementwise(name: str, dtype: DType, *operands: Any, out: NDArray | None = None) -> NDArray:
-    """The named formula of arrays and numbers, computed in fp32 and rounded once to `dtype`.
+    """Return the named formula of arrays and numbers, computed in fp32 and rounded once to `dtype`.
 
     `out` must have the broadcast shape, and may be an operand but no other view of one."""
     if dtype not in CASTABLE:
@@ -227,7 +231,7 @@ def elementwise(name: str, dtype: DType, *operands: Any, out: NDArray | None = N
 
 
 def _in_numpy(name: str, dtype: DType, operands: tuple[Any, ...], out: NDArray | None) -> NDArray:
-    """float64 and the integers."""
+    """Evaluate the named formula in NumPy, for float64 and the integers."""
     arrays = [np.asarray(operand, dtype) for operand in operands]
     full = broadcast_shape(*(array.shape for array in arrays))
     if out is None:
@@ -238,7 +242,7 @@ def _in_numpy(name: str, dtype: DType, operands: tuple[Any, ...], out: NDArray |
 
 
 def _odd_float32(x: NDArray) -> NDArray:
-    """float64 rounded to odd, so that rounding it again to 16 bits gives what rounding once would."""
+    """Round float64 to odd in fp32, so that rounding again to 16 bits gives what rounding once would."""
     with np.errstate(over="ignore", invalid="ignore"):
         near = x.astype(FLOAT32)
         inexact = np.isfinite(x) & (near != x)
@@ -247,8 +251,9 @@ def _odd_float32(x: NDArray) -> NDArray:
 
 
 def cast(x: NDArray, dtype: DType) -> NDArray:
-    """`x` in `dtype`, to nearest even; `x` itself if it has that dtype. A saturating device clamps a
-    narrowing."""
+    """Return `x` in `dtype`, rounded to nearest even, or `x` itself if it has that dtype.
+
+    A saturating device clamps a narrowing."""
     if x.dtype == dtype:
         return x
     if dtype not in CASTABLE:
@@ -269,17 +274,17 @@ def copy_into(out: NDArray, x: NDArray) -> NDArray:
 
 
 def copy(x: NDArray, dtype: DType | None = None) -> NDArray:
-    """A new C-contiguous array."""
+    """Return a new C-contiguous copy."""
     return copy_into(memory.empty(x.shape, dtype or x.dtype), x)
 
 
 def contiguous(x: NDArray) -> NDArray:
-    """`x` itself if it is in C order, or else such a copy."""
+    """Return `x` itself if it is in C order, or else such a copy."""
     return x if x.flags.c_contiguous else copy(x)
 
 
 def reshape(x: NDArray, new_shape: tuple[int, ...]) -> NDArray:
-    """A view where NumPy can make one, and otherwise a copy by the threaded kernel."""
+    """Return a reshaped view where NumPy can make one, and otherwise a copy by the threaded kernel."""
     if x.flags.c_contiguous or x.size < TASK_SIZE:
         return x.reshape(new_shape)
     try:
@@ -295,7 +300,9 @@ def _draw_mask(task: int, scratch: Floats, mask: Buffer, size: int, key: int, pr
 
 
 def keep_mask(mask_shape: tuple[int, ...], probability: float, key: int) -> NDArray:
-    """False with `probability`. The same key gives the same mask, so backward can draw it again."""
+    """Return a mask that is False with `probability`.
+
+    A key always gives the same, so backward can redraw it."""
     mask = memory.empty(mask_shape, _BOOL)
     _draw_mask(ceil_div(mask.size, TASK_SIZE), 0, mask, mask.size, key, probability)
     return mask

@@ -6,6 +6,7 @@ They run as they are on float64 arrays. For the other dtypes each is traced once
 from __future__ import annotations
 
 import functools
+import inspect
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -16,7 +17,7 @@ Formula = Callable[..., Any]
 
 
 def _traceable(on_arrays: Formula) -> Formula:
-    """A function that NumPy lacks, which traced operands answer to in the way they do to NumPy's own."""
+    """Make a function that NumPy lacks dispatch to traced operands, as NumPy's own functions do."""
 
     @functools.wraps(on_arrays)
     def function(x: Any) -> Any:
@@ -64,11 +65,14 @@ def _softplus(x: Any) -> Any:
 
 
 def _share(g: Any, wins: Any, ties: Any) -> Any:
+    """Return a maximum's or a minimum's gradient: all of `g` where this operand wins, and half on a tie."""
     return np.where(wins, g, np.where(ties, 0.5 * g, 0.0))
 
 
 def _smooth_l1_slope(difference: Any, beta: Any) -> Any:
-    """A NaN fails the first comparison, and so comes through. A `beta` of 0 gives the plain L1 loss."""
+    """Return the slope of the smooth L1 loss, or of the plain one for a `beta` of 0.
+
+    A NaN fails the first comparison, and so comes through."""
     return np.where((abs(difference) >= beta) | (beta == 0), _sign(difference), difference / beta)
 
 
@@ -77,11 +81,11 @@ def _floored_log(x: Any) -> Any:
 
 
 def unchanged(g: Any) -> Any:
-    """A gradient that needs no kernel."""
+    """Return the incoming gradient as it is. No kernel runs for this formula."""
     return g
 
 
-class Rule(NamedTuple):
+class ElementwiseRule(NamedTuple):
     """An op's value, and the gradient of each differentiable operand.
 
     A gradient's parameters name what the tape must keep for it: `g` is the incoming gradient, `y` the
@@ -93,11 +97,11 @@ class Rule(NamedTuple):
     computes: bool = True  # False if it only selects among its operands, which no device saturates
 
 
-def _rule(value: Formula, *gradients: Formula, computes: bool = True) -> Rule:
-    return Rule(value, gradients, computes)
+def _rule(value: Formula, *gradients: Formula, computes: bool = True) -> ElementwiseRule:
+    return ElementwiseRule(value, gradients, computes)
 
 
-RULES: dict[str, Rule] = {
+RULES: dict[str, ElementwiseRule] = {
     "copy": _rule(lambda x: x, computes=False),
     "round": _rule(lambda x: x),
     "neg": _rule(lambda x: -x, lambda g: -g),
@@ -205,7 +209,7 @@ def gradient_name(rule: str, operand: int) -> str:
 
 
 def parameters(formula: Formula) -> tuple[str, ...]:
-    return formula.__code__.co_varnames[: formula.__code__.co_argcount]
+    return tuple(inspect.signature(formula).parameters)
 
 
 # Each formula by its kernel's name, with whether it computes.

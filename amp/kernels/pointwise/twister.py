@@ -16,7 +16,7 @@ from amp.kernels.native.buffers import VECTOR
 from amp.kernels.native.host import LANES
 from amp.kernels.native.kernel import kernel
 from amp.kernels.native.lanes import INT32, Lanes, shuffle, splat
-from amp.kernels.native.language import Buffer, Floats, lanewise, load, primitive, put
+from amp.kernels.native.language import Buffer, Floats, ir_function, lanewise, load, put
 from amp.support.dtypes import FLOAT32, NDArray
 
 WORDS = 624
@@ -42,9 +42,9 @@ def _tempered(word: Lanes) -> Lanes:
     return word ^ (word >> 18)
 
 
-@primitive(VECTOR)
+@ir_function(VECTOR)
 def _below(first: Lanes, second: Lanes, limit: Any) -> Lanes:
-    """1 for each pair of words in the two vectors whose 53 bits are less than `limit`."""
+    """Return 1 for each pair of words in the two vectors whose 53 bits are less than `limit`."""
     builder = first.builder
     high, low = (
         _tempered(first.wrap(shuffle(builder, first.value, second.value, range(start, 2 * LANES, 2))).bits())
@@ -64,7 +64,9 @@ def _below(first: Lanes, second: Lanes, limit: Any) -> Lanes:
 def _draw_bernoulli(
     task: int, scratch: Floats, words: Floats, out: Buffer, size: int, used: int, limit: int
 ) -> None:
-    """`words` starts with the state, of which `used` are spent, and ends as the last round left it."""
+    """Draw `size` values.
+
+    `words` starts with the state, of which `used` are spent, and ends as the last round left it."""
     for start in range(0, size, _ROUND // 2):
         for i in range(0, WORDS if start else 0, LANES):
             put(words, i, load(words, _ROUND + i))
@@ -80,5 +82,5 @@ def draw_bernoulli(out: NDArray, probability: float, state: NDArray, used: int) 
     words = np.empty(WORDS + _ROUND, np.uint32)
     words[:WORDS] = state
     _draw_bernoulli(1, 0, words.view(FLOAT32), out, out.size, used, math.ceil(probability * 2**53))
-    block, last = divmod(used + (2 * out.size - 1) % _ROUND, WORDS)
-    return words[block * WORDS : (block + 1) * WORDS], last + 1
+    generation, last = divmod(used + (2 * out.size - 1) % _ROUND, WORDS)
+    return words[generation * WORDS : (generation + 1) * WORDS], last + 1

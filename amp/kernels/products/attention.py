@@ -1,7 +1,7 @@
-"""Scaled dot-product attention, a block of queries at a time, which skips the keys that causality masks.
+"""Scaled dot-product attention, a run of queries at a time, which skips the keys that causality masks.
 
 Scores and probabilities stay in fp32 scratch. Backward computes them again, so only q, k and v are kept.
-Dropout draws each block's mask from a key, or reads it from one bit a score.
+Dropout draws each run's mask from a key, or reads it from one bit a score.
 """
 
 from __future__ import annotations
@@ -53,7 +53,7 @@ from amp.kernels.products.tiles import multiply, offsets
 from amp.kernels.rows.probabilities import exponentiate
 from amp.support.dtypes import FLOAT32, DType, NDArray
 
-_BLOCK = 48  # whole tiles of rows, and whole vectors
+_QUERIES = 48  # whole tiles of rows, and whole vectors
 # A row with every key masked attends to nothing, as in PyTorch, and gives zeros.
 _finite_top = lanewise(lambda top: np.where(top == -math.inf, 0.0, top))
 _inverse_or_zero = lanewise(lambda x: np.where(x == 0, 0.0, 1 / x))
@@ -72,18 +72,21 @@ class _Scratch(NamedTuple):
 
 @functools.lru_cache(maxsize=64)
 def _lay_out_scratch(keys: int, features: int) -> _Scratch:
+    """Return where each region lies in a thread's scratch, and the tile's tables of offsets."""
     key_panels, feature_panels = ceil_div(keys, LANES), ceil_div(features, LANES)
-    by_queries = panel_size(_BLOCK)
+    by_queries = panel_size(_QUERIES)
     by_keys = panel_size(keys)
     by_features = panel_size(features)
     score_pitch, sum_pitch = (key_panels * LANES) | LANES, (feature_panels * LANES) | LANES
-    block = feature_panels * by_queries
+    query_run = feature_panels * by_queries
     upright = feature_panels * by_keys
     transposed = key_panels * by_features
-    scores, sums = _BLOCK * score_pitch + LANES, (keys + TILE_ROWS) * sum_pitch
-    forward = [block, transposed, upright, scores, _BLOCK * sum_pitch]
-    regions = SPARE + np.cumsum([0, *forward, block, upright, transposed, scores, sums, sums], dtype=np.int64)
-    i = np.arange(round_up(max(keys, features, _BLOCK), TILE_ROWS))
+    scores, sums = _QUERIES * score_pitch + LANES, (keys + TILE_ROWS) * sum_pitch
+    forward = [query_run, transposed, upright, scores, _QUERIES * sum_pitch]
+    regions = SPARE + np.cumsum(
+        [0, *forward, query_run, upright, transposed, scores, sums, sums], dtype=np.int64
+    )
+    i = np.arange(round_up(max(keys, features, _QUERIES), TILE_ROWS))
     tables = [i, i * score_pitch, i * LANES, i // LANES * by_queries + i % LANES]
     sizes = by_queries, by_keys, by_features, score_pitch, sum_pitch
     return _Scratch(regions, np.stack([offsets(table) for table in tables]), sizes)
@@ -91,7 +94,7 @@ def _lay_out_scratch(keys: int, features: int) -> _Scratch:
 
 @inline
 def _rows_of(x: Buffer, sample: int, head: int, heads: int, top: int) -> Buffer:
-    """One head's matrix from row `top` on. If `x` has fewer than `heads`, neighbouring heads share one."""
+    """Return one head's matrix from row `top` on. If `x` has fewer than `heads`, neighbours share one."""
     if not present(x):
         return x
     return at(x, sample * stride(x, 0) + head * shape(x, 1) // heads * stride(x, 1) + top * stride(x, 2))
@@ -101,6 +104,7 @@ def _rows_of(x: Buffer, sample: int, head: int, heads: int, top: int) -> Buffer:
 def _pack(
     x: Buffer, rows: int, transposed: int, out: Floats, panel: int, spare: Floats, rounding: Floats
 ) -> None:
+    """Round `rows` rows of one head's matrix, or their transpose, and pack them as panels."""
     depth = rows
     columns = shape(x, 3)
     down = stride(x, 2)
@@ -117,7 +121,7 @@ def _multiply(
     a: Floats, rows: Ints, m: int, steps: Ints, depth: int, b: Floats, panel: int, n: int, c: Floats,
     pitch: int, add: int,
 ) -> None:  # fmt: skip
-    """Probabilities stay in fp32, so no product here is one of bf16 pairs."""
+    """Call `multiply` without prefetching. Probabilities stay in fp32, so no product is of bf16 pairs."""
     multiply(a, rows, m, steps, depth, b, panel, n, c, pitch, add, False, a, 0, 0, 0)
 
 
@@ -152,7 +156,7 @@ def _normalise(
 def _drop(
     values: Floats, pitch: int, rows: int, seen: int, first: int, keys: int, bits: Buffer, key: int, p: float
 ) -> None:
-    """Dropout in place, on rows of `keys` scores that start at the `first` of all."""
+    """Apply dropout in place, to rows of `keys` scores that start at the `first` of all."""
     factor = 1 / (1 - p) if p < 1 else 0.0
     for i in range(rows):
         for j in range(0, seen, LANES):
@@ -187,7 +191,7 @@ def _attend(
     by_queries: int, by_keys: int, by_features: int, pitch: int, sum_pitch: int,
     shares: int, causal: int, scale: float, p: float, key: int,
 ) -> None:  # fmt: skip
-    """Without the gradient `g`, `out` is the result. With it, `out` to `by_mask` are the gradients."""
+    """Compute one head's result into `out`, or given the gradient `g` its gradients, `out` to `by_mask`."""
     heads = shape(q, 1)
     queries = shape(q, 2)
     features = shape(q, 3)
@@ -198,7 +202,7 @@ def _attend(
     sample, own = divmod(index, heads)
     counting, score_rows = at(tables, _COUNTING * length), at(tables, _BY_SCORE_ROW * length)
     lines, columns = at(tables, _BY_PANEL_ROW * length), at(tables, _BY_PANEL_COLUMN * length)
-    q_block, g_block = at(scratch, get(regions, _Q)), at(scratch, get(regions, _G))
+    q_panels, g_panels = at(scratch, get(regions, _Q)), at(scratch, get(regions, _G))
     k_upright, k_transposed = at(scratch, get(regions, _K)), at(scratch, get(regions, _K_T))
     v_upright, v_transposed = at(scratch, get(regions, _V)), at(scratch, get(regions, _V_T))
     scores, slopes = at(scratch, get(regions, _SCORES)), at(scratch, get(regions, _SLOPES))
@@ -215,20 +219,20 @@ def _attend(
     else:
         _pack(v, keys, 0, v_upright, by_keys, scratch, at(roundings, 4))
 
-    for top in range(share * _BLOCK, queries, shares * _BLOCK):
-        rows = min(_BLOCK, queries - top)
+    for top in range(share * _QUERIES, queries, shares * _QUERIES):
+        rows = min(_QUERIES, queries - top)
         first = (index * queries + top) * keys
         seen = min(keys, top + rows) if causal else keys
-        _pack(_rows_of(q, sample, own, heads, top), rows, 0, q_block, by_queries, scratch, roundings)
-        _multiply(q_block, lines, rows, columns, features, k_transposed, by_features, seen, scores, pitch, 0)
+        _pack(_rows_of(q, sample, own, heads, top), rows, 0, q_panels, by_queries, scratch, roundings)
+        _multiply(q_panels, lines, rows, columns, features, k_transposed, by_features, seen, scores, pitch, 0)
         own_mask = _rows_of(mask, sample, own, heads, top)
         _normalise(scores, pitch, rows, seen, top + 1 if causal else keys, own_mask, scale)
         if present(g):
             _pack(
-                _rows_of(g, sample, own, heads, top), rows, 0, g_block, by_queries, scratch, at(roundings, 6)
+                _rows_of(g, sample, own, heads, top), rows, 0, g_panels, by_queries, scratch, at(roundings, 6)
             )
             _multiply(
-                g_block, lines, rows, columns, values, v_transposed, by_features, seen, slopes, pitch, 0
+                g_panels, lines, rows, columns, values, v_transposed, by_features, seen, slopes, pitch, 0
             )
             if p:
                 _drop(slopes, pitch, rows, seen, first, keys, bits, key, p)
@@ -239,7 +243,7 @@ def _attend(
             _drop(scores, pitch, rows, seen, first, keys, bits, key, p)
         if present(g):
             _multiply(
-                scores, counting, seen, score_rows, rows, g_block, by_queries, values, v_sums, sum_pitch, 1
+                scores, counting, seen, score_rows, rows, g_panels, by_queries, values, v_sums, sum_pitch, 1
             )
             _multiply(
                 slopes,
@@ -247,7 +251,7 @@ def _attend(
                 seen,
                 score_rows,
                 rows,
-                q_block,
+                q_panels,
                 by_queries,
                 features,
                 k_sums,
@@ -279,7 +283,7 @@ def attention(
     dropout: tuple[float, int | NDArray] = (0.0, 0), order: Sequence[int] = (0, 2, 1, 3),
     sums_outside: Sequence[bool] = (False, False, False), mask_learns: bool = False,
 ) -> tuple[NDArray, ...]:  # fmt: skip
-    """The result; or given `gradient`, the gradients of q, k and v, and in fp32 that of a mask that learns.
+    """Return the result, or given `gradient` the gradients of q, k, v and, in fp32, a mask that learns.
 
     Operands are non-empty and 4-D. `k` and `v` may have fewer heads than `q`, but their gradients
     have as many. `sums_outside` says which to leave in fp32, for the caller to add up further.
@@ -292,7 +296,7 @@ def attention(
     by_mask = NOTHING
     if gradient is None:
         results = [_per_head(q, heads, v.shape[3], dtype, order)]
-        shares = min(ceil_div(queries, _BLOCK), ceil_div(settings.thread_count(), batch * heads))
+        shares = min(ceil_div(queries, _QUERIES), ceil_div(settings.thread_count(), batch * heads))
         floats = int(layout.regions[_G])
         outputs = [NOTHING, *results, NOTHING, NOTHING, NOTHING]
     else:

@@ -26,7 +26,6 @@ from amp.kernels.native.language import (
 )
 from amp.kernels.pointwise.elementwise import broadcast_shape, contiguous, copy_into, reshape
 from amp.kernels.products import few_rows
-from amp.kernels.products.blocking import STRIP_ROWS, block_product
 from amp.kernels.products.packing import (
     SPARE,
     pack_bias,
@@ -35,6 +34,7 @@ from amp.kernels.products.packing import (
     store_rows,
 )
 from amp.kernels.products.pairs import LEAST_PAIRED, can_pair, with_partner
+from amp.kernels.products.partition import STRIP_ROWS, partition_product
 from amp.kernels.products.rounding import Arithmetic, Rounding, roundings_of
 from amp.kernels.products.tiles import multiply
 from amp.support.dtypes import FLOAT32, FLOAT64, DType, NDArray
@@ -47,24 +47,26 @@ _LEAST_STREAMED = 1 << 20
 def _gemm(
     task: int, scratch: Floats, a: Buffer, a_partner: Buffer, b: Buffer, b_partner: Buffer, bias: Buffer,
     out: Buffer, rows: Ints, steps: Ints,
-    block_rows: int, block_columns: int, depth: int, panel: int, by_panels: int, b_start: int, b_step: int,
+    task_rows: int, task_columns: int, depth: int, panel: int, by_panels: int, b_start: int, b_step: int,
     c_start: int, a_grid: int, a_peak: float, b_grid: int, b_peak: float, bias_grid: int, out_grid: int,
     scale: float, previous: Previous,
 ) -> None:  # fmt: skip
-    """With a `b_step`, each depth of `b` is packed that far after the last, and kept for the next task."""
+    """Compute one rectangle of one matrix of `a @ b * scale + bias`.
+
+    With a `b_step`, each depth of `b` is packed that far after the last, and kept for the next task."""
     m = shape(out, 2)
     n = shape(out, 3)
     k = shape(a, 3)
     a = in_pairs(a, a_partner)
     b = in_pairs(b, b_partner)
     paired = present(a_partner)
-    down = -(-m // block_rows)
+    down = -(-m // task_rows)
     task, row = divmod(task, down)
     is_packed = b_step != 0 and previous // down == task
-    task, column = divmod(task, -(-n // block_columns))
+    task, column = divmod(task, -(-n // task_columns))
     outer, inner = divmod(task, shape(out, 1))
-    top, left = row * block_rows, column * block_columns
-    height, width = min(block_rows, m - top), min(block_columns, n - left)
+    top, left = row * task_rows, column * task_columns
+    height, width = min(task_rows, m - top), min(task_columns, n - left)
     a_row = stride(a, 2)
     a_depth = stride(a, 3)
     b_depth = stride(b, 2)
@@ -74,22 +76,22 @@ def _gemm(
     out = at(out, ((outer * shape(out, 1) + inner) * m + top) * n + left)
     packed_a = at(scratch, SPARE)
     packed_b = at(scratch, b_start)
-    pitch = block_columns + LANES
+    pitch = task_columns + LANES
     for start in range(0, k, depth):
         length = min(depth, k - start)
-        block = at(b, start * b_depth)
+        b_slice = at(b, start * b_depth)
         if not is_packed:
             pack_panels(
-                block, b_depth, b_column, length, width, packed_b, LANES, panel, scratch, b_grid, b_peak
+                b_slice, b_depth, b_column, length, width, packed_b, LANES, panel, scratch, b_grid, b_peak
             )
-        # The block of `b` that this thread packs next, as runs of memory. It may be the next task's first.
-        upcoming = at(block, depth * b_depth)
+        # The slice of `b` that this thread packs next, as runs of memory. It may be the next task's first.
+        upcoming = at(b_slice, depth * b_depth)
         deep = min(depth, k - start - length)
         wide = width
         if not deep:
             upcoming = at(b, width * b_column)
             deep = min(depth, k)
-            wide = min(block_columns, n - left - width)
+            wide = min(task_columns, n - left - width)
         runs, run_step, run = (deep, b_depth, wide) if b_column == 1 else (wide, b_column, deep)
         runs = 0 if is_packed else -(-runs // -(-height // STRIP_ROWS))
         for i in range(0, height, STRIP_ROWS):
@@ -121,7 +123,7 @@ def _gemm(
 
 
 def two_batch_axes(x: NDArray, batch: tuple[int, ...]) -> NDArray:
-    """A stack of matrices that is not empty, broadcast to `batch`, with the four axes that kernels take."""
+    """Broadcast a non-empty stack of matrices to `batch`, and give it the four axes that kernels take."""
     if not batch:
         return x[None, None]
     if x.shape[:-2] != batch:
@@ -140,7 +142,7 @@ def matmul(
     round_result: bool = True,
     result_shape: tuple[int, ...] | None = None,
 ) -> NDArray:
-    """`a @ b + bias` for stacks of matrices, as if each operand had first been cast to `dtype`.
+    """Return `a @ b + bias` for stacks of matrices, as if each operand had first been cast to `dtype`.
 
     The result is rounded once to `dtype`, unless it is to be summed further, and held in `stored`.
     `result_shape` is for a caller who would reshape it."""
@@ -179,7 +181,7 @@ def matmul(
 def scaled_matmul(
     a: NDArray, b: NDArray, scale: float, dtype: DType, stored: DType, bias: NDArray | None = None
 ) -> NDArray:
-    """`(a @ b) * scale + bias` for two matrices that are not empty, whose values are taken as they are.
+    """Return `(a @ b) * scale + bias` for two non-empty matrices, whose values are taken as they are.
 
     The result is rounded once to `dtype`, and held in `stored`."""
     m, k = a.shape
@@ -197,7 +199,7 @@ def scaled_matmul(
 def _multiply_into(
     out: NDArray, a: NDArray, b: NDArray, bias: NDArray, paired: bool, *numbers: float
 ) -> None:
-    """`numbers` are the kernel's last: its roundings and its scale."""
+    """Partition the product and launch `_gemm`. `numbers` are its last arguments: roundings and scale."""
     batch = out.shape[:-2]
     m, n = out.shape[-2:]
     k = a.shape[-1]
@@ -205,8 +207,8 @@ def _multiply_into(
     by_panels = a.strides[-2] == a.itemsize != a.strides[-1] and m > 1
     by_columns = b.strides[-1] != b.itemsize
     operands = *with_partner(left, 3, paired), *with_partner(right, 2, paired)
-    blocking = block_product(
+    partition = partition_product(
         out.size // (m * n), m, n, k >> paired, by_panels, by_columns, settings.thread_count()
     )
-    arrays = *operands, bias, out.reshape(*left.shape[:2], m, n), blocking.rows, blocking.steps
-    _gemm(blocking.tasks, blocking.scratch, *arrays, *blocking.sizes, *numbers)
+    arrays = *operands, bias, out.reshape(*left.shape[:2], m, n), partition.rows, partition.steps
+    _gemm(partition.tasks, partition.scratch, *arrays, *partition.sizes, *numbers)

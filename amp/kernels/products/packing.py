@@ -1,4 +1,4 @@
-"""Into and out of the tile: widening and rounding operands into panels, and rounding sums into a result."""
+"""Widening and rounding operands into panels for the tile, and rounding its sums into a result."""
 
 from __future__ import annotations
 
@@ -28,12 +28,12 @@ from amp.kernels.native.language import (
     get,
     has_partner,
     head,
+    ir_function,
     load,
     pair,
     partner,
     prefetch,
     present,
-    primitive,
     put,
     rounded,
     saturates,
@@ -52,10 +52,10 @@ _CASES = [*_BFLOAT_CASES, (formats.FLOAT16, EXACT), (formats.FLOAT32, EXACT), (f
 
 
 def _emit_transpose(source: Access, rows: Sequence[Any], target: Access, pitch: Any) -> None:
-    """The LANES vectors at the offsets `rows`, transposed to vectors `pitch` apart.
+    """Emit a transpose of the LANES vectors at the offsets `rows`, to vectors `pitch` apart.
 
-    It goes as 8 by 8 blocks, in the three shuffle rounds that AVX does in one instruction each. Second halves
-    are written first, and all in rising order, so that vectors which end in zeros may overlap."""
+    It goes as 8 by 8 squares, in the three shuffle rounds that AVX does in one instruction each. Second
+    halves are written first, and all in rising order, so that vectors which end in zeros may overlap."""
     builder = source.builder
     eight = ir.VectorType(FLOAT, 8)
     rounds = (
@@ -80,12 +80,12 @@ def _emit_transpose(source: Access, rows: Sequence[Any], target: Access, pitch: 
                 builder.store(lines[line], target.pointer(slot, FLOAT, eight), align=4)
 
 
-@primitive(types.none)
+@ir_function(types.none)
 def _transpose_square(source: Access, target: Access, pitch: Any) -> None:
     _emit_transpose(source, [INT64(row * LANES) for row in range(LANES)], target, pitch)
 
 
-@primitive(types.none)
+@ir_function(types.none)
 def _transpose_rows(source: Access, rows: Access, target: Access, pitch: Any) -> None:
     _emit_transpose(source, [get(rows, INT64(row)) for row in range(LANES)], target, pitch)
 
@@ -112,10 +112,11 @@ def _each_vector(builder: Any, rows: Any, vectors: Any) -> Iterator[Callable[[An
         yield lambda pitch, jump: builder.add(builder.mul(row.index, pitch), builder.mul(vector.index, jump))
 
 
-@primitive(types.boolean)
+@ir_function(types.boolean)
 def _pack_whole(
     x: Access, row_step: Any, rows: Any, vectors: Any, out: Access, pitch: Any, jump: Any, grid: Any
 ) -> Any:
+    """Pack the whole vectors of each row by a branch-free loop, and return False if none fits the format."""
     builder = x.builder
     is_short = builder.icmp_signed("<=", vectors, INT64(_SHORT_VECTORS))
     ahead = builder.mul(row_step, builder.select(is_short, INT64(_AHEAD_OF_SHORT), INT64(_AHEAD)))
@@ -175,7 +176,7 @@ SPARE = LANES * _STRIP_PITCH
 
 
 def panel_size(depth: int) -> int:
-    """Floats in a panel. The odd cache line keeps neighbouring panels out of each other's cache sets."""
+    """Return the floats in a panel. The odd cache line keeps neighbours out of each other's cache sets."""
     return (depth + -depth % LANES) * LANES + LANES
 
 
@@ -214,13 +215,13 @@ def pack_panels(
 
 @inline
 def pack_bias(bias: Buffer, start: int, n: int, grid: int, out: Floats) -> int:
-    """Returns whether there is one."""
+    """Pack `n` values of the bias from `start`, if there is a bias, and return whether there is."""
     if present(bias):
         pack_rows(at(bias, start), 0, 1, 1, n, out, 0, LANES, grid, 0.0)
     return 1 if present(bias) else 0
 
 
-@primitive(types.boolean)
+@ir_function(types.boolean)
 def _store_whole(
     sums: Access,
     pitch: Any,
@@ -232,6 +233,7 @@ def _store_whole(
     row_step: Any,
     grid: Any,
 ) -> Any:
+    """Store the whole vectors of each row by a branch-free loop, and return False if none fits the format."""
     builder = out.builder
     lanes = INT64(LANES)
 

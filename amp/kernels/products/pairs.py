@@ -15,12 +15,12 @@ LEAST_PAIRED = 2 * LANES  # along an axis that is packed in vectors, each half m
 
 
 def can_pair(length: int, dtype: DType, left: Rounding, right: Rounding) -> bool:
-    """Whether an axis of this length can be paired. int16 steps do not lie on bf16's grid."""
+    """Return whether an axis of this length can be paired. int16 steps do not lie on bf16's grid."""
     return MULTIPLIES_PAIRS and dtype == BFLOAT16 and length % 2 == 0 and not (left.peak or right.peak)
 
 
 def with_partner(x: NDArray, axis: int, paired: bool) -> tuple[NDArray, NDArray]:
-    """A kernel's arguments for `in_pairs`: the halves of `x`, or all of it and nothing."""
+    """Return a kernel's arguments for `in_pairs`: the halves of `x`, or all of it and `NOTHING`."""
     if not paired:
         return x, NOTHING
     before, half = (slice(None),) * axis, x.shape[axis] // 2

@@ -18,7 +18,7 @@ Arithmetic = str | tuple[str | None, str | None] | None
 
 
 class Rounding(NamedTuple):
-    """The last two arguments of `language.rounded`."""
+    """How a factor is rounded: the last two arguments of `language.rounded`."""
 
     grid: int
     peak: float
@@ -28,7 +28,7 @@ _AS_IT_IS = Rounding(EXACT, 0.0)
 
 
 def _finite_peak(x: NDArray, dtype: DType) -> float:
-    """An inf or NaN passes through quantisation, and takes no part in the scale."""
+    """Return the largest finite magnitude. An inf or NaN passes through quantisation, and sets no scale."""
     peak = float(cast(reductions.peak(x), dtype))
     if math.isfinite(peak):
         return peak
@@ -36,6 +36,7 @@ def _finite_peak(x: NDArray, dtype: DType) -> float:
 
 
 def rounding(x: NDArray, dtype: DType, format_name: str | None) -> Rounding:
+    """Return the rounding that casts `x` to `dtype`, and then to the matrix unit's format."""
     if format_name is None:
         return _AS_IT_IS if x.dtype == dtype else Rounding(grid_of(x.dtype, dtype), 0.0)
     format = FORMATS[format_name]

@@ -1,4 +1,4 @@
-"""The heart of every matrix product: the register tile that multiplies packed operands.
+"""The register tile, which multiplies packed operands for every matrix product.
 
 The tile finds the left operand through two tables of offsets, one by row and one by depth. A transposed
 matrix and a convolution's patches are then only other tables.
@@ -25,9 +25,9 @@ from amp.kernels.native.language import (
     at,
     elements_per_line,
     get,
+    ir_function,
     prefetch,
     prefetch_far,
-    primitive,
 )
 from amp.support.dtypes import NDArray
 
@@ -39,7 +39,7 @@ _UNROLLED = 4 if TILE_COLUMNS == LANES else 1
 
 
 def offsets(values: Any) -> NDArray:
-    """A table for the tile, which reads whole tiles or vectors of rows: the padding repeats the first."""
+    """Return a table of offsets, padded with its first: the tile reads whole tiles or vectors of rows."""
     flat = np.asarray(values, np.int64).reshape(-1)
     return np.concatenate([flat, np.full(max(TILE_ROWS, LANES), flat[0] if flat.size else 0)])
 
@@ -49,7 +49,7 @@ def _add_product(builder: Any, total: Any, left: Any, right: Any) -> Any:
 
 
 def _add_products_of_pairs(builder: Any, total: Any, left: Any, right: Any) -> Any:
-    """Two multiply-adds in fp32, which treat whatever is subnormal as zero."""
+    """Emit two multiply-adds in fp32, which treat whatever is subnormal as zero."""
     pairs = builder.bitcast(left, INTS), builder.bitcast(right, INTS)
     return call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", FLOATS, total, *pairs)
 
@@ -58,6 +58,7 @@ def _emit_tile(
     height: int, width: int, accumulate: Callable[..., Any], a: Access, rows: Access, steps: Access,
     depth: Any, b: Access, panel: Any, c: Access, pitch: Any, add: Any,
 ) -> None:  # fmt: skip
+    """Emit the loop that multiplies `height` rows by `width` columns, with the sums in registers."""
     builder = a.builder
     vectors = width // LANES
     panels = [builder.mul(panel, INT64(part)) for part in range(vectors)]
@@ -110,12 +111,12 @@ def _least_covering(builder: Any, count: Any, sizes: Sequence[int], emit: Callab
     )
 
 
-@primitive(types.none)
+@ir_function(types.none)
 def _tile(
     m: Any, n: Any, a: Access, rows: Access, steps: Access, depth: Any, b: Access, panel: Any, c: Access,
     pitch: Any, add: Any, paired: Any,
 ) -> None:  # fmt: skip
-    """The smallest tile that covers `m` by `n`, or the largest. All sum in the same order."""
+    """Multiply with the smallest tile that covers `m` by `n`, or the largest. All sum in the same order."""
 
     builder = a.builder
 
@@ -139,7 +140,7 @@ def multiply(
     a: Floats, rows: Ints, m: int, steps: Ints, depth: int, b: Floats, panel: int, n: int, c: Floats,
     pitch: int, add: int, paired: bool, upcoming: Buffer, runs: int, run_step: int, run: int,
 ) -> None:  # fmt: skip
-    """`c[i, j] (+)= sum(a[rows[i] + steps[k]] * b[k, j])`, with `b` in panels that start `panel` apart.
+    """Compute `c[i, j] (+)= sum(a[rows[i] + steps[k]] * b[k, j])`, with `b` in panels `panel` apart.
 
     `c` needs room for whole tiles of rows and whole vectors. A tile's panels stay in the cache while the rows
     pass over them. The tiles leave memory idle, so between them `runs` of `upcoming` are fetched, a few cache

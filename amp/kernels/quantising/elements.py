@@ -22,7 +22,7 @@ def _bits_of(exponent: int) -> int:
 
 
 def _at_most(x: Lanes, limit: Any) -> Lanes:
-    """One instruction, in which a NaN stays."""
+    """Return `x` clamped from above, in one instruction. A NaN stays."""
     exceeds: Lanes = x > limit
     return exceeds.select(limit, x)
 
@@ -37,12 +37,12 @@ def _whole(x: Lanes) -> Lanes:
 
 
 def larger_magnitude(peak: Lanes, x: Lanes) -> Lanes:
-    """Compared as integers, where NaN lies above inf and so is never lost."""
+    """Return the larger of `peak` and `abs(x)`. As integers NaN lies above inf, and so is never lost."""
     return _at_least(x.bits() & _MAGNITUDE, peak.bits()).as_floats()
 
 
 def _spacing(size: Lanes, format: Format) -> Lanes:
-    """Between the format's values around `size`."""
+    """Return the distance between the format's values around `size`."""
     (least, mantissa), *tapers = format.ranges
     exponent = _at_least(size.bits() & _EXPONENT, _bits_of(least))
     shift = exponent.like(mantissa << 23)
@@ -57,7 +57,7 @@ def _nearest_even(size: Lanes, spacing: Lanes) -> Lanes:
 
 
 def rounded_up_from(size: Lanes, fraction: Any, format: Format) -> Lanes:
-    """A magnitude on the format's grid, which goes up once it is `fraction` of the way. It may overflow."""
+    """Round a magnitude to the format's grid, going up once it is `fraction` of the way. It may overflow."""
     size = _at_most(size, 2 * format.largest)
     spacing = _spacing(size, format)
     nearest = _nearest_even(size, spacing)
@@ -67,7 +67,7 @@ def rounded_up_from(size: Lanes, fraction: Any, format: Format) -> Lanes:
 
 
 def rounded(size: Lanes, format: Format) -> Lanes:
-    """The same, to nearest."""
+    """Round a magnitude to the nearest on the format's grid. It may overflow."""
     if format.ties_away:
         return rounded_up_from(size, 0.5, format)
     size = _at_most(size, 2 * format.largest)
@@ -75,12 +75,12 @@ def rounded(size: Lanes, format: Format) -> Lanes:
 
 
 def signed(size: Lanes, x: Lanes, ceiling: Lanes, format: Format) -> Lanes:
-    """An element: a rounded magnitude with the sign of `x`, and `ceiling` in place of overflow."""
+    """Return a rounded magnitude with the sign of `x`, and `ceiling` in place of overflow."""
     return (size > format.largest).select(ceiling, size).intrinsic("copysign", x)
 
 
 def _spans(format: Format) -> list[tuple[int, int, int]]:
-    """For each range of one precision: its first fp32 bits, its count of values, and the bits they lack."""
+    """Return, for each range of one precision, its first fp32 bits, its count of values, and the bits cut."""
     ends = [start for start, _ in format.ranges[1:]] + [format.highest_exponent + 1]
     return [
         (_bits_of(start), (end - start) << mantissa, 23 - mantissa)
@@ -89,7 +89,7 @@ def _spans(format: Format) -> list[tuple[int, int, int]]:
 
 
 def encoded(element: Lanes, format: Format) -> Lanes:
-    """A signed byte: the sign, and the magnitude's rank. For E4M3 and E5M2 that is their own encoding."""
+    """Return an element as a signed byte: its sign and its rank. For E4M3 and E5M2 that is their encoding."""
     size = abs(element)
     least, mantissa = format.ranges[0]
     rank = _whole((size < 2.0**least).select(size, 2.0**least) * 2.0 ** (mantissa - least))
@@ -100,7 +100,7 @@ def encoded(element: Lanes, format: Format) -> Lanes:
 
 
 def decoded(byte: Lanes, format: Format) -> Lanes:
-    """From a byte that was loaded without a sign."""
+    """Return the element for a byte from `encoded` that was loaded without a sign."""
     code = _whole(byte)
     least, mantissa = format.ranges[0]
     rank, passed = code & 127, 1 << mantissa
@@ -113,7 +113,7 @@ def decoded(byte: Lanes, format: Format) -> Lanes:
 
 
 def unless_overflowed(x: Lanes, amax: Lanes) -> Lanes:
-    """NaN for a group that holds inf or NaN, so that no saturating cast can hide it."""
+    """Return `x`, or NaN for a group that holds inf or NaN, so that no saturating cast can hide it."""
     return (amax < math.inf).select(x, math.nan)
 
 
@@ -131,10 +131,12 @@ def ocp_floor_scale(amax: Lanes, format: Format) -> Lanes:
 
 
 def block_scale(amax: Lanes, tensor_scale: Lanes, format: Format) -> Lanes:
-    """Of the two-level rule. Unlike the others, it is what an element is multiplied by to read it."""
+    """Return a group's scale under the two-level rule.
+
+    Unlike the others, it multiplies an element to read it."""
     wanted = amax * (tensor_scale * float(np.float32(1 / format.largest)))
     return _at_most(rounded(wanted, BLOCK_SCALE_FORMAT), BLOCK_SCALE_FORMAT.largest)
 
 
-def two_level_scale(block: Lanes, tensor_scale: Lanes) -> Lanes:
-    return (block == 0.0).select(0.0, _at_most(tensor_scale / block, _LARGEST_SCALE))
+def two_level_scale(group_scale: Lanes, tensor_scale: Lanes) -> Lanes:
+    return (group_scale == 0.0).select(0.0, _at_most(tensor_scale / group_scale, _LARGEST_SCALE))

@@ -74,7 +74,9 @@ def _quantising_kernel(format: Format) -> Launch:
         height: int, width: int, tile_height: int, tile_width: int, pitch: int, rule: int, encodes: int,
         stochastic: int, key: int, tensor_scale: float, least_amax: float, ceiling: float,
     ) -> None:  # fmt: skip
-        """Groups are `height` by `width`, and the scratch has `pitch` floats for each band of them."""
+        """Quantise one tile.
+
+        Groups are `height` by `width`, and scratch has `pitch` floats for each band of them."""
         rows, columns = shape(x, 0), shape(x, 1)
         down, across = divmod(task, -(-columns // tile_width))
         top, left = down * tile_height, across * tile_width
@@ -192,7 +194,7 @@ def _decoding_kernel(format: Format) -> Launch:
 
 
 class _Tiling(NamedTuple):
-    """In memory's order."""
+    """The sides of a group and of a task's tile, in memory's order, and the pitch of the scales."""
 
     height: int
     width: int
@@ -203,7 +205,7 @@ class _Tiling(NamedTuple):
 
 @functools.lru_cache(maxsize=1024)
 def _tiling(rows: int, columns: int, height: int, width: int) -> _Tiling:
-    """A side of 0 spans its axis."""
+    """Choose the tiles for a matrix whose groups are `height` by `width`. A side of 0 spans its axis."""
     if not (height or width):  # any tile will do for one scale
         height = max(1, _TILE // columns)
         width = 0
@@ -222,6 +224,7 @@ def _is_column_major(x: NDArray) -> bool:
 
 
 def _sides(quantiser: Quantiser, transposed: bool) -> tuple[int, int]:
+    """Return a group's height and width, as the matrix lies in memory."""
     across, along = quantiser.group
     return (along, across) if transposed else (across, along)
 
@@ -245,7 +248,7 @@ def quantise(
     to_bytes: bool = False,
     counting: bool = False,
 ) -> Quantised:
-    """A matrix that is not empty, with groups along its rows. The values are still `tensor_scale` too large.
+    """Quantise a non-empty matrix, with groups along its rows. The values stay multiplied by `tensor_scale`.
 
     `key` picks the random numbers of a stochastic rounding."""
     transposed = _is_column_major(x)
@@ -270,7 +273,7 @@ def quantise(
 
 
 def from_bytes(codes: NDArray, scales: NDArray | None, quantiser: Quantiser) -> NDArray:
-    """The values that `quantise` would have given in place of these bytes."""
+    """Return the values that `quantise` would have given in place of these bytes."""
     transposed = _is_column_major(codes)
     scales = _ONE_SCALE if scales is None else scales
     codes, scales = (contiguous(each.T if transposed else each) for each in (codes, scales))

@@ -12,7 +12,7 @@ from amp.kernels.native.buffers import Access
 from amp.kernels.native.host import LANES
 from amp.kernels.native.kernel import streaming_kernel
 from amp.kernels.native.lanes import INT64
-from amp.kernels.native.language import Buffer, Floats, at, load, primitive, put, shape
+from amp.kernels.native.language import Buffer, Floats, at, ir_function, load, put, shape
 from amp.kernels.pointwise.elementwise import contiguous
 from amp.support.dtypes import BFLOAT16, FLOAT32, NDArray
 
@@ -21,9 +21,9 @@ _RUN = 256  # columns that pass through the scratch at a time
 _PITCH = _RUN + LANES
 
 
-@primitive(types.none)
+@ir_function(types.none)
 def _butterflies(rows: Access) -> None:
-    """In place, down the columns of one vector from each row."""
+    """Apply the Hadamard transform in place, down the columns of one vector from each of 16 rows."""
     places = [INT64(row * _PITCH) for row in range(_SIZE)]
     vectors: list[Any] = [
         rows.load(place) * (sign / _SIZE**0.5) for place, sign in zip(places, HADAMARD_SIGNS, strict=True)
@@ -54,7 +54,9 @@ def _rotate(task: int, scratch: Floats, x: Buffer, out: Buffer) -> None:
 
 
 def rotate(x: NDArray) -> NDArray:
-    """Each run of 16 along a matrix's rows. bf16 stays bf16, as on the hardware; fp16 could overflow."""
+    """Rotate each run of 16 along a matrix's rows.
+
+    bf16 stays bf16, as on the hardware; fp16 could overflow."""
     if x.shape[1] % _SIZE:
         raise ValueError(f"the Hadamard rotation needs a multiple of {_SIZE} values, not {x.shape[1]}")
     columns = contiguous(x.T)

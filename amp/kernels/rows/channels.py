@@ -29,17 +29,17 @@ from amp.kernels.pointwise.elementwise import contiguous
 from amp.support.dtypes import FLOAT32, FLOAT64, LARGEST, DType, NDArray
 
 # Elements that a task walks once per vector of channels, which must stay in the first-level cache.
-_BLOCK = 1 << 12
-_BLOCKS_PER_TASK = 8
+_STRIP = 1 << 12
+_STRIPS_PER_TASK = 8
 _beyond = lanewise(lambda x, limit: np.where(abs(x) <= limit, 0.0, np.nan))
 
 
 def _rows(channels: int) -> int:
-    return max(8, _BLOCK // max(channels, LANES))
+    return max(8, _STRIP // max(channels, LANES))
 
 
 def _padded(*per_channel: NDArray, like: NDArray) -> NDArray:
-    """Coefficients as (batch, kinds, channels) in fp32, in whole vectors."""
+    """Return the coefficients as (batch, kinds, channels) in fp32, padded to whole vectors."""
     table = np.zeros((like.shape[0], len(per_channel), round_up(like.shape[2], LANES)), FLOAT32)
     with np.errstate(over="ignore"):
         for kind, values in enumerate(per_channel):
@@ -55,11 +55,11 @@ def _channel_sums(
     channels = shape(x, 2)
     padded = shape(out, 3)
     sample, part = divmod(task, shape(out, 1))
-    first = part * rows * _BLOCKS_PER_TASK
+    first = part * rows * _STRIPS_PER_TASK
     sums = at(out, 2 * task * padded)
     for j in range(0, 2 * padded, LANES):
         put(sums, j, 0.0)
-    for top in range(first, min(positions, first + rows * _BLOCKS_PER_TASK), rows):
+    for top in range(first, min(positions, first + rows * _STRIPS_PER_TASK), rows):
         for j in range(0, channels, LANES):
             centre = load(centres, sample * padded + j)
             plain = full(0.0)
@@ -76,10 +76,11 @@ def _channel_sums(
 
 @float64.twin
 def channel_sums(x: NDArray, other: NDArray | None, centre: NDArray) -> tuple[NDArray, NDArray]:
-    """Over positions, in float64: the sums of `other` and of `other * (x - centre)`. None stands for `x -
-    centre`."""
+    """Return the float64 sums over positions of `other` and of `other * (x - centre)`.
+
+    None for `other` stands for `x - centre`."""
     rows = _rows(x.shape[2])
-    parts = ceil_div(x.shape[1], rows * _BLOCKS_PER_TASK)
+    parts = ceil_div(x.shape[1], rows * _STRIPS_PER_TASK)
     out = memory.empty((x.shape[0], parts, 2, round_up(x.shape[2], LANES)), FLOAT32)
     second = NOTHING if other is None else contiguous(other)
     _channel_sums(x.shape[0] * parts, 0, contiguous(x), second, _padded(centre, like=x), out, rows)
@@ -118,9 +119,9 @@ def channel_affine(
     other: NDArray | None = None,
     other_slope: NDArray | None = None,
 ) -> NDArray:
-    """`(x - centre) * slope + offset + other * other_slope`, with coefficients per sample and channel."""
+    """Return `(x - centre) * slope + offset + other * other_slope`, with values by sample and channel."""
     out = memory.empty(x.shape, dtype)
-    span = _rows(x.shape[2]) * _BLOCKS_PER_TASK
+    span = _rows(x.shape[2]) * _STRIPS_PER_TASK
     table = _padded(centre, slope, offset, offset if other_slope is None else other_slope, like=x)
     second = NOTHING if other is None else contiguous(other)
     _channel_affine(x.shape[0] * ceil_div(x.shape[1], span), 0, contiguous(x), second, table, out, span)
@@ -132,7 +133,7 @@ def _blend_statistics(
     task: int, scratch: Floats, batch: Floats, mean: Buffer, variance: Buffer, limits: Floats, rate: float,
     correction: float,
 ) -> None:  # fmt: skip
-    """`limits` holds a flag for a refusal, and then the largest value of each statistic."""
+    """Update the running statistics, or set `limits[0]` if one would pass its limit in `limits[1:]`."""
     channels = shape(mean, 0)
     for writes in range(2):
         for i in range(0, channels, LANES):

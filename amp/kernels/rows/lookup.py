@@ -28,7 +28,7 @@ def _sum_by_index(
 
 @float64.twin
 def sum_by_index(rows: NDArray, indices: NDArray, slots: int, dtype: DType) -> NDArray:
-    """Row i of the result is the fp32 sum of the rows whose index is i. Indices must be in range."""
+    """Return a table whose row i is the fp32 sum of the rows whose index is i. Indices must be in range."""
     out = memory.empty((slots, rows.shape[1]), dtype)
     span = ceil_div(TASK_SIZE, max(1, rows.shape[1]))
     starts = np.concatenate([[0], np.cumsum(np.bincount(indices, minlength=slots))]).astype(np.int64)

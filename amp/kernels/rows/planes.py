@@ -45,7 +45,7 @@ _AHEAD = 512
 def _plane_sums(
     x: Buffer, factors: Buffer, start: int, planes: int, step: int, centre: Vector
 ) -> tuple[Vector, Vector]:
-    """The sums of `factors` and of `factors * (x - centre)`. Without them, `x - centre` is the factor."""
+    """Return the sums of `factors` and of `factors * (x - centre)`. Without them, `x - centre` is used."""
     positions = shape(x, 2)
     sums = full(0.0)
     products = full(0.0)
@@ -75,7 +75,7 @@ def _write_plane(
     x: Buffer, centre: Vector, slope: Vector, offset: Vector, other: Buffer, other_slope: Vector, out: Buffer,
     start: int, step: int,
 ) -> None:  # fmt: skip
-    """`(x - centre) * slope + offset + other * other_slope`. The next plane lies `step` on."""
+    """Write one plane of `(x - centre) * slope + offset + other * other_slope`. The next lies `step` on."""
     stop = start + shape(x, 2)
     i = start
     while i < stop:
@@ -94,7 +94,7 @@ def _normalise_planes(
     task: int, scratch: Floats, x: Buffer, nothing: Buffer, weight: Floats, bias: Floats, out: Buffer,
     statistics: Floats, images: int, size: int, span: int, measures: int, eps: float,
 ) -> None:  # fmt: skip
-    """A set has `size` channels of `images` images, and a row of `statistics`."""
+    """Normalise `span` sets. A set has `size` channels of `images` images, and a row of `statistics`."""
     channels, positions = shape(x, 1), shape(x, 2)
     for index in range(task * span, min(shape(statistics, 0), (task + 1) * span)):
         start = index * size * positions
@@ -111,9 +111,8 @@ def _normalise_planes(
                 set_first(own, 2, larger(full(0.0), squares / count - missed * missed))
                 if get(own, 1) * get(own, 1) <= get(own, 2) < math.inf:
                     break
-                centre += (
-                    missed  # the variance of far-off data cancels away in fp32, unless taken about its mean
-                )
+                # The variance of far-off data cancels away in fp32, unless it is taken about its mean.
+                centre += missed
         centre = full(get(own, 0))
         inverse = 1 / sqrt(full(get(own, 2)) + eps)
         for plane in range(index * size, (index + 1) * size):
@@ -158,7 +157,7 @@ def _normalise_planes_backward(
 
 
 def _sets(x: NDArray, groups: int) -> tuple[int, int, int, int, int]:
-    """The tasks and the sets, the images and channels in a set, and the sets in a task."""
+    """Return the counts of tasks, of sets, of images and channels in a set, and of sets in a task."""
     images, size = (1, x.shape[1] // groups) if groups else (len(x), 1)
     sets = len(x) * x.shape[1] // (images * size)
     span = ceil_div(TASK_SIZE, x.size // sets)
@@ -177,7 +176,7 @@ def normalise_planes(
     x: NDArray, weight: NDArray | None, bias: NDArray | None, groups: int, eps: float, dtype: DType,
     statistics: NDArray | None = None,
 ) -> tuple[NDArray, NDArray]:  # fmt: skip
-    """Of a contiguous, non-empty `x`; across the batch if `groups` is 0.
+    """Normalise a contiguous, non-empty `x` by groups of channels, or across the batch if `groups` is 0.
 
     Also returns each set's `statistics`, unless they are given: its mean in two parts, and its variance."""
     (tasks, sets, *sizes), out, measures = _sets(x, groups), memory.empty(x.shape, dtype), statistics is None
@@ -193,7 +192,7 @@ def normalise_planes_backward(
     x: NDArray, gradient: NDArray, weight: NDArray | None, statistics: NDArray, groups: int, eps: float,
     *, measured: bool, needs_input: bool,
 ) -> tuple[NDArray | None, NDArray, NDArray]:  # fmt: skip
-    """The gradient of `x`; and in fp32 those of the weight and the bias, for group norm by image."""
+    """Return the gradient of `x`, and in fp32 those of the weight and the bias, for group norm by image."""
     tasks, _, *sizes = _sets(x, groups)
     out = memory.empty(x.shape, x.dtype) if needs_input else NOTHING
     by_weight, by_bias = (memory.empty(x.shape[:2] if groups else x.shape[1:2], FLOAT32) for _ in range(2))

@@ -38,7 +38,7 @@ from amp.support.dtypes import FLOAT32, DType, NDArray
 
 
 def row_tasks(x: NDArray, size: int = TASK_SIZE) -> tuple[int, int, int, int]:
-    """The tasks, rows, row width and rows per task of a kernel along the last axis."""
+    """Return the tasks, rows, row width and rows per task of a kernel along the last axis."""
     rows = math.prod(x.shape[:-1])
     width = x.shape[-1]
     span = ceil_div(size, max(width, LANES))
@@ -84,7 +84,7 @@ def _softmax(
 
 @float64.twin
 def softmax(x: NDArray, dtype: DType, logarithm: bool) -> NDArray:
-    """Along the last axis; or its logarithm."""
+    """Return the softmax along the last axis, or its logarithm."""
     out, (tasks, *rows) = memory.empty(x.shape, dtype), row_tasks(x)
     _softmax(tasks, x.shape[-1] + LANES, contiguous(x), out, NOTHING, NOTHING, *rows, logarithm)
     return out
@@ -92,7 +92,9 @@ def softmax(x: NDArray, dtype: DType, logarithm: bool) -> NDArray:
 
 @float64.twin
 def softmax_statistics(x: NDArray) -> tuple[NDArray, NDArray]:
-    """Each row's largest value and log(sum(e^(x - largest))). Adding them would lose the second's digits."""
+    """Return each row's largest value and log(sum(e^(x - largest))).
+
+    Their sum would lose the log's digits."""
     tops = np.full(x.shape[:-1], -np.inf, FLOAT32)
     log_sums = np.zeros(x.shape[:-1], FLOAT32)
     tasks, *rows = row_tasks(x)
@@ -131,7 +133,7 @@ def _softmax_backward(
 
 @float64.twin
 def softmax_backward(y: NDArray, gradient: NDArray, dtype: DType, logarithm: bool) -> NDArray:
-    """The input's gradient, from the result `y`."""
+    """Return the input's gradient, from the result `y`."""
     out, (tasks, *rows) = memory.empty(y.shape, dtype), row_tasks(y)
     _softmax_backward(tasks, 0, contiguous(y), contiguous(gradient), out, *rows, logarithm)
     return out
@@ -163,7 +165,7 @@ def _cross_entropy_backward(
 def cross_entropy_backward(
     x: NDArray, statistics: tuple[NDArray, NDArray], labels: NDArray, factors: NDArray, dtype: DType
 ) -> NDArray:
-    """`(softmax(x) - one_hot(labels)) * factors`, row by row."""
+    """Return `(softmax(x) - one_hot(labels)) * factors`, row by row."""
     out, (tasks, *rows) = memory.empty(x.shape, dtype), row_tasks(x)
     per_row = np.ascontiguousarray(labels, np.int64), np.ascontiguousarray(factors, FLOAT32)
     _cross_entropy_backward(tasks, 0, contiguous(x), out, *statistics, *per_row, _LANE_NUMBERS, *rows)

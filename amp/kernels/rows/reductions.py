@@ -54,16 +54,16 @@ def _build(kind: str) -> Launch:
     finish = lanewise(lambda total: total.fold(combine))
 
     def body(task: int, scratch: Floats, x: Buffer, out: Floats, piece: int, units: int) -> None:
-        """`x` is (outer, length, inner) and `out` (outer, pieces, inner). A task takes `units` pieces."""
+        """Reduce `units` pieces of `x`, which is (outer, length, inner), to (outer, pieces, inner)."""
         length = shape(x, 1)
         inner = shape(x, 2)
         pieces = shape(out, 1)
-        blocks = -(-inner // _MOST_COLUMNS)
-        for unit in range(task * units, min((task + 1) * units, shape(x, 0) * pieces * blocks)):
-            slot, block = divmod(unit, blocks)
+        strips = -(-inner // _MOST_COLUMNS)
+        for unit in range(task * units, min((task + 1) * units, shape(x, 0) * pieces * strips)):
+            slot, strip = divmod(unit, strips)
             outer, part = divmod(slot, pieces)
             count = min(piece, length - part * piece)
-            left = block * _MOST_COLUMNS
+            left = strip * _MOST_COLUMNS
             source = at(x, (outer * length + part * piece) * inner + left)
             if inner == 1:
                 total = full(neutral)
@@ -87,6 +87,7 @@ _KERNELS = {kind: _build(kind) for kind in _KINDS}
 
 
 def _reduce_middle(kind: str, x: NDArray) -> NDArray:
+    """Reduce the middle axis of a contiguous (outer, length, inner) array."""
     outer, length, inner = x.shape
     piece = _LONGEST_RUN if inner == 1 else _MOST_ROWS
     out = memory.empty((outer, max(1, ceil_div(length, piece)), inner), FLOAT32)
@@ -98,8 +99,10 @@ def _reduce_middle(kind: str, x: NDArray) -> NDArray:
 
 @functools.lru_cache(maxsize=256)
 def _plan(lengths: tuple[int, ...], strides: tuple[int, ...], axes: tuple[int, ...]) -> tuple[Any, ...]:
-    """The axes in memory order; a pass as (outer, length, inner) for each run of neighbouring reduced axes;
-    the shape that is left; and the order that restores the axes."""
+    """Plan a reduction as passes of `_reduce_middle`.
+
+    Returns the axes in memory order; a pass as (outer, length, inner) for each run of neighbouring reduced
+    axes; the shape that is left; and the order that restores the axes."""
     order = memory_order(strides)
     left = [lengths[axis] for axis in order]
     passes = []
@@ -114,7 +117,7 @@ def _plan(lengths: tuple[int, ...], strides: tuple[int, ...], axes: tuple[int, .
 
 
 def _reduce_broadcast(kind: str, x: NDArray, axes: tuple[int, ...], repeated: list[int]) -> NDArray:
-    """Reads the values once, however often the `repeated` axes show them."""
+    """Reduce a broadcast array, reading its values once however often the `repeated` axes show them."""
     first = x[tuple(slice(1 if axis in repeated else None) for axis in range(x.ndim))]
     result = reduce(kind, first, axes)
     copies = math.prod(x.shape[axis] for axis in repeated if axis in axes) if _KINDS[kind][3] == "sum" else 1
@@ -123,14 +126,14 @@ def _reduce_broadcast(kind: str, x: NDArray, axes: tuple[int, ...], repeated: li
 
 
 def _reduce_by_halves(kind: str, x: NDArray, axes: tuple[int, ...]) -> NDArray:
-    """The kernels need dense memory, and a view such as a sliding window is far larger than its buffer."""
+    """Reduce each half by itself. Kernels need a dense copy, and a sliding-window view can be very large."""
     axis = next(axis for axis in memory_order(x.strides) if x.shape[axis] > 1)
     halves = np.concatenate([reduce(kind, half, axes) for half in np.array_split(x, 2, axis)], axis)
     return reduce(_KINDS[kind][3], halves, (axis,)) if axis in axes else halves
 
 
 def reduce(kind: str, x: NDArray, axes: tuple[int, ...]) -> NDArray:
-    """The reduction over distinct non-negative `axes`, which are kept with length 1, in fp32 or float64."""
+    """Reduce over distinct non-negative `axes`, which are kept with length 1, in fp32 or float64."""
     if not x.flags.c_contiguous:
         if repeated := [axis for axis in range(x.ndim) if x.strides[axis] == 0 and x.shape[axis] > 1]:
             return _reduce_broadcast(kind, x, axes, repeated)
@@ -152,12 +155,12 @@ def reduce(kind: str, x: NDArray, axes: tuple[int, ...]) -> NDArray:
 
 
 def reduce_all(kind: str, x: NDArray) -> NDArray:
-    """`reduce` over every axis, as an array of no axes."""
+    """Reduce over every axis, to an array of no axes."""
     return reduce(kind, x, tuple(range(x.ndim))).reshape(())
 
 
 def peak(x: NDArray) -> NDArray:
-    """The largest magnitude, which is NaN if any value is."""
+    """Return the largest magnitude, which is NaN if any value is."""
     return reduce_all("peak", x)
 
 
@@ -177,7 +180,7 @@ def _column_sums(task: int, scratch: Floats, x: Buffer, out: Buffer, grid: int) 
 
 
 def bias_gradient(x: NDArray, dtype: DType, stored: DType) -> NDArray:
-    """The sum over all axes but the last, rounded to `dtype`. Usual shapes take one launch to `stored`."""
+    """Sum over all axes but the last, and round to `dtype`. Usual shapes take one launch to `stored`."""
     if x.ndim != 2 or len(x) > _MOST_SUMMED_ROWS or x.dtype not in CASTABLE or not x.flags.c_contiguous:
         return sum_to(x, x.shape[-1:], dtype)
     out = memory.empty(x.shape[1:], stored)

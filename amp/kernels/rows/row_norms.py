@@ -66,7 +66,7 @@ def _optional(array: NDArray | None) -> NDArray:
 def layer_norm(
     x: NDArray, weight: NDArray | None, bias: NDArray | None, dtype: DType, centre: bool, eps: float
 ) -> tuple[NDArray, NDArray]:
-    """The result, and each row's mean and inverse deviation. Without `centre` it is RMS norm."""
+    """Return the result, and each row's mean and inverse deviation. Without `centre` it is RMS norm."""
     out, statistics = memory.empty(x.shape, dtype), np.empty((*x.shape[:-1], 2), FLOAT32)
     tasks, *rows = row_tasks(x)
     arrays = contiguous(x), _optional(weight), _optional(bias), out, statistics
@@ -114,7 +114,7 @@ def _layer_norm_backward(
 def layer_norm_backward(
     x: NDArray, gradient: NDArray, weight: NDArray | None, statistics: NDArray, dtype: DType, centre: bool
 ) -> tuple[NDArray, NDArray, NDArray]:
-    """The gradient of `x` in `dtype`, and those of the weight and the bias in fp32."""
+    """Return the gradient of `x` in `dtype`, and those of the weight and the bias in fp32."""
     width = x.shape[-1]
     padded = round_up(x.shape[-1], LANES)
     tasks, *rows = row_tasks(x, max(TASK_SIZE, 16 * width))

@@ -1,5 +1,4 @@
-"""The optimizers' arithmetic, as NumPy expressions from a weight, its gradient and two moments to new
-ones."""
+"""The optimizers' arithmetic, as NumPy expressions that give a new weight and two new moments."""
 
 from __future__ import annotations
 
@@ -23,7 +22,7 @@ def adam_step(
     weight: Any, gradient: Any, mean: Any, square: Any,
     step_size: Any, mean_rate: Any, square_rate: Any, correction: Any, eps: Any, l2: Any, shrink: Any,
 ) -> tuple[Any, Any, Any]:  # fmt: skip
-    """The rates are 1 - beta, which fp32 holds far better than beta itself."""
+    """Return Adam's new weight and moments. The rates are 1 - beta, which fp32 holds far better than beta."""
     gradient = gradient + l2 * weight
     mean = mean + mean_rate * (gradient - mean)
     square = square * (1 - square_rate) + square_rate * gradient * gradient
@@ -34,7 +33,9 @@ def sgd_step(
     weight: Any, gradient: Any, velocity: Any, unused: Any,
     lr: Any, momentum: Any, intake: Any, l2: Any, gradient_share: Any, velocity_share: Any, _: Any,
 ) -> tuple[Any, Any, Any]:  # fmt: skip
-    """The two shares are (1, 0) for plain descent, (0, 1) with momentum and (1, momentum) for Nesterov's."""
+    """Return SGD's new weight and velocity.
+
+    The two shares are (1, 0) for plain descent, (0, 1) with momentum and (1, momentum) for Nesterov's."""
     gradient = gradient + l2 * weight
     velocity = momentum * velocity + intake * gradient
     return weight - lr * (gradient_share * gradient + velocity_share * velocity), velocity, unused
@@ -44,7 +45,7 @@ STEPS: dict[str, Callable[..., tuple[Any, Any, Any]]] = {"adam": adam_step, "sgd
 
 
 def adam_settings(group: Mapping[str, Any], step: int, *, decoupled: bool) -> tuple[float, ...]:
-    """The last arguments of `adam_step`, from a parameter group."""
+    """Return the last arguments of `adam_step`, from a parameter group."""
     lr, decay = group["lr"], group["weight_decay"]
     first, second = group["betas"]
     l2, shrink = (0.0, 1 - lr * decay) if decoupled else (decay, 1.0)
@@ -53,7 +54,7 @@ def adam_settings(group: Mapping[str, Any], step: int, *, decoupled: bool) -> tu
 
 
 def sgd_settings(group: Mapping[str, Any], *, is_first: bool) -> tuple[float, ...]:
-    """The last arguments of `sgd_step`. The first gradient enters the velocity undamped."""
+    """Return the last arguments of `sgd_step`. The first gradient enters the velocity undamped."""
     momentum = group["momentum"]
     if not momentum:
         return group["lr"], 0.0, 0.0, group["weight_decay"], 1.0, 0.0, 0.0
@@ -63,8 +64,10 @@ def sgd_settings(group: Mapping[str, Any], *, is_first: bool) -> tuple[float, ..
 
 
 def rounding_keys(group: dict[str, Any], step: int, position: int, notes: dict[str, Any]) -> tuple[int, ...]:
-    """Keys for the stochastic rounding of a weight and two moments. They come from what a checkpoint holds,
-    and from no generator, as replicas that are seeded differently must still round alike.
+    """Return the keys for the stochastic rounding of a weight and two moments.
+
+    They come from what a checkpoint holds, and from no generator, as replicas that are seeded differently
+    must still round alike.
 
     `notes` are the weight's attributes. A new optimizer counts from 1 again, so it takes another seed."""
     if step == 1 and "amp_rounding_seed" in notes:

@@ -44,7 +44,7 @@ _with_bits_of = lanewise(lambda seen, zero_or_nan: (seen.bits() | zero_or_nan.bi
 
 @functools.lru_cache(maxsize=64)
 def _chunks(sizes: tuple[int, ...]) -> NDArray:
-    """A row of (array, start, stop) for each task."""
+    """Return a row of (array, start, stop) for each task."""
     chunk = _CHUNK * (1 + sum(sizes) // (64 * _CHUNK))
     rows = [
         (i, start, min(size, start + chunk))
@@ -95,6 +95,7 @@ def _check_and_scale(
 
 
 def _scan(arrays: Sequence[NDArray], factor: float | None) -> bool:
+    """Multiply the dense arrays by `factor`, if there is one, and return whether all values are finite."""
     chunks = _chunks(tuple(map(_size, arrays)))
     bad = np.zeros(1, FLOAT32)
     _check_and_scale(len(chunks), 0, chunks, _table(arrays), bad, factor is not None, factor or 0.0)
@@ -102,7 +103,7 @@ def _scan(arrays: Sequence[NDArray], factor: float | None) -> bool:
 
 
 def all_finite(arrays: Sequence[NDArray]) -> bool:
-    """Whether no array holds an inf or a NaN, in one pass over them all."""
+    """Return whether no array holds an inf or a NaN, in one pass over them all."""
     fast = [array if is_dense(array) else copy(array) for array in arrays if array.dtype in CASTABLE]
     return _scan(fast, None) and all(
         np.isfinite(array).all() for array in arrays if array.dtype not in CASTABLE
@@ -124,7 +125,7 @@ def scale_in_place(arrays: Sequence[NDArray], factor: float) -> bool:
     return finite
 
 
-class Update(NamedTuple):
+class ParameterUpdate(NamedTuple):
     """One parameter's share of an optimizer step."""
 
     weight: NDArray
@@ -135,6 +136,7 @@ class Update(NamedTuple):
 
 
 def _build(step: Formula, name: str) -> Launch:
+    """Create the kernel that applies an optimizer's step and rounds to nearest."""
     # The compiler merges what the three traces have in common.
     new_weight, new_first, new_second = (lanewise(lambda *x, i=i: step(*x)[i]) for i in range(3))
 
@@ -168,7 +170,7 @@ _LAUNCHES = {name: _build(step, name) for name, step in STEPS.items()}
 _STOCHASTIC_LAUNCHES = {name: stochastic.build(step, name) for name, step in STEPS.items()}
 
 
-def _launch(launch: Launch, updates: Sequence[Update], *more: NDArray) -> None:
+def _launch(launch: Launch, updates: Sequence[ParameterUpdate], *more: NDArray) -> None:
     arrays = [
         array
         for weight, gradient, state, *_ in updates
@@ -180,8 +182,8 @@ def _launch(launch: Launch, updates: Sequence[Update], *more: NDArray) -> None:
         launch(len(chunks), 0, chunks, _table(staged), settings, *more)
 
 
-def apply_updates(optimizer: str, updates: Sequence[Update]) -> None:
-    """One step of `"adam"` or `"sgd"` for all parameters, in place."""
+def apply_updates(optimizer: str, updates: Sequence[ParameterUpdate]) -> None:
+    """Take one step of `"adam"` or `"sgd"` for all parameters, in place."""
     if nearest := [update for update in updates if update.weight.dtype != FLOAT64 and not update.keys]:
         _launch(_LAUNCHES[optimizer], nearest)
     if random := [update for update in updates if update.keys]:

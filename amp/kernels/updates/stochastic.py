@@ -33,7 +33,7 @@ _KEYS = 3
 
 
 def _round(x: Any, chance: Any) -> Any:
-    """bf16 is the upper half of fp32. Inf and NaN stay, and the largest value does not become inf."""
+    """Round to bf16, the upper half of fp32, by `chance`. Inf and NaN stay, and nothing becomes inf."""
     bits = x.bits()
     away = ((bits & 0xFFFF).to_floats() * 2.0**-16 > chance).select(bits + 0x10000, bits)
     return (abs(x) < LARGEST[BFLOAT16]).select((away & -0x10000).as_floats(), x)
@@ -44,12 +44,13 @@ _rounded = lanewise(_round)
 
 @functools.partial(inline, always=True)
 def settings_of(settings: Floats, index: int) -> tuple[float, float, float, float, float, float, float]:
-    """One parameter's last arguments for its step function."""
+    """Return one parameter's last arguments for its step function."""
     own = at(settings, SETTINGS * index)
     return get(own, 0), get(own, 1), get(own, 2), get(own, 3), get(own, 4), get(own, 5), get(own, 6)
 
 
 def build(step: Formula, name: str) -> Launch:
+    """Create the kernel that applies an optimizer's step and rounds at random."""
     new_weight, new_first, new_second = (lanewise(lambda *x, i=i: step(*x)[i]) for i in range(3))
 
     def body(task: int, scratch: Floats, chunks: Ints, arrays: Ints, settings: Floats, keys: Ints) -> None:

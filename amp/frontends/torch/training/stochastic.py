@@ -86,9 +86,9 @@ def _plan(optimizer: Optimizer, parameter: Tensor, group: dict[str, Any], positi
     return _Update(list(map(local, tensors)), tuple(map(float, settings)), keys)
 
 
-def _as_arrays(update: _Update) -> kernels.Update:
+def _as_arrays(update: _Update) -> kernels.ParameterUpdate:
     weight, gradient, *moments = map(zero_copy.array_of, update.tensors)
-    return kernels.Update(weight, gradient, tuple(moments), update.settings, update.keys)
+    return kernels.ParameterUpdate(weight, gradient, tuple(moments), update.settings, update.keys)
 
 
 def _apply_with_pytorch(algorithm: str, update: _Update) -> None:

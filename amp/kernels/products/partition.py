@@ -27,14 +27,14 @@ _MOST_COLUMNS = 384
 # for which that repays packing the left operand more often.
 _MOST_KEPT = 1 << (17 if _WIDE else 18)
 _LEAST_KEPT_COLUMNS = 128
-# With few rows, blocks of a column-major right operand follow its columns, as (depth, columns).
+# With few rows, slices of a column-major right operand follow its columns, as (depth, columns).
 _ALONG_COLUMNS = 512, 64
 # Multiply-adds below which a second thread costs more than it saves.
 _LEAST_SHARED = 1 << 18
 _AMPLE_TASKS = 32  # for each thread
 
 
-class Blocking(NamedTuple):
+class ProductPartition(NamedTuple):
     tasks: int
     scratch: int
     rows: NDArray
@@ -43,22 +43,24 @@ class Blocking(NamedTuple):
 
 
 def _strips(batch: int, m: int, n: int, most_columns: int, threads: int) -> tuple[int, int]:
-    """Where the right operand stays packed, tasks can be small. A core that is held up then costs little."""
+    """Return a task's rows and columns when the right operand stays packed.
+
+    Tasks can then be small, so a core that is held up costs little."""
     across = ceil_div(n, most_columns)
-    if across > 1 or m < n:  # whole blocks for each thread, so that none is packed twice
+    if across > 1 or m < n:  # whole slices for each thread, so that none is packed twice
         across = min(ceil_div(round_up(batch * across, threads), batch), ceil_div(n, _LEAST_KEPT_COLUMNS))
     columns = round_up(ceil_div(n, across), TILE_COLUMNS)
     tasks = batch * ceil_div(m, STRIP_ROWS) * ceil_div(n, columns)
     return STRIP_ROWS // (2 if threads > 1 and tasks < _AMPLE_TASKS * threads else 1), columns
 
 
-def _blocks(batch: int, m: int, n: int, most_columns: int, threads: int) -> tuple[int, int]:
-    """The block of the result for one task that ends soonest, counting the packing that each repeats."""
+def _rectangles(batch: int, m: int, n: int, most_columns: int, threads: int) -> tuple[int, int]:
+    """Return the rows and columns of a task that end the product soonest, counting repeated packing."""
     least_down, least_across = ceil_div(m, _MOST_ROWS), ceil_div(n, most_columns)
 
-    def duration(block: tuple[int, int]) -> float:
-        tasks = batch * ceil_div(m, block[0]) * ceil_div(n, block[1])
-        return ceil_div(tasks, threads) * (block[0] * block[1] + 8 * (block[0] + block[1]))
+    def duration(size: tuple[int, int]) -> float:
+        tasks = batch * ceil_div(m, size[0]) * ceil_div(n, size[1])
+        return ceil_div(tasks, threads) * (size[0] * size[1] + 8 * (size[0] + size[1]))
 
     candidates = (
         (round_up(ceil_div(m, down), TILE_ROWS), round_up(ceil_div(n, across), TILE_COLUMNS))
@@ -69,22 +71,24 @@ def _blocks(batch: int, m: int, n: int, most_columns: int, threads: int) -> tupl
 
 
 @functools.lru_cache(maxsize=512)
-def block_product(
+def partition_product(
     batch: int, m: int, n: int, k: int, by_panels: bool, by_columns: bool, threads: int
-) -> Blocking:
-    """`by_panels` and `by_columns` say that the left and the right operand are column-major."""
+) -> ProductPartition:
+    """Return the tasks of a product, and the layout of their scratch.
+
+    `by_panels` and `by_columns` say that the left and the right operand are column-major."""
     depth = _PANEL_DEPTH if by_panels else _DEPTH
     most_columns = _MOST_COLUMNS
     if m <= few_rows.MOST_ROWS and by_columns:
         depth, most_columns = _ALONG_COLUMNS
-    # The depth fixes the order of each sum, so unlike the blocks it must not depend on the threads.
+    # The depth fixes the order of each sum, so unlike a task's size it must not depend on the threads.
     depth = round_up(ceil_div(k, max(1, round(k / depth))), LANES)
     threads = 1 if batch * m * n * k < _LEAST_SHARED else threads
     kept_columns = min(most_columns, _MOST_KEPT // k // TILE_COLUMNS * TILE_COLUMNS)
     if keeps := m > STRIP_ROWS and kept_columns >= min(n, _LEAST_KEPT_COLUMNS):
-        block_rows, block_columns = _strips(batch, m, n, kept_columns, threads)
+        task_rows, task_columns = _strips(batch, m, n, kept_columns, threads)
     else:
-        block_rows, block_columns = _blocks(batch, m, n, most_columns, threads)
+        task_rows, task_columns = _rectangles(batch, m, n, most_columns, threads)
     panel = panel_size(depth)
     strip = np.arange(STRIP_ROWS)
     if by_panels:
@@ -92,9 +96,9 @@ def block_product(
     else:
         rows = strip * (depth + LANES)
         steps = np.arange(depth)
-    b_start, b_size = SPARE + STRIP_ROWS * (depth + LANES), block_columns // LANES * panel
+    b_start, b_size = SPARE + STRIP_ROWS * (depth + LANES), task_columns // LANES * panel
     c_start = b_start + b_size * (ceil_div(k, depth) if keeps else 1)
-    scratch = c_start + (block_rows if k > depth else STRIP_ROWS) * (block_columns + LANES)
-    tasks = batch * ceil_div(m, block_rows) * ceil_div(n, block_columns)
-    sizes = block_rows, block_columns, depth, panel, by_panels, b_start, b_size * keeps, c_start
-    return Blocking(tasks, scratch, offsets(rows), offsets(steps), sizes)
+    scratch = c_start + (task_rows if k > depth else STRIP_ROWS) * (task_columns + LANES)
+    tasks = batch * ceil_div(m, task_rows) * ceil_div(n, task_columns)
+    sizes = task_rows, task_columns, depth, panel, by_panels, b_start, b_size * keeps, c_start
+    return ProductPartition(tasks, scratch, offsets(rows), offsets(steps), sizes)

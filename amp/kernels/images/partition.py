@@ -1,6 +1,6 @@
 """How a convolution is cut into tasks, and where its packed operands lie in a thread's scratch.
 
-Blocks of channels and bands are chosen for speed, and may follow the thread count. Whatever fixes the
+The channels and the band of a task are chosen for speed, and may follow the thread count. Whatever fixes the
 order of a sum follows from the shapes alone.
 """
 
@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from amp.kernels.images.bands import (
-    Axis,
+    BandAxis,
     Bands,
     band_floats,
     band_pitch,
@@ -46,32 +46,34 @@ _MOST_PARTIAL = 1 << 20
 _MOST_GRADIENT_ROWS = 288
 
 
-class Blocking(NamedTuple):
+class ConvolutionPartition(NamedTuple):
     tasks: int
     scratch: int
     tables: tuple[NDArray, ...]
     sizes: tuple[int, ...]
 
 
-def _even_block(count: int, most: int, unit: int) -> int:
-    """The size of the fewest equal blocks of at most about `most`, in whole units unless one holds all."""
-    blocks = ceil_div(count, max(unit, most // unit * unit))
-    return count if blocks == 1 else round_up(ceil_div(count, blocks), unit)
+def _even_piece(count: int, most: int, unit: int) -> int:
+    """Return the size of the fewest equal pieces of at most about `most`, in whole units if several."""
+    pieces = ceil_div(count, max(unit, most // unit * unit))
+    return count if pieces == 1 else round_up(ceil_div(count, pieces), unit)
 
 
 def _column_choices(outputs: int) -> set[int]:
     limits = range(_MOST_COLUMNS, 0, -64)
-    return {_even_block(outputs, most, TILE_COLUMNS) for most in (*limits, 32)}
+    return {_even_piece(outputs, most, TILE_COLUMNS) for most in (*limits, 32)}
 
 
 @functools.lru_cache(maxsize=1024)
-def block_correlation(
-    batch: int, groups: int, channels: int, outputs: int, axes: tuple[Axis, Axis], threads: int
-) -> Blocking:
-    """A task takes one band and a block of outputs, and walks the input channels a chunk at a time."""
+def partition_correlation(
+    batch: int, groups: int, channels: int, outputs: int, axes: tuple[BandAxis, BandAxis], threads: int
+) -> ConvolutionPartition:
+    """Return the tasks of a convolution, and the layout of their scratch.
+
+    A task takes one band and some output channels, and walks the input channels a chunk at a time."""
     phases = list(phases_of(axes).values())
     taps = sum(map(len, phases))
-    chunk = _even_block(channels, min(_MOST_CHANNELS, DEPTH // max(map(len, phases))), LANES)
+    chunk = _even_piece(channels, min(_MOST_CHANNELS, DEPTH // max(map(len, phases))), LANES)
     pitch = band_pitch(chunk)
     panel = panel_size(chunk * taps)
     chunks = ceil_div(channels, chunk)
@@ -83,7 +85,7 @@ def block_correlation(
         bands, columns = choice
         tasks = groups * ceil_div(outputs, columns) * len(bands.places)
         filters = columns * taps * (min(1, threads / len(bands.places)) if keeps_filters(columns) else 1)
-        packed = filters + bands.block[0] * math.prod(bands.extent)
+        packed = filters + bands.cell_shape[0] * math.prod(bands.extent)
         return ceil_div(tasks, threads) * (round_up(bands.cells, 2) * columns * taps + _PACKING * packed)
 
     most_cells = _MOST_CELLS * 2 // min(4, 1 + len(phases))
@@ -110,11 +112,11 @@ def block_correlation(
         *(slots, spans, offsets(rows * sum_pitch)),
     )
     keeps = keeps_filters(columns)
-    block = ceil_div(columns, LANES) * panel
+    chunk_floats = ceil_div(columns, LANES) * panel
     filters_start = SPARE + band_floats(bands, pitch)
-    sums_start = filters_start + block * (chunks if keeps else 1)
+    sums_start = filters_start + chunk_floats * (chunks if keeps else 1)
     sizes = (
-        *(chunk, pitch, columns, panel, filters_start, block if keeps else 0),
+        *(chunk, pitch, columns, panel, filters_start, chunk_floats if keeps else 0),
         *(
             sums_start,
             sum_pitch,
@@ -124,16 +126,20 @@ def block_correlation(
         ),
     )
     scratch = sums_start + (len(phases) * rows_per_phase + 1) * sum_pitch
-    return Blocking(groups * ceil_div(outputs, columns) * len(bands.places), scratch, tables, sizes)
+    return ConvolutionPartition(
+        groups * ceil_div(outputs, columns) * len(bands.places), scratch, tables, sizes
+    )
 
 
 @functools.lru_cache(maxsize=1024)
-def block_weight_gradient(
-    batch: int, groups: int, channels: int, outputs: int, axes: tuple[Axis, Axis], threads: int
-) -> tuple[int, Blocking]:
-    """Also gives the parts that the pixels are summed in. A task takes one, for a block of the weight."""
+def partition_weight_gradient(
+    batch: int, groups: int, channels: int, outputs: int, axes: tuple[BandAxis, BandAxis], threads: int
+) -> tuple[int, ConvolutionPartition]:
+    """Return how many parts the pixels are summed in, and the tasks of a weight gradient.
+
+    A task sums one part, for a piece of the weight."""
     taps = len(axes[0].shifts) * len(axes[1].shifts)
-    widest = _even_block(channels, _MOST_GRADIENT_ROWS * min(taps, 2) // taps, LANES)
+    widest = _even_piece(channels, _MOST_GRADIENT_ROWS * min(taps, 2) // taps, LANES)
     bands = plan_bands(batch, axes, _MOST_CELLS, band_pitch(widest))
     pixels, size = batch * axes[0].outputs * axes[1].outputs, groups * outputs * channels * taps
     parts = min(len(bands.places), _MOST_PARTS, pixels // _LEAST_PART, _MOST_PARTIAL // size)
@@ -145,7 +151,7 @@ def block_weight_gradient(
         return ceil_div(tasks, threads) * (chunk * taps * columns + _PACKING * (chunk + columns))
 
     chunks = {
-        _even_block(channels, widest >> halvings, LANES) if halvings else widest for halvings in range(3)
+        _even_piece(channels, widest >> halvings, LANES) if halvings else widest for halvings in range(3)
     }
     chunk, columns = min(
         ((c, n) for c in sorted(chunks) for n in sorted(_column_choices(outputs))), key=duration
@@ -167,4 +173,6 @@ def block_weight_gradient(
     sums_start = panels_start + ceil_div(columns, LANES) * panel
     tasks = parts * groups * ceil_div(channels, chunk) * ceil_div(outputs, columns)
     sizes = taps, chunk, pitch, columns, panel, panels_start, sums_start, sum_pitch
-    return parts, Blocking(tasks, sums_start + (len(patch) + TILE_ROWS) * sum_pitch, tables, sizes)
+    return parts, ConvolutionPartition(
+        tasks, sums_start + (len(patch) + TILE_ROWS) * sum_pitch, tables, sizes
+    )
