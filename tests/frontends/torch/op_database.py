@@ -5,7 +5,9 @@ Run it as a script for the whole sweep; `test_torch_op_database.py` takes a part
 
 import argparse
 import contextlib
+import functools
 import itertools
+import math
 import warnings
 from typing import NamedTuple
 
@@ -22,6 +24,11 @@ SETTINGS = [(device, low) for device in ("gpu", "cpu") for low in LOWS] + [("npu
 INPUTS = ("fp32", "16-bit", "mixed")
 # Their results are whatever lay in memory.
 UNINITIALISED = ("empty", "new_empty", "resize")
+# It inverts a product of low rank, which has full rank once it is rounded to 16 bits. Autocast raises on it.
+ILL_POSED = "linalg.pinv.singular"
+FP16_MAX = torch.finfo(torch.float16).max
+# The samples are of order 1, so fp32 itself gives up to this where the exact answer is zero.
+FP32_NOISE = 2.0**-20
 
 
 class Case(NamedTuple):
@@ -38,6 +45,8 @@ def is_float(value):
 def op_cases(samples, ops=op_db):
     for op in ops:
         if torch.float32 not in op.supported_dtypes("cpu") or op.name.startswith(UNINITIALISED):
+            continue
+        if op.full_name == ILL_POSED:
             continue
         torch.manual_seed(0)
         found = list(op.sample_inputs("cpu", torch.float32, requires_grad=op.supports_autograd))
@@ -78,12 +87,12 @@ def module_cases(samples, modules=module_db):
 
 
 def spread(count, most):
-    """Up to so many indices, evenly spaced."""
+    """Return up to `most` evenly spaced indices."""
     return sorted({index * count // min(count, most) for index in range(min(count, most))})
 
 
 def prepared(arguments, inputs, low, stored):
-    """Fresh tensors with values that `low` holds, so that every run starts from the same numbers."""
+    """Return fresh tensors with values that `low` holds, so that every run starts from the same numbers."""
     count = itertools.count()
 
     def prepare(value):
@@ -98,8 +107,14 @@ def prepared(arguments, inputs, low, stored):
     return tree_map(prepare, arguments)
 
 
+def output_gradient(result):
+    """Return seeded values that every format holds. With ones, the gradient of a softmax would be zero."""
+    eighths = torch.randint(4, 17, result.shape, generator=torch.Generator().manual_seed(0))
+    return (eighths / 8).to(result.dtype)
+
+
 def run(case, arguments, context):
-    """The float results, and the gradients of the float arguments."""
+    """Return the results that are tensors, and then the gradients of the float arguments."""
     torch.manual_seed(0)
     with context:
         results = [each for each in tree_leaves(case.function(arguments)) if isinstance(each, torch.Tensor)]
@@ -109,7 +124,7 @@ def run(case, arguments, context):
     roots = [each for each in results if each.requires_grad and each.layout == torch.strided]
     gradients = []
     if case.differentiable and roots and wanted and not roots[0].is_cuda:
-        seeds = [torch.ones_like(each) for each in roots]
+        seeds = list(map(output_gradient, roots))
         gradients = torch.autograd.grad(roots, wanted, seeds, allow_unused=True)
     return [*results, *gradients]
 
@@ -121,51 +136,87 @@ def attempt(*arguments):
         return error
 
 
-def distance(found, exact):
-    """The largest error of any tensor, relative to the largest finite value that it should hold."""
-    worst = 0.0
-    if len(found) != len(exact):
-        return float("inf")
-    for value, truth in zip(found, exact, strict=True):
-        if value is None or truth is None or not truth.numel():
-            continue
-        if value.shape != truth.shape:
-            return float("inf")
-        wide = torch.complex128 if truth.is_complex() or value.is_complex() else torch.float64
-        value, truth = (each.detach().to_dense().to(wide) for each in (value, truth))
-        finite = truth.isfinite()
-        if finite.any():
-            error = (value - truth)[finite].abs().max() / truth[finite].abs().max().clamp(min=1.0)
-            worst = max(worst, error.nan_to_num(nan=float("inf")).item())
-    return worst
+def error_and_size(value, truth):
+    """Return the largest error and the largest true magnitude, over the elements that should be finite."""
+    if value is None and truth is None:
+        return 0.0, 0.0
+    # A gradient of None is one of zeros.
+    value = torch.zeros_like(truth) if value is None else value
+    truth = torch.zeros_like(value) if truth is None else truth
+    if value.shape != truth.shape:
+        return math.inf, 0.0
+    is_fp16 = value.dtype is torch.float16
+    wide = torch.complex128 if truth.is_complex() or value.is_complex() else torch.float64
+    value, truth = (each.detach().to_dense().to(wide) for each in (value, truth))
+    compared = truth.isfinite()
+    if is_fp16 and not truth.is_complex():  # what it cannot hold rightly overflows or saturates
+        compared &= (truth.abs() <= FP16_MAX) | ~(value * truth.sign() >= FP16_MAX)
+    if not compared.any():
+        return 0.0, 0.0
+    error = (value - truth)[compared].abs().nan_to_num(nan=math.inf, posinf=math.inf)
+    return error.max().item(), truth[compared].abs().max().item()
 
 
-def is_wrong(found, exact, low):
-    """Beyond sixteen roundings of the largest element."""
-    return isinstance(found, Exception) or distance(found, exact) > 8 * torch.finfo(low).eps
+def beyond_rounding(found, exact, low, roundings=16):
+    """Return, by index, the error of each tensor that is off by more roundings of its own largest element."""
+    errors = {}
+    for index, (value, truth) in enumerate(zip(found, exact, strict=True)):
+        error, size = error_and_size(value, truth)
+        if error > max(roundings * torch.finfo(low).eps / 2 * size, FP32_NOISE):
+            errors[index] = error
+    return errors
 
 
-def describe(found, exact):
-    return (
-        f"{type(found).__name__}: {found}"[:160] if isinstance(found, Exception) else distance(found, exact)
-    )
+def fault_in(found, exact, low, under_autocast):
+    """Return what is wrong with amp's results, or None. `under_autocast()` gives PyTorch's, if they matter.
+
+    A tensor is wrong if it is beyond sixteen roundings of its largest element, and also beyond twice the
+    error that autocast makes in it. An exception is wrong unless autocast raises too.
+    """
+
+    def failed(results):
+        return isinstance(results, Exception) or len(results) != len(exact)
+
+    if failed(found):
+        return None if failed(under_autocast()) else describe(found)
+    for index, error in beyond_rounding(found, exact, low).items():
+        native = under_autocast()
+        allowed = 0.0 if failed(native) else 2 * error_and_size(native[index], exact[index])[0]
+        if error > allowed:
+            size = error_and_size(found[index], exact[index])[1]
+            return f"tensor {index} of size {size:.3g} is off by {error:.3g}"
+    return None
+
+
+def describe(failure):
+    return f"{type(failure).__name__}: {failure}"[:160]
+
+
+def agrees_with_float64(case, found, inputs, low):
+    arguments = prepared(case.arguments, inputs, low, False)
+    arguments = tree_map(lambda each: each.double() if is_float(each) else each, arguments)
+    exact = attempt(case, arguments, contextlib.nullcontext())
+    if isinstance(found, Exception) or isinstance(exact, Exception) or len(found) != len(exact):
+        return False
+    return not beyond_rounding(found, exact, low)
 
 
 def on_the_cpu(case):
-    """Yields each setting with None, or with what went wrong where `torch.autocast` is right."""
+    """Yield each setting with None, or with what went wrong."""
     for low, inputs in itertools.product(LOWS, INPUTS):
         exact = attempt(case, prepared(case.arguments, inputs, low, False), contextlib.nullcontext())
         if isinstance(exact, Exception):
             continue
-        native = None
+
+        def under(context, low=low, inputs=inputs):
+            return attempt(case, prepared(case.arguments, inputs, low, True), context)
+
+        under_autocast = functools.cache(functools.partial(under, torch.autocast("cpu", low)))
         for device in (device for device, dtype in SETTINGS if dtype == low):
-            context = amp.auto_cast(device=device, dtype=low)
-            found = attempt(case, prepared(case.arguments, inputs, low, True), context)
-            fault = None
-            if is_wrong(found, exact, low):
-                arguments = prepared(case.arguments, inputs, low, True)
-                native = native or attempt(case, arguments, torch.autocast("cpu", low))
-                fault = None if is_wrong(native, exact, low) else describe(found, exact)
+            found = under(amp.auto_cast(device=device, dtype=low))
+            fault = fault_in(found, exact, low, under_autocast)
+            if fault and agrees_with_float64(case, found, inputs, low):
+                fault = None  # it is fp32 that is off
             yield (device, low, inputs), fault
 
 
@@ -178,7 +229,7 @@ def cuda_autocast(low):
 
 
 def on_fake_cuda(case):
-    """Fake tensors have no values, and their backward pass needs a real device. So a fault is an error."""
+    """Yield each setting with None, or an exception that only amp raises. Fake tensors have no values."""
 
     def moved(value):
         if not isinstance(value, torch.Tensor):
@@ -193,11 +244,11 @@ def on_fake_cuda(case):
             failed = failed and not isinstance(
                 attempt(case, tree_map(moved, arguments), cuda_autocast(low)), Exception
             )
-        yield ("fake cuda", low, inputs), describe(found, None) if failed else None
+        yield ("fake cuda", low, inputs), describe(found) if failed else None
 
 
 def sweep(cases, places):
-    """How many cases ran, and a line for each fault."""
+    """Return how many cases ran, and a line for each fault."""
     count, faults = 0, []
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
@@ -221,4 +272,4 @@ if __name__ == "__main__":
     )
     cases = itertools.chain(op_cases(options.samples, ops), module_cases(options.samples, modules))
     count, faults = sweep(cases, [globals()[place] for place in options.places])
-    print(*faults, f"{len(faults)} of {count} cases fail that torch.autocast passes", sep="\n")
+    print(*faults, f"{len(faults)} of {count} cases fail", sep="\n")

@@ -1,5 +1,7 @@
 """Small inputs that break other AMP tools, in spellings that only PyTorch has."""
 
+import math
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -73,3 +75,12 @@ def test_in_place_out_and_dtype_calls_are_left_alone():
             assert view.dtype == torch.float32
         assert torch.lerp(x, x, 0.5).dtype == torch.float16  # outside the vocabulary, so on no list
     assert out[0, 0] == 180000
+
+
+def test_float_power_keeps_an_fp32_exponent_and_its_gradient():
+    base, exponent = torch.tensor([8.0]).half(), torch.tensor(7.001, requires_grad=True)
+    with amp.auto_cast():
+        power = torch.float_power(base, exponent)
+    power.backward()
+    assert power.item() == pytest.approx(8 ** exponent.item())
+    assert exponent.grad.item() == pytest.approx(power.item() * math.log(8))

@@ -1,4 +1,4 @@
-"""PyTorch's own op and module databases: no case fails that `torch.autocast` passes."""
+"""PyTorch's own op and module databases: each result is right to rounding, or as right as autocast's."""
 
 import pytest
 import torch
@@ -16,9 +16,45 @@ def database():
 
 @pytest.mark.parametrize("kind", ["op_cases", "module_cases"])
 @pytest.mark.parametrize(("place", "samples"), [("on_the_cpu", 2), ("on_fake_cuda", 1)])
-def test_no_case_fails_that_autocast_passes(database, kind, place, samples):
+def test_no_case_fails(database, kind, place, samples):
     count, faults = database.sweep(getattr(database, kind)(samples), [getattr(database, place)])
     assert not faults and count > 500
+
+
+@pytest.mark.parametrize("low", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("size", [1e-4, 0.05, 1.0, 1e4])
+@pytest.mark.parametrize("autocast_raises", [False, True])
+def test_the_comparison_rejects_wrong_values_of_any_size(database, low, size, autocast_raises):
+    exact = [torch.full((3,), 100.0), torch.linspace(-1, 1, 7) * size]
+    large, right = (each.to(low) for each in exact)
+
+    def fault(value):
+        native = RuntimeError() if autocast_raises else [large, right]
+        return database.fault_in([large, value], exact, low, lambda: native)
+
+    assert fault(right) is None
+    for wrong in (right * 0, None, -right, right * 1.1, right.flip(0), right[:1], right * torch.nan):
+        assert "tensor 1" in fault(wrong)
+
+
+def test_autocasts_error_excuses_only_as_much_and_only_in_the_same_tensor(database):
+    one = torch.ones(2)
+
+    def fault(found, native):
+        return database.fault_in(found, [one, one], torch.bfloat16, lambda: native)
+
+    assert fault([one * 1.3, one], [one * 0.8, one]) is None
+    assert fault([one * 1.5, one], [one * 0.8, one]) and fault([one, one * 1.3], [one * 0.8, one])
+    assert fault(RuntimeError(), [one, one]) and fault(RuntimeError(), RuntimeError()) is None
+
+
+def test_overflow_is_right_only_where_fp16_cannot_hold_the_answer(database):
+    def is_wrong(value, truth):
+        found, exact = [torch.tensor([value]).half()], [torch.tensor([truth])]
+        return bool(database.beyond_rounding(found, exact, torch.float16))
+
+    assert not is_wrong(torch.inf, 1e6) and not is_wrong(-65504, -1e6)
+    assert all(is_wrong(*pair) for pair in [(-torch.inf, 1e6), (0, 1e6), (torch.nan, 1e6), (torch.inf, 6e4)])
 
 
 def test_the_sweep_sees_a_wrong_kernel(database, monkeypatch):
@@ -39,8 +75,7 @@ def test_the_kernels_that_are_called_sound_are_so(database):
         for low in database.LOWS:
             exact = database.run(case, database.prepared(case.arguments, "16-bit", low, False), nothing)
             found = database.run(case, database.prepared(case.arguments, "16-bit", low, True), nothing)
-            assert database.distance(found, [each if each is None else each.to(low) for each in exact]) <= (
-                4 * torch.finfo(low).eps
-            ), (case.name, low)
+            rounded = [each if each is None else each.to(low) for each in exact]
+            assert not database.beyond_rounding(found, rounded, low, roundings=8), (case.name, low)
             checked.add(case.name.partition("[")[0])
     assert len(checked) > 50
