@@ -22,7 +22,7 @@ from amp.frontends.torch.tensors import TORCH_FLOATS
 
 
 class DeferredBlock:
-    """What stands for a block while it is traced: the block itself, or its class with the arguments."""
+    """Stands in for an `auto_cast` while it is traced. It holds the block, or its class and arguments."""
 
     def __init__(self, block: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.block = block
@@ -50,18 +50,20 @@ class DeferredBlock:
 
 
 def _built(block: Any, /, *args: Any, **kwargs: Any) -> auto_cast:
+    """Return the block itself, or a new one if `block` is its class."""
     return block(*args, **kwargs) if isinstance(block, type) else block  # type: ignore[no-any-return]
 
 
 @planning.constant
 def _require_support() -> None:
+    """Raise if this PyTorch lacks something that tracing a block needs."""
     INTERCEPTION.require()
     COMPILER.require()
 
 
 @planning.constant
 def _open(setting_number: int, block: Any, /, *args: Any, **kwargs: Any) -> tuple[bool, torch.dtype | None]:
-    """Whether the block can be traced, and the dtype that it casts to."""
+    """Open a block's region for this trace. Return whether it can be traced, and the dtype it casts to."""
     compiler.patches.acquire(dynamo.undos_of_trace())
     block = _built(block, *args, **kwargs)
     read_switch()
@@ -74,6 +76,7 @@ def _open(setting_number: int, block: Any, /, *args: Any, **kwargs: Any) -> tupl
 
 @planning.constant
 def _close() -> None:
+    """Close the innermost region of this trace, and warn of list entries that matched nothing."""
     region = planning.traced_regions().pop()
     if region.policy is not None:
         context.warn_of_idle_entries(region.due, region.matched)
@@ -87,12 +90,14 @@ def _joins(setting_number: int, *call: Any) -> bool:
 
 
 def joins_traced(*call: Any) -> Any:
+    """Return what `binding.joins` does, as a constant of the graph."""
     _require_support()
     return _joins(setting.number, *call)
 
 
 @contextmanager
 def _traced(block: Any, /, *args: Any, **kwargs: Any) -> Iterator[None]:
+    """Trace the body of a block with its policy in force."""
     _require_support()
     is_traceable, dtype = _open(setting.number, block, *args, **kwargs)
     if not is_traceable:
@@ -105,19 +110,20 @@ def _traced(block: Any, /, *args: Any, **kwargs: Any) -> Iterator[None]:
 
 
 @planning.constant
-def _pretend(device: str, enabled: bool) -> None:
-    """While tracing only, so that a model's guard for a device that is absent shows."""
+def _set_absent_flag(device: str, enabled: bool) -> None:
+    """Set an absent device's autocast flag while tracing, so that a model's guard for that device shows."""
     torch.set_autocast_enabled(device, enabled)
 
 
 @contextmanager
 def _flags_set(devices: tuple[str, ...], dtype: torch.dtype | None) -> Iterator[None]:
+    """Switch each device's autocast on for `dtype`, or off, in a way that Dynamo can trace."""
     device = devices[0]
     enabled = dtype is not None
     is_absent = device in flags.ABSENT_DEVICES
     with torch.autocast(device, dtype, enabled and not is_absent, cache_enabled=False):
         if is_absent:
-            _pretend(device, enabled)
+            _set_absent_flag(device, enabled)
         with _flags_set(devices[1:], dtype) if devices[1:] else nullcontext():
             yield
 

@@ -39,10 +39,10 @@ def custom_fwd(
     @functools.wraps(fwd)
     def forward(*args: Any, **kwargs: Any) -> Any:
         is_casting = (is_being_traced() or is_autocast_enabled()) and not frontend.is_autocast_suspended()
-        widens = target is not None and is_casting
+        casts_inputs = target is not None and is_casting
         if args and hasattr(args[0], "save_for_backward"):  # with `setup_context`, forward gets no `ctx`
-            args[0].amp_uncast = widens
-        if not widens:
+            args[0].amp_uncast = casts_inputs
+        if not casts_inputs:
             return fwd(*args, **kwargs)
         with auto_cast(False):
             return fwd(*cast(args), **cast(kwargs))

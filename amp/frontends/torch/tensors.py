@@ -1,4 +1,4 @@
-"""Between PyTorch's tensors and dtypes and NumPy's."""
+"""Converting between PyTorch's tensors and dtypes and NumPy's."""
 
 from __future__ import annotations
 
@@ -38,6 +38,7 @@ def numpy_dtype(tensor: Tensor) -> DType:
 
 
 def to_numpy(tensor: Tensor) -> NDArray:
+    """Return the values in their own dtype, off the tape. A dense CPU tensor's memory is shared."""
     tensor = tensor.detach()
     if tensor.layout is not torch.strided:
         tensor = tensor.to_dense()
@@ -47,6 +48,7 @@ def to_numpy(tensor: Tensor) -> NDArray:
 
 
 def from_numpy(array: NDArray) -> Tensor:
+    """Return a tensor with the array's values and dtype, on the same memory if PyTorch allows it."""
     array = np.asarray(array)
     if not array.flags.writeable or any(stride < 0 for stride in array.strides):
         array = array.copy()
@@ -56,7 +58,7 @@ def from_numpy(array: NDArray) -> Tensor:
 
 
 def tensors_in(result: Any) -> tuple[Tensor, ...]:
-    """The tensors that an op returned."""
+    """Return the tensors among an op's results."""
     if isinstance(result, Tensor):
         return (result,)
     if isinstance(result, tuple | list):
@@ -65,11 +67,12 @@ def tensors_in(result: Any) -> tuple[Tensor, ...]:
 
 
 def widened(tensor: Tensor) -> Tensor:
+    """Return a 16-bit tensor in fp32, and any other as it is."""
     return tensor.float() if tensor.dtype in LOW else tensor
 
 
 def rounded(result: Any, dtype: torch.dtype) -> Any:
-    """An op's result with its fp32 tensors stored in `dtype`."""
+    """Return an op's result with its fp32 tensors stored in `dtype`."""
     if isinstance(result, Tensor):
         return result.to(dtype=dtype) if result.dtype is torch.float32 else result
     if isinstance(result, tuple | list):

@@ -104,6 +104,6 @@ if __name__ == "__main__":
     names = {key: list(each.names) for key, each in features.items() if isinstance(each, features["Feature"])}
     for feature, hidden in [(key, name) for key in names for name in names[key]]:
         hide(hidden)
-        uses = {**USES, "compile": compiled} if feature == "COMPILER" else USES
+        uses = {**USES, "compile": compiled} if hidden in names["COMPILER"] else USES
         results[f"{feature} {hidden}"] = [hidden, refusals(uses)]
     print(json.dumps(results))

@@ -59,7 +59,7 @@ def gpu(monkeypatch):
     def become(capability):
         monkeypatch.setattr(private, "scaled_mm", scaled_mm)
         monkeypatch.setattr(scaled_products, "capability_of", lambda device: capability)
-        monkeypatch.setattr(tensor_unit, "_verdicts", {})
+        monkeypatch.setattr(tensor_unit, "_problems", {})
         return calls
 
     return become

@@ -58,9 +58,9 @@ def test_overflow_is_right_only_where_fp16_cannot_hold_the_answer(database):
 
 
 def test_the_sweep_sees_a_wrong_kernel(database, monkeypatch):
-    from amp.frontends.torch.run import executor
+    from amp.frontends.torch.run import fallback
 
-    monkeypatch.setattr(executor, "rounded", lambda result, dtype: result * 1.5)
+    monkeypatch.setattr(fallback, "rounded", lambda result, dtype: result * 1.5)
     cases = database.op_cases(2, [op for op in database.op_db if op.name == "lerp"])
     assert database.sweep(cases, [database.on_the_cpu])[1]
 

@@ -16,37 +16,39 @@ from amp.frontends.torch.compiled.planning import (
     NO_SINGLE_GRAPH,
     PLANS,
     Treatment,
-    open_copy_of,
     plan_for,
     python_method_name,
     source_of_value,
+    traceable_copy_of,
     treatment_of,
 )
-from amp.frontends.torch.plan.records import Fit, Method, Plan, fit_of
-from amp.frontends.torch.run.executor import (
+from amp.frontends.torch.plan.planner import NumberFit, Plan, fit_of
+from amp.frontends.torch.plan.routes import Method
+from amp.frontends.torch.run.fallback import (
+    composite_arguments,
     converted_arguments,
-    opened_arguments,
     run_on_pytorch,
     with_masters_rounded,
 )
 from amp.frontends.torch.tensors import LOW
 
-_EXAMPLES = {Fit.EXACT: 1, Fit.ROUNDED: 0.1, Fit.TOO_LARGE: 1e9}
+_EXAMPLES = {NumberFit.EXACT: 1, NumberFit.ROUNDED: 0.1, NumberFit.TOO_LARGE: 1e9}
 
 
 def trace_call(
     mode: TorchFunctionMode, function: Callable[..., Any], types: Any, args: Any, kwargs: dict[str, Any]
 ) -> Any:
+    """Put one call into the graph, with the casts of its plan."""
     treatment = treatment_of(function, setting.number)
     run = _as_method(name) if (name := python_method_name(function)) else function
     if treatment == Treatment.AS_IT_IS:
         return run(*args, **kwargs)
     if treatment == Treatment.EAGER:
         dynamo.graph_break(msg=NO_SINGLE_GRAPH)  # the call then comes by again, untraced
-    if treatment == Treatment.OPENED:
-        copy = getattr(PLANS, open_copy_of(function))
+    if treatment == Treatment.COMPOSITE:
+        copy = getattr(PLANS, traceable_copy_of(function))
         with intercepted_by(mode):
-            return dynamo.redispatch_function(copy, types, *opened_arguments(args, kwargs))
+            return dynamo.redispatch_function(copy, types, *composite_arguments(args, kwargs))
     if treatment == Treatment.CHECKPOINT:
 
         def body(*inner: Any, **named: Any) -> Any:
@@ -55,12 +57,12 @@ def trace_call(
 
         return function(body, *args[1:], **kwargs)
     by_numbers = treatment == Treatment.PLANNED_BY_NUMBERS
-    outlines = [_outline(value, by_numbers) for value in args]
-    named_outlines = [(name, _outline(value, by_numbers)) for name, value in kwargs.items()]
-    device_type, plan_name = plan_for(function, outlines, named_outlines)
+    descriptions = [_description(value, by_numbers) for value in args]
+    named_descriptions = [(name, _description(value, by_numbers)) for name, value in kwargs.items()]
+    device_type, plan_name = plan_for(function, descriptions, named_descriptions)
     if not device_type:
         return run(*args, **kwargs)
-    # So that neither PyTorch's autocast nor this mode decides the op again, when the graph runs.
+    # With autocast off, neither it nor this mode decides the op again when the graph runs.
     with torch.autocast(device_type, enabled=False):
         if not plan_name:
             return run(*args, **kwargs)
@@ -68,13 +70,13 @@ def trace_call(
 
 
 def _as_method(name: str) -> Callable[..., Any]:
-    """Dynamo knows `x.unflatten(...)`, but would try to trace the source of `Tensor.unflatten(x, ...)`."""
+    """Return a function that calls a method by name. Dynamo would trace `Tensor.unflatten`'s source."""
     return lambda tensor, *args, **kwargs: getattr(tensor, name)(*args, **kwargs)
 
 
 @contextmanager
 def intercepted_by(mode: TorchFunctionMode) -> Iterator[None]:
-    """`with mode`, which Dynamo refuses inside a checkpoint as a side effect, though it leaves none."""
+    """Do as `with mode` does, which Dynamo refuses inside a checkpoint as a side effect."""
     dynamo.with_side_effects(lambda: private.push_function_mode(mode))
     try:
         yield
@@ -82,12 +84,14 @@ def intercepted_by(mode: TorchFunctionMode) -> Iterator[None]:
         dynamo.with_side_effects(lambda: private.pop_function_mode())
 
 
-def _outline(value: Any, by_numbers: bool) -> tuple[Any, ...]:
-    """All that a plan may depend on, as constants. Sizes are no part of it, so they can stay symbolic."""
+def _description(value: Any, by_numbers: bool) -> tuple[Any, ...]:
+    """Return all of an argument that a plan may depend on, as constants. Sizes can stay symbolic."""
     if isinstance(value, Tensor):
         return "tensor", value.dtype, value.ndim, value.device, source_of_value()
     if isinstance(value, list | tuple):
-        return "list", *[_outline(each, by_numbers) for each in value if not isinstance(each, list | tuple)]
+        return "list", *[
+            _description(each, by_numbers) for each in value if not isinstance(each, list | tuple)
+        ]
     if isinstance(value, bool):
         return ("setting", True) if value else ("setting", False)
     if isinstance(value, int | float):
@@ -96,6 +100,7 @@ def _outline(value: Any, by_numbers: bool) -> tuple[Any, ...]:
 
 
 def _run(plan: Plan, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Trace a call by its plan, as `execute` runs one eagerly."""
     if plan.masters:
         args, kwargs = with_masters_rounded(plan, args, kwargs, None)
     if "compare_with_result" in plan.op.facts and plan.dtype in LOW and args and args[0].requires_grad:

@@ -16,12 +16,13 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from amp.formats.records import OpPrecision
+from amp.frontends.torch import private
 from amp.frontends.torch.compiled.planning import constant
 from amp.frontends.torch.plan.bindings import BINDINGS, allows_fused_attention
 from amp.frontends.torch.plan.invocation import Invocation, taken
-from amp.frontends.torch.plan.records import Plan
+from amp.frontends.torch.plan.planner import Plan
 from amp.frontends.torch.run import masks
-from amp.frontends.torch.run.numerics import round_operand
+from amp.frontends.torch.run.fallback import round_operand
 from amp.frontends.torch.run.products import is_factor
 from amp.frontends.torch.run.zero_copy import array_of, on_pytorch_runtime, tensor_of
 from amp.frontends.torch.tensors import LOW, TORCH_FLOATS, rounded, widened
@@ -51,7 +52,7 @@ _library.define(  # type: ignore[no-untyped-call]
 
 
 def run_primitive(plan: Plan, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor | None:
-    """Traced. None if this call is one for PyTorch's kernels."""
+    """Trace a call as a custom op over its primitive, or return None if PyTorch's kernels must run it."""
     binding = BINDINGS[plan.op.spelling]
     operands = [None if slot is None else taken(args, kwargs, (slot,))[0] for slot in plan.primitive_operands]
     for index, operand in enumerate(operands):
@@ -80,11 +81,13 @@ def run_primitive(plan: Plan, args: Sequence[Any], kwargs: dict[str, Any]) -> Te
 
 
 def _has_one_batch(primitive: Attention, *operands: Any) -> bool:
+    """Return True if attention's queries, keys and values have four axes and need no broadcasting."""
     end = 1 if primitive.grouped else 2
     return all(each.ndim == 4 and each.shape[:end] == operands[0].shape[:end] for each in operands)
 
 
 def _constants(value: Any) -> Any:
+    """Return a primitive's settings as plain numbers and lists, with a guard on any that was symbolic."""
     if isinstance(value, tuple):
         return [_constants(each) for each in value]
     return None if value is None else guard_scalar(value)
@@ -92,18 +95,20 @@ def _constants(value: Any) -> Any:
 
 @constant
 def _spec_of(name: str, settings: list[Any], formats: tuple[torch.dtype, str | None, str | None]) -> str:
+    """Return the text that names a primitive, its settings and its formats."""
     return json.dumps([name, settings, str(formats[0]).removeprefix("torch."), *formats[1:]])
 
 
 @functools.lru_cache(maxsize=4096)
 def _read(spec: str) -> tuple[Product, OpPrecision]:
+    """Return the primitive and the precision that `_spec_of` wrote down."""
     name, settings, dtype, *formats = json.loads(spec)
     primitive = _PRIMITIVES[name](*[tuple(each) if isinstance(each, list) else each for each in settings])
     return primitive, OpPrecision(as_dtype(dtype), *formats)
 
 
 def _axis_order(primitive: Product, ndim: int) -> Sequence[int]:
-    """Of the result in memory, and of the activations' gradients."""
+    """Return the order in memory of the result's axes, which the activations' gradients share."""
     if isinstance(primitive, Attention):
         return primitive.order
     return (
@@ -114,7 +119,7 @@ def _axis_order(primitive: Product, ndim: int) -> Sequence[int]:
 
 
 def _laid_out(tensor: Tensor, dtype: torch.dtype, order: Sequence[int]) -> Tensor:
-    """As the compiler was promised. A primitive's own layout nearly always is that."""
+    """Return the tensor with the dtype and strides that the compiler expects. It seldom needs a copy."""
     strides = dense_strides(tensor.shape, order, 1)
     if tensor.dtype is dtype and not tensor.storage_offset():
         if tensor.stride() == strides:
@@ -125,11 +130,13 @@ def _laid_out(tensor: Tensor, dtype: torch.dtype, order: Sequence[int]) -> Tenso
 
 
 def _gradient_order(primitive: Product, index: int, operand: Tensor) -> Sequence[int]:
+    """Return the order in memory of the axes of one operand's gradient."""
     activations = 3 if isinstance(primitive, Attention) else 1
     return _axis_order(primitive, operand.ndim) if index < activations else range(operand.ndim)
 
 
 def _arrays(primitive: Product, operands: Sequence[Tensor | None]) -> list[Any]:
+    """Return the primitive's operands as arrays on the tensors' memory."""
     count = 4 if isinstance(primitive, Attention) else 3
     return [None if each is None else array_of(each) for each in operands[:count]]
 
@@ -137,7 +144,7 @@ def _arrays(primitive: Product, operands: Sequence[Tensor | None]) -> list[Any]:
 def _forward(*arguments: Any, kept: Sequence[Any] = ()) -> Tensor:
     *operands, spec = arguments
     primitive, precision = _read(spec)
-    with on_pytorch_runtime():
+    with private.without_function_modes(), on_pytorch_runtime():
         result, _ = primitive.forward(Request(precision, [False] * 4), *_arrays(primitive, operands), *kept)
         return _laid_out(
             tensor_of(result), TORCH_FLOATS[precision.result], _axis_order(primitive, result.ndim)
@@ -150,7 +157,7 @@ def _count_scores(query: Tensor, key: Tensor) -> int:
 
 def _forward_with_dropout(*arguments: Any) -> tuple[Tensor, Tensor]:
     primitive: Any = _read(arguments[-1])[0]
-    with on_pytorch_runtime():
+    with private.without_function_modes(), on_pytorch_runtime():
         kept = masks.kept_bits(_count_scores(*arguments[:2]), primitive.p)
         return _forward(*arguments, kept=[kept]), tensor_of(kept)
 
@@ -158,7 +165,7 @@ def _forward_with_dropout(*arguments: Any) -> tuple[Tensor, Tensor]:
 def _backward(gradient: Tensor, *arguments: Any) -> list[Tensor]:
     *operands, kept, spec, needs = arguments
     primitive, precision = _read(spec)
-    with on_pytorch_runtime():
+    with private.without_function_modes(), on_pytorch_runtime():
         request = Request(precision, needs)
         arrays = _arrays(primitive, operands)
         saved = primitive.saved(request, *arrays, *([] if kept is None else [array_of(kept)]))
@@ -208,6 +215,7 @@ def _fake_backward(gradient: Tensor, *arguments: Any) -> list[Tensor]:
 
 
 def _save(ctx: Any, inputs: Any, output: Any) -> None:
+    """Save for backward the operands that it will read, and any dropout mask."""
     *operands, ctx.spec = inputs
     ctx.needs = [each is not None and each.requires_grad for each in operands]
     if not isinstance(_read(ctx.spec)[0], Attention):  # a factor serves only the other factor's gradient
@@ -218,6 +226,7 @@ def _save(ctx: Any, inputs: Any, output: Any) -> None:
 
 
 def _differentiate(ctx: Any, gradient: Tensor, *_: object) -> tuple[Tensor | None, ...]:
+    """Return the operands' gradients, from the backward op."""
     found = iter(torch.ops.amp.product_backward.default(gradient, *ctx.saved_tensors, ctx.spec, ctx.needs))
     return *[next(found) if need else None for need in ctx.needs], None
 
@@ -235,7 +244,7 @@ for _name, _kernel, _fake in (
 
 @torch.library.custom_op("amp::round_to", mutates_args=())
 def _round_to(values: Tensor, forward: str | None, backward: str | None) -> Tensor:
-    """As a matrix unit rounds what it multiplies: the values in one pass, and their gradient in the other."""
+    """Round as a matrix unit does: the values to one format, and their gradient to the other."""
     return torch.empty_like(values).copy_(round_operand(values, forward, None))
 
 
@@ -250,12 +259,12 @@ _round_to.register_autograd(
 
 
 def stored(values: Tensor) -> Tensor:
-    """Traced. A compiler that fuses ops skips the rounding between them, and may do so in one pass only."""
+    """Trace a copy that really stores the values. A compiler may skip a rounding, in one pass only."""
     return values if torch.compiler.is_exporting() else _round_to(values, None, None)
 
 
 def run_rounded(plan: Plan, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """Traced. A product that no primitive covers, on PyTorch's kernel with the device's rounding."""
+    """Trace a product that no primitive covers, on PyTorch's kernel with the device's rounding."""
     call = Invocation(plan.op, function, args, kwargs, plan.operands)
     operands = [
         _round_to(widened(each), plan.precision.operand, None)

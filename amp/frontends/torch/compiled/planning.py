@@ -12,30 +12,22 @@ from typing import Any, Final
 import torch
 from torch.compiler import assume_constant_result
 
-from amp.frontends.dispatch import decide
 from amp.frontends.events import observers
 from amp.frontends.paths import Frame, running
 from amp.frontends.torch import private
 from amp.frontends.torch.compiled import dynamo, setting
 from amp.frontends.torch.features import COMPILER
 from amp.frontends.torch.intercept import flags
+from amp.frontends.torch.intercept.dispatch import caster_for, decide_call, wake_at_mixed_product
 from amp.frontends.torch.plan.catalog import Role, describe
 from amp.frontends.torch.plan.invocation import Invocation
-from amp.frontends.torch.plan.planner import (
-    dtypes_of,
-    exempted,
-    is_update,
-    location_of,
-    make_plan,
-    reads_numbers,
-    wake_for,
-)
-from amp.frontends.torch.plan.records import Plan, Target
-from amp.frontends.torch.run.zero_copy import is_switched_on
-from amp.frontends.torch.tensors import NUMPY_FLOATS, TORCH_FLOATS
+from amp.frontends.torch.plan.planner import Plan, is_weight_update, make_plan, reads_numbers
+from amp.frontends.torch.plan.routes import Graph
+from amp.frontends.torch.run.zero_copy import kernels_enabled
 from amp.frontends.weights import UPDATES, is_master
 from amp.policy import active
 from amp.policy.active import Region
+from amp.policy.decision import Decision
 from amp.support.warnings import PerformanceWarning, warn_once
 
 _EAGER = (
@@ -53,25 +45,29 @@ _sources: weakref.WeakValueDictionary[str, torch.Tensor] = weakref.WeakValueDict
 
 
 class Treatment:
+    """The ways in which a call is traced."""
+
     AS_IT_IS: Final = "as it is"
     EAGER: Final = "eager"
-    OPENED: Final = "opened"
+    COMPOSITE: Final = "composite"
     CHECKPOINT: Final = "checkpoint"
     PLANNED: Final = "planned"
     PLANNED_BY_NUMBERS: Final = "planned by numbers"  # the plan depends on how its numbers fit 16 bits
 
 
 def traced_regions() -> list[Region]:
+    """Return the stack of regions that the code being traced has entered."""
     return _traced_regions.setdefault(dynamo.current_trace(), [])
 
 
 def region_in_force() -> Region | None:
+    """Return the innermost region: one that the traced code has entered, or else the caller's."""
     regions = traced_regions()
     return regions[-1] if regions else active.current.get()
 
 
 def must_run_eagerly(region: Region | None) -> bool:
-    """If so, it says that."""
+    """Return True, and warn once, if compiled code must run eagerly."""
     policy = None if region is None or torch.compiler.is_exporting() else region.policy
     if observers.get() or (region and policy and (policy.recipe or region.caster().profile.saturates)):
         warn_once(_EAGER, PerformanceWarning)
@@ -81,6 +77,7 @@ def must_run_eagerly(region: Region | None) -> bool:
 
 @constant
 def treatment_of(function: Callable[..., Any], setting_number: int) -> str:
+    """Return the `Treatment` of a function. Taking `setting_number` makes Dynamo guard on the setting."""
     if dynamo.compiles_one_higher_order_op():  # PyTorch's way to call one eagerly; its graph comes by again
         return Treatment.AS_IT_IS
     COMPILER.require()
@@ -95,20 +92,22 @@ def treatment_of(function: Callable[..., Any], setting_number: int) -> str:
     if region is None or region.low_dtype is None:
         return Treatment.AS_IT_IS
     if op.role is Role.COMPOSITE:
-        return Treatment.OPENED
+        return Treatment.COMPOSITE
     return Treatment.PLANNED_BY_NUMBERS if reads_numbers(op) else Treatment.PLANNED
 
 
 @constant
 def python_method_name(function: Any) -> str:
-    """Empty unless it is a method of tensors that is written in Python."""
+    """Return the function's name if it is a method of tensors that is written in Python, or else ""."""
     name = getattr(function, "__name__", "")
     return name if inspect.isfunction(function) and getattr(torch.Tensor, name, None) is function else ""
 
 
 @constant
-def open_copy_of(function: Any) -> str:
-    """The name in `PLANS` of a copy, which Dynamo traces through. It takes PyTorch's own as a single op."""
+def traceable_copy_of(function: Any) -> str:
+    """Put a copy of a composite function in `PLANS`, and return its name there.
+
+    Dynamo traces through the copy, whereas it takes PyTorch's own function as a single op."""
     if not hasattr(PLANS, function.__name__):
         setattr(PLANS, function.__name__, private.copy_function(function, function.__globals__))
     return str(function.__name__)
@@ -122,8 +121,9 @@ def source_of_value() -> str:
     return "" if source is None else str(id(source))
 
 
-def _stand_in(outline: Any) -> Any:
-    kind, *facts = outline
+def _stand_in(description: Any) -> Any:
+    """Return a fake argument that fits a description."""
+    kind, *facts = description
     if kind == "tensor":
         dtype, ndim, device, source = facts
         tensor = torch.empty((1,) * ndim, dtype=dtype, device=device)
@@ -133,49 +133,48 @@ def _stand_in(outline: Any) -> Any:
 
 
 def _traced_frame() -> Frame | None:
+    """Return the stack of running modules, with those that Dynamo is inside on top."""
     frame = running.get()
     for module in dynamo.modules_being_traced():
         frame = Frame(module, frame)
     return frame
 
 
+def _in_16_bits(_: Invocation, decision: Decision) -> Decision:
+    """Drop a recipe. Only strict export traces under one, and its graph holds the 16-bit casts alone."""
+    return replace(decision, recipe=None)
+
+
 @constant
-def plan_for(function: Callable[..., Any], outlines: Any, named_outlines: Any) -> tuple[str, str]:
-    """The device type of the call if amp has decided it, and the name in `PLANS` of its plan, if any."""
+def plan_for(function: Callable[..., Any], descriptions: Any, named_descriptions: Any) -> tuple[str, str]:
+    """Return the call's device type if amp has decided it, and its plan's name in `PLANS` if it has one."""
     op = describe(function)
     region = region_in_force()
     assert op is not None and region is not None
     with dynamo.without_dispatch_modes(), dynamo.FakeTensorMode():
-        args = [_stand_in(outline) for outline in outlines]
-        kwargs = {name: _stand_in(outline) for name, outline in named_outlines}
+        args = [_stand_in(description) for description in descriptions]
+        kwargs = {name: _stand_in(description) for name, description in named_descriptions}
     call = Invocation(op, function, args, kwargs)
     if not call.operands:
         return "", ""
-    location = location_of(call)
-    device_type = location.partition(":")[0]
-    shielded = device_type if device_type in flags.DEVICES else "cpu"
-    wake_for(call, region)
-    if region.policy is None:
-        return shielded, ""
-    asked = flags.dtype_asked(flags.read(), location, TORCH_FLOATS[region.policy.dtype])
-    if asked is None:
-        return shielded, ""
-    caster = region.caster_in(NUMPY_FLOATS[asked], location)
+    device_type = call.location.partition(":")[0]
+    decided_on = device_type if device_type in flags.DEVICES else "cpu"
+    wake_at_mixed_product(call, region)
+    if region.policy is None or (caster := caster_for(call, region, flags.read())) is None:
+        return decided_on, ""
     sources = [vars(each)["source"] for each in call.operands]
-    may_update = is_update(running.get(), region) and any(map(is_master, sources))
+    may_update = is_weight_update(running.get(), region) and any(map(is_master, sources))
     # A trace does not say if a module was called with gradients on. Asking last lets layers share a graph.
     call.find_masters(sources, may_update and all(each.training for each in dynamo.modules_being_traced()))
-    dtypes = dtypes_of(call, caster.policy.dtype)
-    frame = _traced_frame() if caster.scoped else None
-    decision = decide(
-        op.name, dtypes, region, caster, frame, sources, lambda own: exempted(call, own, dtypes)
+    decision = decide_call(
+        call, region, caster, _traced_frame() if caster.scoped else None, sources, _in_16_bits
     )
     setting.note_matched(decision.scoped)
-    target = Target.EXPORTED if torch.compiler.is_exporting() else Target.COMPILED
-    if (plan := make_plan(call, decision, caster.policy.dtype, target)) is None:
-        return "" if op.role in (Role.VIEW, Role.CAST) else shielded, ""
-    if private.in_function_transform() or not is_switched_on():
+    graph = Graph.EXPORTED if torch.compiler.is_exporting() else Graph.COMPILED
+    if (plan := make_plan(call, decision, caster.policy.dtype, graph)) is None:
+        return "" if op.role in (Role.VIEW, Role.CAST) else decided_on, ""
+    if private.in_function_transform() or not kernels_enabled():
         plan = replace(plan, primitive_operands=())
     name = _plan_names.setdefault(plan, f"plan_{len(_plan_names)}")
     setattr(PLANS, name, plan)
-    return shielded, name
+    return decided_on, name

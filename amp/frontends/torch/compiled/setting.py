@@ -12,7 +12,7 @@ from pathlib import Path
 
 from amp.frontends.events import observers
 from amp.frontends.paths import current_path, is_inference, running
-from amp.frontends.torch.run.zero_copy import is_switched_on
+from amp.frontends.torch.run.zero_copy import kernels_enabled
 from amp.frontends.weights import masters_override
 from amp.policy import active, devices
 from amp.support.files import PathLike
@@ -29,10 +29,12 @@ def _content(name: PathLike) -> bytes | None:
 
 
 def follow_files(names: Iterable[PathLike]) -> None:
+    """Note the policy, profile and recipe files that a trace has read, so that an edit recompiles."""
     _files.update({name: _content(name) for name in names if os.path.isfile(name)})
 
 
 def _count_edits() -> int:
+    """Return how many edits of the followed files have been seen so far."""
     global _edits
     for name, earlier in list(_files.items()):
         _files[name] = _content(name)
@@ -41,8 +43,9 @@ def _count_edits() -> int:
 
 
 def _current() -> int:
+    """Return the number that stands for the present policy and all else that casts depend on."""
     region = active.current.get()
-    facts: list[Hashable] = [bool(observers.get()), is_switched_on(), devices.chosen_device()]
+    facts: list[Hashable] = [bool(observers.get()), kernels_enabled(), devices.chosen_device()]
     facts.append(active.imposed())
     facts += [masters_override.get(), _count_edits()]
     if region is not None:
@@ -55,10 +58,12 @@ def _current() -> int:
 
 
 def note_matched(entries: frozenset[str]) -> None:
+    """Record scoped entries that a trace has matched, to credit them whenever its graph runs."""
     _matched.setdefault(_current(), set()).update(entries)
 
 
 def __getattr__(name: str) -> int:
+    """Return `number`, and tell the region that a graph is about to run ops for it."""
     if name != "number":
         raise AttributeError(name)
     if (region := active.current.get()) is not None:  # a graph is about to run its ops unseen

@@ -16,40 +16,45 @@ from amp.frontends import events
 from amp.frontends.dispatch import Reporter
 from amp.frontends.events import Observer
 from amp.frontends.torch import private
-from amp.frontends.torch.run.numerics import Saturation
+from amp.frontends.torch.run.fallback import TensorSaturation
 from amp.policy.status import FoundInf
 
 Gradients = tuple[Tensor | None, ...]
 
 
-class _Binding:
+class _FoundInfHolder:
+    """A scaler's flag, held by one backward pass."""
+
     def __init__(self, found_inf: FoundInf) -> None:
         self.found_inf = found_inf
 
 
 class _Passes(threading.local):
+    """The flags of the backward passes that are running on this thread."""
+
     def __init__(self) -> None:
-        self.bindings: weakref.WeakSet[_Binding] = weakref.WeakSet()
+        self.bindings: weakref.WeakSet[_FoundInfHolder] = weakref.WeakSet()
 
 
 _passes = _Passes()
 
 
 def bind_found_inf(found_inf: FoundInf) -> None:
-    """Report the running pass's overflows to `latch`. Only the pass holds it, so a failed one lets go too."""
-    binding = _Binding(found_inf)
+    """Report the running pass's overflows to `found_inf`, until the pass ends or fails."""
+    binding = _FoundInfHolder(found_inf)
     bindings = _passes.bindings
     bindings.add(binding)
     private.at_end_of_backward(lambda: bindings.discard(binding))
 
 
 def still_observing(observers: Sequence[Observer]) -> tuple[Observer, ...]:
+    """Return those of a forward pass's observers whose blocks are still open."""
     present = events.observers.get()
     return tuple(observer for observer in observers if observer in present)
 
 
 def _edge_of(tensor: Tensor) -> tuple[Any, int]:
-    """The node that takes its gradient, and in which slot."""
+    """Return the node that takes a tensor's gradient, and the slot in which it does."""
     if tensor.is_leaf and tensor.layout is not torch.strided:  # PyTorch's way needs a view, which CSR lacks
         copied: Any = tensor.clone().grad_fn
         return copied.next_functions[0][0], 0
@@ -68,6 +73,7 @@ class Boundary:
         self.first = private.next_node_number()
 
     def nodes_behind(self, outputs: Sequence[Tensor]) -> list[Any]:
+        """Return the nodes that the op recorded on the way to these outputs."""
         older = {node for node, _ in self.edges}
         found: list[Any] = []
         pending: list[Any] = [output.grad_fn for output in outputs]
@@ -82,7 +88,9 @@ class Boundary:
 
 
 class BackwardHooks:
-    """Hooks on an op's nodes. It holds neither nodes nor forward tensors, so the tape is freed as usual."""
+    """Hooks on an op's nodes, which clamp and report its gradients.
+
+    It holds neither nodes nor forward tensors, so the tape is freed as usual."""
 
     def __init__(
         self,
@@ -90,7 +98,7 @@ class BackwardHooks:
         operands: int,
         results: int,
         observers: tuple[Observer, ...],
-        saturation: Saturation | None,
+        saturation: TensorSaturation | None,
     ) -> None:
         self._reporter = reporter
         self._counts = results, operands
@@ -107,6 +115,7 @@ class BackwardHooks:
             self._saturation.happened = False
 
     def register(self, boundary: Boundary, outputs: Sequence[Tensor]) -> None:
+        """Hook each node that the op has recorded since the boundary."""
         nodes = boundary.nodes_behind(outputs)
         self._nodes = len(nodes)
         for node in nodes:
@@ -116,6 +125,7 @@ class BackwardHooks:
             node.register_hook(functools.partial(self._after, operands))
 
     def _stored(self, grads: Gradients) -> Gradients:
+        """Return the gradients as a saturating device would store them, and flag any overflow."""
         saturation = self._saturation
         if saturation is None:
             return grads
@@ -124,12 +134,14 @@ class BackwardHooks:
         return grads
 
     def _before(self, results: list[tuple[int, int]], grads: Gradients) -> Gradients:
+        """Collect the gradients of the op's results, before a node runs."""
         grads = self._stored(grads)  # autograd has summed the shares of the result's users
         for index, slot in results:
             self._incoming[index] = grads[slot]
         return grads
 
     def _after(self, operands: Sequence[Sequence[int]], grads: Gradients, _: Gradients) -> Gradients:
+        """Collect the gradients of the op's operands, and report once its last node has run."""
         grads = self._stored(grads)
         for indices, grad in zip(operands, grads, strict=True):
             if indices and grad is not None and self._observers:
@@ -144,6 +156,7 @@ class BackwardHooks:
         return grads
 
     def _report(self) -> None:
+        """Send the backward event, if any of the op's nodes has run since the last one."""
         if not self._finished:
             return
         saturated = self._saturation is not None and self._saturation.happened

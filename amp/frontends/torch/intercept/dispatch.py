@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -10,69 +11,144 @@ from torch import Tensor
 
 from amp.frontends import events, values
 from amp.frontends.dispatch import Reporter, decide
-from amp.frontends.paths import running
+from amp.frontends.paths import Frame, running
 from amp.frontends.torch import private
 from amp.frontends.torch.intercept import flags
 from amp.frontends.torch.intercept.backward import BackwardHooks, Boundary
 from amp.frontends.torch.plan.catalog import Role
 from amp.frontends.torch.plan.invocation import Invocation
-from amp.frontends.torch.plan.planner import dtypes_of, exempted, is_update, location_of, make_plan
-from amp.frontends.torch.plan.records import Plan, Target, remember
+from amp.frontends.torch.plan.planner import Plan, is_exporting, is_weight_update, make_plan, remember
+from amp.frontends.torch.plan.routes import Graph
 from amp.frontends.torch.run.executor import execute
-from amp.frontends.torch.run.numerics import Saturation
+from amp.frontends.torch.run.fallback import TensorSaturation
 from amp.frontends.torch.run.products import flops_of
-from amp.frontends.torch.run.recipes import fit_recipe, run_recipe
-from amp.frontends.torch.tensors import LOW, NUMPY_FLOATS, locate, tensors_in
+from amp.frontends.torch.run.recipes import fit_recipe
+from amp.frontends.torch.tensors import LOW, NUMPY_FLOATS, TORCH_FLOATS, locate, tensors_in
+from amp.policy import vocabulary
 from amp.policy.active import Caster, Region
 from amp.policy.decision import RECIPE_OPS, Decision, uncast
+from amp.primitives.quantised import Tally
+from amp.support.dtypes import BFLOAT16, FLOAT32, widest
+
+_QUANTISED = vocabulary.having("quantised")
 
 
-def dispatch(call: Invocation, region: Region | None, caster: Caster | None, form: Hashable = None) -> Any:
-    """Without a caster no policy is in force, and the op is only observed."""
-    if region is None or caster is None:
-        return _run_reported(call, region, None, uncast(dtypes_of(call), "no policy is in force"))
-    is_reported = events.observers.get() or _saturates(call, caster)
+def dispatch(
+    call: Invocation, region: Region, own_flags: flags.Flags | None, signature: Hashable = None
+) -> Any:
+    """Decide a call under the region's policy, and run it. With a `signature`, remember its plan.
+
+    `own_flags` are PyTorch's autocast flags, if a `torch.autocast` of the model's has changed them."""
+    if not call.operands or _retraces_a_graph(call):
+        if signature is not None:
+            remember(region.caster(), signature, None, frozenset())
+        return _run(call, None)
+    if (caster := caster_for(call, region, own_flags)) is None:
+        return run_observed(call, region) if events.observers.get() else _run(call, None)
     sources = list(map(private.owner_of, call.operands))
-    call.find_masters(sources, is_update(running.get(), region))
-    low = caster.policy.dtype
-    dtypes = dtypes_of(call, low)
-
-    def refine(decision: Decision) -> Decision:
-        return fit_recipe(call, exempted(call, decision, dtypes))
-
-    decision = decide(call.op.name, dtypes, region, caster, running.get(), sources, refine)
-    if caster.policy.recipe is not None and call.op.name in RECIPE_OPS:
-        form = None  # whether a recipe applies depends on sizes, which a form leaves out
-    if decision.recipe is not None and (is_exporting() or not is_reported):
-        return run_recipe(call, decision)
-    if is_exporting():
-        return _run(call, make_plan(call, decision, low, Target.EXPORTED))
-    if is_reported:
-        return _run_reported(call, region, caster, decision)
-    plan = make_plan(call, decision, low)
-    if form is not None and decision.rule != "float64":  # which warns
-        remember(region.caster(), form, plan, decision.scoped)
+    call.find_masters(sources, is_weight_update(running.get(), region))
+    decision = decide_call(call, region, caster, running.get(), sources, fit_recipe)
+    graph = Graph.EXPORTED if is_exporting() else Graph.EAGER
+    plan = make_plan(call, decision, caster.policy.dtype, graph)
+    if graph is Graph.EAGER and (events.observers.get() or _saturates(call, caster)):
+        return _run_reported(call, region, caster, decision, plan)
+    # Whether a recipe applies depends on sizes, which a signature leaves out. And fp64 warns each time.
+    depends_on_sizes = caster.policy.recipe is not None and call.op.name in RECIPE_OPS
+    if signature is not None and not depends_on_sizes and decision.rule != "float64":
+        remember(region.caster(), signature, plan, decision.scoped)
     return _run(call, plan)
 
 
-def is_exporting() -> bool:
-    return torch.compiler.is_exporting() or private.is_jit_tracing()
+def run_observed(call: Invocation, region: Region | None) -> Any:
+    """Run a call that no policy decides, and report it to the observers."""
+    return _run_reported(call, region, None, uncast(call.dtypes(), "no policy is in force"), None)
+
+
+def wake_at_mixed_product(call: Invocation, region: Region) -> None:
+    """Make a waiting region start to cast, at a product of mixed dtypes that PyTorch would refuse."""
+    if call.op.is_product and len(set(call.dtypes())) > 1:
+        region.wake()
+
+
+def caster_for(call: Invocation, region: Region, own_flags: flags.Flags | None) -> Caster | None:
+    """Return the caster for the call's device, or None if the model has switched autocast off there."""
+    location = call.location
+    caster = region.caster(location)
+    if own_flags is None:
+        return caster
+    asked = flags.dtype_asked(own_flags, location, TORCH_FLOATS[caster.policy.dtype])
+    return None if asked is None else region.caster_in(NUMPY_FLOATS[asked], location)
+
+
+def decide_call(
+    call: Invocation, region: Region, caster: Caster, frame: Frame | None, sources: list[Any],
+    with_recipe: Callable[[Invocation, Decision], Decision],
+) -> Decision:  # fmt: skip
+    """Return the policy's decision, or the one that PyTorch's kernels or the call's arguments force.
+
+    `with_recipe` has the last word on whether the call takes the policy's recipe."""
+    op, dtypes = call.op, call.dtypes(caster.policy.dtype)
+
+    def refine(decision: Decision) -> Decision:
+        if "one_dtype" in op.facts:
+            return Decision(widest(set(dtypes)), f"{op.name} takes one dtype: its widest input's", "promote")
+        if (forced := _forced_decision(call, decision)) is None:
+            return with_recipe(call, decision)
+        scoped = frozenset() if forced.rule == "uncast" else decision.scoped
+        return replace(forced, scoped=scoped, reads_masters_whole=decision.reads_masters_whole)
+
+    return decide(op.name, dtypes, region, caster, frame, sources, refine)
+
+
+def _forced_decision(call: Invocation, decision: Decision) -> Decision | None:
+    """Return the decision that overrules the policy's for this call, or None if the policy's stands."""
+    op, kwargs = call.op, call.kwargs
+    if op.role is not Role.COMPUTE and op.role is not Role.IN_PLACE:
+        is_right = decision.rule == "uncast" and not call.masters  # a view of a master stays in fp32
+        return None if is_right else uncast(call.dtypes(), f"{op.name} computes nothing")
+    if call.writes_in_place or (kwargs and kwargs.get("max_norm") is not None):
+        return uncast(call.dtypes(), f"{op.name} writes into an existing tensor: never cast")
+    if op.name in _QUANTISED:
+        return Decision(BFLOAT16, f"{op.name} multiplies 8 bits or fewer: never cast", "uncast")
+    given = kwargs.get("dtype") or kwargs.get("out_dtype") if kwargs else None
+    if given is None and call.args and type(call.args[-1]) is torch.dtype:
+        given = call.args[-1]
+    if given is not None:
+        return Decision(NUMPY_FLOATS.get(given), f"the call to {op.name} names its dtype", "uncast")
+    if "float32_only" in op.facts and TORCH_FLOATS.get(decision.dtype or FLOAT32) in LOW:
+        return Decision(FLOAT32, f"PyTorch has no 16-bit kernel for {op.name}", "kernel")
+    return None
+
+
+def _retraces_a_graph(call: Invocation) -> bool:
+    """Return True in an exporter's later pass, whose graph has its casts already and no module paths."""
+    return isinstance(call.function, private.Overload) and isinstance(
+        call.operands[0], private.FakeTensor | private.FunctionalTensor
+    )
 
 
 def _saturates(call: Invocation, caster: Caster) -> bool:
-    return caster.profile.saturates and call.op.role is not Role.VIEW and location_of(call) == "cpu"
+    """Return True if amp must clamp this call's results, to preview a saturating device."""
+    return caster.profile.saturates and call.op.role is not Role.VIEW and call.location == "cpu"
 
 
-def _run(call: Invocation, plan: Plan | None, saturation: Saturation | None = None) -> Any:
+def _run(
+    call: Invocation,
+    plan: Plan | None,
+    saturation: TensorSaturation | None = None,
+    tally: Tally | None = None,
+) -> Any:
     if plan is None:
         return call.function(*call.args, **call.kwargs)
-    return execute(plan, call.function, call.args, call.kwargs, saturation)
+    return execute(plan, call.function, call.args, call.kwargs, saturation, tally)
 
 
-def _run_reported(call: Invocation, region: Region | None, caster: Caster | None, decision: Decision) -> Any:
+def _run_reported(
+    call: Invocation, region: Region | None, caster: Caster | None, decision: Decision, plan: Plan | None
+) -> Any:
     """Run a call that has observers or runs on a saturating device, and report both of its passes."""
     op, operands = call.op, call.operands
-    saturation = Saturation() if caster is not None and _saturates(call, caster) else None
+    saturation = TensorSaturation() if caster is not None and _saturates(call, caster) else None
     # Models cast only where dtypes differ, and runs under any two policies must have the same events.
     observers = () if op.role is Role.CAST else events.observers.get()
     recorded = torch.is_grad_enabled() and not private.in_function_transform()
@@ -81,11 +157,7 @@ def _run_reported(call: Invocation, region: Region | None, caster: Caster | None
     taped = [base, *operands[1:]]
     boundary = Boundary(taped) if recorded and any(each.requires_grad for each in operands) else None
     reporter = Reporter(op.name, decision, region, running.get())
-    if decision.recipe is None:
-        plan = None if caster is None else make_plan(call, decision, caster.policy.dtype)
-        result = _run(call, plan, saturation)
-    else:
-        result = run_recipe(call, decision, reporter.tally if observers else None, saturation)
+    result = _run(call, plan, saturation, reporter.tally if observers else None)
     outputs = tensors_in(call.args[0] if result is None and call.args else result)
     if caster is None:
         reporter.decision, reporter.policy = _as_it_ran(call, decision, outputs), None
@@ -118,7 +190,7 @@ def _as_it_ran(call: Invocation, decision: Decision, outputs: tuple[Tensor, ...]
 
 
 def _is_stored(call: Invocation, output: Tensor) -> bool:
-    """Whether the device computed these values. Widening a mask of -inf is no overflow."""
+    """Return True if the device computed these values. Widening a mask of -inf is no overflow."""
     if call.op.role is Role.CAST:
         return output.dtype in LOW and output.dtype is not call.operands[0].dtype
     return call.op.computes and (call.writes_in_place or all(output is not each for each in call.operands))

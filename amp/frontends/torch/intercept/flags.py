@@ -26,6 +26,8 @@ ABSENT_DEVICES = tuple(each for each in DEVICES if not torch.get_device_module(e
 
 
 class _State(NamedTuple):
+    """The flags and amp's record of them, as a block found them."""
+
     flags: Flags
     caches: bool
     written: Flags
@@ -33,6 +35,8 @@ class _State(NamedTuple):
 
 
 class _Held(threading.local):
+    """What the open blocks of one thread have done to the flags."""
+
     written: Flags = ()
     dtype: torch.dtype | None = None  # what they were written for; None is off
     depth = 0
@@ -45,25 +49,28 @@ _held = _Held()
 
 
 def read() -> Flags:
+    """Return whether autocast is on, and its dtype, for each of `DEVICES`."""
     return tuple(
         [(torch.is_autocast_enabled(device), torch.get_autocast_dtype(device)) for device in DEVICES]
     )
 
 
 def write(flags: Flags) -> None:
+    """Set the flags of each of `DEVICES`."""
     for device, (enabled, dtype) in zip(DEVICES, flags, strict=True):
         torch.set_autocast_enabled(device, enabled)
         torch.set_autocast_dtype(device, dtype)
 
 
 def _set_for(dtype: torch.dtype | None) -> None:
+    """Switch every device's autocast on for `dtype`, or off, and record that amp did so."""
     _held.dtype = dtype
     _held.written = tuple([(dtype is not None, dtype or earlier) for _, earlier in read()])
     write(_held.written)
 
 
 def _native_depth() -> int:
-    """How many `torch.autocast` blocks this thread is in."""
+    """Return how many `torch.autocast` blocks this thread is in."""
     # Both calls are made from C, so that no interrupt comes between them.
     return list(map(operator.call, (torch.autocast_increment_nesting, torch.autocast_decrement_nesting)))[1]
 
@@ -80,6 +87,7 @@ def hold(undos: Undos, dtype: torch.dtype | None) -> None:
 
 
 def _release(holder: object) -> None:
+    """Put back the flags that a holder found, or leave that to the next holder if it is still open."""
     found = _held.found
     if holder not in found:  # released already, or on another thread
         return
@@ -94,12 +102,13 @@ def _release(holder: object) -> None:
 
 
 def overwrite(undos: Undos, flags: Flags) -> None:
+    """Set the flags until `undos` is run, as a model's own `torch.autocast` would."""
     undos.append(functools.partial(write, read()))
     write(flags)
 
 
 def changed_by_model(dtype: torch.dtype) -> Flags | None:
-    """The flags, if a model's own region has changed them inside a block that casts to `dtype`."""
+    """Return the flags if a model's own region has changed them in a block that casts to `dtype`."""
     flags = read()
     if flags != _held.written:
         return flags
@@ -109,7 +118,7 @@ def changed_by_model(dtype: torch.dtype) -> Flags | None:
 
 
 def dtype_asked(flags: Flags, location: str, default: torch.dtype) -> torch.dtype | None:
-    """What a model's regions ask for data on a device; None is no casting.
+    """Return the dtype that a model's regions ask for on a device, or None for no casting.
 
     The CPU stands in for any device, so that a region which names "cuda" holds in a preview too."""
     own = dict(zip(DEVICES, flags, strict=True)).get(location.partition(":")[0])
@@ -124,10 +133,10 @@ def are_all_off(flags: Flags) -> bool:
 
 
 def is_switched_off() -> bool:
-    """Whether the model has switched autocast off."""
+    """Return True if the model has switched autocast off."""
     return not all(map(torch.is_autocast_enabled, DEVICES))
 
 
 def is_only_ours() -> bool:
-    """Whether the flags were set for another task or a paused generator, and for no `torch.autocast`."""
+    """Return True if the flags were set for another task or a paused generator, and no `torch.autocast`."""
     return bool(_held.found) and _native_depth() <= _held.depth

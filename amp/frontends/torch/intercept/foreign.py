@@ -31,6 +31,7 @@ BACKWARD_PASSES = frozenset({Tensor.backward, torch.autograd.backward, torch.aut
 
 
 def nodes_behind(roots: Any) -> Iterator[Any]:
+    """Yield every node of the tape that a backward pass from these tensors or edges can reach."""
     roots = roots if isinstance(roots, list | tuple) and not isinstance(roots, GradientEdge) else [roots]
     pending = [root.node if isinstance(root, GradientEdge) else root.grad_fn for root in roots]
     seen: set[Any] = {None}
@@ -42,15 +43,16 @@ def nodes_behind(roots: Any) -> Iterator[Any]:
 
 
 def _is_hand_written(node: Any) -> bool:
+    """Return True for the node of a custom function in Python or C++, unless it is amp's."""
     if isinstance(node, BackwardCFunction):
         return not private.function_of(node).__module__.startswith("amp.")
     return "CppNode" in node.name()
 
 
 def run_backward(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-    """Hand-written backward functions get PyTorch's autocast, as they would inside `torch.autocast`.
+    """Run a backward pass in which only hand-written backward functions get PyTorch's autocast.
 
-    PyTorch's own derivatives do not: it would lower the gradients of a product that was kept in fp32."""
+    For PyTorch's own derivatives it would lower the gradients of a product that was kept in fp32."""
     found = flags.read()
     with ExitStack() as hooks:
         for node in filter(_is_hand_written, nodes_behind(args[0])):
@@ -61,7 +63,7 @@ def run_backward(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]
 
 
 class _ProductCounter(private.DispatchMode):  # type: ignore[misc]
-    """Counts by PyTorch's own formulas, and looks into the kernel of an op that has none."""
+    """Counts FLOPs by PyTorch's own formulas, and looks into the kernel of an op that has none."""
 
     supports_higher_order_operators = True
 
@@ -91,6 +93,8 @@ class _ProductCounter(private.DispatchMode):  # type: ignore[misc]
         return result
 
     def _inside(self, branch: Callable[..., Any]) -> Callable[..., Any]:
+        """Wrap a branch of a higher-order op, so that its products are counted too."""
+
         def counted(*args: Any, **kwargs: Any) -> Any:
             with self:
                 return branch(*args, **kwargs)
@@ -100,7 +104,7 @@ class _ProductCounter(private.DispatchMode):  # type: ignore[misc]
 
 @functools.lru_cache(maxsize=4096)
 def may_multiply(function: Callable[..., Any]) -> bool:
-    """Whether it is an op of PyTorch's dispatcher, and not an attribute, a factory or plain Python."""
+    """Return True for an op of PyTorch's dispatcher, and False for an attribute, a factory or Python."""
     if isinstance(function, private.Overload | private.OverloadPacket | private.HigherOrderOp):
         return not str(function).startswith("profiler.")
     name = getattr(function, "__name__", "")
@@ -109,14 +113,14 @@ def may_multiply(function: Callable[..., Any]) -> bool:
     )
 
 
-def run_observed(
+def run_counting_products(
     function: Callable[..., Any],
     args: Any,
     kwargs: dict[str, Any],
     region: Region | None,
     observers: tuple[Observer, ...],
 ) -> Any:
-    """Tell the observers of the matrix products in a call that no list can reach."""
+    """Run a call that no list can reach, and tell the observers of the matrix products in it."""
     operands = taken(args, kwargs, tensor_slots(args, kwargs))
     if private.in_function_transform():
         return function(*args, **kwargs)

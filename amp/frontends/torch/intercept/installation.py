@@ -15,16 +15,16 @@ import torch.utils.checkpoint
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
-from amp.frontends.events import observers
+from amp.frontends import events
 from amp.frontends.paths import Frame, running
 from amp.frontends.torch import private
 from amp.frontends.torch.features import CHECKPOINTS, INTERCEPTION
-from amp.frontends.torch.intercept import flags, functions, preview
+from amp.frontends.torch.intercept import autocast, flags
 from amp.frontends.torch.intercept.backward import still_observing
 from amp.frontends.torch.intercept.mode import intercept, interceptor
 from amp.frontends.torch.patches import ImportHook, Patch, SharedPatches, patch
 from amp.frontends.torch.run.recipes import forget_histories_on_loading
-from amp.frontends.torch.run.zero_copy import as_in_forward, read_switch
+from amp.frontends.torch.run.zero_copy import read_switch, recompute_on_same_kernels
 from amp.frontends.torch.tensors import TORCH_FLOATS
 from amp.frontends.torch.training.ddp import prepare_for_ddp
 from amp.frontends.torch.training.modules import refresh
@@ -73,32 +73,33 @@ def _compile_backward_uncast(undos: Undos) -> None:
 
 
 def capture(*, observed: bool) -> Callable[[], Block]:
-    """A context that puts today's region, module and autocast flags back in force, in a backward pass."""
+    """Return a maker of blocks that put the present region, module and flags back in force, in backward."""
     region = active.current.get()
     frame = running.get()
-    autocast = flags.read()
+    own_flags = flags.read()
     amaxes = histories.snapshot()
-    audience = observers.get() if observed else ()
+    observers = events.observers.get() if observed else ()
     if region is None and flags.is_only_ours():  # the flags are another task's
         region = Region(None, None)
-        autocast = tuple((False, dtype) for _, dtype in autocast)
+        own_flags = tuple((False, dtype) for _, dtype in own_flags)
 
     def resume(undos: Undos) -> None:
         undos.assign(active.current, region)
         attach(undos)
-        flags.overwrite(undos, autocast)
+        flags.overwrite(undos, own_flags)
         undos.assign(histories.replayed, amaxes)
-        undos.assign(observers, still_observing(audience))
+        undos.assign(events.observers, still_observing(observers))
         running.set(frame)
 
     return functools.partial(Block, resume)
 
 
 def _enter_module(module: torch.nn.Module, _: object) -> None:
+    """Push a module onto the stack of running ones, and prepare its weights. It runs before each forward."""
     if is_dynamo_compiling():  # which keeps a stack of its own
         return
     region = active.current.get()
-    if (region is None and not observers.get()) or private.is_exporters_wrapper(module):
+    if (region is None and not events.observers.get()) or private.is_exporters_wrapper(module):
         return
     if isinstance(module, torch.nn.DataParallel) and len(module.device_ids) > 1 and region and region.policy:
         warn_once(
@@ -120,6 +121,7 @@ def _enter_module(module: torch.nn.Module, _: object) -> None:
 
 
 def _leave_module(module: torch.nn.Module, *_: object) -> None:
+    """Pop a module off the stack of running ones. It runs after each forward."""
     if is_dynamo_compiling():
         return
     frame = running.get()
@@ -140,6 +142,7 @@ def _forget_filter(filters: Any) -> None:
 
 
 def _install(undos: Undos) -> None:
+    """Install the module hooks and the patches that all threads share."""
     for hooks, hook in (
         (private.HOOKS_BEFORE_FORWARD, _enter_module),
         (private.HOOKS_AFTER_FORWARD, _leave_module),
@@ -165,6 +168,7 @@ def _patch_compiler(undos: Undos) -> None:
 
 
 def _resuming(function: Callable[..., Any], *, observed: bool) -> Callable[..., Any]:
+    """Wrap a checkpointed function, so that its recomputation runs under the present policy."""
     if not private.function_mode_count():  # the checkpoint of a thread that does not use amp
         return function
     resume = capture(observed=observed)
@@ -181,6 +185,8 @@ _new_frame = getattr(*private.CHECKPOINT_FRAME)
 
 
 class CheckpointFunction(_reentrant):  # type: ignore[misc]
+    """PyTorch's reentrant checkpoint, which recomputes under the policy of its forward pass."""
+
     @staticmethod
     def forward(ctx: Any, function: Callable[..., Any], *args: Any) -> Any:
         recompute = _resuming(function, observed=True)  # backward runs through the recomputed ops
@@ -193,11 +199,11 @@ class CheckpointFunction(_reentrant):  # type: ignore[misc]
 
 
 def _checkpoint_frame(function: Callable[..., Any], *settings: Any) -> Any:
-    """What a checkpoint without reentry keeps for its recomputation."""
+    """Return the record of a checkpoint without reentry, made to recompute under the present policy."""
     resumed = _resuming(function, observed=False)
-    was_watched = private.needs_pytorch_ops()
+    needed_pytorch_ops = private.needs_pytorch_ops()
 
-    recompute = functools.partial(as_in_forward, was_watched, resumed)
+    recompute = functools.partial(recompute_on_same_kernels, needed_pytorch_ops, resumed)
     return _new_frame(function if resumed is function else recompute, *settings)
 
 
@@ -218,8 +224,7 @@ _on_compiler_import = ImportHook("torch._dynamo", lambda: _shared.extend(_patch_
 _PATCHES: list[Patch] = [
     (torch.utils.checkpoint, "CheckpointFunction", CheckpointFunction),
     (*private.CHECKPOINT_FRAME, _checkpoint_frame),
-    *preview.REPLACEMENTS,
-    *functions.replacements(functools.partial(capture, observed=False), _shared.acquire),
+    *autocast.patches(functools.partial(capture, observed=False), _shared.acquire),
 ]
 if CHECKPOINTS.missing:
     _PATCHES.append((torch.autograd.graph.saved_tensors_hooks, "__enter__", _refuse_checkpoint))

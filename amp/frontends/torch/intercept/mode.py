@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from contextlib import nullcontext
 from contextvars import ContextVar
 from typing import Any
@@ -13,17 +13,18 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
-from amp.frontends.events import Observer, observers
+from amp.frontends import events
+from amp.frontends.events import Observer
 from amp.frontends.paths import paths_of_op, running
 from amp.frontends.torch import private
 from amp.frontends.torch.intercept import flags, foreign
-from amp.frontends.torch.intercept.dispatch import dispatch, is_exporting
-from amp.frontends.torch.plan.catalog import Op, Role, describe
+from amp.frontends.torch.intercept.dispatch import dispatch, run_observed, wake_at_mixed_product
+from amp.frontends.torch.plan.catalog import Role, TorchOp, describe
 from amp.frontends.torch.plan.invocation import Invocation
-from amp.frontends.torch.plan.planner import is_update, location_of, wake_for
-from amp.frontends.torch.plan.records import form_of, plans_of, remember
-from amp.frontends.torch.run.executor import execute, opened_arguments
-from amp.frontends.torch.tensors import LOW, NUMPY_FLOATS, TORCH_FLOATS
+from amp.frontends.torch.plan.planner import is_exporting, is_weight_update, plans_of, signature_of
+from amp.frontends.torch.run.executor import execute
+from amp.frontends.torch.run.fallback import composite_arguments
+from amp.frontends.torch.tensors import LOW, TORCH_FLOATS
 from amp.frontends.weights import is_master
 from amp.policy import active
 from amp.policy.active import Region
@@ -36,7 +37,9 @@ _optimizer_step: ContextVar[object] = ContextVar("amp_optimizer_step", default=N
 
 
 class Interceptor(TorchFunctionMode):
-    """It holds no policy: a thread's asyncio tasks share it, and each finds its own in its context."""
+    """Sees each call of a PyTorch function, and runs it by a remembered plan or through the dispatcher.
+
+    It holds no policy: a thread's asyncio tasks share it, and each finds its own in its context."""
 
     def __init__(self) -> None:
         self.users: set[object] = set()
@@ -51,38 +54,38 @@ class Interceptor(TorchFunctionMode):
             return trace_call(self, func, types, args, kwargs)
         op = describe(func)
         region = active.current.get()
-        audience = observers.get()
+        observers = events.observers.get()
         if op is None or (types and _has_own_ops(types)):
-            return _run_foreign(func, args, kwargs, region, audience)
+            return _run_foreign(func, args, kwargs, region, observers)
         if op.role is _COMPOSITE:
             with self:
-                return private.redispatch_function(func, types, *opened_arguments(args, kwargs))
+                return private.redispatch_function(func, types, *composite_arguments(args, kwargs))
         if region is not None and region.waiting is not None:
-            wake_for(Invocation(op, func, args, kwargs), region)
+            wake_at_mixed_product(Invocation(op, func, args, kwargs), region)
         if region is None or region.policy is None or _is_optimizer_arithmetic():
             with _native_autocast(region):
-                is_observed = audience and not _is_optimizer_arithmetic()
+                is_observed = observers and not _is_optimizer_arithmetic()
                 if is_observed and (call := Invocation(op, func, args, kwargs)).operands:
-                    return dispatch(call, region, None)
+                    return run_observed(call, region)
                 return func(*args, **kwargs)
         own_flags = flags.changed_by_model(TORCH_FLOATS[region.policy.dtype])
-        if own_flags is not None and not audience and flags.are_all_off(own_flags):
+        if own_flags is not None and not observers and flags.are_all_off(own_flags):
             return func(*args, **kwargs)  # as they are while a compiled graph runs
         with private.without_native_autocast():
-            if own_flags is not None or audience or is_exporting():
-                return _decide(Invocation(op, func, args, kwargs), region, own_flags)
+            if own_flags is not None or observers or is_exporting():
+                return dispatch(Invocation(op, func, args, kwargs), region, own_flags)
             caster = region.caster()
             if op.role is _VIEW and _is_plain_view(op, args):
                 return func(*args, **kwargs)
             # Without a named device, an accelerator's tensors follow another profile than this caster's.
-            setting = [func, region.profile is None, is_update(running.get(), region), *kwargs]
+            setting = [func, region.profile is None, is_weight_update(running.get(), region), *kwargs]
             sources: list[Tensor] = []
             values = (*args, *kwargs.values()) if kwargs else args
-            form = form_of(setting, values, op.kind is not None, sources)
-            if caster.scoped and form is not None:
-                form = form, paths_of_op(running.get(), region, sources)
-            if (known := plans_of(caster).get(form)) is None:
-                return _decide(Invocation(op, func, args, kwargs), region, None, form)
+            signature = signature_of(setting, values, op.kind is not None, sources)
+            if caster.scoped and signature is not None:
+                signature = signature, paths_of_op(running.get(), region, sources)
+            if (known := plans_of(caster).get(signature)) is None:
+                return dispatch(Invocation(op, func, args, kwargs), region, None, signature)
             plan, matched = known
             if matched:
                 region.matched |= matched
@@ -92,8 +95,8 @@ class Interceptor(TorchFunctionMode):
 private.only_inlined(Interceptor.__torch_function__)
 
 
-def _is_plain_view(op: Op, args: Any) -> bool:
-    """Whether an op that only moves values needs no plan, as nearly all do."""
+def _is_plain_view(op: TorchOp, args: Any) -> bool:
+    """Return True if an op that only moves values needs no plan, as is nearly always so."""
     if not args or not isinstance(source := args[0], Tensor) or "one_dtype" in op.facts:
         return False
     if source.dtype in LOW:
@@ -102,18 +105,20 @@ def _is_plain_view(op: Op, args: Any) -> bool:
 
 
 def _has_own_ops(types: Any) -> bool:
-    """Such a subclass is another library's op in all but name, and its parts are not ours to cast."""
+    """Return True if an operand's class implements the op itself, so that its parts are not ours to cast."""
     others = (kind for kind in types if not kind.__module__.startswith("torch.nested"))
     return any(not issubclass(kind, Tensor) or private.runs_its_own_ops(kind) for kind in others)
 
 
 def _is_optimizer_arithmetic() -> bool:
-    """That is no part of the model. An optimizer's closure, which records gradients, is."""
+    """Return True inside an optimizer's step, but not in its closure, which records gradients."""
     return _optimizer_step.get() is not None and not torch.is_grad_enabled()
 
 
 def _native_autocast(region: Region | None) -> Any:
-    """A context that takes PyTorch's autocast out, where its flags were not set for the running code."""
+    """Return a context that sets PyTorch's autocast for a call that amp does not decide.
+
+    It is off where its flags were not set for the running code."""
     if _is_optimizer_arithmetic() and region is not None:
         return private.without_native_autocast()
     if region is None or region.policy is None:
@@ -132,8 +137,9 @@ def _run_foreign(
     args: Any,
     kwargs: dict[str, Any],
     region: Region | None,
-    audience: tuple[Observer, ...],
+    observers: tuple[Observer, ...],
 ) -> Any:
+    """Run a call that is no op of amp's. Note its products, and the start and end of an optimizer's step."""
     if func.__name__ == "__get__":  # an attribute, such as `.shape`
         return func(*args, **kwargs)
     if region is not None and region.is_idle and foreign.may_multiply(func):
@@ -141,12 +147,12 @@ def _run_foreign(
     with _native_autocast(region):
         if func in foreign.BACKWARD_PASSES:
             # An accelerator's backward would run on another thread, whose context has no observers.
-            with torch.autograd.set_multithreading_enabled(False) if audience else nullcontext():
+            with torch.autograd.set_multithreading_enabled(False) if observers else nullcontext():
                 if region is not None and region.policy is not None:
                     return foreign.run_backward(func, args, kwargs)
                 return func(*args, **kwargs)
-        if audience and not _is_optimizer_arithmetic() and (describe(func) or foreign.may_multiply(func)):
-            return foreign.run_observed(func, args, kwargs, region, audience)
+        if observers and not _is_optimizer_arithmetic() and (describe(func) or foreign.may_multiply(func)):
+            return foreign.run_counting_products(func, args, kwargs, region, observers)
         result = func(*args, **kwargs)
     if func is private.OPEN_PROFILER_RANGE:
         if args[0].startswith("Optimizer.step") and _optimizer_step.get() is None:
@@ -156,34 +162,13 @@ def _run_foreign(
     return result
 
 
-def _decide(call: Invocation, region: Region, own_flags: flags.Flags | None, form: Hashable = None) -> Any:
-    if not call.operands or _retraces_a_graph(call):
-        if form is not None:
-            remember(region.caster(), form, None, frozenset())
-        return call.function(*call.args, **call.kwargs)
-    location = location_of(call)
-    caster: active.Caster | None = region.caster(location)
-    if own_flags is not None and caster is not None:
-        asked = flags.dtype_asked(own_flags, location, TORCH_FLOATS[caster.policy.dtype])
-        caster = None if asked is None else region.caster_in(NUMPY_FLOATS[asked], location)
-    if caster is None and not observers.get():
-        return call.function(*call.args, **call.kwargs)
-    return dispatch(call, region, caster, form)
-
-
-def _retraces_a_graph(call: Invocation) -> bool:
-    """An exporter's later passes run the graph again. It has its casts by then, and no module paths."""
-    return isinstance(call.function, private.Overload) and isinstance(
-        call.operands[0], private.FakeTensor | private.FunctionalTensor
-    )
-
-
 def _modes() -> list[Any]:
+    """Return this thread's function modes, outermost first."""
     return [private.function_mode_at(index) for index in range(private.function_mode_count())]
 
 
 def interceptor() -> Interceptor | None:
-    """The one on this thread's mode stack."""
+    """Return the interceptor on this thread's mode stack, if there is one."""
     return next((each for each in _modes() if isinstance(each, Interceptor)), None)
 
 
@@ -200,6 +185,7 @@ def intercept(undos: Undos) -> None:
 
 
 def _leave(mode: Interceptor, user: object) -> None:
+    """Drop one user of the mode, and take the mode off the stack if that was the last."""
     mode.users.discard(user)
     if mode.users or mode not in (modes := _modes()):
         return

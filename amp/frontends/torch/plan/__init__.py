@@ -1,1 +1,1 @@
-"""From a call's form and the policy's decision to a plan, which is plain data."""
+"""Turning a call and the policy's decision for it into a plan, which is plain data."""

@@ -1,7 +1,7 @@
 """Which of amp's primitives each PyTorch function is.
 
-A binding takes the function's own arguments, and gives the primitive with its settings. It gives None for
-a call that the primitive does not cover, which PyTorch's kernel then runs or refuses in its own words.
+A binder takes the function's own arguments, and returns the primitive with its settings. It returns None
+for a call that the primitive does not cover, which PyTorch's kernel then runs or refuses in its own words.
 """
 
 from __future__ import annotations
@@ -24,7 +24,9 @@ from amp.primitives.products import LinearPrimitive, MatMul
 Binder = Callable[..., Any]
 
 
-class Binding(NamedTuple):
+class PrimitiveBinding(NamedTuple):
+    """A function's binder, and which of its arguments the primitive reads."""
+
     primitive: Binder
     # The parameters that are the primitive's operands, in its order. The first `cast` take the plan's dtype.
     operands: tuple[str, ...]
@@ -32,15 +34,19 @@ class Binding(NamedTuple):
     in_float32: bool  # whether it also beats PyTorch's kernel where nothing is in 16 bits
 
 
-BINDINGS: dict[str, Binding] = {}
+BINDINGS: dict[str, PrimitiveBinding] = {}
 
 
 def _binds(
     spellings: str, operands: str, cast: int = 1, *, in_float32: bool = False
 ) -> Callable[[Binder], Binder]:
+    """Return a decorator that registers a binder for the functions of these names."""
+
     def register(primitive: Binder) -> Binder:
         BINDINGS.update(
-            dict.fromkeys(spellings.split(), Binding(primitive, tuple(operands.split()), cast, in_float32))
+            dict.fromkeys(
+                spellings.split(), PrimitiveBinding(primitive, tuple(operands.split()), cast, in_float32)
+            )
         )
         return primitive
 
@@ -48,11 +54,13 @@ def _binds(
 
 
 def operand_slots(call: Invocation) -> tuple[Slot | None, ...]:
-    """Empty if no primitive takes arguments of this form."""
+    """Return the slot of each operand of the call's primitive, or nothing if no primitive takes the call."""
     binding = BINDINGS.get(call.op.spelling)
     function = call.function
     # Other functions of these names order their arguments differently.
     if binding is None or function not in _FUNCTIONS:
+        return ()
+    if any(operand.dtype is torch.float64 for operand in call.operands):
         return ()
     signature = inspect.signature(binding.primitive)
     try:
@@ -72,6 +80,7 @@ def operand_slots(call: Invocation) -> tuple[Slot | None, ...]:
 
 
 def _sizes(value: Any, count: int, least: int) -> tuple[int, ...] | None:
+    """Return a size for each of `count` axes, or None unless all are integers of at least `least`."""
     if type(value) is tuple and len(value) == count == 2:  # as modules pass them
         return value if type(value[0]) is type(value[1]) is int and min(value) >= least else None
     each = tuple(value) if isinstance(value, list | tuple) else (value,)
@@ -81,7 +90,9 @@ def _sizes(value: Any, count: int, least: int) -> tuple[int, ...] | None:
 
 
 def _suggests_channels_last(x: Tensor) -> bool:
-    """As PyTorch reads strides: they rise from channels to columns, rows and images, and differ."""
+    """Return True if PyTorch would take the strides for channels-last.
+
+    They then rise from channels to columns, rows and images, and differ."""
     if x.ndim != 4:
         return False
     shape = x.shape
@@ -95,11 +106,12 @@ def _suggests_channels_last(x: Tensor) -> bool:
 
 
 def _is_expanded(x: Tensor) -> bool:
-    """PyTorch has rules of its own for the layout of what follows from such a tensor."""
+    """Return True if an axis has stride 0. PyTorch has rules of its own for the layout of such results."""
     return any(stride == 0 for stride in x.stride())
 
 
 def _is_one_row(bias: Tensor | None, length: int) -> bool:
+    """Return True if the bias is absent, or a vector of this length."""
     return bias is None or (bias.ndim == 1 and bias.shape[0] == length)
 
 
@@ -130,6 +142,8 @@ def _addmm(input: Tensor, mat1: Tensor, mat2: Tensor, *, beta: float = 1, alpha:
 
 
 def _convolution(rank: int) -> Binder:
+    """Return the binder for a convolution over `rank` axes."""
+
     def bind(
         input: Tensor, weight: Tensor, bias: Tensor | None = None, stride: Any = 1, padding: Any = 0,
         dilation: Any = 1, groups: int = 1,
@@ -153,6 +167,7 @@ def _convolution(rank: int) -> Binder:
 
 
 def _transposed_convolution(rank: int) -> Binder:
+    """Return the binder for a transposed convolution over `rank` axes."""
     plain = _convolution(rank)
 
     def bind(
@@ -177,7 +192,7 @@ for _rank in (1, 2):
 
 
 def allows_fused_attention() -> bool:
-    """This switch holds for the CPU too."""
+    """Return True if PyTorch may use its fused attention. CUDA's switch holds for the CPU too."""
     return bool(torch.backends.cuda.flash_sdp_enabled())  # type: ignore[no-untyped-call]
 
 
@@ -211,7 +226,7 @@ def _attention(
 
 
 def _axes_by_stride(query: Tensor) -> tuple[int, ...]:
-    """From the longest stride down. It compares them one by one, since a compiler cannot sort symbols."""
+    """Return the axes from the longest stride down. It swaps pairs, as a compiler cannot sort symbols."""
     strides = query.stride()
     order = [0, 1, 2]
     for left in (0, 1, 0):
@@ -237,7 +252,7 @@ def _rms_norm(
 
 
 def _keeps_its_layout(x: Tensor) -> bool:
-    """Whether the channel norms' result lies as PyTorch's would."""
+    """Return True if amp's batch and group norm lay their result out as PyTorch's would."""
     return x.is_contiguous() or (x.ndim == 4 and x.is_contiguous(memory_format=torch.channels_last))
 
 

@@ -15,6 +15,8 @@ from amp.policy import vocabulary
 
 
 class Role(enum.Enum):
+    """What a function does with its operands, which says whether the policy may cast them."""
+
     COMPUTE = enum.auto()  # the policy chooses its dtype
     IN_PLACE = enum.auto()
     VIEW = enum.auto()
@@ -23,7 +25,9 @@ class Role(enum.Enum):
 
 
 @dataclass(frozen=True, slots=True)
-class Op:
+class TorchOp:
+    """What amp knows of one PyTorch function."""
+
     name: str  # in the vocabulary, or else PyTorch's own
     spelling: str  # PyTorch's, without underscores around it
     role: Role
@@ -31,8 +35,13 @@ class Op:
     facts: frozenset[str] = frozenset()  # the lists of kernels.toml that it is on
 
     @property
+    def is_product(self) -> bool:
+        """Return True for an op that runs on a matrix unit: a product, a convolution, attention or an RNN."""
+        return self.kind in ("matmul", "conv")
+
+    @property
     def computes(self) -> bool:
-        """Whether it makes new values. One that only picks among its inputs cannot overflow."""
+        """Return True if the op makes new values. One that only picks among its inputs cannot overflow."""
         return self.role is not Role.VIEW and self.kind != "view" and self.name not in _SELECTS
 
 
@@ -93,8 +102,10 @@ _MOVES |= {"atleast_1d", "atleast_2d", "atleast_3d", "sort", "topk"}
 
 
 @functools.lru_cache(maxsize=4096)
-def describe(function: Callable[..., object]) -> Op | None:
-    """None for what is no op: attributes, factories, private functions and other libraries' kernels."""
+def describe(function: Callable[..., object]) -> TorchOp | None:
+    """Return the op that a function is, or None if it is none.
+
+    Attributes, factories, private functions and other libraries' kernels are not ops."""
     name = getattr(function, "__name__", "").partition(".")[0]
     module = getattr(function, "__module__", None) or "torch"
     if isinstance(function, private.HigherOrderOp):
@@ -105,9 +116,9 @@ def describe(function: Callable[..., object]) -> Op | None:
     elif module not in _OP_MODULES and not module.startswith("torch._C"):
         return None
     if name in _COMPOSITES:
-        return Op(name, name, Role.COMPOSITE)
+        return TorchOp(name, name, Role.COMPOSITE)
     if name in _CASTS:
-        return Op("cast", name, Role.CAST)
+        return TorchOp("cast", name, Role.CAST)
     name = _OPERATORS.get(name, name)
     spelling = name.removesuffix("_").removeprefix("special_")
     if spelling in _NOT_OPS or name.startswith(_NOT_OP_PREFIXES) or name.endswith("_like"):
@@ -129,10 +140,11 @@ def describe(function: Callable[..., object]) -> Op | None:
         facts -= {"float32_only"}
     if role is None:
         return None
-    return Op(op, spelling, Role.IN_PLACE if name.endswith("_") else role, kind, facts)
+    return TorchOp(op, spelling, Role.IN_PLACE if name.endswith("_") else role, kind, facts)
 
 
 def _role_by_schema(name: str, module: str) -> Role | None:
+    """Return the role of a function outside the vocabulary, or None if it returns no tensor."""
     schemas = private.schemas_of(f"aten::{name}")
     if not schemas:
         return Role.COMPUTE if module == "torch.nn.functional" else None

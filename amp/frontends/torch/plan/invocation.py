@@ -8,16 +8,17 @@ from typing import Any
 from torch import Tensor, float32
 
 from amp.frontends.torch import private
-from amp.frontends.torch.plan.catalog import Op, Role
+from amp.frontends.torch.plan.catalog import Role, TorchOp
 from amp.frontends.torch.tensors import LOW, NUMPY_FLOATS
 from amp.frontends.weights import is_master
+from amp.support.dtypes import FLOAT32, DType
 
 Key = int | str  # an argument's position or keyword
 Slot = tuple[Key, int | None]  # and the place in it, if it is a list
 
 
 def tensor_slots(args: Sequence[Any], kwargs: dict[str, Any], *, any_dtype: bool = False) -> tuple[Slot, ...]:
-    """Of the float tensors among the arguments, and in lists such as `cat`'s or an LSTM's."""
+    """Return where the float tensors are among the arguments, and in lists such as `cat`'s or an LSTM's."""
     slots: list[Slot] = []
     arguments: Iterable[tuple[Key, Any]] = enumerate(args)
     if kwargs:  # the input comes first, however the caller ordered its keywords
@@ -34,6 +35,7 @@ def tensor_slots(args: Sequence[Any], kwargs: dict[str, Any], *, any_dtype: bool
 
 
 def taken(args: Sequence[Any], kwargs: dict[str, Any], slots: Iterable[Slot]) -> list[Any]:
+    """Return the values that stand in these slots of the arguments."""
     values = []
     for key, index in slots:
         value = args[key] if type(key) is int else kwargs[key]  # type: ignore[index]
@@ -44,7 +46,7 @@ def taken(args: Sequence[Any], kwargs: dict[str, Any], slots: Iterable[Slot]) ->
 def replaced(
     args: Sequence[Any], kwargs: dict[str, Any], changes: Iterable[tuple[Slot, Any]]
 ) -> tuple[list[Any], dict[str, Any]]:
-    """New arguments. The caller's own lists do not change."""
+    """Return copies of the arguments with new values in some slots. The caller's own lists do not change."""
     args = list(args)
     kwargs = dict(kwargs)
     for (key, index), value in changes:
@@ -53,8 +55,8 @@ def replaced(
     return args, kwargs
 
 
-def _operand_slots(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Slot, ...]:
-    """A mask object only looks like a float tensor."""
+def _operand_slots(op: TorchOp, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Slot, ...]:
+    """Return the slots of the floats that the op computes on, without attention's mask objects."""
     slots = tensor_slots(args, kwargs)
     if op.name != "attention" or len(slots) <= 3:
         return slots
@@ -65,13 +67,13 @@ def _operand_slots(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple
 
 
 class Invocation:
-    """The operands are what stands in the `slots`: by default, the floats that the op computes on."""
+    """A call and its operands, which stand in the `slots`: by default, the floats that it computes on."""
 
     __slots__ = ("args", "function", "kwargs", "masters", "op", "operands", "slots")
 
     def __init__(
         self,
-        op: Op,
+        op: TorchOp,
         function: Callable[..., Any],
         args: Sequence[Any],
         kwargs: dict[str, Any],
@@ -86,19 +88,24 @@ class Invocation:
         self.masters: tuple[Slot, ...] = ()  # the operands that are master weights, or views of one
 
     def find_masters(self, sources: Iterable[Any], in_update: bool) -> None:
-        """`sources` has each operand, or the tensor that it is a view of."""
+        """Record which operands are master weights. An update of weights in fp32 reads them unrounded.
+
+        `sources` has each operand, or the tensor that it is a view of."""
         if in_update and self.op.role is not Role.CAST and LOW.isdisjoint(x.dtype for x in self.operands):
             return
         found = zip(self.slots, self.operands, map(is_master, sources), strict=True)
         self.masters = tuple(slot for slot, each, is_marked in found if is_marked and each.dtype is float32)
 
     def argument(self, position: int, keyword: str, default: Any = None) -> Any:
+        """Return the argument that was given at this position or under this keyword."""
         return self.args[position] if position < len(self.args) else self.kwargs.get(keyword, default)
 
     def arguments(self) -> list[tuple[Key, Any]]:
+        """Return every argument with its position or keyword."""
         return [*enumerate(self.args), *self.kwargs.items()]
 
     def placed(self) -> list[tuple[Slot, Tensor]]:
+        """Return every operand with its slot."""
         return list(zip(self.slots, self.operands, strict=True))
 
     @property
@@ -108,12 +115,23 @@ class Invocation:
             kwargs and (kwargs.get("inplace") or kwargs.get("out") is not None)
         )
 
+    @property
+    def location(self) -> str:
+        """Return the device of the call's data. A 0-d value may stay on the CPU beside them."""
+        return next((str(each.device) for each in self.operands if not each.is_cpu), "cpu")
+
+    def dtypes(self, low: DType = FLOAT32) -> tuple[DType, ...]:
+        """Return the operands' dtypes, with masters counted as `low`, less any 0-d value beside an array."""
+        placed = self.placed()
+        counted = placed if self.op.kind == "norm" else [each for each in placed if each[1].ndim] or placed
+        return tuple([low if slot in self.masters else NUMPY_FLOATS[each.dtype] for slot, each in counted])
+
     def run(self, operands: Sequence[Tensor | None]) -> Any:
         """Call the function with these operands in place of its own."""
         args, kwargs = replaced(self.args, self.kwargs, zip(self.slots, operands, strict=True))
         return self.function(*args, **kwargs)
 
     def forget_operands(self) -> None:
-        """Before it goes on the tape, which must not keep them alive."""
+        """Drop the operands, so that the tape can hold this object without keeping them alive."""
         self.args, self.kwargs = replaced(self.args, self.kwargs, [(slot, None) for slot in self.slots])
         self.operands = []

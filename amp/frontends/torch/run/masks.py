@@ -24,6 +24,7 @@ _locks = {os.getpid(): threading.RLock()}  # by process: a child must not inheri
 
 
 def _draw_in_vectors(mask: Tensor, probability: float, generator: torch.Generator) -> None:
+    """Fill the mask with amp's vectorised copy of PyTorch's generator, and advance the generator to match."""
     with _locks.setdefault(os.getpid(), threading.RLock()):
         saved = generator.get_state()
         state = array_of(saved)[: _STATE.itemsize].view(_STATE)
@@ -35,7 +36,7 @@ def _draw_in_vectors(mask: Tensor, probability: float, generator: torch.Generato
 
 @functools.cache
 def _vectors_agree() -> bool:
-    """PyTorch does not promise how it draws, and builds differ. So it is tried, on a generator of ours."""
+    """Return True if amp's draws equal PyTorch's in a trial. PyTorch promises none, and builds differ."""
     masks = torch.empty((2, 2, 1001), dtype=torch.bool, device="cpu")
     generators = [torch.Generator() for _ in range(2)]
     if len(generators[0].get_state()) < _STATE.itemsize:
@@ -48,6 +49,7 @@ def _vectors_agree() -> bool:
 
 
 def _fill(mask: Tensor, probability: float) -> NDArray:
+    """Set each element of the mask with this probability, and return the mask as an array."""
     if mask.numel() >= _LEAST_VECTORISED and _vectors_agree():
         _draw_in_vectors(mask, probability, torch.default_generator)
     else:
@@ -56,17 +58,17 @@ def _fill(mask: Tensor, probability: float) -> NDArray:
 
 
 def kept_like(x: Tensor, p: float) -> NDArray:
-    """Which elements dropout keeps. PyTorch draws them in the order of memory."""
+    """Return which elements of `x` dropout keeps. PyTorch draws them in the order of memory."""
     return _fill(torch.empty_like(x, dtype=torch.bool), 1 - p)
 
 
 def bytes_for(count: int) -> int:
-    """A bit for each score, and four bytes more for the kernel's last load."""
+    """Return the size of a packed mask: a bit for each score, and four bytes for the kernel's last load."""
     return count // 8 + 5
 
 
 def kept_bits(count: int, p: float) -> NDArray:
-    """The same for so many attention scores, in the form that `Attention` takes."""
+    """Return which of so many attention scores dropout keeps, packed into bits as `Attention` takes them."""
     bits = array_of(torch.zeros(bytes_for(count), dtype=torch.uint8, device="cpu"))
     # PyTorch's other ways to draw cannot be split.
     piece = _DRAWS_AT_ONCE if count > _DRAWS_AT_ONCE and _vectors_agree() else count

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -12,14 +12,11 @@ from torch import Tensor
 from amp.frontends.flops import Shape, backward_flops, count_flops
 from amp.frontends.torch.plan.invocation import Invocation, Key
 
-# (call, operands in fp32, the gradient as the matrix unit sees it, the exact one, which are needed)
-Rule = Callable[[Invocation, Sequence[Tensor], Tensor, Tensor, Sequence[bool]], Sequence[Tensor | None]]
-
 _ADD_FIRST = frozenset({"addmm", "addmv", "addr", "addbmm", "baddbmm"})
 
 
 def is_factor(call: Invocation, key: Key, operand: Tensor) -> bool:
-    """Whether the operand goes through the matrix unit. Biases and masks are added outside it."""
+    """Return True if the operand goes through the matrix unit. Biases and masks are added outside it."""
     op = call.op
     if key in ("bias", "attn_mask") or not operand.is_floating_point():
         return False
@@ -27,62 +24,56 @@ def is_factor(call: Invocation, key: Key, operand: Tensor) -> bool:
         return key not in (0, "input")
     if op.name == "rnn":
         return operand.ndim > 1
-    if op.name in ("attention", "bilinear"):
-        return key != 3
-    if op.spelling == "grouped_mm":
+    if op.name in ("attention", "bilinear") or op.spelling == "grouped_mm":
         return key != 3
     return key != 2 or not (op.name == "linear" or op.kind == "conv")
 
 
+def _factor_positions(rule: str) -> tuple[int, int]:
+    return (1, 2) if rule == "addmm" else (0, 1)
+
+
 @functools.cache
 def unread_operands(rule: str | None, needed: tuple[bool, ...]) -> list[int]:
-    """Those whose values the rule will not read. A factor serves only the other factor's gradient."""
+    """Return the operands whose values a rule will not read. A factor serves only the other's gradient."""
     if rule is None:
         return []
-    first, second, addend = (1, 2, 0) if rule == "addmm" else (0, 1, 2)
-    unread = [addend] if len(needed) > 2 else []
+    first, second = _factor_positions(rule)
+    unread = [index for index in range(len(needed)) if index not in (first, second)]
     if rule != "convolution":  # which reads both for their shapes
         unread += [factor for factor, other in ((first, second), (second, first)) if not needed[other]]
     return unread
 
 
 def _rows(tensor: Tensor) -> Tensor:
+    """Return the tensor as a matrix, with all but its last axis flattened."""
     return tensor.flatten(0, -2) if tensor.ndim > 1 else tensor[None]
 
 
-# Autograd sums each returned gradient over the dimensions that its operand was broadcast along.
+def product_gradients(
+    rule: str, call: Invocation, operands: Sequence[Tensor], grad: Tensor, exact: Tensor,
+    needed: Sequence[bool],
+) -> list[Tensor | None]:  # fmt: skip
+    """Return the gradients of a product's fp32 operands. Autograd then sums each over its broadcast axes.
+
+    `grad` is the result's gradient as the matrix unit rounds it, and `exact` is the same unrounded."""
+    if rule == "convolution":
+        return _convolution_gradients(call, operands, grad, exact, needed)
+    first, second = _factor_positions(rule)
+    a, b = operands[first], operands[second]
+    found = [exact if need else None for need in needed]  # which is right for the addend
+    if needed[first]:
+        found[first] = grad @ (b if rule == "linear" else b.mT)
+    if needed[second] and rule == "linear":
+        found[second] = _rows(grad).T @ _rows(a)
+    elif needed[second]:
+        found[second] = _rows(a).T @ _rows(grad) if b.ndim == 2 else a.mT @ grad
+    return found
 
 
-def _linear(
+def _convolution_gradients(
     call: Invocation, operands: Sequence[Tensor], grad: Tensor, exact: Tensor, needed: Sequence[bool]
-) -> Sequence[Tensor | None]:
-    x, weight, *bias = operands
-    return [
-        grad @ weight if needed[0] else None,
-        _rows(grad).T @ _rows(x) if needed[1] else None,
-        *(exact if needed[2] else None for _ in bias),
-    ]
-
-
-def _matmul(
-    call: Invocation, operands: Sequence[Tensor], grad: Tensor, exact: Tensor, needed: Sequence[bool]
-) -> Sequence[Tensor | None]:
-    a, b = operands
-    grad_a = grad @ b.mT if needed[0] else None
-    if not needed[1]:
-        return grad_a, None
-    return grad_a, _rows(a).T @ _rows(grad) if b.ndim == 2 else a.mT @ grad
-
-
-def _addmm(
-    call: Invocation, operands: Sequence[Tensor], grad: Tensor, exact: Tensor, needed: Sequence[bool]
-) -> Sequence[Tensor | None]:
-    return [exact if needed[0] else None, *_matmul(call, operands[1:], grad, exact, needed[1:])]
-
-
-def _convolution(
-    call: Invocation, operands: Sequence[Tensor], grad: Tensor, exact: Tensor, needed: Sequence[bool]
-) -> Sequence[Tensor | None]:
+) -> list[Tensor | None]:
     x, weight, *bias = operands
     spatial = range(2, x.ndim)
 
@@ -99,16 +90,13 @@ def _convolution(
     return [grad_x, grad_weight, *(exact.sum((0, *spatial)) if needed[2] else None for _ in bias)]
 
 
-RULES: dict[str, Rule] = {"linear": _linear, "matmul": _matmul, "addmm": _addmm, "convolution": _convolution}
-
-
 def flops_of(call: Invocation, result: Tensor) -> tuple[int, int]:
     """Return the FLOPs of the forward pass, and of the backward pass to the operands that need gradients."""
     op = call.op
     if op.name == "scaled_matmul":  # whose factors are no floats of ours, and which has no derivative
         return _grouped_flops(call.argument(0, "input"), call.argument(1, "mat2")), 0
     factors = {slot: each for slot, each in call.placed() if is_factor(call, slot[0], each)}
-    if op.kind not in ("matmul", "conv") or len(factors) < 2 or any(x.is_nested for x in factors.values()):
+    if not op.is_product or len(factors) < 2 or any(x.is_nested for x in factors.values()):
         return 0, 0
     shapes: list[Shape] = [each.shape for each in factors.values()]
     if op.name == "rnn":  # the hidden state is multiplied by weights that are counted already

@@ -12,6 +12,7 @@ from torch import Tensor
 from amp.formats.recipes import Recipe
 from amp.frontends.torch import private
 from amp.frontends.torch.plan.invocation import Invocation
+from amp.frontends.torch.plan.planner import Plan
 from amp.frontends.torch.run.tensor_unit import TensorUnit
 from amp.frontends.torch.run.zero_copy import array_of, can_share_memory, on_pytorch_runtime, tensor_of
 from amp.frontends.torch.tensors import TORCH_FLOATS
@@ -25,7 +26,7 @@ from amp.support.warnings import NotCastWarning, warn_once
 
 
 def _factors(call: Invocation) -> tuple[Any, Any]:
-    """The input, and the weight as the op takes it. None for a spelling that no linear layer has."""
+    """Return the input and the weight as the op takes it, or two Nones if it cannot be a linear layer."""
     spelling, argument = call.op.spelling, call.argument
     if spelling == "linear":
         return argument(0, "input"), argument(1, "weight")
@@ -38,7 +39,7 @@ def _factors(call: Invocation) -> tuple[Any, Any]:
 
 
 def fit_recipe(call: Invocation, decision: Decision) -> Decision:
-    """The decision for this very call, which keeps its recipe only if it is a layer that can take it."""
+    """Return the decision for this very call, which keeps its recipe only if the layer can take it."""
     if decision.recipe is None:
         return decision
     x, weight = _factors(call)
@@ -64,7 +65,9 @@ def fit_recipe(call: Invocation, decision: Decision) -> Decision:
     return fitted
 
 
-class _Job(NamedTuple):
+class _LayerSetup(NamedTuple):
+    """What both passes of a layer under a recipe need, besides its tensors."""
+
     recipe: Recipe
     dtype: DType
     history: History | None
@@ -73,10 +76,11 @@ class _Job(NamedTuple):
 
     @contextmanager
     def layer(self, on_kernels: bool) -> Iterator[QuantisedLinear]:
+        """Yield the quantised layer, on amp's kernels or on PyTorch's ops, hidden from function modes."""
         counting = self.tally is not None
         tally = self.tally or Tally()
         if on_kernels:
-            with on_pytorch_runtime(), self.saturation or nullcontext():
+            with private.without_function_modes(), on_pytorch_runtime(), self.saturation or nullcontext():
                 yield QuantisedLinear(
                     self.recipe, Kernels(self.dtype, _draw_key, counting), tally, self.history
                 )
@@ -87,10 +91,12 @@ class _Job(NamedTuple):
 
 
 def _draw_key() -> int:
+    """Draw a key for stochastic rounding from PyTorch's generator."""
     return int(torch.randint(1 << 62, (), device="cpu"))
 
 
 def _converted(convert: Any, values: Sequence[Any]) -> list[Any]:
+    """Apply `convert` to each value that is not None."""
     return [None if each is None else convert(each) for each in values]
 
 
@@ -99,36 +105,38 @@ def _can_share_memory(tensors: Sequence[Tensor | None]) -> bool:
 
 
 class RecipeLinear(torch.autograd.Function):
-    """The input goes on the tape as bytes, and the weight as the tensor that it was."""
+    """A quantised linear layer. Its input goes on the tape as bytes, and its weight as the same tensor."""
 
     @staticmethod
-    def forward(ctx: Any, job: _Job, records: bool, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    def forward(
+        ctx: Any, setup: _LayerSetup, records: bool, x: Tensor, weight: Tensor, bias: Tensor | None
+    ) -> Tensor:
         needs = [records and each for each in ctx.needs_input_grad[2:]]
         on_kernels = _can_share_memory((x, weight, bias))
-        with job.layer(on_kernels) as layer:
+        with setup.layer(on_kernels) as layer:
             operands = _converted(array_of, (x, weight, bias)) if on_kernels else (x, weight, bias)
             out, (values, scales, _, ctx.notes) = layer.forward(needs, *operands)
-            if on_kernels and needs[1] and job.recipe.weight_gradient.right is None:
+            if on_kernels and needs[1] and setup.recipe.weight_gradient.right is None:
                 out = tensor_of(out)
-                values = x.to(TORCH_FLOATS[job.dtype]).T
+                values = x.to(TORCH_FLOATS[setup.dtype]).T
             elif on_kernels:
                 out, values, scales = _converted(tensor_of, (out, values, scales))
-            ctx.job, ctx.on_kernels = job, on_kernels
+            ctx.setup, ctx.on_kernels = setup, on_kernels
             ctx.save_for_backward(values, scales, weight if needs[0] else None)
             return out  # type: ignore[no-any-return]
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        job = ctx.job
+        setup = ctx.setup
         needs = ctx.needs_input_grad[2:]
         saved = ctx.saved_tensors
         if torch.is_grad_enabled():
             raise RuntimeError(
-                f"a layer under {job.recipe.name} keeps only quantised values, so it has no second "
+                f"a layer under {setup.recipe.name} keeps only quantised values, so it has no second "
                 "derivative; put it on keep_16bit, or drop create_graph=True"
             )
         on_kernels = ctx.on_kernels and _can_share_memory((gradient, *saved))
-        with job.layer(on_kernels) as layer:
+        with setup.layer(on_kernels) as layer:
             if not on_kernels:
                 return None, None, *layer.backward(needs, (*saved, ctx.notes), gradient)
             found = layer.backward(needs, (*_converted(array_of, saved), ctx.notes), array_of(gradient))
@@ -136,6 +144,7 @@ class RecipeLinear(torch.autograd.Function):
 
 
 def _history(weight: Tensor) -> History | None:
+    """Return the amax history of the parameter behind this weight, or warn and return None."""
     if (owner := private.owner_of(weight)).is_leaf:
         return history_of(owner)
     warn_once(
@@ -151,23 +160,22 @@ def _forget_histories(module: torch.nn.Module, _: object) -> None:
 
 
 def forget_histories_on_loading(module: torch.nn.Module) -> None:
+    """Make `load_state_dict` clear the amax histories of the module's parameters."""
     if _forget_histories not in private.hooks_after_loading(module).values():
         module.register_load_state_dict_post_hook(_forget_histories)  # type: ignore[no-untyped-call]
 
 
-def run_recipe(
-    call: Invocation, decision: Decision, tally: Tally | None = None, saturation: Saturation | None = None
-) -> Tensor:
-    """For a decision that kept its recipe through `fit_recipe`. With a `tally`, both passes fill it."""
-    recipe, dtype = decision.recipe, decision.dtype
-    assert recipe is not None and dtype is not None
+def run_recipe(plan: Plan, call: Invocation, tally: Tally | None, saturation: Saturation | None) -> Tensor:
+    """Run a linear layer under its plan's recipe. With a `tally`, both passes fill it."""
+    recipe, dtype = plan.recipe, plan.precision.result
+    assert recipe is not None
     if private.in_function_transform() or private.is_jit_tracing():
         raise RuntimeError(
             f"a layer under {recipe.name} cannot run inside vmap, torch.func or torch.jit.trace; "
             "put it on keep_16bit, or call it outside them"
         )
     x, weight = _factors(call)
-    job = _Job(recipe, dtype, _history(weight) if recipe.is_delayed else None, tally, saturation)
+    setup = _LayerSetup(recipe, dtype, _history(weight) if recipe.is_delayed else None, tally, saturation)
     addend = None
     alpha = call.kwargs.get("alpha", 1)
     beta = call.kwargs.get("beta", 1)
@@ -178,7 +186,9 @@ def run_recipe(
         addend = call.argument(0, "input") if call.op.spelling == "addmm" else None
     is_bias = addend is not None and addend.shape == weight.shape[:1] and alpha == beta == 1
     rows = x.reshape(-1, x.shape[-1])
-    out: Tensor = RecipeLinear.apply(job, torch.is_grad_enabled(), rows, weight, addend if is_bias else None)  # type: ignore[no-untyped-call]
+    out: Tensor = RecipeLinear.apply(
+        setup, torch.is_grad_enabled(), rows, weight, addend if is_bias else None
+    )  # type: ignore[no-untyped-call]
     out = out.view(*x.shape[:-1], -1) if x.ndim != 2 else out
     if is_bias or addend is None:
         return out

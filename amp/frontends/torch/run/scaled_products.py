@@ -17,7 +17,7 @@ _ALIGNMENT = 16  # of the product's sizes, in bytes
 _E2M1_MIDPOINTS = (0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5.0)
 
 
-class Scaled(NamedTuple):
+class ScaledMatrix(NamedTuple):
     """A matrix whose values are `elements` times their group's scale, times `factor`."""
 
     elements: Tensor
@@ -26,30 +26,36 @@ class Scaled(NamedTuple):
     quantiser: Quantiser
 
 
-Product = Callable[[Scaled, Scaled, Tensor | None, torch.dtype], Tensor]
+Product = Callable[[ScaledMatrix, ScaledMatrix, Tensor | None, torch.dtype], Tensor]
 
 
 def capability_of(device: torch.device) -> tuple[int, int]:
-    """Zeros for any but NVIDIA's GPUs. Some of AMD's have another E4M3."""
+    """Return the compute capability of an NVIDIA GPU, and zeros for all else: AMD's may have another E4M3."""
     if device.type != "cuda" or torch.version.hip or not torch.cuda.is_available():
         return 0, 0
     return torch.cuda.get_device_capability(device)
 
 
 def _padded(x: Tensor, rows: int, columns: int) -> Tensor:
-    """Row-major, with zeros up to multiples of these sizes."""
+    """Return the matrix row-major, padded with zeros to multiples of these sizes."""
     if any(padding := (0, -x.shape[1] % columns, 0, -len(x) % rows)):
         x = F.pad(x.view(torch.uint8) if x.itemsize == 1 else x, padding).view(x.dtype)
     return x.contiguous()
 
 
 def _finished(sums: Tensor, factor: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+    """Scale the fp32 sums, add the bias, and round to `dtype`."""
     out = sums * factor
     return (out if bias is None else out + bias).to(dtype)
 
 
-def _by_tensors_or_rows(left: Scaled, right: Scaled, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
-    """It takes two tensors' scales, or two rows' for a bf16 result. Any others follow the sum."""
+def _by_tensors_or_rows(
+    left: ScaledMatrix, right: ScaledMatrix, bias: Tensor | None, dtype: torch.dtype
+) -> Tensor:
+    """Multiply factors that have a scale for each tensor or each row.
+
+    PyTorch takes two tensors' scales, or two rows' for a bf16 result. Any others are applied after the
+    sum."""
     a = _padded(left.elements, 1, _ALIGNMENT)
     b = _padded(right.elements, 1, _ALIGNMENT).T
     a_scale = left.factor if left.scales is None else (left.scales * left.factor).contiguous()
@@ -60,23 +66,26 @@ def _by_tensors_or_rows(left: Scaled, right: Scaled, bias: Tensor | None, dtype:
     return _finished(private.scaled_mm(a, b, one, one, None, torch.float32), a_scale * b_scale, bias, dtype)
 
 
-def _scales_by_128(x: Scaled) -> Tensor:
-    """Column-major for runs. For square blocks row-major, with rows a multiple of 4 apart."""
+def _scales_by_128(x: ScaledMatrix) -> Tensor:
+    """Lay scales out for Hopper: column-major for runs, and for squares in rows a multiple of 4 apart."""
     assert x.scales is not None
     if x.quantiser.group.across == 1:
         return x.scales.T.contiguous().T
     return _padded(x.scales, 1, 4)[:, : x.scales.shape[1]]
 
 
-def _by_blocks_of_128(left: Scaled, right: Scaled, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+def _by_groups_of_128(
+    left: ScaledMatrix, right: ScaledMatrix, bias: Tensor | None, dtype: torch.dtype
+) -> Tensor:
+    """Multiply factors whose scale groups are runs or squares of 128."""
     a = _padded(left.elements, 1, 128)
     b = _padded(right.elements, 1, 128).T
     sums = private.scaled_mm(a, b, _scales_by_128(left), _scales_by_128(right).T, None, torch.float32)
     return _finished(sums, left.factor * right.factor, bias, dtype)
 
 
-def _tiled_scales(x: Scaled, dtype: torch.dtype) -> Tensor:
-    """One for each row, in Blackwell's tiles of 128 rows by 4, within which rows 32 apart are neighbours."""
+def _tiled_scales(x: ScaledMatrix, dtype: torch.dtype) -> Tensor:
+    """Lay scales out for Blackwell: in tiles of 128 rows by 4, where rows 32 apart are neighbours."""
     assert x.scales is not None
     by_row = x.scales.repeat_interleave(x.quantiser.group.across, 0)[: len(x.elements)]
     raw = _padded(by_row.to(dtype).view(torch.uint8), 128, 4)
@@ -84,7 +93,8 @@ def _tiled_scales(x: Scaled, dtype: torch.dtype) -> Tensor:
     return tiles.flatten().view(dtype)
 
 
-def _microscaled(left: Scaled, right: Scaled, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+def _microscaled(left: ScaledMatrix, right: ScaledMatrix, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+    """Multiply MXFP8 factors, which have a power-of-two scale for each run of 32."""
     a = _padded(left.elements, 1, 32)
     b = _padded(right.elements, 1, 32).T
     a_scales, b_scales = (_tiled_scales(each, torch.float8_e8m0fnu) for each in (left, right))
@@ -92,13 +102,14 @@ def _microscaled(left: Scaled, right: Scaled, bias: Tensor | None, dtype: torch.
 
 
 def _in_pairs(elements: Tensor) -> Tensor:
-    """Two E2M1 values in a byte, the first in its low half. A NaN has no code, but `factor` carries it."""
+    """Pack two E2M1 values in a byte, the first in its low half. NaN has no code, but `factor` has it."""
     ranks = torch.bucketize(elements.abs().contiguous(), elements.new_tensor(_E2M1_MIDPOINTS))
     codes = _padded((ranks + 8 * elements.signbit()).to(torch.uint8), 1, 2 * _ALIGNMENT)
     return (codes[:, ::2] | codes[:, 1::2] << 4).contiguous().view(torch.float4_e2m1fn_x2)
 
 
-def _in_four_bits(left: Scaled, right: Scaled, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+def _in_four_bits(left: ScaledMatrix, right: ScaledMatrix, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+    """Multiply NVFP4 factors."""
     a_scales, b_scales = (_tiled_scales(each, torch.float8_e4m3fn) for each in (left, right))
     a = _in_pairs(left.elements)
     b = _in_pairs(right.elements).T
@@ -106,8 +117,8 @@ def _in_four_bits(left: Scaled, right: Scaled, bias: Tensor | None, dtype: torch
     return _finished(sums, left.factor * right.factor, bias, dtype)
 
 
-def native_product(left: Scaled, right: Scaled) -> Product | None:
-    """None where the device has no product for these factors."""
+def native_product(left: ScaledMatrix, right: ScaledMatrix) -> Product | None:
+    """Return the function that multiplies these factors on the device, or None if it has none."""
     capability = capability_of(left.elements.device)
     both = (left.quantiser, right.quantiser)
     if capability < (8, 9) or len(right.elements) % _ALIGNMENT:
@@ -124,5 +135,5 @@ def native_product(left: Scaled, right: Scaled) -> Product | None:
     if groups == {Group(1, 32)} and Scale.AMAX not in rules and capability >= (10, 0):
         return _microscaled
     if Group(1, 128) in groups and groups <= {Group(1, 128), Group(128, 128)} and capability[0] == 9:
-        return _by_blocks_of_128
+        return _by_groups_of_128
     return None

@@ -15,7 +15,7 @@ from torch.nn import functional as F
 from amp.formats.recipes import BLOCK_SCALE_FORMAT, HADAMARD_SIGNS, TENSOR, Counts, Quantiser, Scale
 from amp.formats.records import FORMATS, Format
 from amp.formats.reference import on_grid, scale_of
-from amp.frontends.torch.run.scaled_products import FLOAT8, Scaled, native_product
+from amp.frontends.torch.run.scaled_products import FLOAT8, ScaledMatrix, native_product
 from amp.frontends.torch.tensors import TORCH_FLOATS
 from amp.primitives.matrix_unit import Factor
 from amp.support.warnings import PerformanceWarning, warn_once
@@ -23,24 +23,25 @@ from amp.support.warnings import PerformanceWarning, warn_once
 _SIGN = 128
 # A native product's result against the emulated one. Hopper's accumulator and the rounding stay well under.
 _MOST_DISAGREEMENT = 0.02
-_verdicts: dict[Hashable, str | None] = {}  # by kind of native product: what is wrong with it here
+_problems: dict[Hashable, str | None] = {}  # by kind of native product: what is wrong with it here
 
 
 @functools.cache
 def _magnitudes(format: Format) -> list[float]:
-    """Rising, and then NaN, so that a byte without its sign is an index."""
+    """Return a format's values from 0 up, padded with NaN, so that a byte without its sign is an index."""
     candidates = (np.arange(0x7F80, dtype=np.uint32) << 16).view(np.float32).astype(np.float64)
     found = np.unique(on_grid(candidates[candidates <= format.largest], format)).tolist()
     return [*found, *[math.nan] * (_SIGN - len(found))]
 
 
 def _float8_of(quantiser: Quantiser, device: torch.device) -> torch.dtype | None:
-    """Other devices, such as Apple's, may not have these dtypes at all."""
+    """Return PyTorch's 8-bit dtype for the elements, or None. Devices such as Apple's may have none."""
     is_usable = quantiser.saturates and device.type in ("cpu", "cuda")
     return FLOAT8.get(quantiser.element.name) if is_usable else None
 
 
 def _sides(x: Tensor, quantiser: Quantiser) -> tuple[int, int]:
+    """Return the rows and the columns of one scale group."""
     return quantiser.group.across or x.shape[0], quantiser.group.along or x.shape[1]
 
 
@@ -51,7 +52,7 @@ def _group_amaxes(x: Tensor, quantiser: Quantiser) -> Tensor:
 
 
 def _spread(of_groups: Tensor, x: Tensor, quantiser: Quantiser) -> Tensor:
-    """One number for each group, made to broadcast against the values."""
+    """Repeat one number for each scale group, so that it broadcasts against the values."""
     for axis, side in enumerate(_sides(x, quantiser)):
         if side > 1 and of_groups.shape[axis] > 1:
             of_groups = of_groups.repeat_interleave(side, axis).narrow(axis, 0, x.shape[axis])
@@ -59,20 +60,20 @@ def _spread(of_groups: Tensor, x: Tensor, quantiser: Quantiser) -> Tensor:
 
 
 def _group_scales(x: Tensor, quantiser: Quantiser, tensor_scale: Tensor) -> tuple[Tensor, Tensor]:
-    """What values are multiplied by before rounding, and what elements are multiplied by to read them."""
+    """Return each group's multiplier before rounding, and the one by which its elements are read back."""
     amaxes = _group_amaxes(x, quantiser)
     if quantiser.scale is not Scale.TWO_LEVEL:
         scales = scale_of(amaxes, quantiser, torch)
         return scales, 1 / scales
     wanted = amaxes.clamp(min=quantiser.least_amax) * (tensor_scale * (1 / quantiser.element.largest))
-    blocks = on_grid(wanted, BLOCK_SCALE_FORMAT, torch).clamp(max=BLOCK_SCALE_FORMAT.largest)
+    group_scales = on_grid(wanted, BLOCK_SCALE_FORMAT, torch).clamp(max=BLOCK_SCALE_FORMAT.largest)
     return torch.where(
-        blocks == 0, 0.0, (tensor_scale / blocks).clamp(max=FORMATS["float32"].largest)
-    ), blocks
+        group_scales == 0, 0.0, (tensor_scale / group_scales).clamp(max=FORMATS["float32"].largest)
+    ), group_scales
 
 
 def _elements(scaled: Tensor, quantiser: Quantiser) -> Tensor:
-    """In PyTorch's own 8-bit dtype if it has this one, and otherwise in fp32."""
+    """Round scaled values to the element format: in PyTorch's 8-bit dtype if it has one, or else in fp32."""
     format = quantiser.element
     float8 = _float8_of(quantiser, scaled.device)
     if float8 is not None and not quantiser.stochastic:
@@ -85,12 +86,14 @@ def _elements(scaled: Tensor, quantiser: Quantiser) -> Tensor:
 
 
 def _counts(x: Tensor, scaled: Tensor, elements: Tensor, format: Format) -> Counts:
+    """Count the values, and those that quantising clipped or flushed to zero."""
     nearest = on_grid(scaled.abs().clamp(max=2 * format.largest), format, torch)
     clipped, flushed = (nearest > format.largest) & x.isfinite(), (elements.float() == 0) & (x != 0)
     return Counts(x.numel(), int(clipped.sum()), int(flushed.sum()))
 
 
 def _to_bytes(elements: Tensor, format: Format) -> Tensor:
+    """Return the elements as one byte each, as the kernels store them."""
     if elements.dtype in FLOAT8.values():
         return elements.view(torch.uint8)
     finite = [each for each in _magnitudes(format) if each <= format.largest]
@@ -99,6 +102,7 @@ def _to_bytes(elements: Tensor, format: Format) -> Tensor:
 
 
 def _from_bytes(codes: Tensor, quantiser: Quantiser) -> Tensor:
+    """Return the elements that `_to_bytes` encoded."""
     if (float8 := _float8_of(quantiser, codes.device)) is not None:
         return codes.view(float8)
     magnitudes = torch.tensor(_magnitudes(quantiser.element), dtype=torch.float32, device=codes.device)
@@ -106,11 +110,12 @@ def _from_bytes(codes: Tensor, quantiser: Quantiser) -> Tensor:
 
 
 def _tensor_factor(x: Factor) -> Tensor:
+    """Return the number that undoes the scale of the whole tensor."""
     return 1 / torch.as_tensor(x.tensor_scale, dtype=torch.float32, device=x.values.device)
 
 
 def widened_values(x: Factor) -> Tensor:
-    """Each element times its group's scale, in fp32."""
+    """Return each element times its group's scale, in fp32."""
     values: Tensor = x.values.float()
     return (
         values if x.scales is None or x.quantiser is None else values * _spread(x.scales, values, x.quantiser)
@@ -118,8 +123,9 @@ def widened_values(x: Factor) -> Tensor:
 
 
 class TensorUnit(NamedTuple):
-    """It gives the kernels' elements and bytes, so backward can take over from them. Only counting and the
-    first product of a kind wait for the device."""
+    """A matrix unit that gives the same elements and bytes as the kernels, so backward can take over.
+
+    Only counting and the first product of a kind wait for the device."""
 
     dtype: torch.dtype
     recipe_name: str
@@ -129,6 +135,7 @@ class TensorUnit(NamedTuple):
         return x.to(self.dtype)
 
     def rotate(self, x: Tensor) -> Tensor:
+        """Apply the random Hadamard transform to each run of values."""
         size = len(HADAMARD_SIGNS)
         signs = torch.tensor(HADAMARD_SIGNS, dtype=torch.float32, device=x.device) / size**0.5
         runs: Tensor = x.float().reshape(-1, size) * signs
@@ -141,6 +148,7 @@ class TensorUnit(NamedTuple):
         return x.abs().max().float()
 
     def quantise(self, x: Tensor, quantiser: Quantiser, amax: Any, to_keep: bool) -> Factor:
+        """Return `x` as elements and scales. With `to_keep`, the elements are bytes for the tape."""
         x = x.float()
         scales = None
         tensor_scale = x.new_ones(())
@@ -158,34 +166,39 @@ class TensorUnit(NamedTuple):
         return Factor(elements, scales, tensor_scale, counts, quantiser)
 
     def restore(self, kept: Factor, quantiser: Quantiser) -> Factor:
+        """Return a factor that was kept as bytes, ready to multiply."""
         scales = None if kept.scales is None else kept.scales.float()
         return Factor(_from_bytes(kept.values, quantiser), scales, kept.tensor_scale, None, quantiser)
 
     def multiply(self, left: Factor, right: Factor, stored: Any, bias: Tensor | None = None) -> Tensor:
+        """Return `left @ right.T + bias`, in the dtype `stored` if one is given."""
         bias = None if bias is None else self.cast(bias)
         out = self._natively(left, right, bias)
         out = self._emulated(left, right, bias) if out is None else out
         return out if stored is None else out.to(TORCH_FLOATS.get(stored, stored))
 
     def _emulated(self, left: Factor, right: Factor, bias: Tensor | None) -> Tensor:
+        """Return the product computed in fp32 from the quantised values."""
         out = (widened_values(left) @ widened_values(right).T) * (
             _tensor_factor(left) * _tensor_factor(right)
         )
         return self.cast(out if bias is None else out + bias)
 
     def _natively(self, left: Factor, right: Factor, bias: Tensor | None) -> Tensor | None:
-        """Layouts of scales differ between GPUs and releases, so each kind is first checked by emulating."""
+        """Return the product from the device's own low-bit kernel, or None if it has none that works.
+
+        Layouts of scales differ between GPUs and releases, so each kind is first checked by emulating."""
         device = left.values.device
         if left.quantiser is None and right.quantiser is None:
             return F.linear(left.values, right.values, bias) if device.type != "cpu" else None
         factors = [
-            Scaled(each.values, each.scales, _tensor_factor(each), each.quantiser)
+            ScaledMatrix(each.values, each.scales, _tensor_factor(each), each.quantiser)
             for each in (left, right)
             if each.quantiser is not None
         ]
         product = native_product(*factors) if len(factors) == 2 else None
         kind = device, left.quantiser, right.quantiser, self.dtype, bias is None
-        problem = _verdicts.get(kind) if product else "PyTorch has no product for it there"
+        problem = _problems.get(kind) if product else "PyTorch has no product for it there"
         if product is not None and problem is None:
             try:
                 out = product(factors[0], factors[1], bias, self.dtype)
@@ -194,9 +207,9 @@ class TensorUnit(NamedTuple):
             except (RuntimeError, ValueError) as error:
                 problem = f"PyTorch refused its product ({error!s:.120})"
             else:
-                if kind in _verdicts or self._agrees(kind, out, self._emulated(left, right, bias)):
+                if kind in _problems or self._agrees(kind, out, self._emulated(left, right, bias)):
                     return out
-                problem = _verdicts[kind]
+                problem = _problems[kind]
         if product is not None or device.type not in ("cpu", "meta"):
             warn_once(
                 f"{self.recipe_name} is emulated on {device.type}, with the recipe's rounding and none of "
@@ -208,14 +221,14 @@ class TensorUnit(NamedTuple):
 
     @staticmethod
     def _agrees(kind: Hashable, native: Tensor, emulated: Tensor) -> bool:
-        """Zeros or an overflow prove nothing, and leave the verdict to the next call."""
+        """Return True unless the native product is wrong. Zeros or an overflow leave that to a later call."""
         if type(native) is not Tensor:  # it is being traced
             return True
         size = float(emulated.float().norm())
         if 0 < size < math.inf:
             agrees = float((native.float() - emulated).norm()) <= _MOST_DISAGREEMENT * size
-            _verdicts[kind] = None if agrees else "PyTorch's product gave other values"
-        return _verdicts.get(kind) is None
+            _problems[kind] = None if agrees else "PyTorch's product gave other values"
+        return _problems.get(kind) is None
 
     def bias_gradient(self, gradient: Tensor, stored: Any) -> Tensor:
         return self.cast(gradient.sum(0, dtype=torch.float32)).to(TORCH_FLOATS.get(stored, stored))

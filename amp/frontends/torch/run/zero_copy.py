@@ -1,4 +1,4 @@
-"""Kernels at work on PyTorch's own memory and threads. Nothing is copied in either direction.
+"""Running amp's kernels on PyTorch's own memory and threads. Nothing is copied in either direction.
 
 `Tensor.numpy()` and `torch.from_numpy` would not do: both leave a storage that can never be resized.
 """
@@ -6,7 +6,6 @@
 from __future__ import annotations
 
 import ctypes
-import functools
 import os
 import sys
 from collections.abc import Callable, Iterable
@@ -19,7 +18,7 @@ import torch
 from torch import Tensor
 
 from amp.frontends.torch import private
-from amp.frontends.torch.plan import hardware
+from amp.frontends.torch.plan import routes
 from amp.frontends.torch.tensors import NUMPY_FLOATS
 from amp.kernels import settings
 from amp.kernels.memory import LEAST_HUGE, advise_huge_pages, owner
@@ -36,35 +35,36 @@ _CPU = torch.device("cpu")
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 
-_switched_on = True
+_enabled = True
 
 
 def read_switch() -> None:
-    """When a block is entered, and before gradients are checked: too slow a look-up for every op."""
-    global _switched_on
+    """Read `AMP_TORCH_KERNELS`. That is too slow for every op, so a block or a gradient check does it."""
+    global _enabled
     value = os.environ.get(SWITCH) or "1"
     if value not in ("0", "1"):
         raise ValueError(f"{SWITCH} must be 1 for amp's CPU kernels or 0 for PyTorch's, not {value!r:.40}")
-    _switched_on = value == "1" and hardware.suits_our_kernels()
+    _enabled = value == "1" and routes.cpu_suits_kernels()
 
 
-def is_switched_on() -> bool:
-    return _switched_on
+def kernels_enabled() -> bool:
+    """Return True if amp's kernels suit this CPU, and were not switched off at the last `read_switch`."""
+    return _enabled
 
 
-_repeats_watched_pass: ContextVar[bool] = ContextVar("amp_repeats_watched_pass", default=False)
+_repeats_pytorch_ops: ContextVar[bool] = ContextVar("amp_repeats_pytorch_ops", default=False)
 
 
-def as_in_forward(was_watched: bool, recompute: Callable[..., Any], *args: Any) -> Any:
-    """A recomputation must save what its forward pass saved, so it must run the same kernels."""
-    unwatched = nullcontext() if was_watched else private.without_dispatch_modes()
-    with assigned(_repeats_watched_pass, was_watched), unwatched:
+def recompute_on_same_kernels(needed_pytorch_ops: bool, recompute: Callable[..., Any], *args: Any) -> Any:
+    """Run a checkpoint's recomputation on the kernels of its forward pass, so that it saves the same."""
+    dispatch_modes = nullcontext() if needed_pytorch_ops else private.without_dispatch_modes()
+    with assigned(_repeats_pytorch_ops, needed_pytorch_ops), dispatch_modes:
         return recompute(*args)
 
 
 def can_share_memory(tensors: Iterable[Tensor]) -> bool:
-    """Whether kernels may read these tensors' memory, and nobody would miss PyTorch's own op."""
-    if not _switched_on or private.needs_pytorch_ops() or _repeats_watched_pass.get():
+    """Return True if kernels may read these tensors' memory, and nothing needs to see PyTorch's own op."""
+    if not _enabled or private.needs_pytorch_ops() or _repeats_pytorch_ops.get():
         return False
     for tensor in tensors:
         if (
@@ -85,6 +85,7 @@ class _Memory(ctypes.c_char * (sys.maxsize // 2)):  # type: ignore[misc]
 
 
 def array_of(tensor: Tensor) -> NDArray:
+    """Return a NumPy array on the tensor's memory, which keeps the tensor alive."""
     memory = _Memory.from_address(tensor.data_ptr())
     dtype = _NUMPY_DTYPES[tensor.dtype]
     memory.tensor = tensor
@@ -94,6 +95,7 @@ def array_of(tensor: Tensor) -> NDArray:
 
 
 def _allocate(shape: tuple[int, ...], dtype: DType, strides: tuple[int, ...] | None) -> NDArray:
+    """Return an empty array on memory from PyTorch's allocator."""
     if 0 in shape:
         return np.empty(shape, dtype)
     if strides is None:
@@ -110,7 +112,7 @@ def _allocate(shape: tuple[int, ...], dtype: DType, strides: tuple[int, ...] | N
 
 
 def tensor_of(array: NDArray) -> Tensor:
-    """For an array that a primitive has made: a tensor that is no view, with a storage of PyTorch's own."""
+    """Return an array that a primitive has made as a tensor that is no view, on a storage of PyTorch's."""
     whole = owner(array)
     if not isinstance(whole.base, _Memory):  # NumPy made it, so it is small
         whole = _allocate(array.shape, array.dtype, None)
@@ -125,7 +127,7 @@ def tensor_of(array: NDArray) -> Tensor:
 
 
 def _find_openmp() -> settings.OpenMP | None:
-    """GNU's, LLVM's and Intel's libraries all have these two. The search covers PyTorch's dependencies."""
+    """Return the entry points of the OpenMP library that PyTorch has loaded: GNU's, LLVM's or Intel's."""
     library = ctypes.CDLL(private.EXTENSION_PATH)
     functions = [getattr(library, name, None) for name in ("GOMP_parallel", "omp_get_thread_num")]
     addresses = [function and ctypes.cast(function, ctypes.c_void_p).value for function in functions]
@@ -134,12 +136,12 @@ def _find_openmp() -> settings.OpenMP | None:
 
 _runtime = settings.Runtime(torch.get_num_threads, _allocate, _find_openmp())
 # glibc gives freed memory back to the system, for the next step to fault in again, once there is twice as
-# much as the largest block that it has seen freed, up to 32 MiB. This one is never touched, so it is free.
+# much as the largest buffer that it has seen freed, up to 32 MiB. This one is never touched, so it is free.
 np.empty((32 << 20) - (1 << 16), np.uint8)
 
 
 def _leave_openmp() -> None:
-    """A forked child has none of the team's threads, and would wait for them forever."""
+    """Stop using OpenMP in a forked child, which has none of the team's threads and would wait forever."""
     global _runtime
     _runtime = _runtime._replace(openmp=None)
 
@@ -148,13 +150,8 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_leave_openmp)
 
 
-def _take_runtime(undos: Undos) -> None:
-    hidden = private.without_function_modes()
-    undos.append(functools.partial(hidden.__exit__, None, None, None))
-    hidden.__enter__()
-    undos.assign(settings.runtime, _runtime)
-
-
 def on_pytorch_runtime() -> Block:
-    """Kernels take PyTorch's threads and allocator, whose calls no function mode sees."""
-    return Block(_take_runtime)
+    """Return a block in which kernels use PyTorch's threads and allocator.
+
+    Enter it inside `without_function_modes`, so that no mode sees the allocator's calls."""
+    return Block(Undos.assign, settings.runtime, _runtime)

@@ -19,7 +19,7 @@ _prepared: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()
 
 
 def prepare_for_ddp(model: nn.Module) -> None:
-    """Once for each such wrapper. It takes only gradients of their parameter's dtype."""
+    """Give a DistributedDataParallel's gradients their parameters' dtypes, as it takes no others."""
     if not isinstance(model, DistributedDataParallel) or model in _prepared:
         return
     _prepared.add(model)
@@ -34,9 +34,10 @@ def prepare_for_ddp(model: nn.Module) -> None:
 
 
 def wrappers_of(parameters: Sequence[Tensor], models: Sequence[nn.Module] | None) -> list[Any]:
-    """Return those that average one of these gradients, of the models' wrappers and all that a block has run.
+    """Return the DistributedDataParallel wrappers that average the gradient of one of the parameters.
 
-    Raises if one could not follow a change of the parameters' dtype."""
+    It looks in the models, and among all wrappers that a block has run. It raises if one could not follow
+    a change of the parameters' dtype."""
     given = set(map(id, parameters))
     held = (each for model in models or () for each in model.modules())
     known = dict.fromkeys([*_prepared, *(each for each in held if isinstance(each, DistributedDataParallel))])
@@ -54,7 +55,7 @@ def wrappers_of(parameters: Sequence[Tensor], models: Sequence[nn.Module] | None
 
 
 def convert(parameters: Sequence[Tensor], dtype: torch.dtype, models: Sequence[nn.Module] | None) -> None:
-    """Buckets have the dtypes that the parameters had. Unpickling is PyTorch's way to make new ones."""
+    """Store the parameters in `dtype`, and rebuild their DDP buckets, which PyTorch does on unpickling."""
     wrappers = wrappers_of(parameters, models)
     storage.convert(parameters, dtype)
     for wrapper in wrappers:

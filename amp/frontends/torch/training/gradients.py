@@ -20,6 +20,7 @@ _FUSED = frozenset({torch.float16, torch.float32, torch.float64})
 
 
 def _values(tensor: Tensor) -> Tensor:
+    """Return the dense real tensor that holds a sparse or complex one's numbers."""
     if tensor.layout is not torch.strided:
         tensor = private.sparse_values(tensor) if tensor.is_sparse else tensor.values()
     tensor = tensor.conj() if tensor.is_conj() else tensor  # the memory behind a lazy conjugate
@@ -27,6 +28,7 @@ def _values(tensor: Tensor) -> Tensor:
 
 
 def _groups(tensors: Iterable[Tensor]) -> list[list[Tensor]]:
+    """Group the non-empty float tensors by device and dtype."""
     groups: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
     for tensor in tensors:
         if tensor.numel() and tensor.is_floating_point():
@@ -35,12 +37,13 @@ def _groups(tensors: Iterable[Tensor]) -> list[list[Tensor]]:
 
 
 def _kernel_flag(kernel: Callable[..., bool], group: list[Tensor], *settings: float) -> Tensor:
-    # The outer block is written in C, so Ctrl-C cannot skip its end, which mends what the inner one left.
+    """Run one of amp's kernels on the tensors' memory, and return its answer as a tensor."""
     with private.without_function_modes(), zero_copy.on_pytorch_runtime():
         return torch.tensor(kernel(list(map(zero_copy.array_of, group)), *settings), device="cpu")
 
 
 def _finite_flag(group: list[Tensor]) -> Tensor:
+    """Return a tensor that is True if all of the group's values are finite."""
     if zero_copy.can_share_memory(group):
         return _kernel_flag(kernels.all_finite, group)
     if group[0].is_cpu:  # where the norm below is not vectorised
@@ -51,6 +54,7 @@ def _finite_flag(group: list[Tensor]) -> Tensor:
 
 
 def _read(flags: list[Tensor]) -> bool:
+    """Return True if all the flags are, with one read from the device."""
     if not flags:
         return True
     device = next((flag.device for flag in flags if not flag.is_cpu), flags[0].device)
@@ -58,6 +62,7 @@ def _read(flags: list[Tensor]) -> bool:
 
 
 def all_finite(tensors: Sequence[Tensor]) -> bool:
+    """Return True if no tensor holds an inf or NaN."""
     zero_copy.read_switch()
     # Finite values at a repeated index can sum to inf.
     values = (_values(tensor.coalesce() if tensor.is_sparse else tensor) for tensor in map(local, tensors))
@@ -65,6 +70,7 @@ def all_finite(tensors: Sequence[Tensor]) -> bool:
 
 
 def unscale(tensors: Sequence[Tensor], inverse: float) -> bool:
+    """Multiply the tensors in place, each buffer once, and return True if the results are finite."""
     zero_copy.read_switch()
     tensors = list(map(local, tensors))
     for tensor in tensors:
@@ -81,10 +87,12 @@ def unscale(tensors: Sequence[Tensor], inverse: float) -> bool:
 
 
 def stuck_in_float16(tensors: Sequence[Tensor]) -> list[NDArray]:
+    """Return the values of the tensors that `unscale` would leave in fp16."""
     return [to_numpy(_values(local(each))) for each in tensors if each.dtype is torch.float16]
 
 
 def _require_writable(tensor: Tensor) -> None:
+    """Raise if the tensor cannot be unscaled in place."""
     if not (tensor.is_floating_point() or tensor.is_complex()):
         raise TypeError(
             f"a gradient of dtype {tensor.dtype} cannot be unscaled in place; convert it to a float"
@@ -98,10 +106,11 @@ def _require_writable(tensor: Tensor) -> None:
 
 
 def _unscale_group(group: list[Tensor], inverse: float) -> Tensor:
+    """Multiply one group in place, and return a tensor that is True if the results are finite."""
     if zero_copy.can_share_memory(group) and not any(map(Tensor.is_inference, group)):
         torch.autograd.graph.increment_version(group)
         return _kernel_flag(kernels.scale_in_place, group, inverse)
-    # The fused kernel tests its input, which vouches for the result only if the values shrink.
+    # The fused kernel tests its input, which proves the result finite only if the values shrink.
     if inverse > 1 or group[0].dtype not in _FUSED:
         if group[0].is_cpu:  # the multi-tensor product would round the factor to the tensors' dtype
             for tensor in group:

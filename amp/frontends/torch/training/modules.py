@@ -1,5 +1,8 @@
-"""Decorating PyTorch's modules. Each remembers which of its parameters to mark, since PyTorch drops a mark
-whenever it copies or replaces one."""
+"""Decorating PyTorch's modules for O2.
+
+Each remembers which of its parameters to mark, since PyTorch drops a mark whenever it copies or replaces
+one.
+"""
 
 from __future__ import annotations
 
@@ -24,6 +27,7 @@ _DECORATION = "_amp_decoration"
 
 
 def _same(first: Any, second: Any) -> bool:
+    """Return False if two state-dict entries of one shape hold different values. NaN equals NaN."""
     if first is second or first.is_meta or second.is_meta or first.shape != second.shape:
         return True  # PyTorch's own check reports a shape
     first, second = shards.local(first), shards.local(second).to(first.device)
@@ -31,7 +35,9 @@ def _same(first: Any, second: Any) -> bool:
 
 
 class Decoration:
-    """A module's record, and its hook before `load_state_dict`. A copy or a pickle takes it along."""
+    """A module's record of its marked parameters, and its hook before `load_state_dict`.
+
+    A copy or a pickle takes it along."""
 
     dtype = torch.float32  # that the weights compute in, if it is known
 
@@ -67,6 +73,7 @@ class Decoration:
 
     @no_interception
     def __call__(self, module: nn.Module, state: dict[str, Any], prefix: str, *_: object) -> None:
+        """Check a state dict that is about to be loaded, and keep its entries for masters in fp32."""
         if self.is_root:
             named = module.named_parameters(prefix.removesuffix("."), remove_duplicate=False)
             require_ties_kept(named, state, _same)
@@ -80,13 +87,14 @@ class Decoration:
 
 
 def _mark(parameter: Tensor, updates: str) -> None:
+    """Record on a parameter how it is updated."""
     vars(parameter)[UPDATES] = updates
     if updates != "master":
-        optimizers.serve_16_bit_weights()
+        optimizers.install_step_hook()
 
 
 def refresh(modules: Iterable[nn.Module]) -> None:
-    """Before a forward pass: mark new parameters, and widen a 16-bit master that is about to be trained."""
+    """Mark new parameters before a forward pass, and widen a 16-bit master that is about to be trained."""
     for module in modules:
         if (decoration := vars(module).get(_DECORATION)) is None:
             continue
@@ -102,6 +110,7 @@ def refresh(modules: Iterable[nn.Module]) -> None:
 
 
 def _changes(lowered: Sequence[Tensor], settings: WeightSettings) -> dict[torch.dtype, list[Tensor]]:
+    """Return the parameters that must be stored in another dtype, by that dtype."""
     changes: dict[torch.dtype, list[Tensor]] = {}
     for each in lowered:
         dtype = TORCH_FLOATS[settings.stored_dtype(NUMPY_FLOATS[each.dtype], each.requires_grad)]
@@ -113,6 +122,7 @@ def _changes(lowered: Sequence[Tensor], settings: WeightSettings) -> dict[torch.
 def require_decoratable(
     models: Sequence[nn.Module], given: Sequence[Any], lowered: list[Tensor], settings: WeightSettings
 ) -> None:
+    """Raise if `decorate` could not handle these models and optimizers."""
     for model in models:
         if any(map(shards.is_sharded, model.parameters())) or any(map(shards.is_fsdp, model.modules())):
             raise ValueError(
@@ -128,13 +138,14 @@ def require_decoratable(
         ddp.wrappers_of(changing, models)
     for optimizer in given if settings.updates == "stochastic" else ():
         for each in optimizers.innermost(optimizer):
-            stochastic.require_served(each)
+            stochastic.require_supported(each)
 
 
 @no_interception
 def decorate(
     models: Sequence[nn.Module], given: Sequence[Any], lowered: Sequence[Tensor], settings: WeightSettings
 ) -> None:
+    """Mark the `lowered` parameters, store them as the settings say, and prepare the optimizers."""
     for dtype, changing in _changes(lowered, settings).items():
         ddp.convert(changing, dtype, models)
     for parameter in lowered:
@@ -152,6 +163,7 @@ def decorate(
 
 
 def _record(module: nn.Module, is_root: bool, dtype: torch.dtype) -> None:
+    """Note a module's marked parameters in its `Decoration`, and keep a batch norm's buffers in fp32."""
     own = {name: each for name, each in private.parameters_of(module).items() if hasattr(each, UPDATES)}
     if (own or is_root) and _DECORATION not in vars(module):
         module.register_load_state_dict_pre_hook(Decoration(module, is_root))  # type: ignore[no-untyped-call]
@@ -163,6 +175,7 @@ def _record(module: nn.Module, is_root: bool, dtype: torch.dtype) -> None:
 
 
 def _cast_entries(dtype: torch.dtype, _: nn.Module, entries: dict[str, Any], prefix: str, __: object) -> None:
+    """Cast a state dict's float entries to `save_dtype`."""
     for key, value in entries.items():
         if key.startswith(prefix) and isinstance(value, Tensor) and value.is_floating_point():
             entries[key] = value.to(dtype=dtype)
@@ -170,7 +183,9 @@ def _cast_entries(dtype: torch.dtype, _: nn.Module, entries: dict[str, Any], pre
 
 @no_interception
 def widen_gradients(optimizer: Any, parameters: Sequence[Any]) -> None:
-    """For the scaler. bf16 has the range of fp32, so such a weight that was never decorated is left alone."""
+    """Store gradients so that unscaling keeps small values. Undecorated fp16 weights become masters.
+
+    bf16 has the range of fp32, so such a weight that was never decorated is left alone."""
     due = []
     for each in (each for each in parameters if each.dtype in LOW):
         is_fp16 = each.dtype is torch.float16

@@ -32,19 +32,20 @@ def _uncompiled(hook: Callable[..., Any]) -> Any:
 
 
 def innermost(optimizer: Optimizer) -> Iterator[Optimizer]:
-    """The optimizers that a wrapper holds, or else the optimizer itself."""
+    """Yield the optimizers that a wrapper holds, or else the optimizer itself."""
     held = (each for each in vars(optimizer).values() if each is not optimizer)
     inner = [each for each in held if isinstance(each, Optimizer)]
     yield from (found for each in inner for found in innermost(each)) if inner else [optimizer]
 
 
 def _stored_in_16_bits(optimizer: Optimizer, updates: str) -> list[Tensor]:
+    """Return the optimizer's 16-bit parameters that are updated in this way."""
     narrow = (each for each in parameters_of(optimizer) if each.dtype in LOW)
     return [each for each in narrow if getattr(each, UPDATES, None) == updates]
 
 
 def widen_state(optimizer: Optimizer) -> None:
-    """Of parameters that were 16-bit when it was made. Other 16-bit state is the optimizer's choice."""
+    """Widen the state of parameters that have become fp32. Other 16-bit state is the optimizer's choice."""
     for parameter in parameters_of(optimizer):
         if parameter.dtype is torch.float32 and vars(parameter).pop(storage.WIDENED, False):
             state = optimizer.state.get(parameter, {})
@@ -52,7 +53,9 @@ def widen_state(optimizer: Optimizer) -> None:
 
 
 def prepare(optimizer: Optimizer) -> None:
-    """Make it load any state without a loss: PyTorch drops stored masters, and rounds to a weight's dtype."""
+    """Make the optimizer load any state without a loss.
+
+    PyTorch would drop stored masters, and round the state to each weight's dtype."""
     for each in innermost(optimizer):
         widen_state(each)
         if each not in _undos and getattr(type(each).step, "hooked", False):
@@ -63,6 +66,7 @@ def prepare(optimizer: Optimizer) -> None:
 
 @no_interception
 def _before_loading(optimizer: Optimizer, state_dict: dict[str, Any]) -> dict[str, Any]:
+    """Restore any masters that a state dict holds, widen the weights, and return the rest of the dict."""
     rest, masters = split_masters(state_dict)
     if masters:
         restore_masters(masters, parameters_of(optimizer))
@@ -73,7 +77,7 @@ def _before_loading(optimizer: Optimizer, state_dict: dict[str, Any]) -> dict[st
 
 @no_interception
 def _widen_weights(optimizer: Optimizer) -> None:
-    """With no master, a weight is fp32 for the length of a step, so that its state is fp32 too."""
+    """Store weights that have no master in fp32 until `_end`, so that their state is fp32 too."""
 
     def narrow(parameter: Tensor, undo: Callable[[], None]) -> None:
         if parameter.dtype is torch.float32:
@@ -93,8 +97,10 @@ def _widen_weights(optimizer: Optimizer) -> None:
     widen_state(optimizer)
 
 
-def _adopt(optimizer: Optimizer, *_: object) -> None:
-    """Our two hooks go nearest to the step, so that the user's see the real gradients and the new weights."""
+def _hook_optimizer(optimizer: Optimizer, *_: object) -> None:
+    """Hook an optimizer that has 16-bit weights, as its step starts.
+
+    Our two hooks go nearest to the step, so that the user's see the real gradients and the new weights."""
     if optimizer not in _step_hooks:
         has_work = any(_stored_in_16_bits(optimizer, updates) for updates in ("nearest", "stochastic"))
         if not has_work or next(innermost(optimizer)) is not optimizer:
@@ -107,7 +113,9 @@ def _adopt(optimizer: Optimizer, *_: object) -> None:
 
 
 def _begin(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Returns the arguments of `step`, whose closure must find the weights in 16 bits."""
+    """Update the stochastically rounded weights, and widen the other 16-bit ones for the step.
+
+    Return the arguments of `step`, with a closure that finds the weights in 16 bits."""
     closure: Any = args[1] if args[1:] else kwargs.get("closure")
     end = _uncompiled(_end)
 
@@ -122,7 +130,7 @@ def _begin(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) 
             loss = closure and closure()
         no_interception(stochastic.step)(optimizer)
         for each in rounded_at_random:  # the optimizer's own code passes over a weight with no gradient
-            _undos[optimizer].append(functools.partial(_give_back, each, each.grad))
+            _undos[optimizer].append(functools.partial(_restore_gradient, each, each.grad))
             each.grad = None
     _widen_weights(optimizer)
     if not callable(closure):
@@ -130,16 +138,17 @@ def _begin(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) 
     return (optimizer, (lambda: loss) if rounded_at_random else evaluate), {}
 
 
-def _give_back(parameter: Tensor, grad: Tensor | None) -> None:
+def _restore_gradient(parameter: Tensor, grad: Tensor | None) -> None:
     parameter.grad = grad if parameter.grad is None else parameter.grad
 
 
 @no_interception
 def _end(optimizer: Optimizer, *_: object) -> None:
+    """Round the widened weights back to 16 bits, and restore any gradients that were hidden."""
     _undos[optimizer].run()
 
 
 @functools.cache
-def serve_16_bit_weights() -> None:
-    """From now on no optimizer has to be named to amp. The hook does nothing to one without such weights."""
-    register_optimizer_step_pre_hook(_uncompiled(_adopt))
+def install_step_hook() -> None:
+    """Install the global step hook that finds optimizers with 16-bit weights. It leaves others alone."""
+    register_optimizer_step_pre_hook(_uncompiled(_hook_optimizer))

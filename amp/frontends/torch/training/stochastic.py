@@ -16,10 +16,10 @@ from amp.frontends.weights import UPDATES
 from amp.kernels.updates import formulas
 
 _ALGORITHMS: dict[type, str] = {SGD: "sgd", Adam: "adam", AdamW: "adam"}
-_UNSERVED_OPTIONS = ("amsgrad", "maximize", "differentiable", "capturable")
+_UNSUPPORTED_OPTIONS = ("amsgrad", "maximize", "differentiable", "capturable")
 
 
-class _Update(NamedTuple):
+class _TensorUpdate(NamedTuple):
     tensors: list[Tensor]  # the weight, its gradient, and the moments
     settings: tuple[float, ...]
     keys: tuple[int, ...]
@@ -29,13 +29,13 @@ def _is_stochastic(parameter: Tensor) -> bool:
     return getattr(parameter, UPDATES, None) == "stochastic" and parameter.dtype is torch.bfloat16
 
 
-def require_served(optimizer: Optimizer) -> None:
-    """The update is amp's own arithmetic, so it must be one that amp knows."""
+def require_supported(optimizer: Optimizer) -> None:
+    """Raise unless amp's own update arithmetic covers this optimizer and its options."""
     way_out = "use SGD, Adam or AdamW of torch.optim, or decorate with updates='master'"
     if type(optimizer) not in _ALGORITHMS:
         raise TypeError(f"updates='stochastic' cannot serve {type(optimizer).__name__}; {way_out}")
     for group in optimizer.param_groups:
-        for option in filter(group.get, _UNSERVED_OPTIONS):
+        for option in filter(group.get, _UNSUPPORTED_OPTIONS):
             raise ValueError(f"updates='stochastic' cannot serve {option}=True; leave it out, or {way_out}")
         for parameter in group["params"]:
             if _is_stochastic(parameter) and parameter.grad is not None and parameter.grad.is_sparse:
@@ -43,7 +43,8 @@ def require_served(optimizer: Optimizer) -> None:
 
 
 def step(optimizer: Optimizer) -> None:
-    require_served(optimizer)
+    """Update the optimizer's stochastically rounded weights and their moments."""
+    require_supported(optimizer)
     algorithm = _ALGORITHMS[type(optimizer)]
     members = [(parameter, group) for group in optimizer.param_groups for parameter in group["params"]]
     updates = [
@@ -63,8 +64,8 @@ def step(optimizer: Optimizer) -> None:
         kernels.apply_updates(algorithm, list(map(_as_arrays, on_kernels)))
 
 
-def _plan(optimizer: Optimizer, parameter: Tensor, group: dict[str, Any], position: int) -> _Update:
-    """Count the step. The state has PyTorch's keys, with the moments in bf16."""
+def _plan(optimizer: Optimizer, parameter: Tensor, group: dict[str, Any], position: int) -> _TensorUpdate:
+    """Count a step for one parameter, and return its update. The state has PyTorch's keys, in bf16."""
     state = dict(optimizer.state.get(parameter, {}))
     count = int(state.get("step", 0)) + 1
     names: tuple[str, ...]
@@ -83,16 +84,16 @@ def _plan(optimizer: Optimizer, parameter: Tensor, group: dict[str, Any], positi
     optimizer.state[parameter] = state
     tensors: list[Any] = [parameter, parameter.grad, *(state[name] for name in names)]
     keys = formulas.rounding_keys(group, count, position, vars(parameter))
-    return _Update(list(map(local, tensors)), tuple(map(float, settings)), keys)
+    return _TensorUpdate(list(map(local, tensors)), tuple(map(float, settings)), keys)
 
 
-def _as_arrays(update: _Update) -> kernels.ParameterUpdate:
+def _as_arrays(update: _TensorUpdate) -> kernels.ParameterUpdate:
     weight, gradient, *moments = map(zero_copy.array_of, update.tensors)
     return kernels.ParameterUpdate(weight, gradient, tuple(moments), update.settings, update.keys)
 
 
-def _apply_with_pytorch(algorithm: str, update: _Update) -> None:
-    """One parameter at a time, so that only one is ever held in fp32."""
+def _apply_with_pytorch(algorithm: str, update: _TensorUpdate) -> None:
+    """Apply one update with PyTorch's ops, so that only one parameter is ever held in fp32."""
     weight, _, *moments = update.tensors
     operands = [*(each.float() for each in update.tensors), 0.0, 0.0][:4]
     results = formulas.STEPS[algorithm](*operands, *update.settings)

@@ -47,7 +47,9 @@ def set_grad_dtype(parameter: Tensor, dtype: torch.dtype) -> None:
 
 
 def substitute(tensor: Tensor, values: Tensor) -> Callable[[], None]:
-    """Unlike `.data = values`, this leaves alone what the tape and DistributedDataParallel hold of it."""
+    """Give the tensor the memory and dtype of `values`, and return a function that undoes that.
+
+    Unlike `.data = values`, this leaves alone what the tape and DistributedDataParallel hold of it."""
     torch.clear_autocast_cache()  # whose weak references would forbid the swap
     stand_in = values.detach().requires_grad_(tensor.requires_grad)
     private.swap_contents(tensor, stand_in)
@@ -55,7 +57,9 @@ def substitute(tensor: Tensor, values: Tensor) -> Callable[[], None]:
 
 
 def widen_gradient(parameter: Tensor) -> None:
-    """For a weight that stays in fp16. PyTorch checks a gradient's dtype on assignment only."""
+    """Store an fp16 weight's gradient in fp32 until the next backward pass.
+
+    PyTorch checks a gradient's dtype on assignment only."""
     assert parameter.grad is not None
     if shards.is_sharded(parameter):  # on which `.data` does not reach the values
         WIDE_GRADIENTS.require()
@@ -68,7 +72,7 @@ def widen_gradient(parameter: Tensor) -> None:
 
     @torch.utils.hooks.unserializable_hook  # type: ignore[untyped-decorator]
     def narrow(_: Tensor) -> None:
-        """A gradient that was zeroed and kept must be 16-bit again for DDP's buckets."""
+        """Make a gradient that was zeroed and kept 16-bit again, as DDP's buckets need."""
         if (owner := reference()) is not None and owner.grad is not None:
             owner.grad.data = owner.grad.to(dtype=grad_dtype(owner))
         handle.remove()

@@ -1,5 +1,9 @@
-"""A `torch.autograd.Function` whose backward switches PyTorch's autocast on again, as `custom_bwd` and other
-libraries' checkpointing do. What they mean is the casting of their forward pass, so they get its policy."""
+"""Patches of `torch.autocast` and of custom autograd functions, which stand while a block is open.
+
+A `torch.autograd.Function` may switch autocast on again in its backward, as `custom_bwd` and other
+libraries' checkpointing do. They mean the casting of their forward pass, so they get its policy. And on a
+machine without CUDA, an autocast for "cuda" would switch itself off, but must hold in a preview.
+"""
 
 from __future__ import annotations
 
@@ -15,16 +19,45 @@ from torch.autograd.function import BackwardCFunction
 from amp.frontends.paths import current_path
 from amp.frontends.torch import private
 from amp.frontends.torch.intercept import flags
+from amp.frontends.torch.patches import Patch
 from amp.frontends.torch.tensors import LOW, TORCH_FLOATS
 from amp.policy import active
 from amp.support.blocks import Block, Undos
 
-# In such a backward, outside its autocast: what puts the forward pass's casting back in force.
+# In a custom backward, outside its autocast: what puts the forward pass's casting back in force.
 forward_casting: ContextVar[Callable[[], Block] | None] = ContextVar("amp_forward_casting", default=None)
-_enter, _exit = torch.autocast.__enter__, torch.autocast.__exit__
+_initialise, _enter, _exit = torch.autocast.__init__, torch.autocast.__enter__, torch.autocast.__exit__
+_cast_inputs = getattr(*private.CUSTOM_FORWARD_CAST)
+
+
+def _previews(device_type: object) -> bool:
+    """Return True if an autocast for this device must hold on the CPU, because amp is casting."""
+    region = active.current.get()
+    casts = (region is not None and region.low_dtype is not None) or forward_casting.get() is not None
+    return device_type == "cuda" and (casts or active.imposed() is not None)
+
+
+@functools.wraps(_initialise)
+def _initialise_as_on_cuda(
+    self: torch.autocast,
+    device_type: str,
+    dtype: torch.dtype | None = None,
+    enabled: bool = True,
+    cache_enabled: bool | None = None,
+) -> None:
+    previews = _previews(device_type)
+    _initialise(self, device_type, dtype, enabled and not previews, cache_enabled)
+    if previews:
+        setattr(self, private.AUTOCAST_ENABLED, enabled)
+
+
+def _cast_inputs_as_on_cuda(value: Any, device_type: str, dtype: torch.dtype) -> Any:
+    """Cast CPU tensors for a `custom_fwd` that names "cuda". PyTorch calls it only while that flag is on."""
+    return _cast_inputs(value, "cpu" if device_type == "cuda" else device_type, dtype)
 
 
 def _enter_as_in_forward(self: torch.autocast) -> Any:
+    """Enter a `torch.autocast`. In a custom backward, first put the forward pass's policy in force."""
     if (resume := forward_casting.get()) is not None and getattr(self, private.AUTOCAST_ENABLED):
         vars(self)["amp_resumed"] = resume, (block := resume())
         block.__enter__()
@@ -48,18 +81,22 @@ def _give_way_to_replay(autocast: torch.autocast) -> None:
 
 
 def _exit_as_in_forward(self: torch.autocast, *error: Any) -> Any:
+    """Leave a `torch.autocast`, and any policy that entering it put in force."""
     try:
         return _exit(self, *error)
     finally:
         if resumed := vars(self).pop("amp_resumed", None):
             resumed[1].__exit__()
             forward_casting.set(resumed[0])
-            # It casts where it means to. The engine puts the flags back after this node.
+            # The function casts only inside its autocast. The engine puts the flags back after this node.
             flags.write(tuple((False, dtype) for _, dtype in flags.read()))
 
 
-def replacements(capture: Callable[[], Callable[[], Block]], install: Callable[[Undos], None]) -> list[Any]:
-    """`install` keeps these replacements standing, since backward may run after the last block has ended."""
+def patches(capture: Callable[[], Callable[[], Block]], install: Callable[[Undos], None]) -> list[Patch]:
+    """Return this file's patches.
+
+    `capture` records the casting in force. `install` keeps the patches standing, since backward may run
+    after the last block has ended."""
 
     def begin(undos: Undos, ctx: Any) -> None:
         install(undos)
@@ -70,6 +107,7 @@ def replacements(capture: Callable[[], Callable[[], Block]], install: Callable[[
             return BackwardCFunction.apply(ctx, *gradients)  # type: ignore[no-untyped-call]
 
     def note_casting(ctx: Any) -> None:
+        """Record the casting in force on the node of a user's function, and wrap the node's backward."""
         if private.function_of(ctx).__module__.startswith(("amp.", "torch.")):
             return
         region = active.current.get()
@@ -78,7 +116,12 @@ def replacements(capture: Callable[[], Callable[[], Block]], install: Callable[[
 
     for function in (_enter_as_in_forward, _exit_as_in_forward, note_casting):
         private.only_inlined(function)
+    without_cuda: list[Patch] = [
+        (torch.autocast, "__init__", _initialise_as_on_cuda),
+        (*private.CUSTOM_FORWARD_CAST, _cast_inputs_as_on_cuda),
+    ]
     return [
+        *([] if torch.cuda.is_available() else without_cuda),
         (BackwardCFunction, "__init__", note_casting),
         (torch.autocast, "__enter__", _enter_as_in_forward),
         (torch.autocast, "__exit__", _exit_as_in_forward),
