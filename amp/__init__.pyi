@@ -124,6 +124,6 @@ from .support.warnings import UnusedPolicyWarning as UnusedPolicyWarning
 from .support.warnings import WeightsWarning as WeightsWarning
 from .tuning.diagnosis import diagnose as diagnose
 from .tuning.tuner import tune as tune
-from .tuning.watching.watcher import watch as watch
+from .tuning.watcher import watch as watch
 
 __version__: str

@@ -16,7 +16,7 @@ from typing import Any
 import workloads
 
 import amp
-from amp.tuning.watching.watcher import watch
+from amp.tuning.watcher import watch
 
 
 def subject(frontend: str, name: str) -> tuple[Any, Callable[[Any, Any], Any], Any, Any]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextvars import ContextVar
 from typing import Any
 
@@ -50,6 +50,8 @@ class Frame:
     __slots__ = ("_paths", "caller", "is_inference", "module", "outermost")
 
     def __init__(self, module: Any, caller: Frame | None, is_inference: bool = False) -> None:
+        if module is not None and (listener := module_listener.get()) is not None:
+            listener(module)
         self.module = module
         self.caller = caller
         self.is_inference = is_inference  # whether gradients were off when it was called
@@ -86,6 +88,8 @@ class KeyPath(Frame):
 
 
 running: ContextVar[Frame | None] = ContextVar("amp_module", default=None)
+# Told of each module just before it is called, so that a replay can save its state.
+module_listener: ContextVar[Callable[[Any], None] | None] = ContextVar("amp_module_listener", default=None)
 
 
 def is_inference(frame: Frame | None, region: Region) -> bool:

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import enum
 import functools
 import importlib
+import os
+import pkgutil
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
@@ -14,84 +17,92 @@ from amp.frontends.weights import WeightSettings
 from amp.policy.status import FoundInf
 from amp.support.blocks import Undos
 from amp.support.dtypes import FLOAT8S, FLOAT32, DType, NDArray
+from amp.support.foreign import refuse_paddle
 from amp.support.peers import Peers
 
 Undo = Callable[[], None]
 
 
-class Frontend(Protocol):
-    """Tensors, modules and optimizers of both front ends also share PyTorch's everyday methods:
-    `.grad`, `.shape`, `backward`, `named_parameters`, `named_modules`, `param_groups`, `state_dict`."""
+class Kind(enum.Enum):
+    """What an object is to the front end that owns it."""
 
-    name: str
+    TENSOR = enum.auto()
+    MODULE = enum.auto()
+    OPTIMIZER = enum.auto()
+    GENERATOR = enum.auto()  # of random numbers, with `get_state` and `set_state`
 
-    def owns(self, value: object) -> bool:
-        """Whether `value` is a tensor, a module or an optimizer of this front end."""
 
-    def attach(self, undos: Undos) -> None:
-        """Start intercepting this thread's ops, until `undos` is run. Calls may overlap."""
+class Arrays(Protocol):
+    """What amp does with a front end's tensors."""
 
     def dtype(self, tensor: Any) -> DType:
-        """The tensor's dtype, as NumPy's."""
+        """Return the tensor's dtype, as NumPy's."""
 
-    def to_numpy(self, tensor: Any) -> NDArray:
-        """The values in their own dtype, off the tape; shared, not copied, where they are on the CPU."""
-
-    def from_numpy(self, array: NDArray) -> Any:
-        """A tensor with the array's values and dtype."""
+    def location(self, tensor: Any) -> str:
+        """Return the tensor's device, such as "cpu" or "cuda:0"."""
 
     def locate(self, tensor: Any) -> Place | None:
         """Return where the tensor lies in memory."""
 
-    def unwrap(self, module: Any) -> Any:
-        """The module inside any data-parallel, compile, checkpoint or peft wrappers."""
+    def to_numpy(self, tensor: Any) -> NDArray:
+        """Return the values in their own dtype, off the tape. On the CPU they are shared, not copied."""
 
-    def named_parameters(self, model: Any) -> list[tuple[str, Any]]:
-        """With a shared parameter under each of its names."""
+    def from_numpy(self, array: NDArray, like: Any = None) -> Any:
+        """Return a tensor with the array's values and dtype, on the device of `like` or else the CPU."""
 
-    def own_parameters(self, module: Any) -> Iterable[Any]:
-        """Those that the module holds itself, and not through a child."""
-
-    def is_sharded(self, tensor: Any) -> bool:
-        """Whether this rank holds only a part of it, which is all that `all_finite` and `unscale` see."""
-
-    def shard_peers(self, tensors: Iterable[Any]) -> list[Peers]:
-        """Return the groups of ranks that the sharded ones among these tensors live on."""
-
-    def job_peers(self, tensors: Iterable[Any]) -> Peers | None:
-        """Return the ranks of a job that the framework itself started, talking on the tensors' device."""
-
-    def scale(self, loss: Any, factor: float, on_backward: Callable[[], FoundInf]) -> Any:
-        """`loss * factor` in at least fp32, seen by no policy or observer.
-
-        Backward calls `on_backward` on reaching it, and reports that pass's saturation to the latch."""
+    def cast(self, tensor: Any, dtype: DType) -> Any:
+        """Return the values in another dtype, off the tape and seen by no policy or observer."""
 
     def all_finite(self, tensors: Sequence[Any]) -> bool:
-        """Whether none of the tensors holds an inf or NaN."""
+        """Return whether none of the tensors holds an inf or NaN."""
 
     def unscale(self, tensors: Sequence[Any], inverse: float) -> bool:
         """Multiply in place, each buffer once, and return whether the stored results are finite."""
 
     def stuck_in_float16(self, tensors: Sequence[Any]) -> Iterable[NDArray]:
-        """The values of those that `unscale` would leave in fp16."""
+        """Return the values of the tensors that `unscale` would leave in fp16."""
 
-    def widen_gradients(self, optimizer: Any, parameters: Sequence[Any]) -> None:
-        """Store these parameters' gradients so that `unscale` keeps small values. fp16 weights that were
-        never decorated become masters."""
+    def substitute(self, tensor: Any, values: Any) -> Undo:
+        """Give the tensor the memory and dtype of `values`, and no gradient, until the result is called."""
 
-    def leaves_of(self, loss: Any) -> Iterable[Any]:
-        """The tensors that a backward pass from the loss gives a gradient to."""
+    def backup(self, tensor: Any, *, to_host: bool = False) -> Undo:
+        """Copy the values, and return a function that writes them back without a tape noticing."""
 
-    def on_gradient(self, parameter: Any, callback: Callable[[Any], None]) -> Undo:
-        """Call `callback(parameter)` whenever backward has added to its gradient."""
+    def isolate(self, tensor: Any) -> Undo:
+        """Cut the tensor off from its gradient and its tapes, until the result is called."""
+
+
+class Eager(Protocol):
+    """What amp does with a framework that runs ops one by one: its modules, tape, optimizers and ranks.
+
+    Its objects also have PyTorch's everyday members, such as `.grad`, `backward`, `parameters`, `buffers`,
+    `modules`, `named_children`, `param_groups` and `state_dict`."""
+
+    def attach(self, undos: Undos) -> None:
+        """Start intercepting this thread's ops, until `undos` is run. Calls may overlap."""
+
+    def unwrap(self, module: Any) -> Any:
+        """Return the module inside any data-parallel, compile, checkpoint or peft wrappers."""
+
+    def named_parameters(self, model: Any) -> list[tuple[str, Any]]:
+        """Return the model's parameters, with a shared one under each of its names."""
+
+    def own_parameters(self, module: Any) -> Iterable[Any]:
+        """Return the parameters that the module holds itself, and not through a child."""
+
+    def is_parameter(self, tensor: Any) -> bool:
+        """Return whether the tensor is a module's weight."""
 
     def is_norm_layer(self, module: Any) -> bool:
-        """Whether `decorate` keeps this module in fp32."""
+        """Return whether `decorate` keeps this module in fp32."""
+
+    def is_lazy(self, module: Any) -> bool:
+        """Return whether the module makes its weights in its first call, which is yet to come."""
 
     def require_decoratable(
         self, models: Sequence[Any], optimizers: Sequence[Any], lowered: list[Any], settings: WeightSettings
     ) -> None:
-        """Raise if `decorate` could not serve them."""
+        """Raise if `decorate` could not serve these models and optimizers."""
 
     def decorate(
         self, models: Sequence[Any], optimizers: Sequence[Any], lowered: list[Any], settings: WeightSettings
@@ -99,36 +110,64 @@ class Frontend(Protocol):
         """Mark the `lowered` ones of the models' parameters, and store them as the settings say."""
 
     def prepare_optimizer(self, optimizer: Any) -> None:
-        """Make it load a state with fp32 moments, or with stored masters, without a loss."""
-
-    def substitute(self, tensor: Any, values: Any) -> Undo:
-        """Give the tensor the memory and dtype of `values`, and no gradient, until the result is called."""
-
-    def random_state(self) -> Any:
-        """The state of the generators, as a nest of arrays and numbers."""
-
-    def set_random_state(self, state: Any) -> None:
-        """Put the generators back to what `random_state` gave."""
+        """Make the optimizer load a state with fp32 moments, or with stored masters, without a loss."""
 
     def is_grad_enabled(self) -> bool:
-        """Whether ops are being recorded for backward."""
+        """Return whether ops are being recorded for backward."""
 
     def grad_mode(self, enabled: bool) -> AbstractContextManager[Any]:
-        """A block in which ops are, or are not, recorded for backward."""
+        """Return a block in which ops are, or are not, recorded for backward."""
+
+    def scale(self, loss: Any, factor: float, on_backward: Callable[[], FoundInf]) -> Any:
+        """Return `loss * factor` in at least fp32, seen by no policy or observer.
+
+        Backward calls `on_backward` on reaching it, and reports that pass's saturation to what it returns."""
+
+    def leaves_of(self, loss: Any) -> Iterable[Any]:
+        """Return the tensors that a backward pass from the loss gives a gradient to."""
+
+    def on_gradient(self, parameter: Any, callback: Callable[[Any], None]) -> Undo:
+        """Call `callback(parameter)` whenever backward has added to its gradient."""
+
+    def widen_gradients(self, optimizer: Any, parameters: Sequence[Any]) -> None:
+        """Store gradients so that `unscale` keeps small values. Undecorated fp16 weights become masters."""
+
+    def random_state(self) -> Any:
+        """Return the state of the global generators, as a nest of arrays and numbers."""
+
+    def set_random_state(self, state: Any) -> None:
+        """Put the global generators back to what `random_state` gave."""
+
+    def is_sharded(self, value: Any) -> bool:
+        """Return whether this rank holds only a part of a tensor, or of a module's weights."""
+
+    def shard_peers(self, tensors: Iterable[Any]) -> list[Peers]:
+        """Return the groups of ranks that the sharded ones among these tensors live on."""
+
+    def job_peers(self, tensors: Iterable[Any]) -> Peers | None:
+        """Return the ranks of a job that the framework itself started, talking on the tensors' device."""
+
+    def on_one_rank(self, module: Any) -> AbstractContextManager[Any]:
+        """Return a block in which the module, if it is a data-parallel wrapper, talks to no other rank."""
 
 
-class ArrayFrontend(Frontend, Protocol):
-    """What only NumPy needs: its programs have no modules."""
+class Frontend(Arrays, Eager, Protocol):
+    """The `FRONTEND` of `amp.frontends.NAME.frontend`, which serves the Python package of that name."""
 
-    def wrap_weights(self, nest: Any) -> Any:
-        """`amp.asarray`."""
+    name: str
+
+    def kind_of(self, kind: type) -> Kind | None:
+        """Return what instances of a class are to this front end, or None if they are not its own."""
 
 
 class PyTorchFrontend(Frontend, Protocol):
-    """What only PyTorch needs: it has an autocast, custom autograd functions and wrappers of its own."""
+    """What only PyTorch needs, as it has an autocast of its own."""
 
     def is_autocast_suspended(self) -> bool:
-        """Whether the model has switched casting off with PyTorch's own `autocast(enabled=False)`."""
+        """Return whether the model has switched casting off with PyTorch's own `autocast(enabled=False)`."""
+
+
+_NAMES = [each.name for each in pkgutil.iter_modules([os.path.dirname(__file__)]) if each.ispkg]
 
 
 @functools.cache
@@ -137,26 +176,37 @@ def _load(name: str) -> Frontend:
     return frontend
 
 
-def numpy_frontend() -> ArrayFrontend:
-    return cast(ArrayFrontend, _load("numpy"))
+def numpy_frontend() -> Frontend:
+    return _load("numpy")
 
 
 def pytorch() -> PyTorchFrontend:
-    """Imports torch, so it is for code that was handed one of PyTorch's objects."""
+    """Return PyTorch's front end. It imports torch, so it is for code that was handed PyTorch's objects."""
     return cast(PyTorchFrontend, _load("torch"))
 
 
 def available() -> list[Frontend]:
-    """The NumPy front end, and PyTorch's once the program has imported torch."""
-    return [_load("numpy"), _load("torch")] if sys.modules.get("torch") else [_load("numpy")]
+    """Return the front ends of the packages that the program has imported."""
+    return [_load(name) for name in _NAMES if sys.modules.get(name)]
+
+
+def classify(kind: type) -> tuple[Frontend, Kind] | None:
+    """Return the front end that owns a class and what its instances are there, or None."""
+    for frontend in available():
+        if (found := frontend.kind_of(kind)) is not None:
+            return frontend, found
+    return None
 
 
 def find_frontend(value: object) -> Frontend | None:
-    return next((frontend for frontend in available() if frontend.owns(value)), None)
+    """Return the front end that owns an array, a tensor, a module or an optimizer, or None."""
+    if (found := classify(type(value))) is None:
+        refuse_paddle(value)
+    return None if found is None or found[1] is Kind.GENERATOR else found[0]
 
 
 def frontend_of(value: object) -> Frontend:
-    """The front end that owns an array, a tensor, a module or an optimizer."""
+    """Return the front end that owns an array, a tensor, a module or an optimizer, or raise."""
     if (frontend := find_frontend(value)) is None:
         raise TypeError(
             f"expected an array, tensor, module or optimizer of amp or PyTorch, not {type(value).__name__}"
@@ -165,7 +215,7 @@ def frontend_of(value: object) -> Frontend:
 
 
 def stored_array(value: Any, name: str) -> NDArray:
-    """The values of a state-dict entry, which may be a tensor of either front end. fp8 becomes fp32."""
+    """Return the values of a state-dict entry of any front end, with fp8 as fp32."""
     if (frontend := find_frontend(value)) is None or not hasattr(value, "shape"):
         raise TypeError(f"{name!r} must be an array or a tensor, not {type(value).__name__}")
     array = frontend.to_numpy(value)
@@ -173,7 +223,7 @@ def stored_array(value: Any, name: str) -> NDArray:
 
 
 def same_values(first: Any, second: Any) -> bool:
-    """Whether two state-dict entries are equal, with a NaN equal to a NaN."""
+    """Return whether two state-dict entries are equal, with a NaN equal to a NaN."""
     one, other = stored_array(first, "an entry"), stored_array(second, "an entry")
     return one.shape == other.shape and bool(((one == other) | ((one != one) & (other != other))).all())
 
@@ -183,6 +233,7 @@ def parameters_of(optimizer: Any) -> list[Any]:
 
 
 def by_frontend(values: Iterable[Any]) -> dict[Frontend, list[Any]]:
+    """Group the values by the front end that owns them."""
     groups: dict[Frontend, list[Any]] = {}
     owners: dict[type, Frontend] = {}
     for value in values:
@@ -193,5 +244,6 @@ def by_frontend(values: Iterable[Any]) -> dict[Frontend, list[Any]]:
 
 
 def attach_all(undos: Undos) -> None:
+    """Start intercepting ops on every available front end, until `undos` is run."""
     for frontend in available():
         frontend.attach(undos)

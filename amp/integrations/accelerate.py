@@ -20,7 +20,7 @@ else:
 from amp.frontends.protocol import pytorch
 from amp.frontends.torch.training import ddp, optimizers
 from amp.integrations.common import TrainerScaler, TrainerWatcher, prepare_weights
-from amp.tuning.watching.watcher import Watcher
+from amp.tuning.watcher import Watcher
 
 __all__ = ["Accelerator"]
 

@@ -19,7 +19,7 @@ from amp.scaling import ranks
 from amp.support.dtypes import FLOAT16
 from amp.support.nests import map_leaves
 from amp.support.peers import Peers
-from amp.tuning.watching.watcher import Watcher
+from amp.tuning.watcher import Watcher
 
 _WATCHER = "amp.watcher"
 

@@ -42,8 +42,8 @@ from amp.integrations.common import (  # noqa: E402
     TrainerWatcher,
     prepare_weights,
 )
-from amp.tuning.watching.passes import own_copy  # noqa: E402
-from amp.tuning.watching.watcher import Watcher  # noqa: E402
+from amp.steps.base import own_copy  # noqa: E402
+from amp.tuning.watcher import Watcher  # noqa: E402
 
 __all__ = ["Precision"]
 

@@ -22,7 +22,7 @@ else:
 
 from amp.integrations.accelerate import Accelerator
 from amp.integrations.common import prepare_weights
-from amp.tuning.watching.watcher import Watcher
+from amp.tuning.watcher import Watcher
 
 __all__ = ["PolicyMixin", "Seq2SeqTrainer", "Trainer"]
 

@@ -13,7 +13,7 @@ from amp.frontends.masters import with_master
 from amp.frontends.numpy import tape
 from amp.frontends.numpy.frontend import Member
 from amp.frontends.numpy.tensor import Parameter, Tensor
-from amp.frontends.protocol import same_values, stored_array
+from amp.frontends.protocol import Kind, same_values, stored_array
 from amp.frontends.weights import UPDATES, require_ties_kept, warn_of_overflow
 from amp.primitives import histories
 from amp.support.blocks import assigned
@@ -33,6 +33,7 @@ class IncompatibleKeys(NamedTuple):
 class Module(Member):
     """Parameters, buffers and submodules are found among the attributes, in the order they were set."""
 
+    _kind = Kind.MODULE
     training = True
     is_norm_layer = False  # `decorate` keeps such a layer in fp32
     save_dtype: DType | None = None

@@ -13,7 +13,7 @@ from amp.frontends.numpy import writes
 from amp.frontends.numpy.frontend import Member, is_stochastic
 from amp.frontends.numpy.storage import is_writable
 from amp.frontends.numpy.tensor import Tensor
-from amp.frontends.protocol import parameters_of, stored_array
+from amp.frontends.protocol import Kind, parameters_of, stored_array
 from amp.frontends.weights import UPDATES
 from amp.kernels import memory
 from amp.kernels.updates import formulas
@@ -32,6 +32,8 @@ def _state_dtype(parameter: Tensor) -> DType:
 
 class Optimizer(Member):
     """The base of the optimizers for `amp.Tensor`s."""
+
+    _kind = Kind.OPTIMIZER
 
     _kernel: str
     _moments: tuple[str, ...]

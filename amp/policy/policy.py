@@ -13,6 +13,7 @@ from amp.formats.recipes import Recipe
 from amp.policy import devices, documents, entries, recipes, vocabulary
 from amp.policy.decision import Decision, decide, for_shapes
 from amp.policy.profile_files import Profile, builtin_profiles
+from amp.policy.vocabulary import OPS
 from amp.support.dtypes import FLOAT16, FLOAT32, LOW, DType, as_dtype, as_float_dtype, as_low_dtype
 from amp.support.files import PathLike, read_text, write_text
 from amp.support.messages import printable
@@ -188,3 +189,9 @@ def _parse(text: str, path: str, folder: Path) -> Policy:
             recipe=recipe and documents.beside(folder, recipe),
             keep_16bit=documents.field(document, "keep_16bit", list, None),
         )
+
+
+def all_in_fp32(policy: Policy) -> Policy:
+    """Return a policy that runs every op in fp32. Unlike O0, it keeps the device's own arithmetic."""
+    white = [op for op, info in OPS.items() if op in policy.profile.white or info.default_list == "white"]
+    return Policy(policy.device, policy.dtype, "O1", custom_black_list=white)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+from collections import UserDict
 from collections.abc import Callable, Iterator, Mapping, ValuesView
 from typing import Any
 
@@ -57,7 +59,10 @@ def map_with_paths(function: Callable[[str, Any], Any], nest: Any, path: str = "
         return map_with_paths(function, item, dotted(path, key))
 
     if isinstance(nest, Mapping):
-        return {key: below(key, item) for key, item in nest.items()}
+        mapped = copy.copy(nest) if isinstance(nest, dict | UserDict) else {}  # which keeps a subclass
+        for key, item in nest.items():
+            mapped[key] = below(key, item)
+        return mapped
     if isinstance(nest, tuple) and hasattr(nest, "_fields"):
         return type(nest)(*map(below, nest._fields, nest))
     items = [below(place, item) for place, item in enumerate(nest)]

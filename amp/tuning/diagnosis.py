@@ -8,16 +8,17 @@ from dataclasses import replace
 from typing import Any
 
 from amp.policy.policy import Policy
+from amp.steps.factory import make_step
+from amp.steps.protocol import LossFunction
 from amp.support.files import PathLike
 from amp.support.warnings import InputWarning, warn
 from amp.tuning.analysis import layers, serving
 from amp.tuning.analysis.evaluator import Evaluator
 from amp.tuning.analysis.findings import examine
 from amp.tuning.analysis.scales import USUAL_SCALE, first_scale
-from amp.tuning.arguments import Progress, kind_of_step, positive_or_none, replaying, silent
+from amp.tuning.arguments import Progress, listed, positive_or_none, silent
 from amp.tuning.replay.comparison import Comparison
-from amp.tuning.replay.inference import InferenceSubject
-from amp.tuning.replay.subject import LossFunction, Reference
+from amp.tuning.replay.replayer import Reference, Replayer
 from amp.tuning.report.diagnosis import Report
 
 SERVING_BATCHES = 4  # on which the model is also tried with no autocast
@@ -26,20 +27,17 @@ _SAME_SCALE = 16.0  # a scaler's own ups and downs span this much, and change no
 
 def policy_under_test(evaluator: Evaluator, given: Policy | PathLike | None) -> Policy:
     """With none given, a model that is served from 16-bit weights is tested as it is: with no autocast."""
-    subject = evaluator.subject
-    policy = subject.resolve(given)
-    if given or subject.own_policy or subject.stored_in is None or not isinstance(subject, InferenceSubject):
+    replayer = evaluator.replayer
+    policy = replayer.resolve(given)
+    if given or replayer.step.own_policy or replayer.step.stored_in is None or not replayer.step.is_servable:
         return policy
-    onward = subject.random_state()
-    policy = serving.without_autocast(evaluator, subject.reference(0, policy), policy)[0]
-    onward()
-    return policy
+    return serving.without_autocast(evaluator, replayer.reference(0, policy), policy)[0]
 
 
 def add_serving_advice(report: Report, evaluator: Evaluator, references: Iterable[Reference]) -> None:
     """For inference, add what to do with the model when it is loaded in 16 bits with no autocast."""
     is_untested = any(each.kind == "uncast" for each in report.findings)
-    if report.policy.recipe or is_untested or not isinstance(evaluator.subject, InferenceSubject):
+    if report.policy.recipe or is_untested or not evaluator.replayer.step.is_servable:
         return
     if sound := [each for each in references if each.run.finite]:
         advice = serving.advise(evaluator, sound, report.policy)
@@ -59,10 +57,10 @@ def _judge_all(report: Report, evaluator: Evaluator, progress: Progress, *, sett
     """Fill the report, starting at its loss scale, and return the scale at which each batch ran."""
     scales = [report.loss_scale]
     served: list[Reference] = []
-    batches = len(evaluator.subject.batches)
+    batches = len(evaluator.replayer.batches)
     for batch in range(batches):
         progress(f"diagnosing on {report.policy.profile.name}", batch, batches)
-        reference = evaluator.subject.reference(batch, report.policy)
+        reference = evaluator.replayer.reference(batch, report.policy)
         run = _settled if settle else Evaluator.compare
         comparison = run(evaluator, reference, replace(report.policy, recipe=None), scales[-1])
         findings, measured = examine(comparison), None
@@ -73,7 +71,7 @@ def _judge_all(report: Report, evaluator: Evaluator, progress: Progress, *, sett
                 findings = examine(comparison)
         report.add(comparison, findings, measured)
         scales.append(comparison.scale)
-        if isinstance(evaluator.subject, InferenceSubject):
+        if evaluator.replayer.step.is_servable:
             # The batches that went wrong come first.
             served.insert(len(served) if comparison.is_accurate else 0, reference)
             del served[SERVING_BATCHES:]
@@ -124,17 +122,16 @@ def diagnose(
     """
     loss_scale = positive_or_none("loss_scale", loss_scale)
     tolerance = positive_or_none("tolerance", tolerance)
-    with replaying(model, loss_fn, batches, kind_of_step(inference)) as subject:
-        evaluator = Evaluator(subject, tolerance)
-        rewind = subject.random_state()
-        tested = policy_under_test(evaluator, policy)
-        start = loss_scale or first_scale(tested.dtype)
-        report = Report(tested, start, math.nan)
-        scales = _judge_all(report, evaluator, progress, settle=loss_scale is None)
-        if max(scales) > _SAME_SCALE * min(scales):  # the first batches may underflow where it has settled
-            rewind()
-            report = Report(tested, min(scales), math.nan)
-            _judge_all(report, evaluator, progress, settle=False)
+    evaluator = Evaluator(
+        Replayer(make_step(model, loss_fn, inference=inference), listed(batches)), tolerance
+    )
+    tested = policy_under_test(evaluator, policy)
+    start = loss_scale or first_scale(tested.dtype)
+    report = Report(tested, start, math.nan)
+    scales = _judge_all(report, evaluator, progress, settle=loss_scale is None)
+    if max(scales) > _SAME_SCALE * min(scales):  # the first batches may underflow where it has settled
+        report = Report(tested, min(scales), math.nan)
+        _judge_all(report, evaluator, progress, settle=False)
     if loss_scale is None and report.backward.takes_scale:
         _remark_on_scale(report, start)
     if loss_scale not in (None, report.loss_scale, USUAL_SCALE):

@@ -10,14 +10,16 @@ from typing import Any
 
 from amp.export.targets import ExportTarget, target_named
 from amp.policy.policy import Policy
+from amp.steps.factory import make_step
+from amp.steps.protocol import LossFunction
 from amp.support.dtypes import BFLOAT16
 from amp.support.files import PathLike
 from amp.support.warnings import TuningWarning, warn
 from amp.tuning.analysis.evaluator import Evaluator
 from amp.tuning.analysis.findings import LEAST_SHARE, can_switch_to_bfloat16, percent, recipe_name
-from amp.tuning.arguments import Progress, kind_of_step, positive_or_none, replaying, silent
+from amp.tuning.arguments import Progress, listed, positive_or_none, silent
 from amp.tuning.diagnosis import SERVING_BATCHES, add_serving_advice, policy_under_test
-from amp.tuning.replay.subject import LossFunction
+from amp.tuning.replay.replayer import Replayer
 from amp.tuning.report.diagnosis import Report
 from amp.tuning.report.tuning import Tuning
 from amp.tuning.search.greedy import Search
@@ -57,7 +59,7 @@ def _try_bfloat16(search: Search) -> list[str]:
     """Where range is what fails, bf16 may need no list at all."""
     base, runner = search.base, search.runner
     is_about_range = search.first.overflows and search.first.is_finite_in_fp32
-    can_switch = can_switch_to_bfloat16(base) and runner.evaluator.subject.stored_in is None
+    can_switch = can_switch_to_bfloat16(base) and runner.evaluator.replayer.step.stored_in is None
     if not (is_about_range and can_switch and runner.count < search.max_trials):
         return []
     policy = replace(base, dtype=BFLOAT16)
@@ -190,16 +192,17 @@ def tune(
     if operator.index(max_trials) < _FEWEST_TRIALS:
         raise ValueError(f"max_trials must be at least {_FEWEST_TRIALS}, not {max_trials}")
     destination: ExportTarget | None = None if target is None else target_named(target)
-    with replaying(model, loss_fn, batches, kind_of_step(inference)) as subject:
-        evaluator = Evaluator(subject, tolerance)
-        base = policy_under_test(evaluator, policy)
-        _require_settings(base, share, destination, max_trials)
-        runner = TrialRunner(evaluator, base, progress)
-        plain_trials = max_trials if base.recipe is None else max_trials // 2
-        search = Search(runner, replace(base, recipe=None), plain_trials, destination)
-        result = _tuned(search, lower)
-        if result.ok and base.recipe is not None:
-            result = _with_recipe(result, RecipeSearch(runner, search.best, base, max_trials), share)
+    evaluator = Evaluator(
+        Replayer(make_step(model, loss_fn, inference=inference), listed(batches)), tolerance
+    )
+    base = policy_under_test(evaluator, policy)
+    _require_settings(base, share, destination, max_trials)
+    runner = TrialRunner(evaluator, base, progress)
+    plain_trials = max_trials if base.recipe is None else max_trials // 2
+    search = Search(runner, replace(base, recipe=None), plain_trials, destination)
+    result = _tuned(search, lower)
+    if result.ok and base.recipe is not None:
+        result = _with_recipe(result, RecipeSearch(runner, search.best, base, max_trials), share)
     if not result.ok:
         warn(result.verdict, TuningWarning)
     return result

@@ -8,7 +8,7 @@ import growing
 import numpy as np
 
 import amp
-from amp.tuning.watching.watcher import watch
+from amp.tuning.watcher import watch
 
 
 def main(frontend):

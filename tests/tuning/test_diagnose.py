@@ -231,9 +231,9 @@ def test_a_decorated_model_is_compared_with_its_fp32_masters(frontend):
 
 
 def test_a_reference_that_is_not_fp32_is_pointed_out(frontend):
-    model, loss_fn, batches = build(frontend, {})
-    with pytest.warns(UserWarning, match="reference ran linear in blocks.0.fc in 16 bits"):
-        diagnose((model, amp.auto_cast()(loss_fn), batches))
+    model, _, batches = build(frontend, {})
+    with pytest.warns(UserWarning, match="reference ran mul in 16 bits"):
+        diagnose((model, lambda model, batch: (model.head(batch[0]).half() * 2).float().sum(), batches))
 
 
 @pytest.mark.parametrize(

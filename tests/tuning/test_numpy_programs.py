@@ -276,7 +276,7 @@ def clips_too_early(p, batch, scaler):
         (lambda p, batch: None, TypeError, "not a NoneType"),
         (lambda p, batch: (net_step(p, batch)[0], batch[1]), ValueError, "size of a weight"),
         (lambda p, batch: (net_step(p, batch)[0], ["dw"]), TypeError, "not a str"),
-        (with_state, ValueError, "keep no state"),
+        (with_state, ValueError, "two fp32 runs.*first differ at mul"),
         (clips_too_early, ValueError, "before clipping"),
     ],
 )

@@ -44,7 +44,7 @@ def test_settling_takes_no_further_run(frontend):
     model, loss_fn, batches = build(frontend, {2: planted.steep})
     calls = []
     amp.diagnose(model, lambda *each: calls.append(0) or loss_fn(*each), batches, policy=GPU)
-    assert len(calls) == 2 * len(batches)
+    assert len(calls) == 3 * len(batches)  # twice in fp32, and once under the policy
 
 
 def test_a_scaler_climbs_out_of_underflow(frontend):

@@ -13,7 +13,7 @@ import pytest
 from growing import seed, train
 
 import amp
-from amp.tuning.watching.watcher import watch
+from amp.tuning.watcher import watch
 
 GPU = amp.Policy("gpu")
 pytestmark = pytest.mark.filterwarnings("error")
@@ -134,7 +134,7 @@ def test_a_fault_that_lasts_is_one_report_and_few_replays(frontend):
     with pytest.warns(RuntimeWarning):
         for step in range(200, 240):
             watcher(batch_at(step))
-    assert len(watcher.reports) == 1 and len(calls) < 60
+    assert len(watcher.reports) == 1 and len(calls) == 40 + 7 * 3  # three runs after 0, 1, 2, 4... 32 steps
 
 
 def test_what_loss_fn_returns_and_does_to_its_batch_is_kept(frontend):

@@ -51,7 +51,7 @@ def diagnose(
 ) -> None:
     """Find the op that 16 bits break, and its cure. Exits 0 if nothing does harm, 1 if something does."""
     import amp
-    from amp.tuning.replay.subject import listed
+    from amp.tuning.arguments import listed
     from amp.tuning.report import page
 
     names: list[str | None] = [*(device or ())] or [None]

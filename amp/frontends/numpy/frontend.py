@@ -2,45 +2,51 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
 
 from amp import kernels
-from amp.frontends.numpy import random, tape
+from amp.frontends.events import no_interception
+from amp.frontends.numpy import random, tape, writes
 from amp.frontends.numpy.array import gradients as by_hand
-from amp.frontends.numpy.array.wrapping import asarray
 from amp.frontends.numpy.call import Call
 from amp.frontends.numpy.marked import Marked, mark, unmarked
 from amp.frontends.numpy.storage import Storage, as_array, is_writable, locate
 from amp.frontends.numpy.tensor import Parameter, Tensor
-from amp.frontends.protocol import ArrayFrontend, Undo
+from amp.frontends.protocol import Frontend, Kind, Undo
 from amp.frontends.weights import UPDATES, WeightSettings
 from amp.kernels.memory import owner
 from amp.policy.status import FoundInf
 from amp.support.blocks import Undos
 from amp.support.dtypes import BFLOAT16, FLOAT8S, FLOAT16, FLOAT32, FLOATS, LOW, DType, NDArray, widest
-from amp.support.foreign import refuse_paddle
 from amp.support.peers import Peers
 
 
 class Member:
     """The base of this front end's modules and optimizers, by which it knows them."""
 
+    _kind: Kind
+
+
+_TENSORS = (Storage, np.ndarray, np.generic)
+
 
 def is_stochastic(parameter: Any) -> bool:
-    """Whether `decorate` has asked for its updates to be rounded at random."""
+    """Return whether `decorate` has asked for its updates to be rounded at random."""
     return getattr(parameter, UPDATES, None) == "stochastic" and bool(parameter.dtype == BFLOAT16)
 
 
 def _arrays_of(tensors: Sequence[Any]) -> list[Any]:
-    """An `Array` keeps its marks."""
+    """Return the array behind each tensor. An `Array` stays as it is, with its marks."""
     return [each.numpy() if isinstance(each, Storage) else each for each in tensors]
 
 
 def _writable(tensors: Sequence[Any]) -> list[NDArray]:
-    """Each buffer once, after making sure that all can be scaled in place."""
+    """Return each buffer once, or raise if one cannot be scaled in place."""
     arrays = [tensor._array if isinstance(tensor, Storage) else unmarked(tensor) for tensor in tensors]
     for array in arrays:
         if isinstance(array, np.generic):
@@ -63,6 +69,7 @@ def _writable(tensors: Sequence[Any]) -> list[NDArray]:
 
 
 def _distinct(views: list[NDArray]) -> list[NDArray]:
+    """Return the views of one buffer without repeats, or raise if two overlap in part."""
     unique = {(np.lib.array_utils.byte_bounds(view), view.shape, view.strides): view for view in views}
     reaching: list[tuple[int, NDArray]] = []
     for key in sorted(unique):
@@ -82,21 +89,19 @@ def _convert(parameter: Parameter, dtype: DType) -> None:
 
 class NumpyFrontend:
     name = "numpy"
-    wrap_weights = staticmethod(asarray)
     locate = staticmethod(locate)
     random_state = staticmethod(random.get_state)
     set_random_state = staticmethod(random.set_state)
     is_grad_enabled = staticmethod(tape.recording.get)
     grad_mode = staticmethod(tape.grad_mode)
 
-    def owns(self, value: object) -> bool:
-        if isinstance(value, Storage | np.ndarray | np.generic | Member):
-            return True
-        refuse_paddle(value)  # this front end is asked first, by every function that takes either's objects
-        return False
+    def kind_of(self, kind: type) -> Kind | None:
+        if issubclass(kind, _TENSORS):
+            return Kind.TENSOR
+        return kind._kind if issubclass(kind, Member) else None
 
     def attach(self, undos: Undos) -> None:
-        """Every op goes through the dispatcher already."""
+        """Do nothing, as every op goes through the dispatcher already."""
 
     def dtype(self, tensor: Any) -> DType:
         dtype: DType = tensor.dtype
@@ -105,8 +110,36 @@ class NumpyFrontend:
     def to_numpy(self, tensor: Any) -> NDArray:
         return tensor if type(tensor) is np.ndarray and tensor.dtype in FLOAT8S else as_array(tensor)
 
-    def from_numpy(self, array: NDArray) -> Tensor:
+    def from_numpy(self, array: NDArray, like: Any = None) -> Tensor:
         return Tensor(array)
+
+    def location(self, tensor: Any) -> str:
+        return "cpu"
+
+    @no_interception
+    def cast(self, tensor: Any, dtype: DType) -> Any:
+        return (tensor.detach() if isinstance(tensor, Storage) else tensor).astype(dtype)
+
+    def backup(self, tensor: Any, *, to_host: bool = False) -> Undo:
+        array = np.asarray(tensor.numpy() if isinstance(tensor, Storage) else tensor)
+        if not is_writable(array):
+            return lambda: None
+        return functools.partial(np.copyto, array, array.copy("K"))
+
+    def isolate(self, tensor: Any) -> Undo:
+        if not isinstance(tensor, Storage):
+            return lambda: None
+        undos = Undos([writes.set_aside(tensor._array), self.substitute(tensor, tensor._array)])
+        return undos.run
+
+    def is_parameter(self, tensor: Any) -> bool:
+        return isinstance(tensor, Parameter)
+
+    def is_lazy(self, module: Any) -> bool:
+        return False
+
+    def on_one_rank(self, module: Any) -> AbstractContextManager[Any]:
+        return module.no_sync() if hasattr(type(module), "no_sync") else nullcontext()
 
     def unwrap(self, module: Any) -> Any:
         return module.unwrapped()
@@ -117,7 +150,7 @@ class NumpyFrontend:
     def own_parameters(self, module: Any) -> Iterable[Parameter]:
         return [each for each in vars(module).values() if isinstance(each, Parameter)]
 
-    def is_sharded(self, tensor: Any) -> bool:
+    def is_sharded(self, value: Any) -> bool:
         return False
 
     def shard_peers(self, tensors: Iterable[Any]) -> list[Peers]:
@@ -195,7 +228,7 @@ class NumpyFrontend:
     def require_decoratable(
         self, models: Sequence[Any], optimizers: Sequence[Any], lowered: list[Any], settings: WeightSettings
     ) -> None:
-        """All are: `amp.optim` serves any weight, and `DataParallel` checks its buckets before each pass."""
+        """Do nothing: `amp.optim` serves any weight, and `DataParallel` checks before each pass."""
 
     def decorate(
         self, models: Sequence[Any], optimizers: Sequence[Any], lowered: list[Any], settings: WeightSettings
@@ -210,16 +243,16 @@ class NumpyFrontend:
                 module.weight_dtype = settings.dtype
 
     def prepare_optimizer(self, optimizer: Any) -> None:
-        """Those of `amp.optim` do so by themselves."""
+        """Do nothing, as those of `amp.optim` load any state by themselves."""
 
     def substitute(self, tensor: Any, values: Any) -> Undo:
-        saved = tensor._array, tensor._grad
+        saved = tensor._array, tensor._grad, tensor._node, tensor._requires_grad, tensor._hooks
 
         def undo() -> None:
-            tensor._array, tensor._grad = saved
+            tensor._array, tensor._grad, tensor._node, tensor._requires_grad, tensor._hooks = saved
 
-        tensor._array, tensor._grad = as_array(values), None
+        tensor._array, tensor._grad, tensor._node, tensor._hooks = as_array(values), None, None, ()
         return undo
 
 
-FRONTEND: ArrayFrontend = NumpyFrontend()
+FRONTEND: Frontend = NumpyFrontend()

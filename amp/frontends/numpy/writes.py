@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import weakref
+from collections.abc import Callable
 
 from amp.kernels.memory import owner
 from amp.support.dtypes import NDArray
@@ -28,3 +29,15 @@ def changed_since(array: NDArray, time: int) -> bool:
     """Return whether the array's memory was written after `clock` had this value."""
     entry = _written.get(id(owner(array)))
     return entry is not None and entry[1] > time
+
+
+def set_aside(array: NDArray) -> Callable[[], None]:
+    """Return a function that forgets the writes to the array's memory from now on, once they are undone."""
+    key = id(owner(array))
+    entry = _written.get(key)
+
+    def forget() -> None:
+        _written.pop(key, None)
+        _written.update({} if entry is None else {key: entry})
+
+    return forget

@@ -4,25 +4,33 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from amp.frontends.events import no_interception
-from amp.frontends.protocol import PyTorchFrontend, Undo
-from amp.frontends.torch import private, tensors
+from amp.frontends.protocol import Kind, PyTorchFrontend, Undo
+from amp.frontends.torch import private, state, tensors
 from amp.frontends.torch.intercept import flags, foreign, installation
 from amp.frontends.torch.intercept.backward import bind_found_inf
 from amp.frontends.torch.training import gradients, modules, optimizers, shards, storage
 from amp.policy.status import FoundInf
+from amp.support.dtypes import DType, NDArray
 
 _NORM_LAYERS = (private.BatchNormBase, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
+_KINDS = (
+    (Tensor, Kind.TENSOR),
+    (nn.Module, Kind.MODULE),
+    (torch.optim.Optimizer, Kind.OPTIMIZER),
+    (torch.Generator, Kind.GENERATOR),
+)
 _NORM_SUFFIXES = ("LayerNorm", "RMSNorm")  # transformers defines its own for each architecture
 
 
 def _inside(module: nn.Module) -> Any:
-    """What a wrapper holds, or None for a module that is none."""
+    """Return the module that a wrapper holds, or None if this is no wrapper."""
     if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
         return module.module
     if (original := private.compiled_original(module)) is not None:
@@ -47,9 +55,12 @@ class TorchFrontend:
     attach = staticmethod(installation.attach)
     dtype = staticmethod(tensors.numpy_dtype)
     to_numpy = staticmethod(no_interception(tensors.to_numpy))
-    from_numpy = staticmethod(tensors.from_numpy)
+    backup = staticmethod(state.backup)
+    isolate = staticmethod(state.isolate)
+    on_one_rank = staticmethod(state.on_one_rank)
+    random_state = staticmethod(state.random_state)
+    set_random_state = staticmethod(state.set_random_state)
     locate = staticmethod(no_interception(tensors.locate))
-    is_sharded = staticmethod(shards.is_sharded)
     shard_peers = staticmethod(shards.shard_peers)
     job_peers = staticmethod(shards.job_peers)
     all_finite = staticmethod(no_interception(gradients.all_finite))
@@ -60,12 +71,34 @@ class TorchFrontend:
     decorate = staticmethod(modules.decorate)
     prepare_optimizer = staticmethod(optimizers.prepare)
     is_grad_enabled = staticmethod(torch.is_grad_enabled)
-    grad_mode = staticmethod(torch.set_grad_enabled)
     substitute = staticmethod(no_interception(storage.substitute))
     is_autocast_suspended = staticmethod(flags.is_switched_off)
 
-    def owns(self, value: object) -> bool:
-        return isinstance(value, Tensor | nn.Module | torch.optim.Optimizer)
+    def kind_of(self, kind: type) -> Kind | None:
+        return next((found for base, found in _KINDS if issubclass(kind, base)), None)
+
+    def location(self, tensor: Tensor) -> str:
+        return str(tensor.device)
+
+    @no_interception
+    def from_numpy(self, array: NDArray, like: Tensor | None = None) -> Tensor:
+        return tensors.from_numpy(array) if like is None else tensors.from_numpy(array).to(like.device)
+
+    @no_interception
+    def cast(self, tensor: Tensor, dtype: DType) -> Tensor:
+        return tensor.detach().to(tensors.TORCH_FLOATS[dtype])
+
+    def is_sharded(self, value: Any) -> bool:
+        return shards.is_sharded(value) or shards.is_fsdp(value)
+
+    def grad_mode(self, enabled: bool) -> AbstractContextManager[Any]:
+        return torch.inference_mode(False) if enabled else torch.no_grad()  # leaving that mode records again
+
+    def is_parameter(self, tensor: Any) -> bool:
+        return isinstance(tensor, nn.Parameter)
+
+    def is_lazy(self, module: nn.Module) -> bool:
+        return isinstance(module, nn.modules.lazy.LazyModuleMixin) and module.has_uninitialized_params()
 
     def unwrap(self, module: Any) -> Any:
         while (inner := _inside(module)) is not None:
@@ -94,25 +127,6 @@ class TorchFrontend:
 
     def is_norm_layer(self, module: Any) -> bool:
         return isinstance(module, _NORM_LAYERS) or type(module).__name__.endswith(_NORM_SUFFIXES)
-
-    def random_state(self) -> dict[str, Any]:
-        state: dict[str, Any] = {"cpu": torch.get_rng_state().numpy()}
-        accelerator = torch.accelerator.current_accelerator(check_available=True)
-        if accelerator is not None:
-            backend = torch.get_device_module(accelerator)
-            if getattr(backend, "is_initialized", lambda: True)():  # asking would start it
-                devices = range(backend.device_count())
-                state[accelerator.type] = [backend.get_rng_state(index).numpy() for index in devices]
-        return state
-
-    def set_random_state(self, state: dict[str, Any]) -> None:
-        """A device that this machine lacks is passed over, so a checkpoint loads anywhere."""
-        torch.set_rng_state(tensors.from_numpy(state["cpu"]))
-        accelerator = torch.accelerator.current_accelerator(check_available=True)
-        if accelerator is not None:
-            backend = torch.get_device_module(accelerator)
-            for index, saved in enumerate(state.get(accelerator.type, [])[: backend.device_count()]):
-                backend.set_rng_state(tensors.from_numpy(saved), index)
 
 
 FRONTEND: PyTorchFrontend = TorchFrontend()

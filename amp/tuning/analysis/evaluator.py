@@ -5,12 +5,12 @@ from __future__ import annotations
 import math
 
 from amp.policy.policy import Policy
+from amp.steps.jitter import Jitter
 from amp.support.dtypes import BFLOAT16, FLOAT16, LARGEST
 from amp.tuning.analysis.overflow import harmful_origins, is_skipped
 from amp.tuning.analysis.scales import SCALES, highest_scale
 from amp.tuning.replay.comparison import Comparison, Tolerance, paired
-from amp.tuning.replay.state import Jitter
-from amp.tuning.replay.subject import Reference, Scale, Subject
+from amp.tuning.replay.replayer import Reference, Replayer, Scale
 from amp.tuning.replay.trace import Trace
 
 # docs/diagnose.md has the measurements behind these.
@@ -22,23 +22,23 @@ _FALLBACK_BACKOFF = 16.0  # when nothing that was measured explains an overflow
 
 
 class Evaluator:
-    """Runs a subject's steps under a policy. With no `tolerance`, the defaults apply."""
+    """Runs a replayer's steps under a policy. With no `tolerance`, the defaults apply."""
 
-    def __init__(self, subject: Subject, tolerance: float | None) -> None:
-        self.subject, self._tolerance = subject, tolerance
+    def __init__(self, replayer: Replayer, tolerance: float | None) -> None:
+        self.replayer, self._tolerance = replayer, tolerance
 
     def compare(self, reference: Reference, policy: Policy, scale: Scale) -> Comparison:
         """An error over the default tolerance is held against the model's own sensitivity."""
         defaults = GRADIENT_TOLERANCES if reference.run.backward.has_gradients else OUTPUT_TOLERANCES
         default = defaults[policy.dtype if policy.recipe is None else BFLOAT16]
         tolerance = Tolerance(self._tolerance or default, is_default=self._tolerance is None)
-        comparison = self.subject.compare(reference, policy, scale, tolerance)
+        comparison = self.replayer.compare(reference, policy, scale, tolerance)
         is_in_doubt = tolerance.is_default and tolerance.value < comparison.error < math.inf
         if is_in_doubt and comparison.exact.finite:
             for draw in range(_CONTROL_RUNS):
                 if comparison.error <= comparison.allowed_error:
                     break
-                measured = self.subject.sensitivity(reference, Jitter(policy.dtype, draw))
+                measured = self.replayer.sensitivity(reference, Jitter(policy.dtype, draw))
                 comparison.sensitivity = max(measured, comparison.sensitivity or 0.0)
                 if comparison.error - tolerance.value > _MAX_SENSITIVITY_RATIO * comparison.sensitivity:
                     break
@@ -47,14 +47,13 @@ class Evaluator:
     def settle(self, reference: Reference, policy: Policy, ceiling: float) -> Comparison:
         """The step at the scale where a dynamic scaler that stands at `ceiling` would stop skipping it.
 
-        The fp32 gradients foretell that scale, so the step seldom runs twice."""
+        The fp32 gradients predict that scale, so the step seldom runs twice."""
         limit = LARGEST[policy.dtype]
 
-        def foretold(forward: Trace | None) -> float:
-            pairs = [] if forward is None else paired(forward, reference.run.trace, 1.0)
-            return min(ceiling, highest_scale(pairs, limit))
+        def predicted(forward: Trace) -> float:
+            return min(ceiling, highest_scale(paired(forward, reference.run.trace, 1.0), limit))
 
-        first = comparison = self.compare(reference, policy, foretold)
+        first = comparison = self.compare(reference, policy, predicted)
         if not reference.run.backward.takes_scale or not reference.run.finite:
             return comparison
         fitting = highest_scale(comparison.pairs, limit)

@@ -9,12 +9,13 @@ from typing import Literal
 
 from amp.debugging.places import place
 from amp.policy.policy import Policy
+from amp.steps.protocol import Backward
 from amp.support.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, SHORT_NAMES
 from amp.support.messages import printable
 from amp.tuning.analysis import overflow, precision
 from amp.tuning.analysis.globs import entry_for
 from amp.tuning.analysis.scales import fit_scale
-from amp.tuning.replay.comparison import Backward, Comparison, Pair, Site, peak
+from amp.tuning.replay.comparison import Comparison, Pair, Site, peak
 
 HEADROOM = 4.0
 EITHER_PHASE = "forward or backward"  # of an op in a program whose passes amp cannot tell apart

@@ -17,7 +17,8 @@ from amp.support.dtypes import BFLOAT16, FLOAT32, NDArray
 from amp.tuning.analysis.evaluator import Evaluator
 from amp.tuning.analysis.overflow import is_skipped
 from amp.tuning.replay.comparison import Comparison, Site
-from amp.tuning.replay.subject import Reference, squares
+from amp.tuning.replay.distance import squares
+from amp.tuning.replay.replayer import Reference
 
 
 @dataclass
@@ -126,7 +127,9 @@ def measure(
     with observe(meter := _Meter()):
         comparison = evaluator.compare(reference, policy, plain.scale)
     whole = sum(
-        squares(each.ravel()) for each in reference.results if each is not None and each.dtype.kind == "f"
+        squares(each.ravel())
+        for each in reference.outcome.results
+        if each is not None and each.dtype.kind == "f"
     )
     has_gradients = any(each.passed_on for each in meter.layers.values())
     for layer in meter.layers.values():

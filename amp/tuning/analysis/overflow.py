@@ -6,7 +6,8 @@ import math
 from dataclasses import dataclass, field
 
 from amp.policy.vocabulary import having
-from amp.tuning.replay.comparison import Backward, Comparison, Pair, finite, peak
+from amp.steps.protocol import Backward
+from amp.tuning.replay.comparison import Comparison, Pair, finite, peak
 from amp.tuning.replay.trace import Record
 
 _FILLS = having("fill")

@@ -9,8 +9,9 @@ import numpy as np
 
 from amp.debugging.summary import Summary
 from amp.policy.vocabulary import having
+from amp.steps.protocol import Backward
 from amp.support.dtypes import LOW, NDArray
-from amp.tuning.replay.comparison import Backward, Comparison, Pair, energy, peak
+from amp.tuning.replay.comparison import Comparison, Pair, energy, peak
 
 _MAGNIFIED = 8.0  # an ordinary op grows the error of its operands by far less
 _MOST_STEPS = 32

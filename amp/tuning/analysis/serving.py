@@ -14,7 +14,7 @@ from amp.tuning.analysis.evaluator import Evaluator
 from amp.tuning.analysis.findings import HEADROOM, can_switch_to_bfloat16, percent
 from amp.tuning.analysis.globs import merged, with_black
 from amp.tuning.replay.comparison import Comparison, Site
-from amp.tuning.replay.subject import Reference
+from amp.tuning.replay.replayer import Reference
 
 _ROUNDS = 4
 
@@ -29,7 +29,7 @@ def without_autocast(evaluator: Evaluator, reference: Reference, policy: Policy)
 
     That is O2 with no black list, but for the products that the model itself computes in fp32."""
     plain = Policy(
-        policy.device, evaluator.subject.stored_in or policy.dtype, "O2", policy.profile.black_at_o2
+        policy.device, evaluator.replayer.step.stored_in or policy.dtype, "O2", policy.profile.black_at_o2
     )
     comparison = evaluator.compare(reference, plain, 1.0)
     sites = {pair.site: pair.is_forced_low for pair in comparison.pairs if pair.listable}
@@ -83,13 +83,13 @@ def advise(evaluator: Evaluator, references: Sequence[Reference], policy: Policy
         if found == kept or "" in found:
             break
         kept = {path for path in found if not _is_inside(path, found - {path})}
-        listed = _entries(kept, evaluator.subject.paths())
+        listed = _entries(kept, evaluator.replayer.step.paths())
         cured = replace(plain, custom_black_list=plain.custom_black_list | set(listed))
         comparisons = [evaluator.compare(each, cured, 1.0) for each in references]
         if all(map(_is_healthy, comparisons)):
             names = printable(", ".join(entries.split(entry)[1] for entry in listed))
             return Advice(
-                tuple(path for path in evaluator.subject.paths() if path in kept),
+                tuple(path for path in evaluator.replayer.step.paths() if path in kept),
                 f"{opening} Keep these modules in fp32, with their results, and cast down only what enters "
                 f"the next 16-bit product: {names}. The error is then at most "
                 f"{percent(max(each.error for each in comparisons))}. In transformers, a model class lists "

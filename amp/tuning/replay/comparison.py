@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import enum
 import functools
 import math
 from collections.abc import Sequence
@@ -15,7 +14,9 @@ import numpy as np
 from amp.debugging.summary import Summary
 from amp.policy.policy import Policy
 from amp.policy.vocabulary import OPS
+from amp.steps.protocol import Backward
 from amp.support.dtypes import FLOAT16, LARGEST, LOW
+from amp.tuning.replay.distance import Distance
 from amp.tuning.replay.trace import Record, Trace
 
 NOT_FINITE = 1e30  # stands in for the error of values that are not finite
@@ -32,56 +33,15 @@ class Site(NamedTuple):
     module: str | None
 
 
-class Backward(enum.Enum):
-    """Where a step's gradients come from."""
-
-    TAPE = "tape"
-    SCALED = "hand-written, scaled"  # through the `scaler` that the loss function is given
-    UNSCALED = "hand-written"
-    ABSENT = "none"
-    INFERENCE = "inference"  # no loss either
-
-    @property
-    def has_gradients(self) -> bool:
-        return self not in (Backward.ABSENT, Backward.INFERENCE)
-
-    @property
-    def takes_scale(self) -> bool:
-        return self in (Backward.TAPE, Backward.SCALED)
-
-    @property
-    def measure(self) -> str:
-        """What the tolerance applies to."""
-        return {Backward.ABSENT: "loss error", Backward.INFERENCE: "output error"}.get(self, "gradient error")
-
-    @property
-    def why_unscaled(self) -> str:
-        if not self.has_gradients:
-            return "There are no gradients, so only the forward pass was checked"
-        return "To have a scale chosen, write loss_fn(params, batch, scaler) and use scaler.scale()"
-
-
 class Run(NamedTuple):
+    """One run of a batch: its trace, and the figures that say how it ended."""
+
     trace: Trace
     loss: float  # NaN in inference
     loss_position: int | None  # where the forward pass ends, if that is known
     finite: bool
     backward: Backward = Backward.TAPE
     scale: float = 1.0
-
-
-class Agreement(NamedTuple):
-    """Of the positions that have logits, how many pick the token that fp32 picks."""
-
-    same: int = 0
-    positions: int = 0
-
-
-class Distance(NamedTuple):
-    """How far a step's results are from the reference's."""
-
-    error: float  # relative L2; inf if they are not finite
-    agreement: Agreement = Agreement()
 
 
 def peak(summaries: Sequence[Summary]) -> float:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import weakref
 from collections import Counter
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -14,12 +14,13 @@ from amp.frontends.values import Source
 from amp.policy import status
 from amp.policy.decision import Decision
 from amp.policy.vocabulary import having
+from amp.steps.protocol import Backward, Outcome
 
 Key = tuple[str, str | None, int]  # an op, its module, and how often the two have run before
 _REARRANGES = having("rearranges")
 
 
-class Scaled(NamedTuple):
+class ScaledValues(NamedTuple):
     """Which of a hand-written op's values bear the loss scale."""
 
     operands: list[bool]
@@ -28,6 +29,8 @@ class Scaled(NamedTuple):
 
 @dataclass(slots=True, eq=False)
 class Record:
+    """What is kept of one op: summaries of its values in both passes, and the ops that fed it."""
+
     key: Key
     decision: Decision
     flops: int  # of both phases
@@ -43,21 +46,30 @@ class Record:
     given_fp32: bool = False  # whether every operand of a matrix product was fp32 before the policy's cast
 
     @property
+    def op(self) -> str:
+        return self.key[0]
+
+    @property
+    def module(self) -> str | None:
+        return self.key[1]
+
+    @property
     def results(self) -> list[Summary]:
+        """Return the outputs, or the gradients of a hand-written op that gives only those."""
         return self.outputs or self.outgoing
 
 
 class Trace:
-    """An observer. That of the fp32 run also reads the weights and the source lines."""
+    """An observer that keeps a `Record` of each op. In the fp32 run it adds weights and source lines."""
 
-    def __init__(self, *, reference: bool, weights: Iterable[Any] = ()) -> None:
+    def __init__(self, *, reference: bool) -> None:
         self.records: list[Record] = []
         self.backward_order: list[int] = []
-        self.scaled: dict[Key, Scaled] = {}  # only a program has such ops
+        self.scaled: dict[Key, ScaledValues] = {}  # only a program has such ops
         self.unseen_flops: Counter[str] = Counter()  # by the op that hides them
         self._reference = reference
-        # Each is measured once, however many tokens are generated.
-        self._weights: dict[int, list[Summary] | None] = dict.fromkeys(map(id, weights))
+        # By id, the operands that no op made. A weight is measured once, however many tokens are generated.
+        self._constants: dict[int, tuple[weakref.ref[Any], list[Summary]]] = {}
         self._seen: Counter[tuple[str, str | None]] = Counter()
         self._by_call: dict[int, int] = {}
         self._outputs: dict[tuple[int, int], Summary] = {}  # by the call and the position that name them
@@ -71,19 +83,55 @@ class Trace:
             self._backward(event, position)
 
     def ends(self) -> list[int]:
-        """The positions of the ops whose results no other op was seen to read."""
+        """Return the positions of the ops whose results no other op was seen to read."""
         read = {position for record in self.records for position in record.producers}
         return [position for position in range(len(self.records)) if position not in read]
 
-    def position_of(self, source: Source | None) -> int | None:
+    def _position_of(self, source: Source | None) -> int | None:
         """Return the position of the op that made a value, or None if this run did not make it."""
         return None if source is None else self._by_call.get(source.call)
 
-    def _measure(self, tensor: Any) -> list[Summary]:
-        summaries = self._weights.get(id(tensor)) or summarise_all([tensor], finite_part=True)
-        if id(tensor) in self._weights:
-            self._weights[id(tensor)] = summaries
-        return summaries
+    def loss_position(self, outcome: Outcome) -> int | None:
+        """Return the position of the op that ends the forward pass, if that is known."""
+        position = self._position_of(outcome.loss_source)
+        has_ops = outcome.backward is Backward.TAPE and self.records
+        return len(self.records) - 1 if position is None and has_ops else position
+
+    def first_difference(self, other: Trace) -> Record | None:
+        """Return the first op whose results differ in another run, or None if there is none."""
+        for record, twin in zip(self.records, other.records, strict=False):
+            if record.key != twin.key or not all(map(_is_same, record.results, twin.results)):
+                return record
+        return None
+
+    def find_gradients(self, probe: Trace) -> None:
+        """Mark as gradients the values that are larger in `probe`, the same step at a higher loss scale."""
+        twins = {record.key: record for record in probe.records}
+        for record in self.records:
+            twin = twins.get(record.key, record)
+            scaled = ScaledValues(
+                _have_grown(record.operands, twin.operands), _have_grown(record.outputs, twin.outputs)
+            )
+            if any(scaled.operands) or any(scaled.outputs):
+                self.scaled[record.key] = scaled
+        self.separate_gradients(self.scaled)
+
+    def separate_gradients(self, scaled: dict[Key, ScaledValues]) -> None:
+        """Record hand-written gradients as a tape's backward pass would have."""
+        for position, record in enumerate(self.records):
+            if (which := scaled.get(record.key)) is not None:
+                record.operands, record.incoming = _partition(record.operands, which.operands)
+                record.outputs, record.outgoing = _partition(record.outputs, which.outputs)
+                record.saturated, record.saturated_backward = False, record.saturated
+                record.is_gradient = True
+                self.backward_order.append(position)
+
+    def _measure_constant(self, tensor: Any) -> list[Summary]:
+        known = self._constants.get(id(tensor))
+        if known is None or known[0]() is not tensor:
+            known = weakref.ref(tensor), summarise_all([tensor], finite_part=True)
+            self._constants[id(tensor)] = known
+        return known[1]
 
     def _operands(self, event: Event) -> list[Summary]:
         """Summarise the operands. A whole result of an earlier op is not measured again."""
@@ -92,14 +140,14 @@ class Trace:
         for tensor, source in zip(event.inputs[:count], event.sources, strict=False):
             if source and source.is_whole and (known := self._outputs.get(source[:2])):
                 operands.append(known)
-            elif self.position_of(source) is not None or (
-                self._reference and event.op != "embedding" and getattr(tensor, "ndim", 0) > 0
-            ):
-                operands += self._measure(tensor)
+            elif self._position_of(source) is not None:
+                operands += summarise_all([tensor], finite_part=self._reference)
+            elif self._reference and event.op != "embedding" and getattr(tensor, "ndim", 0) > 0:
+                operands += self._measure_constant(tensor)
         return operands
 
     def _forward(self, event: Event) -> None:
-        producers = [position for position in map(self.position_of, event.sources) if position is not None]
+        producers = [position for position in map(self._position_of, event.sources) if position is not None]
         operands = self._operands(event)
         position, outputs = len(self.records), []
         for index, tensor in enumerate(event.outputs):
@@ -150,35 +198,20 @@ class ProgramTrace(Trace):
             self._last_unscaled = len(self.records) - 1
         super()._forward(event)
 
-    def end_of_forward(self, loss: float) -> int | None:
-        """The op that gave the loss. No observer sees scalar arithmetic, so failing that, the last op before
-        a gradient was scaled, if any was."""
+    def loss_position(self, outcome: Outcome) -> int | None:
+        """Return the op of the fp32 run that gave the loss, or else the last before a gradient was scaled.
+
+        No observer sees scalar arithmetic, so the loss is found by its value."""
+        if not self._reference or outcome.backward is Backward.INFERENCE:
+            return None
         for position, record in enumerate(self.records):
-            if any(each.size == 1 and abs(float(each.sample[0])) == abs(loss) for each in record.outputs):
+            if any(x.size == 1 and abs(float(x.sample[0])) == abs(outcome.loss) for x in record.outputs):
                 return position
         return self._last_unscaled
 
-    def find_gradients(self, probe: Trace) -> None:
-        """The gradients are the values that are larger in `probe`, the same step at a higher loss scale."""
-        twins = {record.key: record for record in probe.records}
-        for record in self.records:
-            twin = twins.get(record.key, record)
-            scaled = Scaled(
-                _have_grown(record.operands, twin.operands), _have_grown(record.outputs, twin.outputs)
-            )
-            if any(scaled.operands) or any(scaled.outputs):
-                self.scaled[record.key] = scaled
-        self.separate_gradients(self.scaled)
 
-    def separate_gradients(self, scaled: dict[Key, Scaled]) -> None:
-        """Record those values as a tape's backward pass would have."""
-        for position, record in enumerate(self.records):
-            if (which := scaled.get(record.key)) is not None:
-                record.operands, record.incoming = _partition(record.operands, which.operands)
-                record.outputs, record.outgoing = _partition(record.outputs, which.outputs)
-                record.saturated, record.saturated_backward = False, record.saturated
-                record.is_gradient = True
-                self.backward_order.append(position)
+def _is_same(first: Summary, second: Summary) -> bool:
+    return first.peak == second.peak and first.sample.tobytes() == second.sample.tobytes()
 
 
 def _is_wide(operand: Any) -> bool:
@@ -190,7 +223,7 @@ def _have_grown(before: list[Summary], after: list[Summary]) -> list[bool]:
 
 
 def _partition(summaries: list[Summary], chosen: list[bool]) -> tuple[list[Summary], list[Summary]]:
-    """Those that are not chosen, and those that are."""
+    """Split the summaries into those that are not chosen and those that are."""
     parts: tuple[list[Summary], list[Summary]] = [], []
     for index, summary in enumerate(summaries):
         parts[index < len(chosen) and chosen[index]].append(summary)

@@ -14,13 +14,15 @@ import numpy as np
 from amp.debugging.places import place
 from amp.debugging.summary import Summary
 from amp.policy.policy import Policy
+from amp.steps.protocol import Backward
 from amp.support.dtypes import SHORT_NAMES
 from amp.support.files import PathLike, write_text
 from amp.support.messages import printable
 from amp.tuning.analysis.findings import EITHER_PHASE, Finding, blamed_on, number, percent, recipe_name
 from amp.tuning.analysis.layers import Layer
-from amp.tuning.replay.comparison import Agreement, Backward, Comparison, Pair, Site
-from amp.tuning.replay.subject import fp32_arithmetic
+from amp.tuning.replay.comparison import Comparison, Pair, Site
+from amp.tuning.replay.distance import Agreement
+from amp.tuning.replay.replayer import fp32_arithmetic
 from amp.tuning.report.rows import LAYER_COLUMNS, BatchResult, LayerRow, ModuleRange, OpRow
 
 FORMAT_VERSION = 1

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 from amp.export.shares import as_comment
 from amp.policy.policy import Policy
+from amp.steps.protocol import Backward
 from amp.support.dtypes import BFLOAT16
 from amp.support.files import PathLike, write_text
 from amp.support.messages import printable
 from amp.tuning.analysis.findings import percent, recipe_name
-from amp.tuning.replay.comparison import Backward
 from amp.tuning.report import charts
 from amp.tuning.report.diagnosis import FORMAT_VERSION, Report
 from amp.tuning.report.markup import Html, folded, table, tag

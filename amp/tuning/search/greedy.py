@@ -54,7 +54,7 @@ class Search:
         """With the needed sites and these in fp32, and the reason for each new entry."""
         chosen = {**suspected, **self.needed}
         if self.target is None:
-            return with_black(self.base, chosen, self.sites, self.runner.evaluator.subject.roots)
+            return with_black(self.base, chosen, self.sites, self.runner.evaluator.replayer.step.roots)
         reasons: dict[str, str] = {}
         for site, reason in chosen.items():
             if self.target.can_name(site.op):

@@ -9,13 +9,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
 from amp.policy.policy import Policy
+from amp.steps.protocol import Results
 from amp.tuning.analysis import layers, overflow, precision
 from amp.tuning.analysis.evaluator import Evaluator
 from amp.tuning.analysis.findings import HEADROOM, examine, number, share_is_too_small
 from amp.tuning.analysis.layers import Layer
 from amp.tuning.arguments import Progress
 from amp.tuning.replay.comparison import Comparison, Site
-from amp.tuning.replay.subject import Reference
+from amp.tuning.replay.replayer import Reference
 from amp.tuning.report.diagnosis import Report
 
 _KEPT_BYTES = 2 << 30  # of fp32 gradients; those of further batches are computed again in each trial
@@ -94,6 +95,10 @@ class Trial:
         return totals
 
 
+def _with_results(reference: Reference, results: Results) -> Reference:
+    return replace(reference, outcome=reference.outcome._replace(results=results))
+
+
 class TrialRunner:
     """Runs trials, and counts them."""
 
@@ -101,23 +106,18 @@ class TrialRunner:
         self.evaluator, self.count = evaluator, 0
         self._policy, self._progress = policy, progress
         self._references: list[Reference] = []
-        kept, batches = 0, len(evaluator.subject.batches)
+        kept, batches = 0, len(evaluator.replayer.batches)
         for batch in range(batches):
             progress("fp32 reference", batch, batches)
-            reference = evaluator.subject.reference(batch, policy)
-            kept += sum(each.nbytes for each in reference.results if each is not None)
-            self._references.append(reference if kept <= _KEPT_BYTES else replace(reference, results=[]))
+            reference = evaluator.replayer.reference(batch, policy)
+            kept += sum(each.nbytes for each in reference.outcome.results if each is not None)
+            self._references.append(reference if kept <= _KEPT_BYTES else _with_results(reference, []))
 
     def references(self) -> Iterator[Reference]:
-        """Each batch's fp32 step, run again if its results were too large to keep."""
-        subject = self.evaluator.subject
+        """Yield each batch's fp32 run, repeated if its results were too large to keep."""
         for reference in self._references:
-            if reference.results:
-                yield reference
-                continue
-            with subject.rewound(reference):
-                results = subject.reference(reference.batch, self._policy).results
-            yield replace(reference, results=results)
+            results = reference.outcome.results or self.evaluator.replayer.rerun(reference).results
+            yield _with_results(reference, results)
 
     def _next_trial(self) -> Iterator[Reference]:
         self.count += 1

@@ -6,42 +6,48 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from amp.casting.binding import policy_of
-from amp.casting.context import as_policy, auto_cast
+from amp.casting.context import as_policy
 from amp.distributed import world
-from amp.frontends.protocol import frontend_of
-from amp.policy import active, status
+from amp.policy import status
 from amp.policy.policy import Policy
+from amp.steps.factory import make_forward_step
+from amp.steps.protocol import LossFunction
+from amp.steps.state import Snapshot
 from amp.support.files import PathLike
 from amp.support.messages import printable
 from amp.support.warnings import OverflowWarning, warn
 from amp.tuning.analysis.evaluator import Evaluator
-from amp.tuning.arguments import is_module, replaying, silent
+from amp.tuning.arguments import silent
 from amp.tuning.replay.comparison import Site
-from amp.tuning.replay.modules import ForwardSubject
-from amp.tuning.replay.state import own_generators
-from amp.tuning.replay.subject import LossFunction, require_loss_function
+from amp.tuning.replay.replayer import Replayer, UnrepeatableStep
 from amp.tuning.report.diagnosis import Report
 from amp.tuning.search.greedy import Search
 from amp.tuning.search.trials import TrialRunner
-from amp.tuning.watching.passes import SaturationLog, Snapshot, is_finite, loss_in, own_copy
 
 _STATE_VERSION = 1
 _STATE_KEYS = frozenset({"format_version", "policy", "reasons", "step"})
 _MOST_TRIALS = 10
 _MOST_REPORTS = 100  # beyond these, the older half stays and the newer half moves on
 _TRUSTED_STEPS = 200  # for which saturation that was found harmless is not looked into again
-_SURVEY_STEPS = 64  # after which the model is searched again for modules that have buffers
 
 
-class _Pass(NamedTuple):
-    returned: Any
-    finite: bool
-    trains: bool
-    saturated: set[Site]
+class _SaturationLog(status.StatusFlag):
+    """A device's flag that notes where the forward pass saturated, in place of a warning."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.sites: set[Site] = set()
+
+    def after_forward(self, overflowed: bool, op: str, module: str | None, device: str) -> None:
+        # Once a scaler listens, the ops are hand-written gradients, and overflow is its business.
+        if overflowed and not any(found_inf() for found_inf in status.listening()):
+            self.sites.add(Site(op, module))
+            self._note(overflowed)
+        else:
+            super().after_forward(overflowed, op, module, device)
 
 
-class _Cure(NamedTuple):
+class _CureMessage(NamedTuple):
     """What a rank tells the others."""
 
     black: list[str]
@@ -60,93 +66,70 @@ class Watcher:
         policy: Policy | PathLike | None = None,
         cure: bool = False,
     ) -> None:
-        self._is_module = is_module(model)
-        require_loss_function(loss_fn)
+        self._step = make_forward_step(model, loss_fn)
         if cure not in (True, False):
             raise TypeError(f"cure must be True or False, not {cure!r}")
-        if self._is_module and any(map(_is_sharded, model.modules())):
-            raise ValueError(
-                "watch replays a batch on one rank, which a sharded model cannot do; run it inside "
-                "auto_cast, and give amp.diagnose an unsharded copy"
-            )
         self.model = model
         self.loss_fn = loss_fn
         self.cure = cure
-        bound = policy_of(frontend_of(model).unwrap(model)) if self._is_module else None
-        self.policy = (bound or Policy()) if policy is None else as_policy(policy)
+        self.policy = (self._step.own_policy or Policy()) if policy is None else as_policy(policy)
         self.reports: list[Report] = []
         self.reasons: dict[str, str] = {}  # of each entry that was added
         self.step = 0  # the number of calls so far
-        self._generators = [] if self._is_module else own_generators()
-        self._holders: list[Any] | None = None
         self._harmless: dict[Site, int] = {}  # with the last step for which that is trusted
         self._streak = 0  # of passes that went wrong and stayed so
-        self._context: auto_cast | None = None
 
     def __call__(self, batch: Any) -> Any:
-        start = Snapshot(self._buffer_holders(), self._generators)
-        first, step = self._run(batch), self.step
+        step = self.step
+        self.policy = as_policy(self.policy)
+        start, log = self._step.snapshot(batch), _SaturationLog()
+        first = self._step.run_live(batch, self.policy, log, start)
         self.step += 1
-        suspects = {site for site in first.saturated if self._harmless.get(site, -1) < step}
+        suspects = {site for site in log.sites if self._harmless.get(site, -1) < step}
         is_faulty = not first.finite or bool(suspects)
-        report, cure = self._examine(batch, start, first, step) if is_faulty else (None, None)
+        report, cure = (
+            self._examine(batch, start, first.finite, log.sites, step) if is_faulty else (None, None)
+        )
         self._streak = self._streak + 1 if is_faulty and cure is None else 0
         # Only in training, since one rank may evaluate alone.
         news = world.exchange(cure, self.model) if self.cure and first.trains else filter(None, [cure])
-        if cures := [_Cure(*each) for each in news]:
+        if cures := [_CureMessage(*each) for each in news]:
             return self._repeat(batch, start, cures, report, step)
         blames_data = report is not None and report.findings and report.findings[0].kind == "fp32"
         if self.cure and (blames_data or not first.finite):
-            start.restore_buffers()  # NaN running statistics would outlive the skipped step
+            start.restore(random_state=False)  # NaN running statistics would outlive the skipped step
         if report is not None:
             warn(f"amp.watch, step {step}: {self._bad_news(report)}", OverflowWarning)
         return first.returned
 
-    def _buffer_holders(self) -> list[Any]:
-        if self._holders is None or not self.step % _SURVEY_STEPS:
-            modules = self.model.modules() if self._is_module else ()
-            self._holders = [each for each in modules if each._buffers]
-        return self._holders
-
-    def _run(self, batch: Any) -> _Pass:
-        if self._context is None or self._context.policy is not self.policy:
-            self.policy = as_policy(self.policy)
-            self._context = auto_cast(policy=self.policy, model=self.model if self._is_module else None)
-        log = SaturationLog()
-        with self._context:
-            active.impose()
-            if (region := active.current.get()) is not None:
-                region.status = log
-                status.latest.set(log)
-            returned = self.loss_fn(self.model, own_copy(batch))
-            loss = loss_in(returned)
-        return _Pass(returned, is_finite(loss), getattr(loss, "requires_grad", True), log.sites)
-
-    def _replayed_loss(self, model: Any, batch: Any) -> Any:
-        returned = self.loss_fn(model, own_copy(batch))
-        return loss_in(returned) if self._is_module else returned
-
     def _examine(
-        self, batch: Any, start: Snapshot, first: _Pass, step: int
-    ) -> tuple[Report | None, _Cure | None]:
-        """The report, if there is news, and the verified cure, if one is wanted and found."""
+        self, batch: Any, start: Snapshot, finite: bool, saturated: set[Site], step: int
+    ) -> tuple[Report | None, _CureMessage | None]:
+        """Replay a faulty pass, and return a report if it has news, and a verified cure if one is wanted."""
         if not self.cure and self._streak.bit_count() > 1:
             return None, None  # a fault that lasts is looked into again only after 1, 2, 4, 8... steps
-        with start.rewound(), replaying(self.model, self._replayed_loss, [batch], ForwardSubject) as subject:
-            base = subject.resolve(self.policy)
-            search = Search(TrialRunner(Evaluator(subject, None), base, silent), base, _MOST_TRIALS)
-            report = search.first.report()
-            if self.cure and report.culprit is not None and report.culprit.kind == "overflow":
-                search.cure_overflows()
+        try:
+            with start.rewound():
+                replayer = Replayer(make_forward_step(self.model, self.loss_fn), [batch])
+                base = replayer.resolve(self.policy)
+                search = Search(TrialRunner(Evaluator(replayer, None), base, silent), base, _MOST_TRIALS)
+                report = search.first.report()
+                if self.cure and report.culprit is not None and report.culprit.kind == "overflow":
+                    search.cure_overflows()
+        except UnrepeatableStep as error:  # training goes on, as it would with no watcher
+            if not self._streak:
+                fault = "the device saturated" if finite else "the loss is inf or NaN"
+                warn(f"amp.watch, step {step}: {fault}, but {error}", OverflowWarning)
+            return None, None
         report.step = step
         report.findings = [replace(each, batch=step) for each in report.findings]
-        if report.culprit is None and first.finite:
-            self._harmless |= dict.fromkeys(first.saturated, step + _TRUSTED_STEPS)
+        if report.culprit is None and finite:
+            self._harmless |= dict.fromkeys(saturated, step + _TRUSTED_STEPS)
             return None, None
         cure, best = None, search.best
         if best is not search.first and not best.overflows and best.is_accurate:
             reasons = search.policy(search.suspected)[1]
-            cure = _Cure(
+            cure = _CureMessage(
                 sorted(best.policy.custom_black_list - base.custom_black_list),
                 sorted(best.policy.custom_white_list),
                 {entry: f"step {step}: {reason}" for entry, reason in reasons.items()},
@@ -158,7 +141,7 @@ class Watcher:
         return report, cure
 
     def _repeat(
-        self, batch: Any, start: Snapshot, cures: list[_Cure], report: Report | None, step: int
+        self, batch: Any, start: Snapshot, cures: list[_CureMessage], report: Report | None, step: int
     ) -> Any:
         """Every rank takes every cure, and runs the pass again, as DDP's forward talks to the others."""
         before = self.policy
@@ -173,9 +156,8 @@ class Watcher:
         )
         for cure in cures:
             self.reasons |= cure.reasons
-        start.restore_buffers()
-        start.rewind()
-        returned = self._run(batch).returned
+        start.restore()
+        returned = self._step.run_live(batch, self.policy, _SaturationLog(), start).returned
         cause = "another rank met an overflow" if report is None else _cause(report)
         warn(
             f"amp.watch, step {step}: {cause}. Added {printable(', '.join(map(repr, sorted(black))))} to "
@@ -188,9 +170,8 @@ class Watcher:
         culprit = report.culprit
         if culprit is None:
             return (
-                "the loss is inf or NaN, and a replay of the batch shows no overflow. loss_fn may keep "
-                "state that is no buffer, change its batch, or draw from a generator of its own. The "
-                "policy was not changed"
+                "the loss is inf or NaN, and a replay of the batch shows no overflow. loss_fn may depend on "
+                "a counter, a clock or an iterator outside the model. The policy was not changed"
             )
         if culprit.kind == "fp32":
             return (
@@ -222,10 +203,6 @@ class Watcher:
         self._harmless = {}
 
 
-def _is_sharded(module: Any) -> bool:
-    return hasattr(type(module), "unshard") or hasattr(type(module), "summon_full_params")
-
-
 def _cause(report: Report) -> str:
     finding = report.culprit or next(iter(report.findings), None)
     if finding is None:
@@ -239,7 +216,7 @@ def watch(
     """A callable that runs `loss_fn(model, batch)` under its `.policy`, and returns what that returns.
 
     When the loss is inf or NaN, or the device saturates, it replays the batch with the same random numbers
-    and the buffers as they were, warns with the op, and adds a diagnosis to `.reports`. With `cure`, it adds
+    and the state as it was, warns with the op, and adds a diagnosis to `.reports`. With `cure`, it adds
     the entries that are verified to help, and returns the result of a repeated pass. In a data-parallel job
     every rank must then call it for each training batch, and all take the same entries.
     """

@@ -1,0 +1,1 @@
+"""`Step`: a model with its loss function, which can be run again and again without a trace."""

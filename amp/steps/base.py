@@ -1,0 +1,188 @@
+"""What all kinds of `Step` share: running in a sandbox under an observer, and running live."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import math
+import warnings
+import zlib
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from amp.casting.context import auto_cast
+from amp.debugging.summary import float_array
+from amp.frontends.events import Observer, observe
+from amp.frontends.protocol import find_frontend
+from amp.policy import active, status
+from amp.policy.policy import Policy
+from amp.primitives import histories
+from amp.steps.inventory import Inventory
+from amp.steps.jitter import Jitter
+from amp.steps.protocol import LivePass, LossFunction, Outcome, Start
+from amp.steps.state import Sandbox, Snapshot, on_new_modules, save_random_state, smallest
+from amp.support.dtypes import DType
+from amp.support.warnings import OverflowWarning, UnusedPolicyWarning
+
+_SEARCH_PASSES = 64  # after which the state that a live pass reaches is searched for again
+_CRITERIA = ("amp.nn.", "amp.frontends.", "torch.nn.")  # where the ready-made losses live
+
+
+class RunSettings(NamedTuple):
+    """The arguments of `Step.run` that differ by the kind of step."""
+
+    policy: Policy | None
+    scale: Callable[[], float]
+    exact: bool
+    jitter: Jitter | None
+    logits: Sequence[Any]  # of each step of a generation, for this run to follow
+
+
+class BaseStep(ABC):
+    """A `Step`, but for `paths` and `_run`."""
+
+    part: str
+    path_hint: str
+    location = "cpu"
+    roots: Sequence[str] = ()
+    own_policy: Policy | None = None
+    stored_in: DType | None = None
+    is_servable = False
+    has_tape = True
+    takes_scaler = False
+
+    def __init__(self, model: Any, loss_fn: LossFunction, root: Any) -> None:
+        """`root` is the module that paths start from, if there is one."""
+        if not callable(loss_fn):
+            raise TypeError(
+                f"loss_fn must be a function (model, batch) -> loss, not {type(loss_fn).__name__}"
+            )
+        if str(getattr(loss_fn, "__module__", "")).startswith(_CRITERIA):
+            raise TypeError(
+                "loss_fn is called with (model, batch), not (output, target); "
+                "write lambda model, batch: criterion(model(batch[0]), batch[1])"
+            )
+        self.model = model
+        self.loss_fn = loss_fn
+        self._root = root
+        self._blocks: dict[Policy | None, auto_cast] = {}
+        self._live_passes = 0
+        self._inventory = Inventory(())
+        self._written_weights: list[Any] = []  # that the first live pass changed, such as a codebook
+
+    @abstractmethod
+    def paths(self) -> list[str]:
+        """Return what a scoped entry may name."""
+
+    @abstractmethod
+    def _run(self, batch: Any, settings: RunSettings) -> Outcome:
+        """Run one batch, inside the sandbox and under the observer."""
+
+    @functools.cached_property
+    def _sandbox(self) -> Sandbox:
+        return Sandbox(self._root, self.loss_fn, self._weights())
+
+    def _weights(self) -> list[Any]:
+        """Return the tensors that must be restored after a run, however large they are."""
+        return []
+
+    def run(
+        self,
+        batch: Any,
+        *,
+        policy: Policy | None,
+        observer: Observer,
+        scale: Callable[[], float],
+        start: Start | None = None,
+        exact: bool = False,
+        jitter: Jitter | None = None,
+    ) -> Outcome:
+        """Run one batch without a trace, as `Step.run` describes."""
+        with _set_aside(), self._sandbox.isolated(batch) as generators:
+            if start is not None:
+                start.random()
+            logits = () if start is None else start.logits
+            before = save_random_state(generators)
+            with observe(observer):
+                outcome = self._run(batch, RunSettings(policy, scale, exact, jitter, logits))
+            logits = outcome.results if outcome.generated else ()
+            return outcome._replace(start=Start(before, logits), end=Start(save_random_state(generators)))
+
+    @contextmanager
+    def _casting(self, policy: Policy | None) -> Iterator[active.Region]:
+        """Put the policy in force, in place of one that the model or the loss function brings."""
+        if policy not in self._blocks:
+            self._blocks = {policy: auto_cast(policy is not None, policy=policy, model=self._root)}
+        with self._blocks[policy]:
+            yield active.impose()
+
+    def snapshot(self, batch: Any) -> Snapshot:
+        """Return the state that a live pass on this batch may change."""
+        if self._live_passes < 2 or not self._live_passes % _SEARCH_PASSES:  # the first often builds caches
+            self._inventory = Inventory([self._root], [self.loss_fn])
+        if not self._live_passes:
+            self._written_weights = smallest(self._inventory.parameters.values())
+        snapshot = Snapshot()
+        snapshot.add_cheaply(self._inventory, self._written_weights)
+        snapshot.add_cheaply(Inventory([batch], known=self._inventory))
+        return snapshot
+
+    def run_live(self, batch: Any, policy: Policy, flag: status.StatusFlag, snapshot: Snapshot) -> LivePass:
+        """Run a forward pass of real training. The snapshot gains the modules that it did not know of."""
+        checksums = [] if self._live_passes else list(map(_checksum, self._written_weights))
+        with self._casting(policy) as region, on_new_modules(self._inventory, snapshot.add_cheaply):
+            region.status = flag
+            status.latest.set(flag)
+            returned = self.loss_fn(self.model, own_copy(batch))
+            loss = loss_in(returned)
+        if checksums:
+            pairs = zip(self._written_weights, checksums, strict=True)
+            self._written_weights = [each for each, before in pairs if _checksum(each) != before]
+        self._live_passes += 1
+        finite = math.isfinite(loss if isinstance(loss, float) else loss.item())
+        return LivePass(returned, finite, getattr(loss, "requires_grad", True))
+
+
+def _checksum(weight: Any) -> int:
+    return 0 if (values := float_array(weight)) is None else zlib.crc32(values.tobytes())
+
+
+@contextmanager
+def _set_aside() -> Iterator[None]:
+    """Step outside the caller's `auto_cast`, whose status flag, scalers and terminal hear of no overflow."""
+    with (
+        status.set_aside(),
+        histories.set_aside(),
+        active.resumed(None),
+        warnings.catch_warnings(),
+        np.errstate(all="ignore"),
+    ):
+        warnings.simplefilter("ignore", OverflowWarning)  # the report says these
+        warnings.simplefilter("ignore", UnusedPolicyWarning)
+        yield
+
+
+def own_copy(batch: Any) -> Any:
+    """Return a shallow copy of a mapping, from which a loss function may pop its labels."""
+    return copy.copy(batch) if isinstance(batch, Mapping) else batch
+
+
+def loss_in(returned: Any) -> Any:
+    """Return the scalar loss in what a watched function returned: itself, its first item, or its `loss`."""
+    loss = returned
+    if isinstance(returned, Mapping):
+        loss = returned.get("loss")
+    elif isinstance(returned, tuple | list) and returned:
+        loss = returned[0]
+    elif hasattr(returned, "loss"):
+        loss = returned.loss
+    if not isinstance(loss, float) and not (hasattr(loss, "shape") and find_frontend(loss)):
+        raise TypeError(
+            "loss_fn must return the loss, a tuple that starts with it, or an object or dict with a `loss`, "
+            f"not {type(returned).__name__}"
+        )
+    return loss if isinstance(loss, float) or not loss.shape else loss.mean()

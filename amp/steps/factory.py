@@ -1,0 +1,57 @@
+"""Choosing the kind of `Step` for what the user passes as a model."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from amp.frontends.protocol import frontend_of
+from amp.steps.modules import ModuleStep
+from amp.steps.programs import ProgramStep, weight_sizes
+from amp.steps.protocol import Backward, LossFunction, Step
+from amp.support.foreign import refuse_paddle
+from amp.support.nests import leaves
+
+
+def make_step(model: Any, loss_fn: LossFunction, *, inference: bool = False) -> Step:
+    """Return the step that `diagnose` and `tune` replay: with gradients, or with `inference` its outputs."""
+    if inference not in (True, False):
+        raise TypeError(f"inference must be True or False, not {inference!r}")
+    if not _is_module(model):
+        return ProgramStep(model, loss_fn, inference=inference)
+    return ModuleStep(model, loss_fn, Backward.INFERENCE if inference else Backward.TAPE)
+
+
+def make_forward_step(model: Any, loss_fn: LossFunction) -> Step:
+    """Return the step that `watch` runs and replays: a module's forward pass exactly as training runs it."""
+    if not _is_module(model):
+        return ProgramStep(model, loss_fn, inference=False)
+    if any(map(frontend_of(model).is_sharded, model.modules())):
+        raise ValueError(
+            "watch replays a batch on one rank, which a sharded model cannot do; run it inside "
+            "auto_cast, and give amp.diagnose an unsharded copy"
+        )
+    return ModuleStep(model, loss_fn, Backward.ABSENT)
+
+
+def _is_module(model: Any) -> bool:
+    """Return True for a module and False for a nest of weights, and raise for anything else."""
+    if isinstance(model, type):
+        raise TypeError(f"model is the class {model.__name__}; pass an instance, {model.__name__}(...)")
+    if hasattr(model, "named_modules"):
+        return True
+    is_nest = isinstance(model, Mapping | list | tuple | np.ndarray)
+    if is_nest and weight_sizes(model):
+        return False
+    refuse_paddle(model, *(leaves(model) if is_nest else ()))
+    kind = type(model).__name__
+    if is_nest:
+        found = f"and this {kind} holds none"
+    else:
+        found = f"not {kind}; for a class of your own, pass a dict of its weights"
+    raise TypeError(
+        "model must be a module of amp.nn or PyTorch, or a dict, list or tuple of NumPy float arrays, "
+        f"{found}"
+    )

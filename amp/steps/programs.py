@@ -1,0 +1,152 @@
+"""The step of a plain NumPy program: a nest of weights, and a function of them that has no tape."""
+
+from __future__ import annotations
+
+import inspect
+import math
+from typing import Any
+
+import numpy as np
+
+from amp import kernels
+from amp.compat.scaler import GradScaler
+from amp.debugging.summary import float_array
+from amp.frontends.numpy.array.wrapping import asarray
+from amp.frontends.protocol import numpy_frontend
+from amp.policy import status
+from amp.scaling.finite import check_finite_and_unscale
+from amp.steps import outputs
+from amp.steps.base import BaseStep, RunSettings
+from amp.steps.jitter import jittered
+from amp.steps.protocol import Backward, LossFunction, Outcome
+from amp.support.dtypes import FLOAT32, FLOAT64, LOW, NDArray
+from amp.support.nests import leaves, map_leaves, map_with_paths
+from amp.support.warnings import InputWarning, warn_once
+
+_RETURNS = "loss_fn must return the loss, or (loss, gradients) with the gradients in one dict, list or tuple"
+
+
+class _TrialScaler(GradScaler):
+    """What `loss_fn` gets as `scaler`. Its scale is fixed, and it consults no other rank."""
+
+    def __init__(self, scale: float) -> None:
+        super().__init__(init_loss_scaling=scale, use_dynamic_loss_scaling=False)
+        self.found_overflow = False
+
+    def unscale_(self, optimizer: Any) -> bool:
+        """Unscale and return True, so that the function goes on to return the gradients in any case."""
+        check_finite_and_unscale(optimizer, self.get_scale())
+        self.found_overflow |= not numpy_frontend().all_finite(list(leaves(optimizer)))
+        return True
+
+
+def weight_sizes(nest: Any) -> dict[str, int]:
+    """Return the size of each float array in the nest, by its key path."""
+    sizes: dict[str, int] = {}
+
+    def note(path: str, leaf: Any) -> None:
+        if isinstance(leaf, np.ndarray) and float_array(leaf) is not None:
+            sizes[path] = leaf.size
+
+    map_with_paths(note, nest)
+    return sizes
+
+
+class ProgramStep(BaseStep):
+    """A nest of weights, judged by the gradients that the function returns, or by its loss or outputs."""
+
+    part = "weight"
+    path_hint = "Paths are the keys of the nest, joined by dots."
+    has_tape = False
+
+    def __init__(self, weights: Any, loss_fn: LossFunction, *, inference: bool) -> None:
+        super().__init__(weights, loss_fn, None)
+        self._infers = inference
+        self._sizes = weight_sizes(weights)
+        self.takes_scaler = not inference and _has_parameter(loss_fn, "scaler")
+        self._had_overflowed: dict[
+            int, bool
+        ] = {}  # by the id of each `FoundInf` of the function's own scalers
+
+    def paths(self) -> list[str]:
+        return list(self._sizes)
+
+    def _run(self, batch: Any, settings: RunSettings) -> Outcome:
+        weights = self._copy_of_weights(settings)
+        scaler = _TrialScaler(settings.scale())
+        with self._casting(settings.policy):
+            returned = self.loss_fn(weights, batch, **({"scaler": scaler} if self.takes_scaler else {}))
+            if self._infers:
+                found = outputs.collect(returned)  # a generator runs only now
+                outputs.require_some(found, returned)
+                return outputs.as_outcome(found)
+        if not self.takes_scaler:
+            self._reset_own_scalers(settings.exact)
+        if not isinstance(returned, tuple | list):
+            returned = returned, None
+        if len(returned) != 2:
+            raise TypeError(f"{_RETURNS}, not {len(returned)} values")
+        loss, gradients = _as_loss(returned[0]), self._as_gradients(returned[1])
+        if gradients is None:
+            return Outcome(loss, [np.array(loss, FLOAT64)], Backward.ABSENT, math.isfinite(loss))
+        outcome = Outcome(loss, [*gradients], Backward.UNSCALED, math.isfinite(loss), scaler.get_scale())
+        return outcome._replace(found_inf=scaler.found_overflow)
+
+    def _copy_of_weights(self, settings: RunSettings) -> Any:
+        """Return the weights as new `Array`s, which the function may update in place."""
+        copies: dict[int, Any] = {}  # tied weights stay tied
+
+        def copy(leaf: Any) -> Any:
+            if isinstance(leaf, np.ndarray) and id(leaf) not in copies:
+                made = np.array(leaf, FLOAT32 if settings.exact and leaf.dtype in LOW else None, subok=True)
+                if settings.jitter is not None and made.ndim > 1 and made.dtype.kind == "f":
+                    made = jittered(np.asarray(made), settings.jitter)
+                copies[id(leaf)] = made
+            return copies.get(id(leaf), leaf)
+
+        return asarray(map_leaves(copy, self.model))
+
+    def _reset_own_scalers(self, is_exact: bool) -> None:
+        """Make the scalers that the function keeps for itself forget what overflowed in this run."""
+        for found_inf in filter(None, (each() for each in status.listening())):
+            if is_exact:  # in fp32 nothing saturates, so this is how the user's scaler stood
+                self._had_overflowed[id(found_inf)] = found_inf.overflowed
+            found_inf.overflowed = self._had_overflowed.get(id(found_inf), False)
+            warn_once(
+                "loss_fn uses a GradScaler of its own, so only that one's scale is tried; to have a scale "
+                "chosen, write loss_fn(params, batch, scaler) and use that one",
+                InputWarning,
+            )
+
+    def _as_gradients(self, nest: Any) -> list[NDArray] | None:
+        """Return fp32 copies of the gradients, as the function may fill the same buffers in each call."""
+        if nest is None:
+            return None
+        gradients = []
+        for leaf in leaves(nest):
+            if not isinstance(leaf, np.ndarray | np.generic | float):
+                raise TypeError(f"{_RETURNS}; a gradient is a NumPy array, not a {type(leaf).__name__}")
+            if (array := float_array(np.asarray(leaf))) is not None:
+                gradients.append(kernels.copy(array, FLOAT32))
+        possible = {*self._sizes.values(), sum(self._sizes.values())}
+        if not any(each.size in possible for each in gradients):
+            raise ValueError(f"{_RETURNS}, but nothing in its second value has the size of a weight")
+        return gradients
+
+
+def _has_parameter(function: LossFunction, name: str) -> bool:
+    try:
+        return name in inspect.signature(function).parameters
+    except ValueError:  # written in C
+        return False
+
+
+def _as_loss(loss: Any) -> float:
+    if isinstance(loss, bool) or not isinstance(loss, np.ndarray | np.generic | float | int):
+        raise TypeError(f"{_RETURNS}; the loss is a number, not a {type(loss).__name__}")
+    if np.size(loss) != 1:
+        raise ValueError(
+            f"the loss is not a scalar: it has shape {np.shape(loss)}; return its .mean(), "
+            "or pass inference=True to judge the outputs alone"
+        )
+    return float(np.asarray(loss).reshape(()))

@@ -1,1 +1,0 @@
-"""Watching a training run for a forward pass that 16 bits break."""
