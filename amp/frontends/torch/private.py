@@ -42,6 +42,10 @@ _NO_DISPATCH = INTERCEPTION.find("torch:Tensor.__torch_dispatch__")
 _NO_FUNCTION = INTERCEPTION.find("torch._C:_disabled_torch_function_impl")
 AUTOCAST_ENABLED = "_enabled"  # of a `torch.autocast`
 CUSTOM_FORWARD_CAST = INTERCEPTION.find_patchable("torch.amp.autocast_mode", "_cast")
+# These are public, but releases before 2.9 may lack them.
+INTERCEPTION.find("torch:accelerator")
+INTERCEPTION.find("torch.compiler:is_exporting")
+INTERCEPTION.find("torch.func:debug_unwrap")
 
 # Ops.
 schemas_of = INTERCEPTION.find("torch._C:_jit_get_schemas_for_operator")

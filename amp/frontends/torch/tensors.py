@@ -28,7 +28,7 @@ CONVERSIONS: dict[torch.dtype, Callable[[Tensor], Tensor]] = {
     torch.float64: Tensor.double,
 }
 # NumPy has these only from ml_dtypes, which PyTorch does not know, so their bits travel as integers.
-_NOT_IN_NUMPY = {getattr(torch, dtype.name): dtype for dtype in (BFLOAT16, *FLOAT8S)}
+_NOT_IN_NUMPY = {getattr(torch, x.name): x for x in (BFLOAT16, *FLOAT8S) if hasattr(torch, x.name)}
 _FROM_ML_DTYPES = {ours: theirs for theirs, ours in _NOT_IN_NUMPY.items()}
 _BITS = {1: torch.int8, 2: torch.int16}
 

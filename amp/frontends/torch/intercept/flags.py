@@ -16,7 +16,8 @@ from amp.support.blocks import Undos
 
 Flags = tuple[tuple[bool, torch.dtype], ...]
 
-_accelerator = torch.accelerator.current_accelerator()
+# A release without `torch.accelerator` is refused, but this file is imported first.
+_accelerator = torch.accelerator.current_accelerator() if hasattr(torch, "accelerator") else None
 DEVICES = tuple(
     device
     for device in dict.fromkeys(("cpu", "cuda", _accelerator.type if _accelerator else "cpu"))
