@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from amp.frontends.events import no_interception
 from amp.frontends.protocol import Undo
+from amp.frontends.torch.features import INTERCEPTION
 from amp.frontends.torch.tensors import from_numpy
 from amp.frontends.torch.training import shards, storage
 
@@ -62,11 +63,15 @@ def on_one_rank(module: Any) -> Iterator[None]:
         yield
 
 
+def _accelerator() -> torch.device | None:
+    """Return the accelerator, if any. NumPy code gets here too, also beside a PyTorch that is too old."""
+    return None if INTERCEPTION.missing else torch.accelerator.current_accelerator(check_available=True)
+
+
 def random_state() -> dict[str, Any]:
     """Return the states of the CPU's generator, and of those of an accelerator that is in use."""
     state: dict[str, Any] = {"cpu": torch.get_rng_state().numpy()}
-    accelerator = torch.accelerator.current_accelerator(check_available=True)
-    if accelerator is not None:
+    if (accelerator := _accelerator()) is not None:
         backend = torch.get_device_module(accelerator)
         if getattr(backend, "is_initialized", lambda: True)():  # asking would start it
             devices = range(backend.device_count())
@@ -77,8 +82,7 @@ def random_state() -> dict[str, Any]:
 def set_random_state(state: dict[str, Any]) -> None:
     """Set the generators, passing over devices that this machine lacks, so a checkpoint loads anywhere."""
     torch.set_rng_state(from_numpy(state["cpu"]))
-    accelerator = torch.accelerator.current_accelerator(check_available=True)
-    if accelerator is not None:
+    if (accelerator := _accelerator()) is not None:
         backend = torch.get_device_module(accelerator)
         for index, saved in enumerate(state.get(accelerator.type, [])[: backend.device_count()]):
             backend.set_rng_state(from_numpy(saved), index)

@@ -69,6 +69,17 @@ assert not [each for each in sys.meta_path if type(each).__module__.startswith("
 """)
 
 
+def test_an_observed_backward_pass_stays_on_the_thread_that_has_the_observers():
+    """An accelerator's would run on another thread, to which PyTorch 2.9 hands no context."""
+    x, may_leave = torch.ones(2, requires_grad=True), []
+    x.register_hook(lambda _: may_leave.append(torch._C._is_multithreading_enabled()))
+    with amp.auto_cast():
+        x.sum().backward()
+        with observe(lambda event: None):
+            x.sum().backward()
+    assert may_leave == [True, False]
+
+
 def changes_to_pytorch():
     """Return every attribute of PyTorch's modules and classes that holds amp's code, and all other state."""
     owners = [module for name, module in list(sys.modules.items()) if name.partition(".")[0] == "torch"]

@@ -142,6 +142,7 @@ def _arrays(primitive: Product, operands: Sequence[Tensor | None]) -> list[Any]:
 
 
 def _forward(*arguments: Any, kept: Sequence[Any] = ()) -> Tensor:
+    """Run the kernel of `amp::product`, whose arguments are four operands and the spec."""
     *operands, spec = arguments
     primitive, precision = _read(spec)
     with private.without_function_modes(), on_pytorch_runtime():
@@ -156,6 +157,7 @@ def _count_scores(query: Tensor, key: Tensor) -> int:
 
 
 def _forward_with_dropout(*arguments: Any) -> tuple[Tensor, Tensor]:
+    """Run attention with dropout, and return the packed mask too."""
     primitive: Any = _read(arguments[-1])[0]
     with private.without_function_modes(), on_pytorch_runtime():
         kept = masks.kept_bits(_count_scores(*arguments[:2]), primitive.p)
@@ -163,6 +165,7 @@ def _forward_with_dropout(*arguments: Any) -> tuple[Tensor, Tensor]:
 
 
 def _backward(gradient: Tensor, *arguments: Any) -> list[Tensor]:
+    """Run the kernel of `amp::product_backward`, which returns only the gradients that are needed."""
     *operands, kept, spec, needs = arguments
     primitive, precision = _read(spec)
     with private.without_function_modes(), on_pytorch_runtime():
@@ -191,6 +194,7 @@ def _result_shape(primitive: Product, first: Tensor, second: Tensor, third: Any)
 
 
 def _fake_forward(first: Tensor, second: Tensor, third: Tensor | None, _: Tensor | None, spec: str) -> Tensor:
+    """Return an empty result with the shape and strides that `_forward` gives, for the compiler."""
     primitive, precision = _read(spec)
     shape = _result_shape(primitive, first, second, third)
     strides = dense_strides(shape, _axis_order(primitive, len(shape)), 1)
@@ -203,6 +207,7 @@ def _fake_forward_with_dropout(*arguments: Any) -> tuple[Tensor, Tensor]:
 
 
 def _fake_backward(gradient: Tensor, *arguments: Any) -> list[Tensor]:
+    """Return empty gradients with the shapes and strides that `_backward` gives, for the compiler."""
     *operands, _, spec, needs = arguments
     primitive = _read(spec)[0]
     return [

@@ -25,6 +25,7 @@ _edits = 0
 
 
 def _content(name: PathLike) -> bytes | None:
+    """Return a file's bytes, or None if it is gone."""
     return Path(name).read_bytes() if os.path.isfile(name) else None
 
 

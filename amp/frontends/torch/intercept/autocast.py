@@ -45,6 +45,7 @@ def _initialise_as_on_cuda(
     enabled: bool = True,
     cache_enabled: bool | None = None,
 ) -> None:
+    """Make a `torch.autocast`. One for "cuda" in a preview stays enabled, and does not warn."""
     previews = _previews(device_type)
     _initialise(self, device_type, dtype, enabled and not previews, cache_enabled)
     if previews:

@@ -136,7 +136,7 @@ for _function in (attach, Undos.run, _enter_module, _leave_module):
 _HOOKS_WARNING = ("ignore", re.compile(r"Using `torch.compile\(module\)` when"), UserWarning, None, 0)
 
 
-def _forget_filter(filters: Any) -> None:
+def _remove_warning_filter(filters: Any) -> None:
     with suppress(ValueError):
         filters.remove(_HOOKS_WARNING)
 
@@ -151,7 +151,7 @@ def _install(undos: Undos) -> None:
         undos.append(functools.partial(hooks.pop, _HOOK_KEY, None))
         hooks[_HOOK_KEY] = hook
     # `warnings.filterwarnings` would make every warning that is shown once appear again on each step.
-    undos.append(functools.partial(_forget_filter, warnings.filters))
+    undos.append(functools.partial(_remove_warning_filter, warnings.filters))
     warnings.filters.insert(0, _HOOKS_WARNING)  # type: ignore[attr-defined]
     for each in _PATCHES:
         patch(undos, *each)
@@ -162,6 +162,7 @@ def _install(undos: Undos) -> None:
 
 
 def _patch_compiler(undos: Undos) -> None:
+    """Patch Dynamo, which has been imported by now, until `undos` is run."""
     from amp.frontends.torch.intercept import compiler
 
     compiler.patches.acquire(undos)

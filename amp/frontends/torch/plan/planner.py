@@ -235,6 +235,7 @@ def _plan_write(call: Invocation) -> Plan | None:
 
 
 def _casts(placed: list[tuple[Slot, Tensor]], dtype: torch.dtype) -> Conversions:
+    """Return a cast for each of these operands that is neither in `dtype` nor in fp64."""
     return {slot: Conversion.CAST for slot, each in placed if each.dtype not in (dtype, torch.float64)}
 
 

@@ -46,6 +46,7 @@ def _sides(x: Tensor, quantiser: Quantiser) -> tuple[int, int]:
 
 
 def _group_amaxes(x: Tensor, quantiser: Quantiser) -> Tensor:
+    """Return the largest magnitude in each scale group."""
     height, width = _sides(x, quantiser)
     padded = F.pad(x.abs(), (0, -x.shape[1] % width, 0, -x.shape[0] % height))
     return padded.reshape(len(padded) // height, height, -1, width).amax((1, 3))

@@ -80,6 +80,7 @@ def _widen_weights(optimizer: Optimizer) -> None:
     """Store weights that have no master in fp32 until `_end`, so that their state is fp32 too."""
 
     def narrow(parameter: Tensor, undo: Callable[[], None]) -> None:
+        """Round a widened weight back into its own 16-bit memory."""
         if parameter.dtype is torch.float32:
             exact = parameter.detach()
             undo()

@@ -88,6 +88,7 @@ def _plan(optimizer: Optimizer, parameter: Tensor, group: dict[str, Any], positi
 
 
 def _as_arrays(update: _TensorUpdate) -> kernels.ParameterUpdate:
+    """Return the update with NumPy arrays on its tensors' memory, as the kernels take it."""
     weight, gradient, *moments = map(zero_copy.array_of, update.tensors)
     return kernels.ParameterUpdate(weight, gradient, tuple(moments), update.settings, update.keys)
 
