@@ -26,6 +26,8 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 class _Entry(NamedTuple):
+    """One open `with` block of an `auto_cast`."""
+
     owner: auto_cast
     region: Region
     outer: Region | None
@@ -38,6 +40,7 @@ _entries: ContextVar[tuple[_Entry, ...]] = ContextVar("amp_entries", default=())
 
 
 def _leave(region: Region) -> None:
+    """End a region, and put the one around it back in force."""
     entries = list(_entries.get())
     place = next((index for index, entry in enumerate(entries) if entry.region is region), None)
     if place is None:
@@ -51,7 +54,7 @@ def _leave(region: Region) -> None:
 
 
 def is_being_traced() -> bool:
-    """By `torch.compile`, which cannot follow context variables."""
+    """Return whether `torch.compile` is tracing, which cannot follow context variables."""
     torch = sys.modules.get("torch")
     return torch is not None and torch.compiler.is_dynamo_compiling()
 
@@ -113,6 +116,7 @@ class auto_cast:
     functools.update_wrapper(__new__, __init__, assigned=())  # for `help` and `inspect.signature`
 
     def _open(self, outer: Region | None) -> Region:
+        """Return a new region for this block, inside `outer`."""
         profile = outer.profile if self.device is None and outer is not None else None
         if profile is None and (device := self.device or devices.chosen_device()):
             profile = devices.get_profile(device)
@@ -176,7 +180,7 @@ class auto_cast:
         return wrap(function, self, self._entrance)
 
     def _entrance(self) -> AbstractContextManager[Any]:
-        """Dynamo enters only a context that was made in the code which it traces."""
+        """Return the context to enter. Dynamo enters only one that was made in the code it traces."""
         if is_being_traced():
             from amp.casting.compiled import DeferredBlock
 
@@ -185,6 +189,7 @@ class auto_cast:
 
 
 def warn_of_idle_entries(due: frozenset[str], matched: set[str]) -> None:
+    """Warn of the scoped entries that should have matched an op, and did not."""
     for entry in sorted(due - matched):
         matched.add(entry)
         warn_once(
@@ -218,6 +223,7 @@ def _warn_of_idle_recipe(policy: Policy) -> None:
 
 
 def _given_policy(policy: Policy | PathLike, settings: Policy) -> Policy:
+    """Return the `policy=` argument as a `Policy`, or raise if other settings were given too."""
     if settings != Policy():
         raise ValueError(
             "policy= already holds the lists, level, dtype, use_promote and recipe; pass those alone, "
@@ -227,6 +233,7 @@ def _given_policy(policy: Policy | PathLike, settings: Policy) -> Policy:
 
 
 def as_policy(policy: Policy | PathLike) -> Policy:
+    """Return a `Policy` as it is, or load it from a file."""
     if isinstance(policy, str | os.PathLike):
         return Policy.load(policy)
     if not isinstance(policy, Policy):

@@ -38,6 +38,7 @@ class DebugMode(enum.Enum):
 
 
 def _statistics(array: NDArray) -> tuple[NDArray, NDArray]:
+    """Return the counts of NaNs, infs and zeros, and the maximum, minimum and mean."""
     with np.errstate(all="ignore"):
         values = array.astype(np.float64)
         counts = [np.isnan(values).sum(), np.isinf(values).sum(), (values == 0).sum()]
@@ -54,6 +55,7 @@ def _describe(name: str, array: NDArray) -> str:
 
 
 def _is_reported(array: NDArray, mode: DebugMode) -> bool:
+    """Return whether the mode asks for this array to be reported."""
     summary = summarise(array)
     too_large = mode is DebugMode.CHECK_ALL_FOR_OVERFLOW and summary.peak > LARGEST[FLOAT16]
     return not summary.finite or too_large or mode is DebugMode.CHECK_ALL
@@ -95,9 +97,11 @@ def check_layer_numerics(func: Function) -> Function:
 
 
 class TensorCheckerConfig:
-    """The op lists take entries such as `"linear@encoder.*"`. `debug_step=[start, stop]` checks only
-    those calls of `enable_tensor_checker`, counted from 1 and without `stop`. With `output_dir`, reports
-    are added to `tensor_checker.log` there and not printed."""
+    """The settings of the tensor checker.
+
+    The op lists take entries such as `"linear@encoder.*"`. `debug_step=[start, stop]` checks only those
+    calls of `enable_tensor_checker`, counted from 1 and without `stop`. With `output_dir`, reports are
+    added to `tensor_checker.log` there and not printed."""
 
     def __init__(
         self,
@@ -122,13 +126,13 @@ class TensorCheckerConfig:
 
 
 def _has_only_infinities(tensor: Any) -> bool:
-    """Whether it holds an inf, and no NaN."""
+    """Return whether it holds an inf, and no NaN."""
     array = float_array(tensor)
     return array is not None and array.ndim > 0 and summarise(array).peak == np.inf
 
 
-def _way_past(event: Event) -> str:
-    """An infinity, such as that of log(0) or of a mask, is often meant."""
+def _skip_hint(event: Event) -> str:
+    """Return advice on skipping an op whose infinity may be meant, such as that of log(0) or a mask."""
     if not any(map(_has_only_infinities, event.outputs)):
         return ""
     op = event.op if event.op in OPS else entries.ANY_OP
@@ -138,6 +142,8 @@ def _way_past(event: Event) -> str:
 
 
 class _Checker:
+    """The observer behind `enable_tensor_checker`."""
+
     def __init__(self, config: TensorCheckerConfig) -> None:
         self._config = config
         self._sources: dict[int, list[str]] = {}  # a backward op is reported at its forward's line
@@ -145,6 +151,8 @@ class _Checker:
         self._excused: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
     def _covers(self, event: Event) -> bool:
+        """Return whether the op lists select this event."""
+
         def listed(chosen: frozenset[str]) -> bool:
             return any(entries.matches(entry, event.op, event.module) for entry in chosen)
 
@@ -152,6 +160,7 @@ class _Checker:
         return (not checked or listed(checked)) and not listed(skipped)
 
     def _only_passes_on(self, event: Event) -> bool:
+        """Return whether the op's only infinities come from an op that is skipped."""
         if event.saturated or not any(id(each) in self._excused for each in event.inputs):
             return False
         others = (each for each in event.inputs if id(each) not in self._excused)
@@ -183,13 +192,14 @@ class _Checker:
             self._report("\n".join([headline, *found[1:], *lines]), event)
 
     def _report(self, message: str, event: Event) -> None:
+        """Log, print or raise the message, as the settings say."""
         config = self._config
         if config.output_dir is not None:
             with open(Path(config.output_dir, "tensor_checker.log"), "a", encoding="utf-8") as log:
                 print(message, file=log)
         if config.debug_mode is DebugMode.CHECK_NAN_INF_AND_ABORT:
             raise RuntimeError(
-                f"{message}\namp.diagnose tells whether it does harm, and what cures it{_way_past(event)}"
+                f"{message}\namp.diagnose tells whether it does harm, and what cures it{_skip_hint(event)}"
             )
         if config.output_dir is None:
             print(message)

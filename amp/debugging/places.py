@@ -17,7 +17,7 @@ def _is_machinery(module: str) -> bool:
 
 
 def source_lines(count: int = 1) -> list[str]:
-    """`file:line` of the innermost callers that belong neither to this toolkit nor to PyTorch."""
+    """Return `file:line` of the innermost callers that belong neither to amp nor to a framework."""
     lines: list[str] = []
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and len(lines) < count:
@@ -28,4 +28,5 @@ def source_lines(count: int = 1) -> list[str]:
 
 
 def place(op: str, module: str | None) -> str:
+    """Return an op with its module as messages show them, such as "linear in head"."""
     return f"{op} in {printable(module)}" if module else op

@@ -24,7 +24,7 @@ class Key(NamedTuple):
 
 
 class OperatorStats:
-    """An observer. `calls` and `flops` are counters keyed by `(op, module, dtype, phase)`."""
+    """An observer that counts `calls` and `flops` by `(op, module, dtype, phase)`."""
 
     def __init__(self) -> None:
         self.calls: Counter[Key] = Counter()
@@ -42,12 +42,12 @@ class OperatorStats:
 
     @property
     def low_precision_share(self) -> float:
-        """The share of matrix FLOPs that ran in 16 bits; 0 if there were none."""
+        """Return the share of matrix FLOPs that ran in 16 bits; 0 if there were none."""
         low = sum(flops for key, flops in self.flops.items() if key.dtype in _LOW_NAMES)
         return low / (self.flops.total() + self.unseen_flops.total() or 1)
 
     def table(self, by: str = "op") -> str:
-        """Forward calls in each dtype, and the matrix FLOPs of both phases, for each `"op"` or `"module"`."""
+        """Return a table of forward calls by dtype, and of matrix FLOPs, for each `"op"` or `"module"`."""
         if by not in ("op", "module"):
             raise unknown("grouping", by, ("op", "module"))
         rows: dict[str, Counter[str]] = {}

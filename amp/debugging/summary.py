@@ -19,6 +19,8 @@ _owners: dict[type, Frontend | None] = {}
 
 
 class Summary(NamedTuple):
+    """A tensor's extremes, and a small sample of its values."""
+
     dtype: DType
     shape: tuple[int, ...]
     finite: bool
@@ -32,7 +34,7 @@ class Summary(NamedTuple):
 
 
 def float_array(value: Any) -> NDArray | None:
-    """The values of a float tensor of either front end; None for anything else, or for an empty one."""
+    """Return the values of a float tensor of any front end, or None if it is empty or no such tensor."""
     kind = type(value)
     if kind not in _owners:
         _owners[kind] = find_frontend(value) if hasattr(value, "shape") else None
@@ -47,6 +49,7 @@ def float_array(value: Any) -> NDArray | None:
 
 @functools.lru_cache(maxsize=1024)
 def _positions(shape: tuple[int, ...]) -> tuple[NDArray, ...]:
+    """Return the indices that a sample of this shape is taken at."""
     size = math.prod(shape)
     if size <= SAMPLE_SIZE:
         return np.unravel_index(np.arange(size), shape)
@@ -61,7 +64,9 @@ def sample_of(array: NDArray) -> NDArray:
 
 
 def _extremes(array: NDArray) -> tuple[float, float]:
-    """Floats of one sign order like their bits, and NumPy is far faster on integers than on 16-bit floats."""
+    """Return the largest magnitude, and the largest positive value.
+
+    Floats of one sign order like their bits, and NumPy is far faster on integers than on 16-bit floats."""
     signed, unsigned = _INTEGERS[array.itemsize]
     pieces = [array]
     if array.size > _CHUNK and array.flags.c_contiguous:
@@ -77,7 +82,7 @@ def _extremes(array: NDArray) -> tuple[float, float]:
 
 
 def summarise(array: NDArray, *, finite_part: bool = False) -> Summary:
-    """With `finite_part`, the extremes of a tensor that holds inf or NaN are those of its other values."""
+    """Return an array's `Summary`. With `finite_part`, its extremes leave out inf and NaN."""
     values = array if array.ndim else array.reshape(1)
     peak, highest = _extremes(values)
     finite = math.isfinite(peak)
@@ -89,5 +94,6 @@ def summarise(array: NDArray, *, finite_part: bool = False) -> Summary:
 
 
 def summarise_all(values: Iterable[Any], *, finite_part: bool = False) -> list[Summary]:
+    """Return the summaries of the float tensors among the values."""
     arrays = map(float_array, values)
     return [summarise(array, finite_part=finite_part) for array in arrays if array is not None]

@@ -31,7 +31,7 @@ class Paths:
 
     @functools.cached_property
     def holders(self) -> dict[int, tuple[Any, list[str]]]:
-        """By its `id`, each parameter with the paths of the modules that hold it. A tied one has several."""
+        """Return, by its `id`, each parameter with the paths of the modules that hold it."""
         holders: dict[int, tuple[Any, list[str]]] = {}
         for path, module in self.modules:
             for parameter in self._frontend.own_parameters(module):
@@ -59,7 +59,9 @@ class Frame:
         self._paths: Paths | None = None
 
     def path(self, region: Region | None) -> str | None:
-        """Relative to the region's model, else to the outermost module. A stray module takes its caller's."""
+        """Return the module's path from the region's model, or else from the outermost module.
+
+        A module that is no part of that one takes its caller's path."""
         root = self.outermost or self
         if region is not None and region.model is not None:
             paths = _model_paths(region)
@@ -93,23 +95,29 @@ module_listener: ContextVar[Callable[[Any], None] | None] = ContextVar("amp_modu
 
 
 def is_inference(frame: Frame | None, region: Region) -> bool:
-    """If not, code that switches gradients off is updating weights, and must read masters whole."""
+    """Return whether the block or the running module was entered with gradients off.
+
+    If not, code that switches gradients off is updating weights, and must read masters whole."""
     return region.is_inference or (frame is not None and frame.is_inference)
 
 
 def path_of(frame: Frame | None, region: Region | None) -> str | None:
+    """Return the path of a frame's module; with no frame, that of the region's model."""
     if frame is not None:
         return frame.path(region)
     return None if region is None else region.model_path
 
 
 def current_path(region: Region | None) -> str | None:
+    """Return the path of the module that is running."""
     return path_of(running.get(), region)
 
 
 def paths_of_op(frame: Frame | None, region: Region, operands: Iterable[Any]) -> tuple[str, ...]:
-    """Return what scoped entries are matched against: the path of the running module, and those of the
-    modules whose weights the op reads from outside. In `operands`, a view is given by its base."""
+    """Return the paths that scoped entries are matched against for one op.
+
+    They are the running module's, and those of the modules whose weights the op reads from outside. In
+    `operands`, a view is given by its base."""
     own = path_of(frame, region)
     found = [] if own is None else [own]
     trees = region.recent_paths if region.model is None else [_model_paths(region)]

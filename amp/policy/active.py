@@ -29,6 +29,7 @@ class Caster:
         self._decisions: dict[tuple[str, tuple[DType, ...], tuple[str, ...]], Decision] = {}
 
     def decide(self, op: str, dtypes: tuple[DType, ...], paths: tuple[str, ...] = ()) -> Decision:
+        """Return the policy's decision for an op on these dtypes, at these module paths."""
         key = op, dtypes, paths
         decision = self._decisions.get(key)
         if decision is None:
@@ -48,7 +49,9 @@ _caster = functools.lru_cache(maxsize=64)(Caster)
 
 @functools.lru_cache(maxsize=64)
 def in_dtype(policy: Policy, profile: Profile, dtype: DType) -> Policy:
-    """The policy for a region that names another dtype. In fp32 it widens what it would have lowered."""
+    """Return the policy for a region that names another dtype.
+
+    In fp32 it widens what it would have lowered."""
     if dtype != FLOAT32:
         return replace(policy, dtype=dtype)
     return Policy(policy.device, policy.dtype, custom_black_list=profile.white | profile.black)
@@ -90,17 +93,17 @@ class Region:
 
     @property
     def low_dtype(self) -> DType | None:
-        """The dtype that it casts to, or will."""
+        """Return the dtype that it casts to, or will."""
         policy = self.policy or self.waiting
         return None if policy is None else policy.dtype
 
     @property
     def is_idle(self) -> bool:
-        """Whether no op has come its way."""
+        """Return whether no op has run in it."""
         return not (self.saw_op or self._casters)
 
     def caster(self, location: str = "cpu") -> Caster:
-        """The policy for data on a PyTorch device type. Only a region that casts has one."""
+        """Return the `Caster` for data on a device. Only a region that casts has one."""
         caster = self._casters.get(location)
         if caster is None:
             profile = self.profile or devices.profile_of_location(location)
@@ -108,7 +111,7 @@ class Region:
         return caster
 
     def caster_in(self, dtype: DType, location: str) -> Caster:
-        """The same, inside a region of the model's own that names a dtype."""
+        """Return the `Caster` inside a `torch.autocast` of the model's own that names a dtype."""
         usual = self.caster(location)
         if dtype == usual.policy.dtype:
             return usual
@@ -135,5 +138,5 @@ def impose() -> Region:
 
 
 def resumed(region: Region | None) -> Block:
-    """Run under a region that was captured earlier, as a recomputation must."""
+    """Return a block that puts an earlier region in force, as a recomputation needs."""
     return assigned(current, region)

@@ -13,26 +13,26 @@ _SEQUENCES = (list, tuple, ValuesView, Iterator)
 
 
 def dotted(path: str, key: object) -> str:
-    """The path of what lies under `key`. The root's path is empty."""
+    """Return the path of what lies under `key`. The root's path is empty."""
     return f"{path}.{key}" if path else str(key)
 
 
 def children(nest: Any) -> Mapping[Any, Any]:
-    """What a list, tuple or mapping holds, by index or key. Anything else holds nothing."""
+    """Return what a list, tuple or mapping holds, by index or key. Anything else holds nothing."""
     if isinstance(nest, list | tuple):
         return dict(enumerate(nest))
     return nest if isinstance(nest, Mapping) else {}
 
 
 def as_arguments(inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """A mapping is a call's keywords, a list or tuple its positional arguments, and anything else one."""
+    """Return inputs as `(args, kwargs)`: a mapping is keywords, and a list or tuple positional."""
     if isinstance(inputs, Mapping):
         return (), dict(inputs)
     return tuple(inputs) if isinstance(inputs, list | tuple) else (inputs,), {}
 
 
 def leaves(nest: Any) -> Iterator[Any]:
-    """Every value of the nest but None. Iterators such as `model.parameters()` count as lists."""
+    """Yield every value of the nest but None. Iterators such as `model.parameters()` count as lists."""
     if isinstance(nest, _SEQUENCES):
         for item in nest:
             if type(item) is np.ndarray:  # asking the abstract classes takes longer than a small kernel
@@ -46,7 +46,7 @@ def leaves(nest: Any) -> Iterator[Any]:
 
 
 def map_leaves(function: Callable[[Any], Any], nest: Any) -> Any:
-    """A nest of the same form, with `function` applied to every value but None."""
+    """Return a nest of the same form, with `function` applied to every value but None."""
     return map_with_paths(lambda _, leaf: function(leaf), nest)
 
 

@@ -26,7 +26,7 @@ _SAME_SCALE = 16.0  # a scaler's own ups and downs span this much, and change no
 
 
 def policy_under_test(evaluator: Evaluator, given: Policy | PathLike | None) -> Policy:
-    """With none given, a model that is served from 16-bit weights is tested as it is: with no autocast."""
+    """Return the given policy or the default. A model served from 16-bit weights gets no autocast."""
     replayer = evaluator.replayer
     policy = replayer.resolve(given)
     if given or replayer.step.own_policy or replayer.step.stored_in is None or not replayer.step.is_servable:
@@ -45,15 +45,18 @@ def add_serving_advice(report: Report, evaluator: Evaluator, references: Iterabl
         report.remarks.append(advice.text)
 
 
-def _settled(evaluator: Evaluator, reference: Reference, policy: Policy, scale: float) -> Comparison:
+def _compare_at_settled_scale(
+    evaluator: Evaluator, reference: Reference, policy: Policy, scale: float
+) -> Comparison:
+    """Return the run at the scale that a dynamic scaler would settle on, going down or up."""
     comparison = evaluator.settle(reference, policy, scale)
-    if comparison.scale < scale or comparison.error <= comparison.tolerance.of_one_cause:
+    if comparison.scale < scale or comparison.error <= comparison.tolerance.for_one_op:
         return comparison
     underflows = any(each.kind == "underflow" and each.harmful for each in examine(comparison))
     return evaluator.grow(reference, comparison) if underflows else comparison
 
 
-def _judge_all(report: Report, evaluator: Evaluator, progress: Progress, *, settle: bool) -> list[float]:
+def _fill_report(report: Report, evaluator: Evaluator, progress: Progress, *, settle: bool) -> list[float]:
     """Fill the report, starting at its loss scale, and return the scale at which each batch ran."""
     scales = [report.loss_scale]
     served: list[Reference] = []
@@ -61,7 +64,7 @@ def _judge_all(report: Report, evaluator: Evaluator, progress: Progress, *, sett
     for batch in range(batches):
         progress(f"diagnosing on {report.policy.profile.name}", batch, batches)
         reference = evaluator.replayer.reference(batch, report.policy)
-        run = _settled if settle else Evaluator.compare
+        run = _compare_at_settled_scale if settle else Evaluator.compare
         comparison = run(evaluator, reference, replace(report.policy, recipe=None), scales[-1])
         findings, measured = examine(comparison), None
         if report.policy.recipe is not None:  # what 16 bits alone break comes first
@@ -81,6 +84,7 @@ def _judge_all(report: Report, evaluator: Evaluator, progress: Progress, *, sett
 
 
 def _remark_on_scale(report: Report, start: float) -> None:
+    """Add advice to the report if the loss scale had to move from `start`."""
     if report.loss_scale > start:
         report.remarks.append(
             f"Gradients underflow at a loss scale of {start:.0f}, and a dynamic scaler takes thousands of "
@@ -128,10 +132,10 @@ def diagnose(
     tested = policy_under_test(evaluator, policy)
     start = loss_scale or first_scale(tested.dtype)
     report = Report(tested, start, math.nan)
-    scales = _judge_all(report, evaluator, progress, settle=loss_scale is None)
+    scales = _fill_report(report, evaluator, progress, settle=loss_scale is None)
     if max(scales) > _SAME_SCALE * min(scales):  # the first batches may underflow where it has settled
         report = Report(tested, min(scales), math.nan)
-        _judge_all(report, evaluator, progress, settle=False)
+        _fill_report(report, evaluator, progress, settle=False)
     if loss_scale is None and report.backward.takes_scale:
         _remark_on_scale(report, start)
     if loss_scale not in (None, report.loss_scale, USUAL_SCALE):

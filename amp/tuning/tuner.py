@@ -30,11 +30,13 @@ _FEWEST_TRIALS = 4  # the policy as given, one cure, all in fp32, and the replay
 
 
 def _why_untested(report: Report) -> str:
+    """Return the failure message for a policy under which little was cast."""
     uncast = next(each for each in report.findings if each.kind == "uncast")
     return f"No policy was verified: {uncast.message}; {uncast.cure.text}."
 
 
 def _why_it_failed(search: Search, last: Trial, after: Report) -> str:
+    """Return the failure message for a search between 16 bits and fp32."""
     if search.first.share_is_too_small and search.first.comparisons[0].exact.finite:
         return _why_untested(after)
     goal = f"the tolerance of {last.tolerance.value:g}"
@@ -56,7 +58,7 @@ def _why_it_failed(search: Search, last: Trial, after: Report) -> str:
 
 
 def _try_bfloat16(search: Search) -> list[str]:
-    """Where range is what fails, bf16 may need no list at all."""
+    """Return a remark that recommends bf16, if overflow is the fault and bf16 passes."""
     base, runner = search.base, search.runner
     is_about_range = search.first.overflows and search.first.is_finite_in_fp32
     can_switch = can_switch_to_bfloat16(base) and runner.evaluator.replayer.step.stored_in is None
@@ -73,7 +75,7 @@ def _try_bfloat16(search: Search) -> list[str]:
 
 
 def _tuned(search: Search, lower: bool) -> Tuning:
-    """Between 16 bits and fp32. The search is left with the verified trial as its best."""
+    """Search between 16 bits and fp32, and return the result. Its trial is left in `search.best`."""
     runner, first = search.runner, search.first
     before = first.report()
     add_serving_advice(before, runner.evaluator, itertools.islice(runner.references(), SERVING_BATCHES))
@@ -105,7 +107,7 @@ def _tuned(search: Search, lower: bool) -> Tuning:
 
 
 def _why_the_recipe_failed(search: RecipeSearch, last: Trial, share: float | None) -> str:
-    """Empty if it did not."""
+    """Return the failure message for a search under a recipe, or "" if it succeeded."""
     name = recipe_name(search.base)
     most = search.whole.recipe_share
     if not search.layers or (share is None and search.whole.share_is_too_small):
@@ -124,6 +126,7 @@ def _why_the_recipe_failed(search: RecipeSearch, last: Trial, share: float | Non
 
 
 def _with_recipe(plain: Tuning, search: RecipeSearch, share: float | None) -> Tuning:
+    """Choose the layers that take the recipe, and return the result."""
     last, reasons = search.run(share)
     after = last.report()
     failure = _why_the_recipe_failed(search, last, share)
@@ -148,6 +151,7 @@ def _with_recipe(plain: Tuning, search: RecipeSearch, share: float | None) -> Tu
 def _require_settings(
     policy: Policy, share: float | None, target: ExportTarget | None, max_trials: int
 ) -> None:
+    """Raise if the policy, share, target and number of trials do not go together."""
     if share is not None and policy.recipe is None:
         raise ValueError(
             "share is that of the FLOPs in a recipe, and the policy has none; add one (--recipe)"
@@ -174,17 +178,17 @@ def tune(
     share: float | None = None,
     progress: Progress = silent,
 ) -> Tuning:
-    """Add to `policy` the entries that keep every batch free of overflow, with headroom, and the error
-    within `tolerance`, at the least cost in 16-bit matrix FLOPs.
+    """Search for list entries under which every batch is free of overflow and within `tolerance`.
 
-    If the policy has a recipe, the most FLOPs that the tolerance allows take it, and the other layers go on
-    `keep_16bit`. With `share`, at least that share of matrix FLOPs takes it, at the least error.
+    They are added to `policy`, with headroom, at the least cost in 16-bit matrix FLOPs.
 
-    `lower` also tries ops of the device's black list in 16 bits. With a `target`, "paddle" or "ascend", only
-    policies that it can express are tried, as it will run them. If no policy will do, it warns, and the
-    result's `.ok` is False. The model, in whichever mode it is, and the random state are left as they were.
-    The other arguments are as for `diagnose`.
-    """
+    If the policy has a recipe, the most FLOPs that the tolerance allows take it, and the other layers go
+    on `keep_16bit`. With `share`, at least that share of matrix FLOPs takes it, at the least error.
+
+    `lower` also tries ops of the device's black list in 16 bits. With a `target`, "paddle" or "ascend",
+    only policies that it can express are tried, as it will run them. If no policy will do, it warns, and
+    the result's `.ok` is False. The model, in whichever mode it is, and the random state are left as they
+    were. The other arguments are as for `diagnose`."""
     tolerance = positive_or_none("tolerance", tolerance)
     share = positive_or_none("share", share)
     if share is not None and share > 1:

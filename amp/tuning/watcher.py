@@ -48,7 +48,7 @@ class _SaturationLog(status.StatusFlag):
 
 
 class _CureMessage(NamedTuple):
-    """What a rank tells the others."""
+    """The list entries that one rank has found, as it sends them to the others."""
 
     black: list[str]
     white: list[str]
@@ -99,7 +99,7 @@ class Watcher:
         if self.cure and (blames_data or not first.finite):
             start.restore(random_state=False)  # NaN running statistics would outlive the skipped step
         if report is not None:
-            warn(f"amp.watch, step {step}: {self._bad_news(report)}", OverflowWarning)
+            warn(f"amp.watch, step {step}: {self._uncured_message(report)}", OverflowWarning)
         return first.returned
 
     def _examine(
@@ -143,7 +143,7 @@ class Watcher:
     def _repeat(
         self, batch: Any, start: Snapshot, cures: list[_CureMessage], report: Report | None, step: int
     ) -> Any:
-        """Every rank takes every cure, and runs the pass again, as DDP's forward talks to the others."""
+        """Adopt the cures and repeat the pass. Every rank does, as a data-parallel forward communicates."""
         before = self.policy
         black = {entry for cure in cures for entry in cure.black}
         dropped = {entry for cure in cures for entry in before.custom_white_list.difference(cure.white)}
@@ -166,7 +166,8 @@ class Watcher:
         )
         return returned
 
-    def _bad_news(self, report: Report) -> str:
+    def _uncured_message(self, report: Report) -> str:
+        """Return the warning's text for a fault that the policy was not changed for."""
         culprit = report.culprit
         if culprit is None:
             return (
@@ -183,7 +184,7 @@ class Watcher:
         return f"{_cause(report)}. Cure: {culprit.cure.text}"
 
     def state_dict(self) -> dict[str, Any]:
-        """For `amp.save`, or any other checkpoint: plain data."""
+        """Return the policy, the reasons and the step count as plain data, for any checkpoint."""
         state = {"policy": self.policy._settings(), "reasons": dict(self.reasons), "step": self.step}
         return {"format_version": _STATE_VERSION, **state}
 
@@ -204,6 +205,7 @@ class Watcher:
 
 
 def _cause(report: Report) -> str:
+    """Return the report's main finding as text, with its source line."""
     finding = report.culprit or next(iter(report.findings), None)
     if finding is None:
         return report.verdict
@@ -213,11 +215,10 @@ def _cause(report: Report) -> str:
 def watch(
     model: Any, loss_fn: LossFunction, *, policy: Policy | PathLike | None = None, cure: bool = False
 ) -> Watcher:
-    """A callable that runs `loss_fn(model, batch)` under its `.policy`, and returns what that returns.
+    """Return a callable that runs `loss_fn(model, batch)` under its `.policy`, and looks into NaNs.
 
     When the loss is inf or NaN, or the device saturates, it replays the batch with the same random numbers
     and the state as it was, warns with the op, and adds a diagnosis to `.reports`. With `cure`, it adds
-    the entries that are verified to help, and returns the result of a repeated pass. In a data-parallel job
-    every rank must then call it for each training batch, and all take the same entries.
-    """
+    the entries that are verified to help, and returns the result of a repeated pass. In a data-parallel
+    job every rank must then call it for each training batch, and all take the same entries."""
     return Watcher(model, loss_fn, policy=policy, cure=cure)

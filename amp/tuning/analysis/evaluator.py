@@ -22,13 +22,13 @@ _FALLBACK_BACKOFF = 16.0  # when nothing that was measured explains an overflow
 
 
 class Evaluator:
-    """Runs a replayer's steps under a policy. With no `tolerance`, the defaults apply."""
+    """Judges runs under a policy: it picks the tolerance and the loss scale."""
 
     def __init__(self, replayer: Replayer, tolerance: float | None) -> None:
         self.replayer, self._tolerance = replayer, tolerance
 
     def compare(self, reference: Reference, policy: Policy, scale: Scale) -> Comparison:
-        """An error over the default tolerance is held against the model's own sensitivity."""
+        """Run a batch under the policy, and measure the model's sensitivity if the error is too large."""
         defaults = GRADIENT_TOLERANCES if reference.run.backward.has_gradients else OUTPUT_TOLERANCES
         default = defaults[policy.dtype if policy.recipe is None else BFLOAT16]
         tolerance = Tolerance(self._tolerance or default, is_default=self._tolerance is None)
@@ -45,7 +45,7 @@ class Evaluator:
         return comparison
 
     def settle(self, reference: Reference, policy: Policy, ceiling: float) -> Comparison:
-        """The step at the scale where a dynamic scaler that stands at `ceiling` would stop skipping it.
+        """Return the run at the scale where a dynamic scaler, starting from `ceiling`, stops skipping.
 
         The fp32 gradients predict that scale, so the step seldom runs twice."""
         limit = LARGEST[policy.dtype]
@@ -67,7 +67,7 @@ class Evaluator:
         return comparison
 
     def grow(self, reference: Reference, comparison: Comparison) -> Comparison:
-        """The step at the scale that a scaler would climb to, if that cures what underflow does to it."""
+        """Return the run at a higher scale if that cures underflow, and else the given one."""
         higher = highest_scale(comparison.pairs, comparison.limit / 2)
         if higher <= comparison.scale:
             return comparison

@@ -54,10 +54,12 @@ class Finding:
 
 
 def number(value: float) -> str:
+    """Format a magnitude for a report."""
     return f"{value:,.0f}" if 1000 <= abs(value) < 1e9 else f"{value:.3g}"
 
 
 def percent(share: float) -> str:
+    """Format a share or an error for a report."""
     return f"{share:.2%}" if math.isfinite(share) else "not finite"
 
 
@@ -69,11 +71,13 @@ def can_switch_to_bfloat16(policy: Policy) -> bool:
     return policy.dtype == FLOAT16 and BFLOAT16 in policy.profile.dtypes
 
 
-def _rescaling(cause: str) -> Cure:
+def _cure_by_rescaling(cause: str) -> Cure:
+    """Return the advice for values that no policy can keep in range."""
     return Cure("none", f"no list entry helps, as {cause}; rescale the values in the model")
 
 
-def _by_entries(comparison: Comparison, pairs: Iterable[Pair], *, of_range: bool = True) -> Cure:
+def _cure_by_entries(comparison: Comparison, pairs: Iterable[Pair], *, of_range: bool = True) -> Cure:
+    """Return the cure that puts these ops on the black list, or bf16 where that is the better way."""
     pairs = list(pairs)
     has_bf16 = of_range and can_switch_to_bfloat16(comparison.policy)
     listed = tuple(dict.fromkeys(entry_for(pair.site) for pair in pairs if pair.listable))
@@ -81,19 +85,20 @@ def _by_entries(comparison: Comparison, pairs: Iterable[Pair], *, of_range: bool
     if has_bf16 and (not listed or (cost > 0.5 and len(listed) > 8)):
         return Cure("bfloat16", 'use dtype="bfloat16", which has the range of fp32')
     if not listed:
-        return _rescaling("the policy does not cast it" if pairs[0].stores_low else _ROUNDS_FP32)
+        return _cure_by_rescaling("the policy does not cast it" if pairs[0].stores_low else _ROUNDS_FP32)
     shown = ", ".join(map(repr, listed[:3]))
     more = f" and {len(listed) - 3} more" if len(listed) > 3 else ""
     alternative = ", or use bfloat16" if has_bf16 else ""
     return Cure("entry", f"add {shown}{more} to custom_black_list{alternative}", listed)
 
 
-def _by_scale(comparison: Comparison, pair: Pair) -> Cure:
-    fit = fit_scale([comparison], comparison.tolerance.of_one_cause)
+def _cure_by_scale(comparison: Comparison, pair: Pair) -> Cure:
+    """Return the cure for a gradient out of range: another loss scale, with entries if it needs them."""
+    fit = fit_scale([comparison], comparison.tolerance.for_one_op)
     if pair not in (*fit.too_large, *fit.too_small) and fit.scale != comparison.scale:
         found = " (a dynamic GradScaler gets there by skipping steps)" if fit.scale < comparison.scale else ""
         return Cure("loss_scale", f"use a loss scale of {fit.scale:.0f}{found}", loss_scale=fit.scale)
-    cure = _by_entries(comparison, [pair, *fit.too_large, *fit.too_small])
+    cure = _cure_by_entries(comparison, [pair, *fit.too_large, *fit.too_small])
     if cure.kind != "entry":
         return cure
     text = f"no loss scale alone cures it: at a scale of {fit.scale:.0f}, {cure.text}"
@@ -101,6 +106,8 @@ def _by_scale(comparison: Comparison, pair: Pair) -> Cure:
 
 
 class _Examination:
+    """Turns one comparison into findings. Each method yields those of one kind."""
+
     def __init__(self, comparison: Comparison) -> None:
         self.comparison = comparison
         self.name = SHORT_NAMES[comparison.policy.dtype]
@@ -123,7 +130,9 @@ class _Examination:
         )
 
     def phase(self, pair: Pair, unless_known: str = EITHER_PHASE) -> str:
-        """To an observer, the ops of hand-written gradients are forward ops like any other."""
+        """Return the pass that an op belongs to.
+
+        To an observer, the ops of hand-written gradients are forward ops like any other."""
         exact = self.comparison.exact
         if exact.backward is not Backward.UNSCALED:
             return "backward" if pair.low.is_gradient else "forward"
@@ -131,8 +140,8 @@ class _Examination:
             return unless_known
         return "forward" if exact.trace.records.index(pair.exact) <= exact.loss_position else "backward"
 
-    def or_by_scale(self, cure: Cure, phase: str) -> Cure:
-        """Another loss scale might cure a gradient's range at less cost, if one could be tried."""
+    def with_scaling_hint(self, cure: Cure, phase: str) -> Cure:
+        """Add to a cure how to let amp try loss scales, if a function's gradients take none."""
         backward = self.comparison.exact.backward
         if backward is not Backward.UNSCALED or phase == "forward":
             return cure
@@ -149,21 +158,24 @@ class _Examination:
                 message = f"{what} reaches {number(pair.magnitude)} in fp32, past {self.limit}"
                 if pair.low.saturated:
                     message += "; the device saturates it, so no inf shows"
-                cure = _by_entries(comparison, origin.pairs)
+                cure = _cure_by_entries(comparison, origin.pairs)
                 rounds_fp32 = comparison.policy.profile.arithmetic.get((pair.kind, FLOAT32)) == "float16"
                 if rounds_fp32 and cure.kind == "entry" and peak(pair.exact.operands) > comparison.limit:
-                    cure = _rescaling(_ROUNDS_FP32)
+                    cure = _cure_by_rescaling(_ROUNDS_FP32)
             else:
                 message = f"it gives inf or NaN, unlike in fp32, from operands rounded to {self.name}"
-                cure = _by_entries(
+                cure = _cure_by_entries(
                     comparison, [pair, *precision.upstream_low_precision_ops(comparison, pair)]
                 )
             magnitude = max(pair.magnitude, peak(pair.exact.outputs))
             phase = self.phase(pair, presumed)
-            yield self.finding("overflow", pair, phase, magnitude, message, self.or_by_scale(cure, phase))
+            yield self.finding(
+                "overflow", pair, phase, magnitude, message, self.with_scaling_hint(cure, phase)
+            )
             presumed = EITHER_PHASE
 
     def backward_overflow(self, predicted: bool) -> Iterator[Finding]:
+        """Yield the first gradient that overflowed, or with `predicted` the first that would."""
         comparison = self.comparison
         if (pair := overflow.backward_origin(comparison, predicted=predicted)) is None:
             return
@@ -173,15 +185,17 @@ class _Examination:
                 f"a gradient of {number(magnitude)} in fp32, times the scale of {comparison.scale:.10g}, "
                 f"{'would pass' if predicted else 'passes'} {self.limit}"
             )
-            cure = _by_scale(comparison, pair)
+            cure = _cure_by_scale(comparison, pair)
         else:
             message = f"its gradient is inf or NaN, unlike in fp32, from operands rounded to {self.name}"
-            cure = _by_entries(comparison, [pair, *precision.upstream_low_precision_ops(comparison, pair)])
+            cure = _cure_by_entries(
+                comparison, [pair, *precision.upstream_low_precision_ops(comparison, pair)]
+            )
         yield self.finding("overflow", pair, "backward", magnitude, message, cure)
 
     def underflow(self, harmful: bool) -> Iterator[Finding]:
         comparison = self.comparison
-        errors = precision.underflows(comparison, comparison.tolerance.of_one_cause if harmful else 0.1)
+        errors = precision.underflows(comparison, comparison.tolerance.for_one_op if harmful else 0.1)
         if not (affected := list(errors)):
             return
         pair = next((each for each in affected if each.kind != "view"), affected[0])
@@ -193,12 +207,12 @@ class _Examination:
         )
         if len(affected) > 1:
             message += f" ({len(affected)} ops are affected)"
-        cure = _by_scale(comparison, pair)
+        cure = _cure_by_scale(comparison, pair)
         yield replace(self.finding("underflow", pair, "backward", magnitude, message, cure), harmful=harmful)
 
     def lost_precision(self) -> Iterator[Finding]:
         for loss in precision.precision_losses(self.comparison):
-            pair = loss.rounder
+            pair = loss.cause
             magnitude = precision.flushed_operand(self.comparison, pair) or peak(pair.exact.results)
             tiny = bool(magnitude < self.comparison.format.smallest_normal)
             shown = "its" if loss.magnifier is pair else f"{place(*loss.magnifier.site)} magnifies that: its"
@@ -206,12 +220,13 @@ class _Examination:
                 f"it rounds values of up to {number(magnitude)} to {self.name}, and {shown} "
                 f"{'result' if loss.phase == 'forward' else 'gradient'} is {min(loss.error, 100):.0%} off"
             )
-            cure = _by_entries(self.comparison, loss.cure, of_range=tiny)
+            cure = _cure_by_entries(self.comparison, loss.cure, of_range=tiny)
             phase = self.phase(pair)
-            cure = self.or_by_scale(cure, phase) if tiny else cure
+            cure = self.with_scaling_hint(cure, phase) if tiny else cure
             yield self.finding("underflow" if tiny else "precision", pair, phase, magnitude, message, cure)
 
     def drift(self) -> Iterator[Finding]:
+        """Yield a finding for an error that no single op explains."""
         comparison = self.comparison
         if comparison.pairs:
             pair = max(comparison.pairs, key=lambda each: (each.listable, each.error))
@@ -226,18 +241,20 @@ class _Examination:
             yield self.finding("drift", pair, self.phase(pair), peak(pair.exact.outputs), message, cure)
 
     def headroom(self) -> Iterator[Finding]:
+        """Yield warnings for values that come near the dtype's limit."""
         comparison = self.comparison
         for origin in overflow.forward_origins(comparison, HEADROOM):
             pair = origin.pair
             if comparison.limit / HEADROOM < pair.magnitude <= comparison.limit:
                 load = pair.magnitude / comparison.limit
                 message = f"it reaches {number(pair.magnitude)}, {load:.0%} of {self.limit}"
-                cure = _by_entries(comparison, origin.pairs)
+                cure = _cure_by_entries(comparison, origin.pairs)
                 phase = self.phase(pair)
                 yield self.finding("headroom", pair, phase, pair.magnitude, message, cure)
 
 
 def fp32_failure(comparison: Comparison) -> Finding:
+    """Return the finding for a step that is not finite in fp32 either."""
     cure = Cure("none", "no precision setting cures it; fix the model or the data")
     site = Site("loss", None)
     source = None
@@ -253,17 +270,19 @@ def fp32_failure(comparison: Comparison) -> Finding:
 
 
 def _tested_flops(comparison: Comparison) -> int:
+    """Return the matrix FLOPs that ran in the format under test."""
     return comparison.low_flops if comparison.policy.recipe is None else comparison.recipe_flops
 
 
 def share_is_too_small(comparison: Comparison) -> bool:
+    """Return whether too little ran in the format under test for the run to show anything."""
     if not comparison.total_flops:
         return not any(pair.is_low for pair in comparison.pairs)
     return _tested_flops(comparison) < LEAST_SHARE * comparison.total_flops
 
 
 def _why_uncast(comparison: Comparison) -> tuple[Site, str | None, str, str]:
-    """The op with the most work outside 16 bits, its source line, the cause and the way out."""
+    """Return the op with the most work outside 16 bits, its source line, the cause and the way out."""
     unseen = comparison.low.trace.unseen_flops
     wide = [pair for pair in comparison.pairs if not pair.is_low]
     if comparison.policy.recipe is not None:
@@ -288,20 +307,20 @@ def _why_uncast(comparison: Comparison) -> tuple[Site, str | None, str, str]:
     return pair.site, pair.exact.source, cause, way_out
 
 
-def _uncast(comparison: Comparison) -> Finding:
+def _uncast_finding(comparison: Comparison) -> Finding:
     site, source, cause, way_out = _why_uncast(comparison)
     if tested := _tested_flops(comparison):
         amount = f"only {tested / comparison.total_flops:.1%} of matrix FLOPs"
     else:
         amount = "no matrix product" if comparison.total_flops else "nothing"
     name = recipe_name(comparison.policy) or "16 bits"
-    message = f"{amount} ran in {name}, so this run vouches for nothing: {cause}"
+    message = f"{amount} ran in {name}, so this run does not test mixed precision: {cause}"
     cure = Cure("none", way_out)
     return Finding("uncast", *site, "forward", 0.0, source, comparison.batch, True, message, cure)
 
 
-def blamed_on(layer: Site, findings: list[Finding], comparison: Comparison) -> list[Finding]:
-    """The findings of a step under a recipe, with its diffuse error laid at the door of the worst layer."""
+def attribute_drift(layer: Site, findings: list[Finding], comparison: Comparison) -> list[Finding]:
+    """Replace a drift finding under a recipe by one that names the layer with the largest error."""
     pair = next(each for each in comparison.pairs if each.site == layer)
     message = (
         f"under {recipe_name(comparison.policy)} the {comparison.exact.backward.measure} is "
@@ -314,7 +333,7 @@ def blamed_on(layer: Site, findings: list[Finding], comparison: Comparison) -> l
 
 
 def examine(comparison: Comparison) -> list[Finding]:
-    """The findings of one batch, causes before their effects."""
+    """Return the findings of one batch, causes before their effects."""
     if not comparison.exact.finite:
         return [fp32_failure(comparison)]
     examination = _Examination(comparison)
@@ -327,5 +346,5 @@ def examine(comparison: Comparison) -> list[Finding]:
     if inaccurate and not found:
         found += examination.drift()
     if share_is_too_small(comparison):
-        found.append(_uncast(comparison))
+        found.append(_uncast_finding(comparison))
     return [*found, *examination.headroom()]

@@ -7,6 +7,7 @@ import re
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 from glob import escape as glob_escape
+from typing import NamedTuple
 
 from amp.policy import entries
 from amp.policy.policy import Policy
@@ -14,20 +15,22 @@ from amp.tuning.replay.comparison import Site
 
 
 def entry_for(site: Site) -> str:
-    """An op of the outermost module, or of none, has no path and takes a bare entry."""
+    """Return the list entry that names one site. An op with no module path takes a bare entry."""
     return f"{site.op}@{glob_escape(site.module)}" if site.module else site.op
 
 
 def covered(entry: str, sites: Iterable[Site]) -> list[Site]:
+    """Return the sites that an entry matches."""
     return [site for site in sites if entries.matches(entry, *site)]
 
 
 def family(site: Site) -> str:
-    """The entry that names the site in every numbered sibling of its module."""
+    """Return the entry that names the site in every numbered sibling of its module."""
     return re.sub(r"(?<=[@.])\d+(?=\.|$)", "*", entry_for(site))
 
 
 def by_family(sites: Iterable[Site]) -> list[list[Site]]:
+    """Group the sites that differ only in the numbers of their paths, as repeated layers do."""
     families: dict[str, list[Site]] = {}
     for site in sites:
         families.setdefault(family(site), []).append(site)
@@ -35,7 +38,7 @@ def by_family(sites: Iterable[Site]) -> list[list[Site]]:
 
 
 def _digit_class(numbers: list[str]) -> str:
-    """`1[025]` for 10, 12 and 15, and `[2-7]` for a run."""
+    """Return a glob for numbers that differ in their last digit: `1[025]`, or `[2-7]` for a run."""
     last = "".join(number[-1] for number in numbers)
     is_run = len(last) > 3 and last in "0123456789"
     digits = f"{last[0]}-{last[-1]}" if is_run else last
@@ -43,7 +46,7 @@ def _digit_class(numbers: list[str]) -> str:
 
 
 def _glob(members: list[Site], digits: bool) -> str | None:
-    """One entry for siblings: where their paths differ, `*` or else a class such as `[357]`."""
+    """Return one entry for siblings: where their paths differ, `*` or else a class such as `[357]`."""
     columns = zip(*(entry_for(site).partition("@")[2].split(".") for site in members), strict=True)
     parts = [sorted(set(column)) for column in columns]
     if digits and any(len({(len(name), name[:-1]) for name in part}) > 1 for part in parts):
@@ -53,7 +56,7 @@ def _glob(members: list[Site], digits: bool) -> str | None:
 
 
 def _decades(members: list[Site]) -> list[list[Site]]:
-    """Siblings whose paths differ only in the last digit of their first number."""
+    """Group the siblings whose paths differ only in the last digit of their first number."""
     groups: dict[str, list[Site]] = {}
     for site in members:
         decade = re.sub(r"(?<=[@.])(\d*)\d(?=\.|$)", r"\1#", entry_for(site), count=1)
@@ -62,7 +65,7 @@ def _decades(members: list[Site]) -> list[list[Site]]:
 
 
 def _family_entries(chosen: Iterable[Site], others: list[Site]) -> dict[str, list[Site]]:
-    """One glob for each family where it reaches none of the `others`, or else one for each ten siblings."""
+    """Return a glob for each family if it matches none of `others`, or else one for each ten siblings."""
     found: dict[str, list[Site]] = {}
     for members in by_family(chosen):
         globs = (_glob(members, digits) for digits in (False, True) if len(members) > 1 and members[0].module)
@@ -77,12 +80,12 @@ def _family_entries(chosen: Iterable[Site], others: list[Site]) -> dict[str, lis
 
 
 def _ancestors(path: str) -> list[str]:
-    """From the outermost down to the path itself."""
+    """Return the paths from the outermost module down to this one."""
     return list(itertools.accumulate(path.split("."), "{}.{}".format))
 
 
 def _container_entries(chosen: list[Site], others: list[Site]) -> dict[str, list[Site]]:
-    """Entries for the outermost modules in which the op is chosen throughout."""
+    """Return entries for the outermost modules in which the op is chosen throughout."""
     mixed = {path for site in others if site.module for path in _ancestors(site.module)}
     within: dict[Site, list[Site]] = {}
     for site in chosen:
@@ -95,7 +98,7 @@ def _container_entries(chosen: list[Site], others: list[Site]) -> dict[str, list
 
 
 def merged(chosen: Collection[Site], everywhere: Collection[Site]) -> dict[str, list[Site]]:
-    """Few entries for the chosen sites. A glob is used only where it reaches no other site of the step."""
+    """Return few entries that match the chosen sites, and no other site of the step."""
     found: dict[str, list[Site]] = {}
     for op in dict.fromkeys(site.op for site in chosen):
         members = [site for site in chosen if site.op == op]
@@ -109,20 +112,33 @@ def merged(chosen: Collection[Site], everywhere: Collection[Site]) -> dict[str, 
     return found
 
 
-def _summed_up(reasons: list[str]) -> str:
-    """One reason of each kind, which its opening words tell, and how many more are like it."""
+class Reason(NamedTuple):
+    """Why a site needs fp32. Reasons with one template are of one kind."""
+
+    template: str
+    details: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        return self.template.format(*self.details)
+
+
+OVERFLOWS = "overflows: reaches {}"
+
+
+def _summarise_reasons(reasons: list[Reason]) -> str:
+    """Return one reason of each kind, overflows first, and how many more are like it."""
     if len(set(reasons)) == 1:
-        return reasons[0]
-    kinds: dict[tuple[str, ...], list[str]] = {}
-    for reason in sorted(reasons, key=lambda reason: not reason.startswith("overflows")):
-        kinds.setdefault(tuple(reason.split()[:2]), []).append(reason)
+        return str(reasons[0])
+    kinds: dict[str, list[Reason]] = {}
+    for reason in sorted(reasons, key=lambda reason: reason.template != OVERFLOWS):
+        kinds.setdefault(reason.template, []).append(reason)
     return "; ".join(
-        f"{first} (and {len(rest)} more like it)" if rest else first for first, *rest in kinds.values()
+        f"{first} (and {len(rest)} more like it)" if rest else str(first) for first, *rest in kinds.values()
     )
 
 
 def rootless(entry: str, roots: Iterable[str]) -> str:
-    """The entry as it also matches when one of these modules is called by itself, and paths start there."""
+    """Rewrite an entry so that it also matches when one of `roots` is called by itself."""
     op, glob = entries.split(entry)
     return next(
         (f"{op}@*{glob.removeprefix(root + '.')}" for root in roots if glob.startswith(root + ".")), entry
@@ -130,16 +146,18 @@ def rootless(entry: str, roots: Iterable[str]) -> str:
 
 
 def with_black(
-    base: Policy, reasons: Mapping[Site, str], sites: Mapping[Site, bool], roots: Collection[str] = ()
+    base: Policy, reasons: Mapping[Site, Reason], sites: Mapping[Site, bool], roots: Collection[str] = ()
 ) -> tuple[Policy, dict[str, str]]:
-    """`base` with these sites in fp32, and each new entry's reason.
+    """Return `base` with these sites in fp32, and each new entry's reason.
 
     `sites` holds every 16-bit site of the step, with whether a list or the level forces that. `roots` are
     the modules that may be called by themselves."""
     black: dict[str, list[Site]] = {}
     for entry, members in merged(reasons, sites).items():
         black.setdefault(rootless(entry, roots), []).extend(members)
-    notes = {entry: _summed_up([reasons[site] for site in members]) for entry, members in black.items()}
+    notes = {
+        entry: _summarise_reasons([reasons[site] for site in members]) for entry, members in black.items()
+    }
     # An entry reaches into child modules, so those that may stay in 16 bits are named again.
     free = [site for site, forced in sites.items() if forced and site.module and site not in reasons]
     caught = {site: None for entry in black for site in covered(entry, free)}

@@ -23,7 +23,7 @@ from amp.tuning.replay.replayer import Reference
 
 @dataclass
 class Layer:
-    """Sums over a layer's calls, and over batches."""
+    """The FLOPs, errors and counts of one quantised layer, summed over its calls and over batches."""
 
     flops: int = 0
     lost: float = 0.0  # the squared error of its results
@@ -34,6 +34,7 @@ class Layer:
     counts: dict[str, list[int]] = field(default_factory=dict)  # values, clipped and flushed, by operand
 
     def count(self, counts: Mapping[str, Iterable[int]]) -> None:
+        """Add one call's counts of values, and of those clipped and flushed."""
         for role, figures in counts.items():
             before = self.counts.get(role, [0, 0, 0])
             self.counts[role] = [old + int(new) for old, new in zip(before, figures, strict=True)]
@@ -44,7 +45,7 @@ class Layer:
         self.count(other.counts)
 
 
-class _Product(NamedTuple):
+class _ForwardValues(NamedTuple):
     """What a forward call leaves for its backward event."""
 
     input: NDArray  # in bf16, as these copies last as long as the tape
@@ -54,11 +55,12 @@ class _Product(NamedTuple):
 
 
 def _rows(tensor: Any) -> NDArray | None:
+    """Return a float tensor as an fp32 matrix whose rows run along its last axis, or None."""
     array = float_array(tensor)
     return None if array is None else kernels.cast(np.atleast_1d(array), FLOAT32).reshape(-1, array.shape[-1])
 
 
-class _Meter:
+class _LayerMeter:
     """An observer that works out each quantised product again from its own operands, in fp32.
 
     To first order an error e in a result moves the loss by g·e, so sum((g·e)²) weighs it. An error in the
@@ -66,7 +68,7 @@ class _Meter:
 
     def __init__(self) -> None:
         self.layers: dict[Site, Layer] = {}
-        self._open: dict[int, _Product] = {}
+        self._open: dict[int, _ForwardValues] = {}
 
     def __call__(self, event: Event) -> None:
         if event.decision.recipe is None:
@@ -93,11 +95,11 @@ class _Meter:
         layer.lost += squares(error.ravel())
         layer.energy += squares(exact.ravel())
         if getattr(event.outputs[0], "requires_grad", False):
-            self._open[event.call] = _Product(
+            self._open[event.call] = _ForwardValues(
                 kernels.copy(x, BFLOAT16), weight, kernels.cast(error, BFLOAT16), (first, first + 1)
             )
 
-    def _backward(self, event: Event, product: _Product, layer: Layer) -> None:
+    def _backward(self, event: Event, product: _ForwardValues, layer: Layer) -> None:
         if (gradient := _rows(event.inputs[0])) is None:
             return
         x = kernels.cast(product.input, FLOAT32)
@@ -111,7 +113,7 @@ class _Meter:
 
 
 def apportion(layers: Iterable[Layer], squared_error: float) -> None:
-    """Share out a measured error: to each layer that of its own weight's gradient, and part of the rest."""
+    """Set each layer's `blame`: the error of its own weight's gradient, and its part of the rest."""
     layers = list(layers)
     direct = sum(each.direct for each in layers)
     passed_on = sum(each.passed_on for each in layers)
@@ -123,8 +125,8 @@ def apportion(layers: Iterable[Layer], squared_error: float) -> None:
 def measure(
     evaluator: Evaluator, reference: Reference, policy: Policy, plain: Comparison
 ) -> tuple[Comparison, dict[Site, Layer]]:
-    """The step under a policy with a recipe, and its layers. `plain` is the step without the recipe."""
-    with observe(meter := _Meter()):
+    """Return the run under a recipe, and its layers' errors. `plain` is the run without the recipe."""
+    with observe(meter := _LayerMeter()):
         comparison = evaluator.compare(reference, policy, plain.scale)
     whole = sum(
         squares(each.ravel())
@@ -149,7 +151,9 @@ def measure(
 def settle_and_measure(
     evaluator: Evaluator, reference: Reference, policy: Policy, plain: Comparison
 ) -> tuple[Comparison, dict[Site, Layer]]:
-    """A format with no scale of its own can overflow at a loss scale that 16 bits bear."""
+    """Like `measure`, but lower the loss scale if the recipe overflows.
+
+    A format with no scale of its own can overflow at a loss scale that 16 bits bear."""
     comparison, layers = measure(evaluator, reference, policy, plain)
     if not is_skipped(comparison) or is_skipped(plain):
         return comparison, layers

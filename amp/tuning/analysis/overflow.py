@@ -29,19 +29,21 @@ class Origin:
         return [self.pair, *self.followers]
 
 
-def _starts(pair: Pair, bound: float, limit: float, holds: int, tainted: bool) -> bool:
+def _starts_overflow(pair: Pair, bound: float, limit: float, holds: int, tainted: bool) -> bool:
+    """Return whether values leave the range at this op, and do not merely arrive out of range."""
     if pair.op in _FILLS:
         return False
     if pair.magnitude > bound:
         if tainted:  # what ran says nothing here, so go by the fp32 values
             return not holds or peak(pair.exact.operands) <= bound
-        return pair.broke or pair.low.is_gradient or pair.magnitude <= limit
+        return pair.overflowed or pair.low.is_gradient or pair.magnitude <= limit
     # A division by a value that underflowed, say, or a sum that the op itself overflowed.
     inherited = tainted or not finite(pair.low.operands) or not finite(pair.exact.operands)
-    return pair.broke and pair.paired and finite(pair.exact.outputs) and not inherited
+    return pair.overflowed and pair.paired and finite(pair.exact.outputs) and not inherited
 
 
 def _can_absorb(pair: Pair, bound: float) -> bool:
+    """Return whether the op gives a finite result for the infinity that it is given, as `tanh` does."""
     exact = pair.exact
     if not pair.paired or peak(exact.outputs) > bound:
         return False
@@ -51,12 +53,13 @@ def _can_absorb(pair: Pair, bound: float) -> bool:
 
 
 def _agrees(pair: Pair) -> bool:
+    """Return whether the op's result is nearly that of fp32."""
     same_peak = math.isclose(peak(pair.low.outputs), peak(pair.exact.outputs), rel_tol=_SAME)
     return same_peak and pair.error < _SAME
 
 
 def forward_origins(comparison: Comparison, headroom: float = 1.0) -> list[Origin]:
-    """Where values come within `headroom` of the limit, and an overflow reaches the loss or a gradient."""
+    """Return the ops where values come within `headroom` of the limit and reach the loss or a gradient."""
     bound = comparison.limit / headroom
     origins: list[Origin] = []
     # For each op, bit sets of the origins whose values it still holds, and of those that it has mixed in.
@@ -70,7 +73,7 @@ def forward_origins(comparison: Comparison, headroom: float = 1.0) -> list[Origi
             mixes = mixes | mixed[producer]
         touched[pair] = holds
         out_of_range = pair.paired and peak(pair.exact.outputs) > bound
-        starts = _starts(pair, bound, comparison.limit, holds, bool(holds | mixes))
+        starts = _starts_overflow(pair, bound, comparison.limit, holds, bool(holds | mixes))
         if not starts and holds | mixes and pair.is_forced_low and pair.magnitude > bound:
             origins[(holds or mixes).bit_length() - 1].followers.append(pair)
         if holds and _can_absorb(pair, bound):
@@ -94,13 +97,13 @@ def forward_origins(comparison: Comparison, headroom: float = 1.0) -> list[Origi
         harmful = (1 << len(origins)) - 1
     for pair in comparison.backward if comparison.low.finite else ():
         fits = peak(pair.narrow_gradients) * comparison.scale <= comparison.limit
-        if pair.broke_backward and finite(pair.low.incoming) and fits:
+        if pair.overflowed_backward and finite(pair.low.incoming) and fits:
             harmful |= touched[pair]  # the loss was spared, but backward multiplied the infinity by zero
     return [origin for index, origin in enumerate(origins) if harmful >> index & 1]
 
 
 def _overflow_is_harmless(comparison: Comparison, origin: Origin) -> bool:
-    """An infinity that left the loss and the gradients right was absorbed, by whatever op."""
+    """Return whether the loss and the gradients came out right in spite of this infinity."""
     is_right = comparison.has_same_loss and comparison.is_accurate
     if comparison.exact.backward is Backward.ABSENT:
         # One number can be right by chance: collapsed activations still score about log(classes).
@@ -110,7 +113,7 @@ def _overflow_is_harmless(comparison: Comparison, origin: Origin) -> bool:
 
 
 def harmful_origins(comparison: Comparison, headroom: float = 1.0) -> list[Origin]:
-    """The `forward_origins`, without those whose infinity left the step's results right."""
+    """Return the `forward_origins`, without those whose infinity left the step's results right."""
     return [
         origin
         for origin in forward_origins(comparison, headroom)
@@ -119,7 +122,7 @@ def harmful_origins(comparison: Comparison, headroom: float = 1.0) -> list[Origi
 
 
 def backward_origin(comparison: Comparison, *, predicted: bool) -> Pair | None:
-    """The first op whose gradient overflowed; or, after a broken forward pass, the first whose would."""
+    """Return the first op whose gradient overflowed, or with `predicted` the first whose would."""
     too_large = [
         pair
         for pair in comparison.backward
@@ -131,7 +134,9 @@ def backward_origin(comparison: Comparison, *, predicted: bool) -> Pair | None:
         hidden = comparison.policy.profile.saturates
         clamped = {pair for pair in too_large if peak(pair.low.incoming) >= comparison.limit}
         seen = (
-            p for p in comparison.backward if p in clamped or (p.low.saturated_backward and p.broke_backward)
+            p
+            for p in comparison.backward
+            if p in clamped or (p.low.saturated_backward and p.overflowed_backward)
         )
         return next(seen, None) if hidden else None
     arrives: dict[Pair, bool] = {}  # whether its infinity gets as far as a parameter
@@ -140,17 +145,17 @@ def backward_origin(comparison: Comparison, *, predicted: bool) -> Pair | None:
         passes = not pair.low.outgoing or not finite(pair.low.outgoing)
         has_parameter = len(pair.low.outgoing) > len(earlier) or pair.low.is_gradient
         arrives[pair] = passes and (has_parameter or any(arrives[each] for each in earlier))
-    broken = [pair for pair in comparison.backward if pair.broke_backward]
+    broken = [pair for pair in comparison.backward if pair.overflowed_backward]
     return next((pair for pair in broken if arrives[pair]), next(iter(broken), None))
 
 
 def is_skipped(comparison: Comparison) -> bool:
-    """Whether a scaler would skip the step."""
+    """Return whether a scaler would skip the step."""
     return not comparison.finite or backward_origin(comparison, predicted=False) is not None
 
 
 def fp32_origin(comparison: Comparison) -> tuple[Record, str] | None:
-    """The op and phase in which the fp32 step itself went wrong."""
+    """Return the op and phase in which the fp32 step itself went wrong."""
     run = comparison.exact
     records = run.trace.records
     if not records:

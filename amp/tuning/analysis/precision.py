@@ -24,7 +24,7 @@ _KINKED = having("kinked")  # a gradient that flips across a kink is no fault of
 
 
 def underflow_error(summary: Summary, scales: NDArray, step: float) -> NDArray:
-    """The relative L2 error that a grid with this smallest step gives the tensor, at each scale."""
+    """Return the relative L2 error that a grid with this smallest step gives the tensor, at each scale."""
     values = np.abs(np.nan_to_num(summary.sample.astype(np.float64), posinf=0, neginf=0))
     # A value is lost whole, or else moves by the root mean square of a uniform rounding.
     lost = np.minimum(values, (step / math.sqrt(12) / scales)[:, None])
@@ -33,7 +33,9 @@ def underflow_error(summary: Summary, scales: NDArray, step: float) -> NDArray:
 
 
 def gradient_underflow(comparison: Comparison, pair: Pair, scales: NDArray) -> NDArray:
-    """The worst among the op's gradients. A bias's is left out: it is often zero but for rounding noise."""
+    """Return, at each scale, the largest error that underflow gives one of the op's gradients.
+
+    A bias's gradient is left out: it is often zero but for rounding noise."""
     step = float(comparison.format.smallest_subnormal)
     errors = np.zeros(len(scales))
     for each in pair.narrow_gradients:
@@ -44,16 +46,16 @@ def gradient_underflow(comparison: Comparison, pair: Pair, scales: NDArray) -> N
 
 
 def flushed_share(comparison: Comparison, pair: Pair) -> float:
-    """The share of the nonzero values that round to zero, in the gradient that suffers most."""
+    """Return the share of the nonzero values that round to zero, in the gradient that suffers most."""
     smallest = float(comparison.format.smallest_subnormal) / 2 / comparison.scale
     samples = [np.abs(each.sample[each.sample != 0]) for each in pair.narrow_gradients]
     return max((float(np.mean(each <= smallest)) for each in samples if each.size), default=0.0)
 
 
 class PrecisionLoss(NamedTuple):
-    """`rounder` dropped digits, and the error became `error` in `magnifier`."""
+    """An op, `cause`, whose rounding grew into a large `error` in a later op, `magnifier`."""
 
-    rounder: Pair
+    cause: Pair
     magnifier: Pair
     phase: str
     error: float
@@ -61,8 +63,10 @@ class PrecisionLoss(NamedTuple):
 
 
 def upstream_low_precision_ops(comparison: Comparison, pair: Pair) -> list[Pair]:
-    """The 16-bit ops behind this one's error: the nearest one on each path, and, while their own
-    operands were already as large (or as small), the ones before them. The earliest cause comes first."""
+    """Return the 16-bit ops behind this one's error, the earliest cause first.
+
+    They are the nearest on each path, and the ones before those while their operands were as large, or as
+    small."""
     tiny = float(comparison.format.smallest_normal)
     found: dict[Pair, None] = {}
     pending, seen = [(pair, True)], {pair}
@@ -83,16 +87,18 @@ def upstream_low_precision_ops(comparison: Comparison, pair: Pair) -> list[Pair]
 
 
 def _growth(pair: Pair) -> float:
+    """Return how much larger the op's result is than its first operand."""
     return peak(pair.exact.outputs) / (peak(pair.exact.operands[:1]) or 1.0)
 
 
 def flushed_operand(comparison: Comparison, pair: Pair) -> float:
-    """The peak of an operand that arrives in fp32, and that the op rounds to subnormals; or else 0."""
+    """Return the peak of an fp32 operand that the op rounds to subnormals, or else 0."""
     peaks = (each.peak for each in pair.low.operands if pair.rounds_operands and each.dtype not in LOW)
     return next((each for each in peaks if 0 < each < comparison.format.smallest_normal), 0.0)
 
 
-def _blame(comparison: Comparison, pair: Pair) -> list[Pair]:
+def _ops_to_blame(comparison: Comparison, pair: Pair) -> list[Pair]:
+    """Return the ops to keep in fp32 so that this one's result comes out right."""
     own = [pair] if pair.listable else []
     if own and flushed_operand(comparison, pair):
         return own
@@ -102,25 +108,25 @@ def _blame(comparison: Comparison, pair: Pair) -> list[Pair]:
 
 
 def precision_losses(comparison: Comparison) -> list[PrecisionLoss]:
-    """The ops whose lost digits do harm, the worst first."""
+    """Return the ops whose lost digits do harm, the worst first."""
     tolerance = comparison.tolerance
     if comparison.recipe_flops:
         return []  # its rounding dwarfs that of 16 bits, which the same step without it shows
     if not comparison.is_accurate:
         commensurate = min(comparison.error / 4, _LARGE_OP_ERROR) if tolerance.is_default else 0.0
-        return _magnified(comparison, max(tolerance.of_one_cause, commensurate), _MAGNIFIED)
+        return _magnified(comparison, max(tolerance.for_one_op, commensurate), _MAGNIFIED)
     if not tolerance.is_default:
         return []
-    if comparison.error > tolerance.of_one_cause:
-        return _magnified(comparison, tolerance.of_one_cause, _GROSSLY_MAGNIFIED)
+    if comparison.error > tolerance.for_one_op:
+        return _magnified(comparison, tolerance.for_one_op, _GROSSLY_MAGNIFIED)
     # It has left no mark yet, as when a fresh model makes no use of its rotary angles. It will leave one.
     losses = _magnified(comparison, _SEVERE_OP_ERROR, _GROSSLY_MAGNIFIED)
-    used = _behind_the_loss(comparison) if losses else set()
+    used = _ops_feeding_loss(comparison) if losses else set()
     tiny = comparison.format.smallest_normal
     return [each for each in losses if each.magnifier in used and peak(each.magnifier.exact.outputs) > tiny]
 
 
-def _behind_the_loss(comparison: Comparison) -> set[Pair]:
+def _ops_feeding_loss(comparison: Comparison) -> set[Pair]:
     if (position := comparison.low.loss_position) is None:
         return set(comparison.pairs)
     used = {comparison.pairs[position]}
@@ -131,7 +137,7 @@ def _behind_the_loss(comparison: Comparison) -> set[Pair]:
 
 
 def underflows(comparison: Comparison, least: float) -> dict[Pair, float]:
-    """The ops whose gradients suffer most from underflow, with their errors, if those are over `least`."""
+    """Return the ops whose gradients suffer most from underflow, with their errors over `least`."""
     scale = np.array([comparison.scale])
     errors = {pair: float(gradient_underflow(comparison, pair, scale)[0]) for pair in comparison.backward}
     threshold = max(least, max(errors.values(), default=0) / 4)
@@ -139,19 +145,19 @@ def underflows(comparison: Comparison, least: float) -> dict[Pair, float]:
 
 
 def suffers_underflow(comparison: Comparison) -> bool:
-    """Whether underflow accounts for an error that the default tolerance would let pass as rounding."""
-    least = comparison.tolerance.of_one_cause
+    """Return whether underflow accounts for an error that the tolerance would let pass as rounding."""
+    least = comparison.tolerance.for_one_op
     most = comparison.tolerance.value
     return least < comparison.error <= most and bool(underflows(comparison, max(least, comparison.error / 2)))
 
 
 def is_sound(comparison: Comparison) -> bool:
-    """Within the tolerance, and with no damage that one op or underflow has done."""
+    """Return whether the run is within the tolerance, and no single op or underflow has damaged it."""
     return comparison.is_accurate and not precision_losses(comparison) and not suffers_underflow(comparison)
 
 
 def _magnified(comparison: Comparison, tolerance: float, factor: float) -> list[PrecisionLoss]:
-    """The ops whose error is over `tolerance`, and over `factor` times that of what they were given."""
+    """Return the ops whose error is over `tolerance`, and over `factor` times that of their operands."""
     rounding = float(comparison.format.eps) / 2
     scale = np.array([comparison.scale])
     losses = []
@@ -161,7 +167,7 @@ def _magnified(comparison: Comparison, tolerance: float, factor: float) -> list[
     flips = math.sqrt(comparison.format.eps) / 2 if has_kinks else 0.0
     for pair in comparison.pairs:
         given = max([rounding, *(each.error for each in comparison.producers(pair))])
-        if not pair.paired or pair.broke or given > 1:
+        if not pair.paired or pair.overflowed or given > 1:
             continue
         if comparison.exact.backward is Backward.UNSCALED:
             given = max(given, flips)  # any op may be part of the backward pass
@@ -173,6 +179,6 @@ def _magnified(comparison: Comparison, tolerance: float, factor: float) -> list[
             given = max(given, received, flips)
             if error > tolerance and gradient_underflow(comparison, pair, scale) > error / 4:
                 continue  # underflow has a finding of its own
-        if error > max(tolerance, factor * given) and (blamed := _blame(comparison, pair)):
+        if error > max(tolerance, factor * given) and (blamed := _ops_to_blame(comparison, pair)):
             losses.append(PrecisionLoss(blamed[0], pair, phase, error, blamed))
     return sorted(losses, key=lambda loss: (loss.phase != "forward", -loss.error))

@@ -18,7 +18,7 @@ USUAL_SCALE = 65536.0
 GRADIENT_HEADROOM = 32.0
 
 
-class Fit(NamedTuple):
+class ScaleFit(NamedTuple):
     """A scale, and the 16-bit ops whose gradients are still too large or too small at it."""
 
     scale: float
@@ -27,12 +27,12 @@ class Fit(NamedTuple):
 
 
 def first_scale(dtype: DType) -> float:
-    """Where training starts: bf16 has the range of fp32, and needs no scaler."""
+    """Return the loss scale that training starts from. bf16 has the range of fp32, and needs none."""
     return USUAL_SCALE if dtype == FLOAT16 else 1.0
 
 
 def highest_scale(pairs: Iterable[Pair], limit: float) -> float:
-    """The largest of `SCALES` at which every 16-bit gradient stays in range, or else the smallest.
+    """Return the largest of `SCALES` at which every 16-bit gradient stays in range, or else the smallest.
 
     The pairs need only their forward pass under the policy."""
     largest = max((pair.gradient_peak for pair in pairs), default=0.0)
@@ -40,10 +40,12 @@ def highest_scale(pairs: Iterable[Pair], limit: float) -> float:
     return float(np.clip(fitting, SCALES[0], SCALES[-1]))
 
 
-def fit_scale(comparisons: Sequence[Comparison], tolerance: float | None) -> Fit:
-    """The scale that leaves the fewest FLOPs in need of fp32. Without a tolerance, underflow is accepted."""
+def fit_scale(comparisons: Sequence[Comparison], tolerance: float | None) -> ScaleFit:
+    """Return the scale that leaves the fewest FLOPs in need of fp32.
+
+    Without a tolerance, underflow is accepted."""
     if not comparisons[0].exact.backward.takes_scale:
-        return Fit(1.0, [], [])
+        return ScaleFit(1.0, [], [])
     rows = []
     costs = np.zeros(len(SCALES))
     underflows = np.zeros(len(SCALES))
@@ -64,7 +66,7 @@ def fit_scale(comparisons: Sequence[Comparison], tolerance: float | None) -> Fit
                 crowding += large
     usual = first_scale(comparisons[0].policy.dtype)
     best = np.lexsort((np.abs(np.log2(SCALES / usual)), underflows, costs, crowding))[0]
-    return Fit(
+    return ScaleFit(
         float(SCALES[best]),
         [pair for pair, large, _ in rows if large[best]],
         [pair for pair, _, small in rows if small[best]],

@@ -12,7 +12,7 @@ from amp.support.messages import printable
 from amp.tuning.analysis import overflow, precision
 from amp.tuning.analysis.evaluator import Evaluator
 from amp.tuning.analysis.findings import HEADROOM, can_switch_to_bfloat16, percent
-from amp.tuning.analysis.globs import merged, with_black
+from amp.tuning.analysis.globs import Reason, merged, with_black
 from amp.tuning.replay.comparison import Comparison, Site
 from amp.tuning.replay.replayer import Reference
 
@@ -20,12 +20,14 @@ _ROUNDS = 4
 
 
 class Advice(NamedTuple):
+    """The modules to keep in fp32 when serving, and a sentence on it."""
+
     modules: tuple[str, ...]
     text: str
 
 
 def without_autocast(evaluator: Evaluator, reference: Reference, policy: Policy) -> tuple[Policy, Comparison]:
-    """The policy under which every op takes its operands' dtype, as with no autocast, and the step under it.
+    """Return a policy that imitates 16-bit weights with no autocast, and the run under it.
 
     That is O2 with no black list, but for the products that the model itself computes in fp32."""
     plain = Policy(
@@ -33,7 +35,7 @@ def without_autocast(evaluator: Evaluator, reference: Reference, policy: Policy)
     )
     comparison = evaluator.compare(reference, plain, 1.0)
     sites = {pair.site: pair.is_forced_low for pair in comparison.pairs if pair.listable}
-    wide = {pair.site: "" for pair in comparison.pairs if pair.low.given_fp32 and pair.listable}
+    wide = {pair.site: Reason("") for pair in comparison.pairs if pair.low.given_fp32 and pair.listable}
     if not wide:
         return plain, comparison
     plain = with_black(plain, wide, sites)[0]
@@ -45,6 +47,7 @@ def _is_healthy(comparison: Comparison) -> bool:
 
 
 def _culprits(comparison: Comparison) -> set[str]:
+    """Return the paths of the modules that overflow or lose precision."""
     origins = overflow.forward_origins(comparison, HEADROOM) if overflow.harmful_origins(comparison) else []
     pairs = [pair for origin in origins for pair in origin.pairs]
     pairs = pairs or [pair for loss in precision.precision_losses(comparison) for pair in loss.cure]
@@ -54,6 +57,8 @@ def _culprits(comparison: Comparison) -> set[str]:
 
 
 def _entries(modules: Collection[str], paths: Collection[str]) -> list[str]:
+    """Return `*@` entries that match these modules and no other path."""
+
     def sites(chosen: Collection[str]) -> list[Site]:
         return [Site(entries.ANY_OP, path) for path in chosen]
 
@@ -66,7 +71,7 @@ def _is_inside(path: str, modules: Collection[str]) -> bool:
 
 
 def advise(evaluator: Evaluator, references: Sequence[Reference], policy: Policy) -> Advice:
-    """The modules are checked: the step runs again with them in fp32."""
+    """Find the modules that need fp32 when the model has no autocast, and verify them by a run."""
     plain, first = without_autocast(evaluator, references[0], policy)
     comparisons = [first, *(evaluator.compare(each, plain, 1.0) for each in references[1:])]
     opening = f"Loaded in {plain.dtype.name} with no autocast"
@@ -95,4 +100,4 @@ def advise(evaluator: Evaluator, references: Sequence[Reference], policy: Policy
                 f"{percent(max(each.error for each in comparisons))}. In transformers, a model class lists "
                 f"such modules in _keep_in_fp32_modules. Or {others}.",
             )
-    return Advice((), f"{opening} No few modules in fp32 cure that; {others}.")
+    return Advice((), f"{opening} Keeping a few modules in fp32 does not cure that; {others}.")

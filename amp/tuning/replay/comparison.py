@@ -45,15 +45,17 @@ class Run(NamedTuple):
 
 
 def peak(summaries: Sequence[Summary]) -> float:
+    """Return the largest magnitude in any of the tensors."""
     return max((each.peak for each in summaries), default=0.0)
 
 
 def finite(summaries: Sequence[Summary]) -> bool:
+    """Return whether all of the tensors are finite."""
     return all(each.finite for each in summaries)
 
 
 def sample_error(found: Sequence[Summary], exact: Sequence[Summary], scale: float = 1.0) -> float:
-    """The relative L2 error of the first tensor, estimated from its sample. Masks' fills are left out."""
+    """Estimate the first tensor's relative L2 error from its sample, leaving out masks' fills."""
     if not found or not exact or found[0].shape != exact[0].shape:
         return 0.0
     with np.errstate(all="ignore"):
@@ -68,12 +70,12 @@ def sample_error(found: Sequence[Summary], exact: Sequence[Summary], scale: floa
 
 
 def energy(summary: Summary, sampled: float) -> float:
-    """The sample's sum of squares, but no less than its share of the peak's, which it may have missed."""
+    """Return the sample's sum of squares, but at least its share of the peak's, which it may have missed."""
     return max(sampled, summary.peak**2 * len(summary.sample) / summary.size)
 
 
 class Pair:
-    """One op in both runs. An op that only the policy's run has stands in for its own twin."""
+    """One op in both runs. An op that only the policy's run has is paired with itself."""
 
     def __init__(self, low: Record, exact: Record | None, scale: float) -> None:
         if exact is not None and exact.results[0].shape != low.results[0].shape:
@@ -93,7 +95,7 @@ class Pair:
 
     @functools.cached_property
     def magnitude(self) -> float:
-        """The largest fp32 value that the forward pass has to hold in 16 bits."""
+        """Return the largest fp32 value that the forward pass has to hold in 16 bits."""
         if not self.paired:
             return 0.0
         operands = self.exact.operands[:1] if self.kind == "norm" else self.exact.operands
@@ -101,7 +103,7 @@ class Pair:
 
     @functools.cached_property
     def narrow_gradients(self) -> list[Summary]:
-        """The fp32 gradients, unscaled, that the backward pass has to hold in 16 bits."""
+        """Return the fp32 gradients, unscaled, that the backward pass has to hold in 16 bits."""
         if not self.paired:
             return []
         rounds = self.is_low and self.kind != "norm"
@@ -113,46 +115,49 @@ class Pair:
 
     @property
     def gradient_peak(self) -> float:
-        """The largest of those. Before the policy's backward pass, the largest that is known by then."""
+        """Return the largest fp32 gradient that backward holds in 16 bits, as far as is known yet."""
         rounded = self.exact.outgoing if self.paired and self.is_low and self.kind != "norm" else []
         return max(peak(self.narrow_gradients), peak(rounded))
 
     @functools.cached_property
     def error(self) -> float:
+        """Return the relative error of the op's result."""
         return sample_error(self.low.outputs, self.exact.outputs)
 
     def gradient_errors(self) -> tuple[float, float]:
-        """Of the gradient that the op receives, and of the one that it passes to its first operand."""
+        """Return the errors of the gradient that the op receives, and of the one it passes on."""
         scale = self._scale if self.paired else 1.0
         received = sample_error(self.low.incoming, self.exact.incoming, scale)
         return received, sample_error(self.low.outgoing, self.exact.outgoing, scale)
 
     @property
-    def broke(self) -> bool:
-        """Whether the forward op was seen to give an inf, a NaN or a saturated value."""
+    def overflowed(self) -> bool:
+        """Return whether the forward op was seen to give an inf, a NaN or a saturated value."""
         return self.low.saturated or not finite(self.low.outputs)
 
     @property
-    def broke_backward(self) -> bool:
+    def overflowed_backward(self) -> bool:
+        """Return whether a gradient of the op was inf, NaN or saturated, unlike in fp32."""
         low, exact = self.low, self.exact
         seen = low.saturated_backward or not finite(low.outgoing) or not finite(low.incoming)
         return seen and finite(exact.outgoing) and finite(exact.incoming)
 
 
 def paired(low: Trace, exact: Trace, scale: float) -> list[Pair]:
+    """Pair each op of the policy's run with the same op of the fp32 run."""
     twins = {record.key: record for record in exact.records}
     return [Pair(each, twins.get(each.key), scale) for each in low.records]
 
 
 class Tolerance(NamedTuple):
-    """The error that a step may have. One that the user gave is the whole rule."""
+    """The error that a step may have. One that the user gave replaces all other rules."""
 
     value: float
     is_default: bool
 
     @property
-    def of_one_cause(self) -> float:
-        """The default allows for error that is spread over all ops, and far less for one op's own."""
+    def for_one_op(self) -> float:
+        """Return the error that a single op may cause, which by default is far less than the step's."""
         return _NOTICEABLE if self.is_default else self.value
 
 
@@ -178,7 +183,7 @@ class Comparison:
         self.format = ml_dtypes.finfo(self.policy.dtype)
 
     def producers(self, pair: Pair) -> list[Pair]:
-        """The ops that made this one's operands."""
+        """Return the ops that made this one's operands."""
         return [self.pairs[position] for position in pair.low.producers]
 
     @property
@@ -191,7 +196,9 @@ class Comparison:
 
     @property
     def loses_tokens(self) -> bool:
-        """Logits with a large common offset can be close to fp32's, and still in another order."""
+        """Return whether the top token differs from fp32's too often.
+
+        Logits with a large common offset can be close to fp32's, and still in another order."""
         same, positions = self.distance.agreement
         return self.tolerance.is_default and positions - same > max(_CHANCE_TIES, positions / 3)
 
@@ -203,7 +210,7 @@ class Comparison:
     def has_same_loss(self) -> bool:
         if self.exact.backward is Backward.INFERENCE:
             return self.is_accurate
-        return math.isclose(self.low.loss, self.exact.loss, rel_tol=self.tolerance.of_one_cause)
+        return math.isclose(self.low.loss, self.exact.loss, rel_tol=self.tolerance.for_one_op)
 
     @functools.cached_property
     def recipe_flops(self) -> int:
@@ -211,7 +218,7 @@ class Comparison:
 
     @property
     def low_flops(self) -> int:
-        """Of matrix products in 16 bits or fewer."""
+        """Return the FLOPs of the matrix products that ran in 16 bits or fewer."""
         return sum(pair.low.flops for pair in self.pairs if pair.is_low)
 
     @property

@@ -18,7 +18,7 @@ _MASKED = -LARGEST[FLOAT16]  # a mask's fill is its dtype's lowest value, or -in
 
 
 class Agreement(NamedTuple):
-    """Of the positions that have logits, how many pick the token that fp32 picks."""
+    """How many of the positions that have logits pick the token that fp32 picks."""
 
     same: int = 0
     positions: int = 0
@@ -70,6 +70,7 @@ def squares(values: NDArray) -> float:
 
 
 def _without_masks(found: NDArray, exact: NDArray) -> tuple[NDArray, NDArray]:
+    """Return both arrays with zeros where both hold a mask's fill."""
     if not exact.size or exact.min() > _MASKED:
         return found, exact
     is_other_fill = (found == _MASKED) | ((exact <= -1e9) & (found <= _MASKED))
@@ -78,6 +79,7 @@ def _without_masks(found: NDArray, exact: NDArray) -> tuple[NDArray, NDArray]:
 
 
 def _token_agreement(found: list[NDArray], exact: list[NDArray]) -> Agreement:
+    """Count the positions at which two runs gave the same tokens."""
     same = positions = 0
     for ours, theirs in itertools.zip_longest(found, exact, fillvalue=np.zeros(0)):
         if ours.ndim == theirs.ndim:  # one generation may have stopped before the other
@@ -88,6 +90,7 @@ def _token_agreement(found: list[NDArray], exact: list[NDArray]) -> Agreement:
 
 
 def _of_outputs(results: Results, expected: Results, logits: Sequence[int]) -> Distance:
+    """Return the distance between the outputs of two inference runs."""
     found, exact = ([each for each in arrays if each is not None] for arrays in (results, expected))
     if exact[0].dtype not in FLOATS:
         same, positions = agreement = _token_agreement(found, exact)

@@ -18,7 +18,7 @@ _NEAR_LIMIT = 24  # a limit further than this many powers of two from every valu
 
 
 class _Axis:
-    """Powers of two, from left to right."""
+    """A horizontal axis of powers of two, with the format's limits marked."""
 
     def __init__(self, exponents: list[float], limits: dict[str, float]) -> None:
         low, high = min(exponents), max(exponents)
@@ -31,14 +31,17 @@ class _Axis:
         self.high = math.ceil(max([high, *self.limits.values()])) + 2
 
     def at(self, exponent: float) -> float:
+        """Return an exponent's position, in percent of the width."""
         return 100 * (exponent - self.low) / (self.high - self.low)
 
     def box(self, start: float, stop: float, kind: str, title: str, style: str = "") -> Html:
+        """Return an element that spans two exponents."""
         left = self.at(start)
         width = self.at(stop) - self.at(start)
         return tag("i", class_=kind, title=title, style=f"left:{left:.2f}%;width:{width:.2f}%;{style}")
 
     def lines(self) -> list[Html]:
+        """Return the dashed lines at the limits."""
         return [self.box(each, each, "limit", name) for name, each in self.limits.items()]
 
     def labels(self) -> Html:
@@ -56,12 +59,14 @@ class _Axis:
 
 
 def _limits(report: Report) -> dict[str, float]:
+    """Return the smallest and the largest value of the policy's dtype, by their labels."""
     name = SHORT_NAMES[report.policy.dtype]
     info = ml_dtypes.finfo(report.policy.dtype)
     return {f"{name}'s smallest value": float(info.smallest_subnormal), "its largest": float(info.max)}
 
 
 def _range_row(path: str, span: ModuleRange, axis: _Axis, largest: float) -> Html:
+    """Return one module's row of the chart of ranges."""
     kind = "bad" if span.peak > largest else "near" if span.peak * HEADROOM > largest else "fine"
     typical = min(span.typical, span.peak)
     bar = axis.box(
@@ -77,7 +82,7 @@ def _range_row(path: str, span: ModuleRange, axis: _Axis, largest: float) -> Htm
 
 
 def ranges(report: Report) -> list[Html]:
-    """A bar for each module's values, against the format's limits."""
+    """Draw a bar for each module's values, against the format's limits."""
     spans = sorted(((p, s) for p, s in report.modules.items() if s.peak > 0), key=lambda item: -item[1].peak)
     if not spans:
         return [tag("p", "No op ran in 16 bits.")]
@@ -94,7 +99,7 @@ def ranges(report: Report) -> list[Html]:
 
 
 def trade_off(points: Sequence[tuple[float, float]], chosen: tuple[float, float], measure: str) -> Html:
-    """Error against the share of FLOPs in a recipe."""
+    """Plot the error against the share of FLOPs in a recipe."""
     highest = max(error for _, error in [*points, chosen] if math.isfinite(error)) or 1.0
     unit = 10.0 ** math.floor(math.log10(highest / 4))
     top = 4 * unit * math.ceil(1.05 * highest / 4 / unit)  # so that each quarter is a round number
@@ -119,7 +124,7 @@ def trade_off(points: Sequence[tuple[float, float]], chosen: tuple[float, float]
 
 
 def histograms(report: Report) -> list[Html]:
-    """The gradients' magnitudes, without the loss scale and with it."""
+    """Draw the gradients' magnitudes, without the loss scale and with it."""
     if not report.backward.takes_scale:
         return [tag("p", f"No histogram. {report.backward.why_unscaled}.")]
     counts = {exponent: count for exponent, count in report.gradient_exponents.items() if count}

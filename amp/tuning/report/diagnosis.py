@@ -18,7 +18,7 @@ from amp.steps.protocol import Backward
 from amp.support.dtypes import SHORT_NAMES
 from amp.support.files import PathLike, write_text
 from amp.support.messages import printable
-from amp.tuning.analysis.findings import EITHER_PHASE, Finding, blamed_on, number, percent, recipe_name
+from amp.tuning.analysis.findings import EITHER_PHASE, Finding, attribute_drift, number, percent, recipe_name
 from amp.tuning.analysis.layers import Layer
 from amp.tuning.replay.comparison import Comparison, Pair, Site
 from amp.tuning.replay.distance import Agreement
@@ -35,6 +35,7 @@ _ORDER = ("fp32", "overflow", "precision", "underflow", "drift", "recipe", "unca
 
 
 def _format_of(pair: Pair) -> str:
+    """Return the name of the format that the op ran in."""
     decision = pair.low.decision
     if decision.recipe is not None:
         return printable(decision.recipe.name)
@@ -42,7 +43,9 @@ def _format_of(pair: Pair) -> str:
 
 
 def _distinct(findings: list[Finding]) -> list[Finding]:
-    """One for each site and kind, or one in all where the site hardly matters. The harmful come first."""
+    """Return the findings without repeats, the harmful ones first.
+
+    One is kept for each site and kind, or one in all where the site hardly matters."""
     distinct: dict[object, Finding] = {}
     ranked = sorted(
         findings, key=lambda each: (not each.harmful, _ORDER.index(each.kind), each.phase != "forward")
@@ -79,52 +82,53 @@ class Report:
 
     @property
     def culprit(self) -> Finding | None:
-        """The first overflow that does harm."""
+        """Return the first overflow that does harm."""
         return next((each for each in self.findings if each.kind in ("fp32", "overflow")), None)
 
     @property
     def ok(self) -> bool:
-        """Whether nothing does harm. There may still be warnings among the findings."""
+        """Return whether nothing does harm. There may still be warnings among the findings."""
         within = all(batch.error <= batch.allowed_error for batch in self.batches)
         return within and self._first_harm is None
 
     @property
     def gradient_error(self) -> float:
-        """Relative L2 over all gradients, the median over batches; inf where they are not finite, and NaN
-        where there are none."""
+        """Return the relative L2 error of all gradients, as the median over batches.
+
+        It is inf where they are not finite, and NaN where there are none."""
         return statistics.median(batch.gradient_error for batch in self.batches)
 
     @property
     def loss_error(self) -> float:
-        """Relative, the median over batches; NaN in inference."""
+        """Return the loss's relative error, as the median over batches; NaN in inference."""
         if self.backward is Backward.INFERENCE:
             return math.nan
         return statistics.median(batch.loss_error for batch in self.batches)
 
     @property
     def output_error(self) -> float:
-        """Relative L2 over all float outputs, the median over batches; NaN unless `inference` was set."""
+        """Return the relative L2 error of all float outputs, as the median; NaN unless in inference."""
         return self.error if self.backward is Backward.INFERENCE else math.nan
 
     @property
     def top_token_agreement(self) -> float | None:
-        """The share of positions at which the logits pick fp32's token; None if there are no logits."""
+        """Return the share of positions at which the logits pick fp32's token, or None."""
         same, positions = self.agreement
         return same / positions if positions else None
 
     @property
     def error(self) -> float:
-        """What the tolerance applies to: the error of the gradients, or else of the loss or the outputs."""
+        """Return the error that the tolerance applies to: of the gradients, the loss or the outputs."""
         return statistics.median(batch.error for batch in self.batches)
 
     @property
     def total_flops(self) -> int:
-        """Of matrix products, in both phases and over all batches."""
+        """Return the FLOPs of matrix products, in both phases and over all batches."""
         return sum(row.flops for row in self.ops.values()) + self.unseen_flops.total()
 
     @property
     def low_precision_flops(self) -> Counter[str]:
-        """The matrix FLOPs that ran in 16 bits, by op."""
+        """Return the matrix FLOPs that ran in 16 bits, by op."""
         flops: Counter[str] = Counter()
         for (op, dtype), row in self.ops.items():
             if row.flops and dtype in ("fp16", "bf16", self._recipe):
@@ -133,7 +137,7 @@ class Report:
 
     @property
     def low_precision_share(self) -> float:
-        """Of matrix FLOPs, in 16 bits or fewer."""
+        """Return the share of matrix FLOPs that ran in 16 bits or fewer."""
         return self.low_precision_flops.total() / (self.total_flops or 1)
 
     @property
@@ -142,18 +146,18 @@ class Report:
 
     @property
     def recipe_share(self) -> float:
-        """Of matrix FLOPs. They count in `low_precision_share` too."""
+        """Return the share of matrix FLOPs in the recipe. They count in `low_precision_share` too."""
         flops = sum(row.flops for (_, dtype), row in self.ops.items() if dtype == self._recipe)
         return flops / (self.total_flops or 1)
 
     @property
     def _tested(self) -> tuple[float, str]:
-        """The share of matrix FLOPs in the format under test, and its name."""
+        """Return the share of matrix FLOPs in the format under test, and its name."""
         return (self.recipe_share, self._recipe) if self._recipe else (self.low_precision_share, "16 bits")
 
     @property
     def layers(self) -> list[LayerRow]:
-        """Those that ran in the recipe, from the one that causes the most error."""
+        """Return the layers that ran in the recipe, from the one that causes the most error."""
         rows, total = [], self.total_flops
         for site, layer in self._layers.items():
             error = math.sqrt(layer.blame / len(self.batches))
@@ -169,7 +173,7 @@ class Report:
 
     @property
     def verdict(self) -> str:
-        """In one line."""
+        """Return the verdict in one line."""
         if (first := self._first_harm) is None:
             return f"No harmful overflow; the {self.backward.measure} is {percent(self.error)}"
         if first.kind == "uncast":
@@ -185,7 +189,7 @@ class Report:
 
     @property
     def setting(self) -> str:
-        """The device, formats, level, loss scale and batches that were run."""
+        """Return the device, formats, level, loss scale and batches that were run."""
         policy, count = self.policy, len(self.batches)
         scaling = {
             Backward.ABSENT: "no gradients",
@@ -200,7 +204,7 @@ class Report:
 
     @property
     def figures(self) -> dict[str, str]:
-        """The page's headline figures, by their labels."""
+        """Return the page's headline figures, by their labels."""
         first, shown = self.batches[0], {}
         if self.backward is not Backward.INFERENCE:
             shown = {"first loss": f"{first.loss:.6g}", "in fp32": f"{first.fp32_loss:.6g}"}
@@ -212,7 +216,7 @@ class Report:
 
     @property
     def notes(self) -> list[str]:
-        """What the figures rest on, and advice that is no finding."""
+        """Return what the figures rest on, and advice that is no finding."""
         notes = [*self._note_on_reference(), *self._note_on_sensitivity(), *self._note_on_unseen()]
         notes += self.remarks
         if self._recipe and self.backward.has_gradients:
@@ -247,12 +251,12 @@ class Report:
 
     @property
     def columns(self) -> tuple[str, ...]:
-        """The headings of `row()`."""
+        """Return the headings of `row()`."""
         work = f"FLOPs in {self._tested[1]}"
         return "device", "verdict", "fp32 value", self.backward.measure, work, "cure"
 
     def row(self) -> tuple[str, ...]:
-        """Under `columns`, to compare devices."""
+        """Return this report's cells in a table that compares devices."""
         device = self.policy.profile.name
         figures = percent(self.error), f"{self._tested[0]:.1%}"
         if (first := self._first_harm) is None:
@@ -263,11 +267,11 @@ class Report:
     def add(
         self, comparison: Comparison, findings: list[Finding], layers: Mapping[Site, Layer] | None = None
     ) -> None:
-        """Take in one more batch."""
+        """Add one batch's results."""
         if layers:
             for site, layer in layers.items():
                 self._layers.setdefault(site, Layer()).add(layer)
-            findings = blamed_on(max(layers, key=lambda site: layers[site].blame), findings, comparison)
+            findings = attribute_drift(max(layers, key=lambda site: layers[site].blame), findings, comparison)
         self.findings = _distinct([*self.findings, *findings])
         self.backward = comparison.exact.backward
         self.loss_scale = comparison.scale
@@ -296,7 +300,7 @@ class Report:
             self.gradient_exponents[exponent] += round(count)
 
     def to_dict(self) -> dict[str, Any]:
-        """What `amp diagnose --json` prints."""
+        """Return what `amp diagnose --json` prints."""
         return {
             "format_version": FORMAT_VERSION,
             "policy": self.policy._settings(),
@@ -349,7 +353,7 @@ class Report:
 
     @property
     def summary(self) -> str:
-        """The headline figures in one line."""
+        """Return the headline figures in one line."""
         first = self.batches[0]
         parts = [f"{self.backward.measure} {percent(self.error)}"]
         if self.backward is not Backward.INFERENCE:

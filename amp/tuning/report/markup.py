@@ -13,7 +13,7 @@ class Html(str):
 
 
 def tag(name: str, *children: object, **attributes: object) -> Html:
-    """An element. `class_` spells `class`, and `aria_label` `aria-label`."""
+    """Return an HTML element. `class_` spells `class`, and `aria_label` `aria-label`."""
     spelt = "".join(
         f' {key.rstrip("_").replace("_", "-")}="{html.escape(printable(value))}"'
         for key, value in attributes.items()
@@ -23,11 +23,13 @@ def tag(name: str, *children: object, **attributes: object) -> Html:
 
 
 def folded(summary: str, *children: Html) -> Html:
-    """Content that shows once its summary is clicked."""
+    """Return content that shows once its summary is clicked."""
     return tag("details", tag("summary", summary), *children)
 
 
 def table(columns: Sequence[str], rows: Iterable[Sequence[object]], numeric: Collection[int] = ()) -> Html:
+    """Return an HTML table. The columns at the positions in `numeric` are aligned as numbers."""
+
     def line(cell: str, values: Sequence[object]) -> Html:
         kinds = ("number" if index in numeric else "text" for index in range(len(values)))
         return tag("tr", *(tag(cell, value, class_=kind) for value, kind in zip(values, kinds, strict=True)))

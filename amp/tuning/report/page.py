@@ -21,10 +21,12 @@ _HEAD = Html(
 
 
 def banner(level: str, verdict: str, ok: bool, *details: Html) -> Html:
+    """Return the coloured header that holds a verdict."""
     return tag("header", tag(level, verdict), *details, class_="good" if ok else "bad")
 
 
 def _finding(finding: Finding) -> Html:
+    """Return the list item of one finding."""
     label = tag("span", finding.kind, class_="label " + ("bad" if finding.harmful else "near"))
     where = [tag("p", f"{finding.source}, batch {finding.batch}", class_="note")] if finding.source else []
     return tag(
@@ -37,6 +39,7 @@ def _finding(finding: Finding) -> Html:
 
 
 def _findings(report: Report) -> list[Html]:
+    """Return a report's list of findings, with the later ones folded."""
     items = [_finding(each) for each in report.findings]
     parts = [tag("h3", "Findings"), tag("ul", *items[:_OPEN_FINDINGS])] if items else []
     if rest := items[_OPEN_FINDINGS:]:
@@ -45,6 +48,7 @@ def _findings(report: Report) -> list[Html]:
 
 
 def _layers(report: Report) -> list[Html]:
+    """Return the table of layers under a recipe, if there are any."""
     if not (rows := [row.cells() for row in report.layers]):
         return []
     parts = [
@@ -57,6 +61,7 @@ def _layers(report: Report) -> list[Html]:
 
 
 def section(report: Report, level: str, prefix: str = "") -> Html:
+    """Return one report as a section of a page, under a heading of this level."""
     fix = [tag("p", tag("b", "Fix: "), each.cure.text) for each in report.findings[:1] if each.harmful]
     by_cost = sorted(report.ops.items(), key=lambda item: (-item[1].flops, item[0]))
     ops = [(op, dtype, f"{row.calls:,}", number(row.peak), f"{row.flops:,}") for (op, dtype), row in by_cost]
@@ -77,6 +82,7 @@ def section(report: Report, level: str, prefix: str = "") -> Html:
 
 
 def render(reports: Sequence[Report]) -> str:
+    """Return the HTML page of one report, or of several devices' side by side."""
     if len(reports) == 1:
         title = reports[0].verdict
         parts = [section(reports[0], "h1")]
@@ -92,6 +98,7 @@ def render(reports: Sequence[Report]) -> str:
 
 
 def document(title: str, parts: Sequence[Html]) -> str:
+    """Return a whole HTML document with these parts as its body."""
     style = Html(Path(__file__).with_name("page.css").read_text("utf-8"))
     head = tag("head", _HEAD, tag("title", f"amp: {title}"), tag("style", style))
     return "<!doctype html>\n" + tag("html", head, tag("body", tag("main", *parts)), lang="en") + "\n"

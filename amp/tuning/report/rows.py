@@ -50,7 +50,7 @@ class BatchResult:
 
 
 def _holds_a_mask(pair: Pair) -> bool:
-    """A mask's fill is meant to leave the range, and says nothing about the values beside it."""
+    """Return whether the op's large values are a mask's fill, which is meant to leave the range."""
     tensors = [*pair.exact.operands, *pair.exact.outputs]
     return pair.magnitude >= _MASK_FILL and all(each.highest < _MASK_FILL for each in tensors)
 
@@ -101,7 +101,7 @@ class LayerRow(NamedTuple):
     flushed: dict[str, float]
 
     def cells(self) -> tuple[str, ...]:
-        """Under `LAYER_COLUMNS`."""
+        """Return the row's text under `LAYER_COLUMNS`."""
 
         def worst(shares: dict[str, float]) -> str:
             role = max(shares, key=shares.__getitem__, default="")

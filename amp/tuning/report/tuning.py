@@ -36,7 +36,7 @@ class Tuning:
     gradient_error: float  # relative L2 over all gradients, the median over batches; NaN if there are none
     low_precision_share: float  # of matrix FLOPs
     trials: int
-    ok: bool  # whether the last replay was free of overflow, within the tolerance, and 16-bit in earnest
+    ok: bool  # whether the last replay was free of overflow, within the tolerance, and mostly in 16 bits
     reasons: dict[str, str]  # of each entry that was added
     before: Report  # of the policy as given
     after: Report  # of the last replay
@@ -49,34 +49,34 @@ class Tuning:
 
     @property
     def recipe_share(self) -> float:
-        """Of matrix FLOPs. They count in `low_precision_share` too."""
+        """Return the share of matrix FLOPs in the recipe. They count in `low_precision_share` too."""
         return self.after.recipe_share
 
     def list_of(self, entry: str) -> str:
-        """The list that an entry of `reasons` is on."""
+        """Return the list that an entry of `reasons` is on."""
         lists = {"black": self.policy.custom_black_list, "keep_16bit": self.policy.keep_16bit}
         return next((name for name, entries in lists.items() if entry in entries), "white")
 
     @property
     def output_error(self) -> float:
-        """As on a report: NaN unless `inference` was set."""
+        """Return the output error under the tuned policy; NaN unless `inference` was set."""
         return self.after.output_error
 
     @property
     def top_token_agreement(self) -> float | None:
-        """As on a report: None if there are no logits."""
+        """Return how often the logits pick fp32's token under the tuned policy, or None."""
         return self.after.top_token_agreement
 
     @property
     def shares(self) -> dict[str, float]:
-        """The share of all matrix FLOPs that each op runs in 16 bits."""
+        """Return the share of all matrix FLOPs that each op runs in 16 bits."""
         return {
             op: flops / self.after.total_flops for op, flops in self.after.low_precision_flops.most_common()
         }
 
     @property
     def verdict(self) -> str:
-        """In one line."""
+        """Return the verdict in one line."""
         work = f"{self.low_precision_share:.1%} of matrix FLOPs in {self.policy.dtype.name}"
         if recipe := recipe_name(self.policy):
             rest = f"{self.low_precision_share - self.recipe_share:.1%} in {self.policy.dtype.name}"
@@ -93,7 +93,7 @@ class Tuning:
 
     @property
     def advice(self) -> str:
-        """How to start training, or serving, under the policy."""
+        """Return how to start training, or serving, under the policy."""
         if self.after.backward is Backward.INFERENCE:
             return (
                 "Serve it under amp.apply(model, policy), or inside amp.auto_cast(policy=policy, model=model)"
@@ -106,7 +106,7 @@ class Tuning:
 
     @property
     def notes(self) -> list[str]:
-        """What the figures rest on, and further advice."""
+        """Return what the figures rest on, and further advice."""
         return [*self.after.notes, *self.remarks]
 
     def save(self, path: PathLike) -> None:
@@ -121,7 +121,7 @@ class Tuning:
         write_text(path, document(self.verdict, _page(self)))
 
     def to_dict(self) -> dict[str, Any]:
-        """What `amp tune --json` prints."""
+        """Return what `amp tune --json` prints."""
         names = ("ok", "verdict", "loss_scale", "gradient_error", "low_precision_share", "trials", "reasons")
         figures = {name: getattr(self, name) for name in (*names, "target", "notes", "recipe_share")}
         figures["curve"] = [point._asdict() for point in self.curve]
@@ -145,10 +145,12 @@ class Tuning:
 
 
 def _setting(tuning: Tuning) -> str:
+    """Return the line on the device, formats, batches and trials."""
     return f"{tuning.after.setting}, {tuning.trials} {'trial' if tuning.trials == 1 else 'trials'}"
 
 
 def _trade_off(tuning: Tuning) -> list[Html]:
+    """Return the plot of error against a recipe's share, if there is a recipe."""
     if not tuning.curve:
         return []
     measure = tuning.after.backward.measure
@@ -158,6 +160,7 @@ def _trade_off(tuning: Tuning) -> list[Html]:
 
 
 def _page(tuning: Tuning) -> list[Html]:
+    """Return the parts of the HTML page."""
     details = (
         *(tag("p", line) for line in ([tuning.advice] if tuning.ok else tuning.remarks[:1])),
         tag("p", _setting(tuning), class_="note"),

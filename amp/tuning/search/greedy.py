@@ -12,22 +12,24 @@ from amp.policy.vocabulary import OPS
 from amp.support.dtypes import LOW
 from amp.tuning.analysis import overflow, precision
 from amp.tuning.analysis.findings import HEADROOM, number
-from amp.tuning.analysis.globs import by_family, family, with_black
+from amp.tuning.analysis.globs import Reason, by_family, family, with_black
 from amp.tuning.analysis.scales import USUAL_SCALE, first_scale, fit_scale
 from amp.tuning.replay.comparison import Pair, Site, peak
 from amp.tuning.search.trials import Trial, TrialRunner
 
 _GUIDED_ROUNDS = 8
 _MOST_ENTRIES = 16  # pruning makes no list longer than this
-_SEARCHED = "found by search: in 16 bits the error is over the tolerance"
-_SEARCHED_TOGETHER = "searched together: with all of these in 16 bits the error is over the tolerance"
-_UNTESTED = "not tried in 16 bits by itself before the trials ran out"
-_UNSPLIT = "left in fp32 to keep this list short"
-_LAST_RESORT = "put in fp32 with every other op, as a last resort"
+_SEARCHED = Reason("found by search: in 16 bits the error is over the tolerance")
+_SEARCHED_TOGETHER = Reason("searched together: with all of these in 16 bits the error is over the tolerance")
+_UNTESTED = Reason("not tried in 16 bits by itself before the trials ran out")
+_UNSPLIT = Reason("left in fp32 to keep this list short")
+_LAST_RESORT = Reason("put in fp32 with every other op, as a last resort")
 
 
 class Search:
-    """`first` is the trial of the policy as given, and `best` that of the policy found so far."""
+    """Searches for the fewest sites that need fp32.
+
+    `first` is the trial of the policy as given, and `best` that of the policy found so far."""
 
     def __init__(
         self, runner: TrialRunner, base: Policy, max_trials: int, target: ExportTarget | None = None
@@ -36,8 +38,8 @@ class Search:
         self.base = base
         self.max_trials = max_trials
         self.target = target
-        self.needed: dict[Site, str] = {}  # for range, which a trial that passes does not vouch for
-        self.suspected: dict[Site, str] = {}  # for accuracy, which pruning may take back
+        self.needed: dict[Site, Reason] = {}  # for range, so a trial that passes does not release them
+        self.suspected: dict[Site, Reason] = {}  # for accuracy, which pruning may take back
         self.whitelisted: dict[str, str] = {}
         self.least_error: float | None = None  # with every op in fp32, if that was tried
         self.ran_out = False  # whether trials were lacking for something that was left to try
@@ -50,36 +52,38 @@ class Search:
     def has_trials(self) -> bool:
         return self.runner.count < self.max_trials - 1  # the last one verifies
 
-    def policy(self, suspected: dict[Site, str]) -> tuple[Policy, dict[str, str]]:
-        """With the needed sites and these in fp32, and the reason for each new entry."""
+    def policy(self, suspected: dict[Site, Reason]) -> tuple[Policy, dict[str, str]]:
+        """Return the policy with the needed sites and these in fp32, and each new entry's reason."""
         chosen = {**suspected, **self.needed}
         if self.target is None:
             return with_black(self.base, chosen, self.sites, self.runner.evaluator.replayer.step.roots)
         reasons: dict[str, str] = {}
         for site, reason in chosen.items():
             if self.target.can_name(site.op):
-                reasons.setdefault(site.op, f"{place(*site)}: {reason}" if site.module else reason)
+                reasons.setdefault(site.op, f"{place(*site)}: {reason}" if site.module else str(reason))
         white = self.base.custom_white_list - set(reasons)
         black = self.base.custom_black_list | set(reasons)
         listed = replace(self.base, custom_white_list=white, custom_black_list=black)
         policy, consequences = self.target.as_run(listed, {site.op for site in self.sites})
         return policy, {**reasons, **consequences}
 
-    def _try(self, suspected: dict[Site, str], scale: float) -> Trial:
+    def _try(self, suspected: dict[Site, Reason], scale: float) -> Trial:
+        """Run a trial with the needed sites and these in fp32."""
         trial = self.runner.run(self.policy(suspected)[0], scale)
         self.sites = {**trial.sites(), **self.sites}
         return trial
 
-    def _suspect(self, pairs: Iterable[Pair], reason: str) -> None:
+    def _suspect(self, pairs: Iterable[Pair], reason: Reason) -> None:
+        """Mark these ops as candidates for fp32."""
         for pair in pairs:
             if pair.listable:
                 self.suspected.setdefault(pair.site, reason)
 
     def _learn(self, trial: Trial) -> float:
-        """Take in what the trial shows, and return the scale for the next one."""
+        """Mark the sites that the trial shows to need fp32, and return the scale for the next trial."""
         self.needed = {**trial.demands, **self.needed}
         self._extend_to_siblings(trial)
-        tolerance = trial.tolerance.of_one_cause
+        tolerance = trial.tolerance.for_one_op
         for comparison in trial.comparisons:
             origins = overflow.forward_origins(comparison)
             broken = [origin.pair for origin in origins if origin.pair.magnitude <= comparison.limit]
@@ -87,28 +91,31 @@ class Search:
             if backward is not None and peak(backward.narrow_gradients) * trial.scale <= comparison.limit / 2:
                 broken.append(backward)  # the scale is not to blame
             for pair in broken:
-                reason = f"its rounding makes {place(*pair.site)} give inf or NaN"
+                reason = Reason("its rounding makes {} give inf or NaN", (place(*pair.site),))
                 self._suspect([pair, *precision.upstream_low_precision_ops(comparison, pair)], reason)
             if not trial.overflows and not trial.is_accurate:
                 self._heeds_underflow |= not comparison.is_accurate or precision.suffers_underflow(comparison)
                 for loss in precision.precision_losses(comparison):
-                    reason = f"its rounding puts {place(*loss.magnifier.site)} {min(loss.error, 100):.0%} off"
+                    details = place(*loss.magnifier.site), f"{min(loss.error, 100):.0%}"
+                    reason = Reason("its rounding puts {} {} off", details)
                     self._suspect(loss.cure, reason)
         fit = fit_scale(trial.comparisons, tolerance if self._heeds_underflow else None)
         for pair in fit.too_large:
-            self.needed.setdefault(pair.site, f"its gradient reaches {number(peak(pair.narrow_gradients))}")
-        self._suspect(fit.too_small, "its gradient underflows")
+            largest = number(peak(pair.narrow_gradients))
+            self.needed.setdefault(pair.site, Reason("its gradient reaches {}", (largest,)))
+        self._suspect(fit.too_small, Reason("its gradient underflows"))
         return fit.scale
 
     def _extend_to_siblings(self, trial: Trial) -> None:
-        """Where half of a family lacks headroom, a few batches do not clear the rest of it."""
+        """Mark all repeated layers of a kind as needing fp32, if half of them come near the limit."""
         for members in by_family(self.sites):
             crowded = sum(site in trial.demands for site in members)
             if crowded > 2 and 2 * crowded >= len(members):
                 for site in members:
-                    self.needed.setdefault(site, "half or more of its siblings lack headroom")
+                    self.needed.setdefault(site, Reason("most layers like it come near the limit"))
 
     def run(self, lower: bool) -> None:
+        """Run the whole search. With `lower`, also try the device's fp32 ops in 16 bits."""
         if self.policy({})[0] != self.base:  # the target will not run it as it is
             self.best = self._try({}, self.best.scale)
         self._follow_diagnosis()
@@ -121,12 +128,13 @@ class Search:
             self._lower()
 
     def cure_overflows(self) -> None:
-        """Only what the diagnosis names, which takes a few trials."""
+        """Put in fp32 only what the diagnosis names, which takes a few trials."""
         self._follow_diagnosis()
         if self.best.passes:
             self._drop_followers()
 
     def _follow_diagnosis(self) -> None:
+        """Put in fp32 what each trial blames, until one passes or nothing new is blamed."""
         for _ in range(min(_GUIDED_ROUNDS, self.max_trials - 2 - self.runner.count)):
             scale = self._learn(self.best)
             if (self.policy(self.suspected)[0], scale) == (self.best.policy, self.best.scale):
@@ -154,7 +162,7 @@ class Search:
             self.suspected = {**dict.fromkeys(everything, _LAST_RESORT), **self.suspected}
 
     def _drop_followers(self) -> None:
-        """An op that follows its operands needs no entry of its own once they are all fp32."""
+        """Drop the entries of ops that take their operands' dtype, once those are all fp32."""
         fed_low = {
             pair.site for pair in self.best.pairs if any(each.dtype in LOW for each in pair.low.operands)
         }
@@ -192,16 +200,18 @@ class Search:
         self.ran_out |= bool(groups)
 
     def _cost(self, group: list[Site]) -> tuple[int, int]:
+        """Return what keeping the group in fp32 costs: its FLOPs, and then its size."""
         return sum(self._flops[site] for site in group), len(group)
 
     def _can_split(self, group: list[Site]) -> bool:
         return len(group if self.target is None else {site.op for site in group}) > 1
 
-    def _explain(self, group: list[Site], reason: str) -> None:
+    def _explain(self, group: list[Site], reason: Reason) -> None:
+        """Give this reason to the sites of the group that have none yet."""
         self.suspected.update({site: reason for site in group if self.suspected[site] == _UNTESTED})
 
     def _is_settled(self, group: list[Site]) -> bool:
-        """Diagnosed sites of one kind are each a culprit, and halving them would only say so again."""
+        """Return whether each site of the group was diagnosed alike, so that halving it shows nothing."""
         reasons = {self.suspected[site] for site in group}
         return len(reasons) == 1 and _UNTESTED not in reasons and len(set(map(family, group))) == 1
 
@@ -233,7 +243,7 @@ class Search:
 
 
 def _split(sites: list[Site]) -> list[list[Site]]:
-    """Coarse to fine: matrix products from other ops, then by op, then halves in the order that they run."""
+    """Split the sites in two: products from other ops, else by op, else in the order that they run."""
     by_op: dict[str, list[Site]] = {}
     for site in sites:
         by_op.setdefault(site.op, []).append(site)

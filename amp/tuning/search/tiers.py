@@ -22,12 +22,15 @@ def _squared_error(trial: Trial) -> float:
     return statistics.fmean(each.error**2 for each in trial.comparisons)
 
 
-def _badness(trial: Trial) -> tuple[bool, float]:
+def _rank(trial: Trial) -> tuple[bool, float]:
+    """Return a sort key by which the better trial comes first."""
     return trial.overflows, _squared_error(trial)
 
 
 class RecipeSearch:
-    """Squared errors roughly add up. So groups of layers are measured alone, one run ranks the layers within
+    """Searches for the layers that take a recipe.
+
+    Squared errors roughly add up. So groups of layers are measured alone, one run ranks the layers within
     each group, and layers join the recipe in the order of error per FLOP."""
 
     def __init__(self, runner: TrialRunner, plain: Trial, given: Policy, max_trials: int) -> None:
@@ -47,7 +50,7 @@ class RecipeSearch:
 
     @property
     def curve(self) -> tuple[Point, ...]:
-        """Without the choices that another beats on both counts."""
+        """Return the shares and errors that were run, without those that another beats on both."""
         trials = [each for each in (self.plain, *self._tried.values()) if math.isfinite(each.error)]
         points = {Point(each.recipe_share, each.error) for each in trials}
         return tuple(
@@ -57,7 +60,7 @@ class RecipeSearch:
         )
 
     def reasons(self, chosen: Collection[Site]) -> dict[str, str]:
-        """The entries that keep the other layers in 16 bits."""
+        """Return the entries that keep the other layers in 16 bits."""
         whole = self._blame(self.layers) or math.inf
         reasons = {}
         for entry, sites in merged([site for site in self.layers if site not in chosen], self.layers).items():
@@ -67,22 +70,26 @@ class RecipeSearch:
         return reasons
 
     def _blame(self, sites: Collection[Site]) -> float:
+        """Return the squared error that these layers are estimated to cause."""
         return sum(self.layers[site].blame for site in sites)
 
     def _share(self, sites: Collection[Site]) -> float:
+        """Return these layers' share of matrix FLOPs."""
         return sum(self.layers[site].flops for site in sites) / self._total
 
     def _policy(self, chosen: Collection[Site]) -> Policy:
+        """Return the policy under which only the chosen layers take the recipe."""
         kept = self.base.keep_16bit | set(self.reasons(chosen))
         return replace(self.base, keep_16bit=kept - self.base.custom_black_list)
 
     def _try(self, chosen: Collection[Site]) -> Trial:
+        """Return the trial of this choice of layers, running it if it is new."""
         if (key := frozenset(chosen)) not in self._tried:
             self._tried[key] = self.runner.run(self._policy(key), self.whole.scale)
         return self._tried[key]
 
     def _groups(self, count: int) -> list[list[Site]]:
-        """The families of like-named layers, the costliest halved by depth, or the cheapest joined."""
+        """Return `count` groups of like-named layers, halving the costliest or joining the cheapest."""
         groups = sorted(by_family(self.layers), key=self._share)
         while len(groups) > count:
             groups = sorted([groups[0] + groups[1], *groups[2:]], key=self._share)
@@ -106,7 +113,9 @@ class RecipeSearch:
         return sorted(self.layers, key=lambda site: self.layers[site].blame / (self.layers[site].flops or 1))
 
     def _cheapest_cover(self, order: list[Site], share: float) -> list[Site]:
-        """Layers in order, up to the share. One that would pass it may end the choice, or be passed over."""
+        """Return layers that reach the share at a small estimated error, taken in order.
+
+        One that would pass the share may end the choice, or be passed over."""
         if share <= 0:
             return []
         taken: list[Site] = []
@@ -125,7 +134,7 @@ class RecipeSearch:
         return min(covers, key=self._blame)
 
     def _best_at(self, order: list[Site], share: float) -> frozenset[Site]:
-        """Of all choices that were run and reach the share, the one with the least error.
+        """Return the choice with the least error among those that were run and reach the share.
 
         The largest layer, often a head, decides much of the choice, so it is tried both in and out."""
         largest = max(order, key=lambda site: self.layers[site].flops)
@@ -136,10 +145,12 @@ class RecipeSearch:
         if self.has_trials:
             self._try([largest, *self._cheapest_cover(rest, share - self._share([largest]))])
         reaching = [chosen for chosen, trial in self._tried.items() if trial.recipe_share >= share]
-        return min(reaching, key=lambda each: _badness(self._tried[each]), default=frozenset(order))
+        return min(reaching, key=lambda each: _rank(self._tried[each]), default=frozenset(order))
 
     def _longest_run(self, order: list[Site]) -> list[Site]:
-        """By bisection. The first layer that does not fit is then left out, and later ones are tried."""
+        """Return as many layers, in order, as stay within the tolerance.
+
+        It bisects. The first layer that does not fit is then left out, and later ones are tried."""
         good = 0
         while good < len(order) and self.has_trials:
             bad = len(order) + 1
@@ -150,13 +161,14 @@ class RecipeSearch:
         return order[:good]
 
     def _fill_curve(self, order: list[Site]) -> None:
+        """Spend the remaining trials on further points for the plot."""
         for part in _PLOTTED:
             wanted = part * self.whole.recipe_share
             if self.has_trials and all(abs(point.share - wanted) > 0.05 for point in self.curve):
                 self._try(self._cheapest_cover(order, wanted))
 
     def run(self, share: float | None) -> tuple[Trial, dict[str, str]]:
-        """The most FLOPs within the tolerance, or else the least error at `share`."""
+        """Return the trial with the most FLOPs within the tolerance, or the least error at `share`."""
         if not self.layers:
             return self.whole, {}
         chosen: Collection[Site]

@@ -13,6 +13,7 @@ from amp.steps.protocol import Results
 from amp.tuning.analysis import layers, overflow, precision
 from amp.tuning.analysis.evaluator import Evaluator
 from amp.tuning.analysis.findings import HEADROOM, examine, number, share_is_too_small
+from amp.tuning.analysis.globs import OVERFLOWS, Reason
 from amp.tuning.analysis.layers import Layer
 from amp.tuning.arguments import Progress
 from amp.tuning.replay.comparison import Comparison, Site
@@ -22,17 +23,18 @@ from amp.tuning.report.diagnosis import Report
 _KEPT_BYTES = 2 << 30  # of fp32 gradients; those of further batches are computed again in each trial
 
 
-def _why_fp32(magnitude: float, limit: float) -> str:
+def _why_fp32(magnitude: float, limit: float) -> Reason:
+    """Return the reason that a site with values of this size needs fp32."""
     if magnitude > limit:
-        return f"overflows: reaches {number(magnitude)}"
+        return Reason(OVERFLOWS, (number(magnitude),))
     if magnitude * HEADROOM > limit:
-        return f"little headroom: reaches {number(magnitude)}"
-    return "gives inf or NaN"
+        return Reason("little headroom: reaches {}", (number(magnitude),))
+    return Reason("gives inf or NaN")
 
 
 @dataclass
 class Trial:
-    """It passes if nothing overflows, no range calls for fp32, and the error is within the tolerance."""
+    """Every batch under one policy. It passes with no overflow, enough headroom and a small error."""
 
     policy: Policy
     comparisons: list[Comparison]
@@ -47,10 +49,10 @@ class Trial:
         total = sum(each.total_flops for each in self.comparisons) or 1
         self.share = sum(each.low_flops for each in self.comparisons) / total
         self.recipe_share = sum(each.recipe_flops for each in self.comparisons) / total
-        self.demands: dict[Site, str] = {}  # the sites whose range calls for fp32, with the reason
+        self.demands: dict[Site, Reason] = {}  # the sites whose range calls for fp32, with the reason
         self.overflows = any(map(overflow.is_skipped, self.comparisons))
         for comparison in self.comparisons:
-            self._judge_range(comparison)
+            self._note_overflows(comparison)
         self.is_accurate = self._is_accurate()
         self.passes = not self.overflows and not self.demands and self.is_accurate
         self.share_is_too_small = any(map(share_is_too_small, self.comparisons))
@@ -64,9 +66,10 @@ class Trial:
             return self.error <= self.tolerance.value
         return all(map(precision.is_sound, self.comparisons))
 
-    def _judge_range(self, comparison: Comparison) -> None:
+    def _note_overflows(self, comparison: Comparison) -> None:
+        """Record which sites of one batch overflow or come near the limit."""
         for origin in overflow.harmful_origins(comparison, HEADROOM):
-            self.overflows |= origin.pair.broke
+            self.overflows |= origin.pair.overflowed
             for pair in origin.pairs:
                 if pair.listable:
                     self.demands.setdefault(pair.site, _why_fp32(pair.magnitude, comparison.limit))
@@ -78,17 +81,18 @@ class Trial:
         return report
 
     def layers(self) -> dict[Site, Layer]:
-        """Summed over the batches."""
+        """Return the layers' measurements, summed over the batches."""
         totals: dict[Site, Layer] = {}
         for site, layer in (each for batch in self.measured for each in batch.items()):
             totals.setdefault(site, Layer()).add(layer)
         return totals
 
     def sites(self) -> dict[Site, bool]:
-        """Every site that ran in 16 bits and that an entry can name, with whether it was forced to."""
+        """Return each 16-bit site that an entry can name, with whether a list or the level forced that."""
         return {pair.site: pair.is_forced_low for pair in self.pairs if pair.listable}
 
     def flops(self) -> Counter[Site]:
+        """Return the matrix FLOPs of each site."""
         totals: Counter[Site] = Counter()
         for pair in self.pairs:
             totals[pair.site] += pair.low.flops
@@ -120,13 +124,14 @@ class TrialRunner:
             yield _with_results(reference, results)
 
     def _next_trial(self) -> Iterator[Reference]:
+        """Count a new trial, and yield the references while reporting progress."""
         self.count += 1
         for reference in self.references():
             self._progress(f"trial {self.count}", reference.batch, len(self._references))
             yield reference
 
     def measure(self, policy: Policy, plain: Trial) -> Trial:
-        """A trial under a recipe that also measures its layers. `plain` is the same without the recipe."""
+        """Run a trial under a recipe, and measure its layers. `plain` is the trial without it."""
         trial = [
             layers.settle_and_measure(self.evaluator, reference, policy, twin)
             for reference, twin in zip(self._next_trial(), plain.comparisons, strict=True)
@@ -134,7 +139,7 @@ class TrialRunner:
         return Trial(policy, [comparison for comparison, _ in trial], [measured for _, measured in trial])
 
     def run(self, policy: Policy, scale: float, *, settle: bool = False) -> Trial:
-        """With `settle`, the scale comes down from batch to batch, as a dynamic scaler's would."""
+        """Run a trial. With `settle`, the scale comes down from batch to batch, as a scaler's would."""
         step = self.evaluator.settle if settle else self.evaluator.compare
         comparisons = []
         for reference in self._next_trial():
