@@ -14,7 +14,7 @@ import sys
 import sysconfig
 import threading
 import types
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -24,8 +24,10 @@ from amp.frontends.protocol import Frontend, Kind, available, classify
 
 _MOST_STEPS = 8  # from the nearest module, batch or function
 _MOST_OBJECTS = 50_000  # besides those that modules hold directly
-_LONGEST_CONTAINER = 10_000  # a longer one is a data set or a vocabulary
+# A longer container is a data set or a vocabulary: in a module or the batch, and elsewhere.
+_LONGEST_OWNED, _LONGEST_OTHER = 10_000, 1_000
 _CONTAINERS = (dict, list, deque, set, tuple)
+_PLAIN_CONTAINERS = frozenset({*_CONTAINERS, OrderedDict})
 _CONSTANTS = frozenset({type(None), bool, int, float, complex, str, bytes})
 _GENERATORS = (random.Random, np.random.RandomState, np.random.BitGenerator)
 # What holds one of these is shared with another thread, whose changes must not be undone.
@@ -129,7 +131,10 @@ class Inventory:
         if type(value) in _CONSTANTS or value in self or self._is_tensor(value):
             return
         found = self._classify(value)
-        if found is not None and found[1] is Kind.MODULE:
+        if type(value) in _PLAIN_CONTAINERS and not value:  # as most of a module's tables of hooks are
+            if is_owned and type(value) is not tuple:
+                self.containers[steps > 1].append(value)
+        elif found is not None and found[1] is Kind.MODULE:
             self._seen[id(value)] = value
             self._pending.appendleft(_Visit(value, 0, True))
         elif steps <= _MOST_STEPS and (self._budget > 0 or (is_owned and steps <= 2)):
@@ -148,7 +153,7 @@ class Inventory:
                 self._queue(value.bit_generator, visit.steps, False)
             elif issubclass(kind, _CONTAINERS):
                 self._visit_container(visit)
-                if not _is_opaque(kind):
+                if kind not in _PLAIN_CONTAINERS and not _is_opaque(kind):
                     self._visit_attributes(visit)
             elif found and found[1] is Kind.MODULE:
                 if not found[0].is_lazy(value):  # its first call builds it, which cannot be undone
@@ -162,7 +167,7 @@ class Inventory:
     def _visit_container(self, visit: _Visit) -> None:
         container, steps, is_owned = visit
         base: Any = next(each for each in _CONTAINERS if isinstance(container, each))
-        if base.__len__(container) > _LONGEST_CONTAINER:
+        if base.__len__(container) > (_LONGEST_OWNED if is_owned else _LONGEST_OTHER):
             return
         items = list(dict.items(container) if base is dict else enumerate(base.__iter__(container)))
         if any(issubclass(type(item), _THREADING) for _, item in items) and steps > 0:

@@ -9,7 +9,7 @@ import math
 import operator
 import random
 from collections import OrderedDict, deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -54,27 +54,20 @@ def _run_all(undos: Iterable[Undo]) -> None:
         undo()
 
 
-def _contents(container: Any) -> list[Any]:
-    """Return the items of a container; of a dict, its keys and then its values."""
-    if not isinstance(container, dict):
-        return list(container)
-    base = OrderedDict if isinstance(container, OrderedDict) else dict
-    return [*base.keys(container), *base.values(container)]
-
-
-def _refill(container: Any, contents: Sequence[Any]) -> None:
-    """Put the contents back if they have changed, past any method that a subclass overrides."""
-    present = _contents(container)
-    if len(present) == len(contents) and all(map(operator.is_, present, contents)):
-        return
+def _refill(container: Any, saved: Any) -> None:
+    """Put the saved contents back if they have changed, past any method that a subclass overrides."""
     base: Any = next(each for each in (OrderedDict, dict, list, deque, set) if isinstance(container, each))
+    is_same = len(container) == len(saved) and all(map(operator.is_, container, saved))
+    if is_same and (
+        not isinstance(saved, dict) or all(map(operator.is_, base.values(container), saved.values()))
+    ):
+        return
     base.clear(container)
-    if isinstance(container, dict):
-        half = len(contents) // 2
-        for key, value in zip(contents[:half], contents[half:], strict=True):
+    if isinstance(saved, dict):
+        for key, value in saved.items():
             base.__setitem__(container, key, value)
-    else:
-        (base.update if base is set else base.extend)(container, contents)
+    elif saved:
+        (base.update if base is set else base.extend)(container, saved)
 
 
 def tensors_in(variables: Iterable[Variable]) -> list[Any]:
@@ -112,7 +105,7 @@ class Snapshot:
     def add(self, inventory: Inventory, containers: list[Any], tensors: list[Any]) -> None:
         """Save these containers and tensors, and the inventory's variables and generators."""
         self._parts.append((inventory, containers, tensors))
-        contents = [_contents(each) if each else () for each in containers]
+        contents = [(dict(x) if isinstance(x, dict) else list(x)) if x else () for x in containers]
         values = [each.read() for each in inventory.variables]
 
         def restore() -> None:
