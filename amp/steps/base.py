@@ -24,7 +24,7 @@ from amp.primitives import histories
 from amp.steps.inventory import Inventory
 from amp.steps.jitter import Jitter
 from amp.steps.protocol import LivePass, LossFunction, Outcome, Start
-from amp.steps.state import Sandbox, Snapshot, on_new_modules, save_random_state, smallest
+from amp.steps.state import SMALL_TENSOR, Sandbox, Snapshot, on_new_modules, save_random_state, smallest
 from amp.support.dtypes import DType
 from amp.support.warnings import OverflowWarning, UnusedPolicyWarning
 
@@ -73,6 +73,10 @@ class BaseStep(ABC):
         self._live_passes = 0
         self._inventory = Inventory(())
         self._written_weights: list[Any] = []  # that the first live pass changed, such as a codebook
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Leave out the inventory, which holds closures and ids. A copy searches again."""
+        return {**vars(self), "_inventory": Inventory(()), "_live_passes": 0, "_blocks": {}}
 
     @abstractmethod
     def paths(self) -> list[str]:
@@ -123,7 +127,7 @@ class BaseStep(ABC):
     def snapshot(self, batch: Any) -> Snapshot:
         """Return the state that a live pass on this batch may change."""
         if self._live_passes < 2 or not self._live_passes % _SEARCH_PASSES:  # the first often builds caches
-            self._inventory = Inventory([self._root], [self.loss_fn])
+            self._inventory = Inventory([self._root], [self.loss_fn], largest=SMALL_TENSOR)
         if not self._live_passes:
             self._written_weights = smallest(self._inventory.parameters.values())
         snapshot = Snapshot()

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 import random
 import sys
 import sysconfig
@@ -80,12 +81,30 @@ def _read_item(container: Any, key: Any) -> Any:
         return dict.get(container, key) if isinstance(container, dict) else container[key]
 
 
+def size_of(tensor: Any) -> int:
+    """Return the number of values in a tensor."""
+    with contextlib.suppress(RuntimeError, TypeError):  # a nested or a lazy tensor has no plain shape
+        return int(math.prod(tensor.shape))
+    return 0
+
+
 class Inventory:
-    """The state behind some objects, nearest first. `owned` are modules and batches; `known` is skipped."""
+    """The state behind some objects, nearest first."""
 
     def __init__(
-        self, owned: Iterable[Any], others: Iterable[Any] = (), known: Inventory | None = None
+        self,
+        owned: Iterable[Any],
+        others: Iterable[Any] = (),
+        *,
+        known: Inventory | None = None,
+        largest: float = math.inf,
     ) -> None:
+        """Search from modules or batches, `owned`, and from `others`.
+
+        With `known`, its modules are left out, and no code is followed. A container outside the modules is
+        left out if it holds a tensor of over `largest` values, which the inventory would keep alive."""
+        self._follows_code = known is None
+        self._largest = largest
         self.modules: list[tuple[Frontend, Any]] = []
         self.generators: list[Any] = []
         self.parameters: dict[int, Any] = {}  # by id. They are not among the tensors below
@@ -105,6 +124,7 @@ class Inventory:
             if isinstance(each, types.FunctionType):  # its own globals, even in an installed package
                 self._visit_globals(each.__globals__, 0)
         self._search()
+        self._seen = {id(module): module for _, module in self.modules}  # let go of the rest
 
     def __contains__(self, value: object) -> bool:
         return id(value) in self._seen or id(value) in self._known
@@ -161,7 +181,7 @@ class Inventory:
                     self._visit_attributes(visit)
             elif found or not _is_opaque(kind):
                 self._visit_attributes(visit)
-            else:
+            elif self._follows_code:
                 self._visit_code(value, visit.steps + 1)
 
     def _visit_container(self, visit: _Visit) -> None:
@@ -171,6 +191,8 @@ class Inventory:
             return
         items = list(dict.items(container) if base is dict else enumerate(base.__iter__(container)))
         if any(issubclass(type(item), _THREADING) for _, item in items) and steps > 0:
+            return
+        if not is_owned and any(self._is_tensor(item) and size_of(item) > self._largest for _, item in items):
             return
         distance = int(not (is_owned and steps <= 1))
         if base is not tuple and (is_owned or any(self._is_numeric(item) for _, item in items)):

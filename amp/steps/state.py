@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import itertools
-import math
 import operator
 import random
 from collections import OrderedDict, deque
@@ -17,14 +15,14 @@ import numpy as np
 
 from amp.frontends import paths
 from amp.frontends.protocol import Kind, Undo, available, classify, frontend_of
-from amp.steps.inventory import Inventory, Variable
+from amp.steps.inventory import Inventory, Variable, size_of
 from amp.support.blocks import Block, assigned
 
 _MOST_OTHER_VALUES = 1 << 26  # that are copied of tensors outside the model and the batch, smallest first
 # A snapshot for every step of training takes, beyond what modules hold directly, only the nearest and small.
 _NEAREST_CONTAINERS = 256
 _NEAREST_TENSORS = 64
-_SMALL = 1 << 16
+SMALL_TENSOR = 1 << 16
 _LARGEST_MASK = 1024  # a larger buffer of flags or integers is taken for a constant, such as a causal mask
 
 
@@ -77,21 +75,15 @@ def tensors_in(variables: Iterable[Variable]) -> list[Any]:
     return [value for value in values.values() if (found := kinds[type(value)]) and found[1] is Kind.TENSOR]
 
 
-def _size(tensor: Any) -> int:
-    with contextlib.suppress(RuntimeError, TypeError):  # a nested or a lazy tensor has no plain shape
-        return int(math.prod(tensor.shape))
-    return 0
-
-
 def smallest(tensors: Iterable[Any]) -> list[Any]:
     """Return the smallest of the tensors, as many as are worth copying in case a step writes to them."""
-    ordered = sorted(tensors, key=_size)
-    totals = itertools.accumulate(map(_size, ordered))
+    ordered = sorted(tensors, key=size_of)
+    totals = itertools.accumulate(map(size_of, ordered))
     return [each for each, total in zip(ordered, totals, strict=True) if total <= _MOST_OTHER_VALUES]
 
 
 def _may_change(tensor: Any) -> bool:
-    return _size(tensor) <= _LARGEST_MASK or "float" in str(tensor.dtype)
+    return size_of(tensor) <= _LARGEST_MASK or "float" in str(tensor.dtype)
 
 
 class Snapshot:
@@ -122,7 +114,11 @@ class Snapshot:
     def add_cheaply(self, inventory: Inventory, weights: Iterable[Any] = ()) -> None:
         """Save what a forward pass commonly changes, which leaves out all weights but these."""
         near, far = tensors_in(inventory.tensors[0]), tensors_in(inventory.tensors[1][:_NEAREST_TENSORS])
-        tensors = [*weights, *filter(_may_change, near), *(each for each in far if _size(each) <= _SMALL)]
+        tensors = [
+            *weights,
+            *filter(_may_change, near),
+            *(each for each in far if size_of(each) <= SMALL_TENSOR),
+        ]
         self.add(inventory, inventory.containers[0] + inventory.containers[1][:_NEAREST_CONTAINERS], tensors)
 
     def restore(self, *, random_state: bool = True) -> None:
@@ -145,12 +141,13 @@ class Snapshot:
 
 def on_new_modules(inventory: Inventory, callback: Callable[[Inventory], None]) -> Block:
     """Return a block that gives `callback` the inventory of each other module, just before its first call."""
-    found: list[Inventory] = []
+    found: dict[int, Any] = {}
 
     def notice(module: Any) -> None:
-        if module not in inventory and not any(module in each for each in found):
-            found.append(Inventory([module], known=inventory))
-            callback(found[-1])
+        if module not in inventory and id(module) not in found:
+            other = Inventory([module], known=inventory)
+            found.update({id(each): each for _, each in other.modules})
+            callback(other)
 
     return assigned(paths.module_listener, notice)
 

@@ -4,11 +4,14 @@ The oracle is a fingerprint of all of that, taken by a recursion that shares no 
 
 import collections
 import contextlib
+import copy
 import dataclasses
 import itertools
+import queue
 import random
 import types
 import warnings
+import weakref
 
 import numpy as np
 import pytest
@@ -312,10 +315,29 @@ def test_a_lazy_module_is_refused_before_it_is_built():
 
 
 def test_what_another_thread_shares_is_not_put_back(frontend):
-    import queue
-
     k, shared = kit(frontend), queue.Queue()
     x = k.tensor(randn(8, WIDTH))
     shared.put(x)
     amp.diagnose(linear(k, 0), lambda model, x: shared.put(x) or k.F.mse_loss(model(x), x), [x])
     assert shared.qsize() > 2
+
+
+def test_a_watcher_keeps_no_earlier_output_alive_and_can_be_copied():
+    model, latest = torch.nn.Linear(4, 1 << 17), types.SimpleNamespace()
+    watcher = amp.watch(model, lambda model, x: {"logits": (y := model(x)), "loss": y.mean() + bool(latest)})
+    references = []
+    for _ in range(4):
+        latest.outputs = watcher(torch.ones(1, 4))
+        references.append(weakref.ref(latest.outputs["logits"]))
+    assert [each() is None for each in references] == [True, True, True, False]
+    assert copy.deepcopy(watcher)(torch.ones(1, 4))["loss"] == latest.outputs["loss"]
+
+
+def test_a_batch_that_the_loss_also_closes_over_is_put_back_whole(frontend):
+    k = kit(frontend)
+    batches = [{"x": k.tensor(randn(8, WIDTH)), "names": ["a", "b"]}]
+
+    def loss_fn(model, batch):
+        return k.F.mse_loss(model(batch["x"]), batches[0]["x"]) * len(batch["names"].pop())
+
+    assert amp.diagnose(linear(k, 0), loss_fn, batches).ok and batches[0]["names"] == ["a", "b"]

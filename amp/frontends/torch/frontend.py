@@ -89,7 +89,7 @@ class TorchFrontend:
         return tensor.detach().to(tensors.TORCH_FLOATS[dtype])
 
     def is_sharded(self, value: Any) -> bool:
-        return shards.is_sharded(value) or shards.is_fsdp(value)
+        return shards.is_fsdp(value) if isinstance(value, nn.Module) else shards.is_sharded(value)
 
     def grad_mode(self, enabled: bool) -> AbstractContextManager[Any]:
         return torch.inference_mode(False) if enabled else torch.no_grad()  # leaving that mode records again
