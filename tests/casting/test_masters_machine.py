@@ -33,7 +33,7 @@ TRACED = tuple(
 
 
 def interrupted(function, line, error):
-    """Raises `error` before that line of the step's own code, and returns whether the step got so far."""
+    """Raise `error` before that line of the step's own code, and return whether the step got so far."""
     count = 0
 
     def trace(frame, event, _):
@@ -92,7 +92,7 @@ class Run:
 
 
 def after_interrupt(run, before, gradient):
-    """Each weight has taken the whole step or none of it."""
+    """Check that each weight has taken the whole step or none of it."""
     found = run.masters()
     assert all(new in (old, old - LR * gradient) for old, new in zip(before, found, strict=True))
     return found
@@ -152,7 +152,7 @@ class Training(RuleBasedStateMachine):
         whole=st.booleans(),
     )
     def save_and_load(self, end, level, whole):
-        """Into the other front end, or into an undecorated model that is decorated afterwards."""
+        """Load a checkpoint into either front end, or into a model that is decorated afterwards."""
         saved = self.run.parts() if whole else {"model": self.run.model}
         amp.save(saved, self.path)
         self.run = Run(end, self.run.dtype, level=level)

@@ -17,7 +17,7 @@ STOCHASTIC = {"level": "O2", "dtype": "bfloat16", "updates": "stochastic"}
 
 @pytest.fixture(params=["numpy", "torch", "torch ops"])
 def end(request):
-    """PyTorch's own ops are what an accelerator gets."""
+    """Return the name of each front end. PyTorch also runs on its own ops, as an accelerator does."""
     with whose_kernels("pytorch" if request.param == "torch ops" else "amp"):
         yield request.param.split()[0]
 

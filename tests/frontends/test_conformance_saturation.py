@@ -14,7 +14,7 @@ def layer_and_optimizer(end):
 
 
 def loss_of(end, layer, x, device="npu-910"):
-    """Its gradient is `x`: at scale 1024, 100 overflows fp16 and 1 does not."""
+    """Return a loss whose gradient is `x`. At scale 1024, 100 overflows fp16 and 1 does not."""
     with amp.auto_cast(device=device):
         return layer(end.floats([x])).sum()
 

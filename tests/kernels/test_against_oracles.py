@@ -20,7 +20,7 @@ lengths = st.one_of(small, st.sampled_from([31, 33, 47, 49, 97, 257, 401, 601]))
 
 @st.composite
 def arrays(draw, shape, dtype):
-    """Random values in a random layout: any order of axes, with gaps and reversals."""
+    """Draw random values in a random layout: any order of axes, with gaps and reversals."""
     order = draw(st.permutations(range(len(shape))))
     steps = [draw(st.sampled_from([1, 1, 1, 2, -1])) for _ in shape]
     whole = randn(
@@ -135,7 +135,7 @@ def test_cross_entropy(rows, classes, dtype, data):
 
 
 def normalised(x, weight, bias, g, axes, centre=True):
-    """A norm over `axes`, and the gradients of x, and of weight and bias before they are summed."""
+    """Return the norm over `axes`, the gradient of x, and the unsummed gradients of weight and bias."""
     count = max(1, math.prod(x.shape[axis] for axis in axes))
 
     def mean(values):
@@ -223,7 +223,7 @@ def patches(x, window, stride, padding, dilation, fill):
 
 
 def unpatched(values, shape, *geometry):
-    """The sum of each patch element's value at the pixel that it came from."""
+    """Return the image in which each patch element is added to the pixel that it came from."""
     sources = patches(np.arange(math.prod(shape)).reshape(shape), *geometry, math.prod(shape))
     return np.bincount(sources.ravel(), values.ravel(), math.prod(shape) + 1)[:-1].reshape(shape)
 

@@ -26,7 +26,7 @@ DTYPES = {"e4m3": E4M3, "e5m2": E5M2, "e2m1": E2M1}
 
 
 def quantised(unit_name, x, quantiser, through_bytes=False):
-    """The values in float64, and the counts."""
+    """Return the quantised values in float64, and the counts."""
     is_torch = unit_name == "torch ops"
     unit = TensorUnit(torch.bfloat16, "", True) if is_torch else Kernels(BF16, lambda: 7, True)
     x = from_numpy(x) if is_torch else x

@@ -41,7 +41,7 @@ UNITS = {
 
 
 def convolution_table():
-    """1 where input position i and tap k meet in output position o, for 5 inputs and 3 taps."""
+    """Return a table with 1 where input i and tap k meet in output o, for 5 inputs and 3 taps."""
     i, k, o = np.ogrid[:5, :3, :3]
     return (i == k + o).astype(FP64)
 
@@ -60,7 +60,7 @@ OPS = {
 
 
 def oracle(op, arrays, rounding):
-    """The result and both gradients: each is the product of the two other arrays."""
+    """Return the result and both gradients: each is the product of the two other arrays."""
     _, labels, _, tables = OPS[op]
     rounded = [ROUNDINGS[rounding](array.astype(FP64)) for array in arrays]
     products = []

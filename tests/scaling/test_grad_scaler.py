@@ -11,7 +11,7 @@ pytestmark = pytest.mark.filterwarnings("error")
 
 @pytest.fixture
 def run():
-    """A scaler at 1024 that grows on every clean step, after one backward pass of gradient 2."""
+    """Return a scaler at 1024 that grows on every clean step, a weight of gradient 2, and its optimizer."""
     scaler = amp.GradScaler(init_scale=1024.0, growth_interval=1)
     weight, optimizer = weight_and_optimizer()
     backward(scaler, weight, 2.0)

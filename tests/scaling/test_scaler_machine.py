@@ -44,12 +44,12 @@ class Shadow:
             self.mixed.add(which)
 
     def unscale(self, which):
-        """None is the verdict on no gradient."""
+        """Record whether the optimizer's gradient is finite, or None if it has none."""
         gradient = self.gradients[which]
         self.verdicts[which] = None if gradient is None else not (self.flagged or np.isnan(gradient))
 
     def starts_over(self, which):
-        """Whether all its gradient has come since its verdict, as after an iteration with no update()."""
+        """Return whether all its gradient came after the last check, as when update() was missed."""
         return which in self.mixed and self.verdicts[which] is None
 
     def forget(self, which):
@@ -169,7 +169,7 @@ class Training(RuleBasedStateMachine):
 
     @rule()
     def load(self):
-        """Also in mid-iteration, when the gradients bear another scale than the loaded one."""
+        """Load the saved state, also in mid-iteration, when the gradients have another scale."""
         amp.load(self.path, into=self.objects)
         weights, self.shadow.scale, self.shadow.streak, self.shadow.skips = self.saved
         self.shadow.weights = list(weights)

@@ -222,7 +222,7 @@ def on_the_cpu(case):
 
 @contextlib.contextmanager
 def cuda_autocast(low):
-    """`torch.autocast("cuda")` switches itself off without a GPU, so its flags are set directly."""
+    """Switch on the flags of CUDA autocast, which `torch.autocast("cuda")` leaves off without a GPU."""
     with torch.autocast("cuda", low, enabled=False, cache_enabled=False):
         torch.set_autocast_enabled("cuda", True)
         yield

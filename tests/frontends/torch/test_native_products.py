@@ -24,7 +24,7 @@ NATIVE = {(8, 0): set(), (8, 9): ADA, (9, 0): {*ADA, "fp8-blockwise"}, (10, 0): 
 
 
 def values_of(x, scales):
-    """Of a row-major operand with scales for blocks."""
+    """Return the fp32 values of a row-major, block-scaled operand."""
     is_fp4 = x.dtype is torch.float4_e2m1fn_x2
     x = mx_kernels.f4_unpacked_to_f32(mx_kernels.unpack_uint4(x.view(torch.uint8))) if is_fp4 else x.float()
     if scales.dtype is not torch.float32:
@@ -40,7 +40,7 @@ def values_of(x, scales):
 
 @pytest.fixture
 def gpu(monkeypatch):
-    """Takes a capability, and returns the list of products that the GPU is then asked for."""
+    """Return a function that fakes a GPU of a given capability, and returns the list of its products."""
     on_cpu, calls = private.scaled_mm, []
 
     def scaled_mm(a, b, a_scale, b_scale, bias, dtype):

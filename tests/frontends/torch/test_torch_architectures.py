@@ -47,7 +47,7 @@ def test_a_gradient_that_is_a_tenth_too_large_is_caught_though_the_loss_is_right
 
 
 def grouped(rows, experts, *_, **__):
-    """PyTorch's counter has no formula for it. Each row meets one expert's matrix."""
+    """Return the FLOPs of a grouped product, for PyTorch's counter. Each row meets one expert's matrix."""
     return 2 * rows[0] * math.prod(experts[1:])
 
 

@@ -13,6 +13,7 @@ from functorch.compile import aot_module_simplified, make_boxed_func
 from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
 import amp
@@ -285,7 +286,7 @@ def test_an_accelerators_graph_holds_only_pytorchs_ops(way):
 
 
 def results_of_modules(model):
-    """Makes each module without children hand back its result, so that a graph must keep them all."""
+    """Make each module without children hand back its result, so that a graph must keep them all."""
     results = []
     for module in model.modules():
         if not list(module.children()):
@@ -335,9 +336,11 @@ def test_real_models_have_eager_modes_dtypes(name):
     dtypes = [each.dtype for each in results if isinstance(each, torch.Tensor)]
     assert len(results) == 2 * count and dtypes[: len(dtypes) // 2] == dtypes[len(dtypes) // 2 :]
     products = {torch.ops.amp.product.default, F.linear, F.conv2d, torch.Tensor.matmul, torch.matmul}
+    products.add(torch.ops.amp.product_with_dropout.default)  # which also returns its mask
     nodes = [node for node in graphs[0].graph.nodes if node.target in products or node.target == "matmul"]
     expected = [event.outputs[0].dtype for event in events if event.flops]
-    assert [node.meta["example_value"].dtype for node in nodes] == expected and {HALF, FP32} <= set(expected)
+    found = [tree_leaves(node.meta["example_value"])[0].dtype for node in nodes]
+    assert found == expected and {HALF, FP32} <= set(expected)
 
 
 @pytest.mark.slow

@@ -35,7 +35,7 @@ NO_PRIMITIVE = {"scaled baddbmm", "einsum", "same conv2d"}  # whose image has no
 
 
 def assert_rounded_once(got, exact, dtype):
-    """Half a unit in the last place, plus the error of summing in fp32."""
+    """Assert that the error is half a unit in the last place, plus that of summing in fp32."""
     half_unit = torch.finfo(dtype).eps / 2
     torch.testing.assert_close(got.double(), exact, rtol=half_unit, atol=1e-5 * exact.abs().max().item())
 

@@ -8,7 +8,7 @@ pytestmark = pytest.mark.slow
 
 @pytest.fixture(scope="module")
 def database():
-    """Importing it takes seconds, and freezes PyTorch's backend flags."""
+    """Import the sweep, which takes seconds and freezes PyTorch's backend flags."""
     with torch.backends.__allow_nonbracketed_mutation():
         import op_database
     return op_database

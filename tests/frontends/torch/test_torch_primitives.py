@@ -56,7 +56,7 @@ def in_float64(inputs):
 
 
 def assert_near(actual, exact, steps=1):
-    """Each element within so many roundings to fp16, or fp32's noise at the size of the largest."""
+    """Assert that each element is within `steps` fp16 roundings, or fp32's noise in the largest."""
     noise = 1e-5 * steps**2 * exact.abs().max().item()
     torch.testing.assert_close(actual.double(), exact, rtol=steps * 2.0**-11, atol=max(noise, 2.0**-24))
 
