@@ -16,7 +16,7 @@ from amp.policy import active, entries
 from amp.policy.active import Region
 from amp.policy.policy import Policy
 from amp.support.files import PathLike
-from amp.support.foreign import refuse_paddle
+from amp.support.messages import refuse_paddle
 from amp.support.resumable import is_resumable, wrap
 from amp.support.warnings import UnusedPolicyWarning, warn
 

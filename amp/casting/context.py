@@ -18,7 +18,7 @@ from amp.policy.policy import Policy
 from amp.support.blocks import Undos, guarded_exit, undos_of
 from amp.support.dtypes import FLOAT16, as_float_dtype
 from amp.support.files import PathLike
-from amp.support.foreign import PADDLE_WAY_OUT, refuse_paddle
+from amp.support.messages import PADDLE_WAY_OUT, refuse_paddle
 from amp.support.resumable import wrap
 from amp.support.warnings import NotCastWarning, UnusedPolicyWarning, warn, warn_once
 

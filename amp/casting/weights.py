@@ -14,7 +14,7 @@ from amp.policy.documents import choice
 from amp.policy.policy import Policy
 from amp.support.blocks import assigned
 from amp.support.dtypes import BFLOAT16, CASTABLE, LOW, DType, as_float_dtype
-from amp.support.foreign import refuse_paddle
+from amp.support.messages import refuse_paddle
 from amp.support.nests import leaves
 
 

@@ -14,7 +14,6 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 
-from amp.debugging.places import place, source_lines
 from amp.debugging.summary import float_array, summarise, summarise_all
 from amp.frontends.events import Event, observe
 from amp.frontends.protocol import frontend_of
@@ -22,6 +21,7 @@ from amp.policy import entries
 from amp.policy.vocabulary import OPS
 from amp.support.dtypes import FLOAT16, LARGEST, NDArray
 from amp.support.files import PathLike
+from amp.support.messages import place, source_lines
 from amp.support.nests import leaves
 
 Function = TypeVar("Function", bound=Callable[..., Any])

@@ -21,7 +21,7 @@ from amp.frontends.weights import UPDATES
 from amp.nn.module import Module
 from amp.support.dtypes import FLOATS, DType, as_float_dtype
 from amp.support.files import MEGABYTE
-from amp.support.foreign import refuse_paddle
+from amp.support.messages import refuse_paddle
 from amp.support.nests import leaves, map_leaves
 
 

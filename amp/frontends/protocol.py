@@ -17,7 +17,7 @@ from amp.frontends.weights import WeightSettings
 from amp.policy.status import FoundInf
 from amp.support.blocks import Undos
 from amp.support.dtypes import FLOAT8S, FLOAT32, DType, NDArray
-from amp.support.foreign import refuse_paddle
+from amp.support.messages import refuse_paddle
 from amp.support.peers import Peers
 
 Undo = Callable[[], None]

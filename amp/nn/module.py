@@ -18,7 +18,7 @@ from amp.frontends.weights import UPDATES, require_ties_kept, warn_of_overflow
 from amp.primitives import histories
 from amp.support.blocks import assigned
 from amp.support.dtypes import FLOATS, LOW, DType, NDArray, as_float_dtype
-from amp.support.foreign import refuse_paddle
+from amp.support.messages import refuse_paddle
 from amp.support.nests import dotted
 from amp.support.warnings import InputWarning, warn_once
 

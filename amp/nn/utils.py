@@ -10,7 +10,7 @@ import numpy as np
 from amp import kernels
 from amp.frontends.numpy.tensor import Tensor
 from amp.support.dtypes import FLOAT32, widest
-from amp.support.foreign import refuse_paddle
+from amp.support.messages import refuse_paddle
 from amp.support.nests import leaves
 
 __all__ = ["clip_grad_norm_"]

@@ -18,7 +18,7 @@ from amp.frontends.weights import UPDATES
 from amp.kernels import memory
 from amp.kernels.updates import formulas
 from amp.support.dtypes import BFLOAT16, FLOAT32, FLOAT64, DType, NDArray
-from amp.support.foreign import refuse_paddle
+from amp.support.messages import refuse_paddle
 
 ParamGroup = dict[str, Any]
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from contextvars import ContextVar
 
 from amp.support.blocks import Block, Undos
-from amp.support.messages import printable
+from amp.support.messages import place
 from amp.support.warnings import OverflowWarning, warn_once
 
 
@@ -46,10 +46,9 @@ class StatusFlag:
             for found_inf in found_infs:
                 found_inf.overflowed = True
             return
-        place = f"{op} in {printable(module)}" if module else op
         warn_once(
-            f"{place} overflowed in the forward pass, and {device} saturated the result. No loss scale "
-            "cures that: put the op on custom_black_list, or run amp.diagnose",
+            f"{place(op, module)} overflowed in the forward pass, and {device} saturated the result. "
+            "No loss scale cures that: put the op on custom_black_list, or run amp.diagnose",
             OverflowWarning,
             key=f"overflow in {op}",
         )

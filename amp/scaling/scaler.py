@@ -19,7 +19,7 @@ from amp.scaling.finite import check_finite, refuse_underflow, status_is_clean
 from amp.scaling.rule import ScaleRule, ScaleState, advance
 from amp.scaling.step_state import GradientCheck, Overflow, StepState, step_or_undo
 from amp.support.files import PathLike
-from amp.support.foreign import refuse_paddle
+from amp.support.messages import refuse_paddle
 from amp.support.nests import leaves, map_leaves
 from amp.support.peers import Peers
 from amp.support.warnings import OverflowWarning, ScalerWarning, warn

@@ -11,7 +11,7 @@ from amp.frontends.protocol import frontend_of
 from amp.steps.modules import ModuleStep
 from amp.steps.programs import ProgramStep, weight_sizes
 from amp.steps.protocol import Backward, LossFunction, Step
-from amp.support.foreign import refuse_paddle
+from amp.support.messages import refuse_paddle
 from amp.support.nests import leaves
 
 

@@ -1,11 +1,19 @@
-"""Errors that suggest the way out, and text that is safe to print."""
+"""The parts of errors and reports: the way out, text that is safe to print, and where an op ran."""
 
 from __future__ import annotations
 
 import difflib
+import functools
+import sys
 from collections.abc import Iterable
+from types import FrameType
 
+PADDLE_WAY_OUT = (
+    "amp does not run Paddle's ops. Use paddle.amp, with the lists that "
+    "`amp export policy.toml --to paddle` writes"
+)
 _LONGEST_LISTING = 12
+_MACHINERY = frozenset({"amp", "torch", "contextlib", "numpy"})
 
 
 def unknown(kind: str, value: object, choices: Iterable[str], hint: str = "") -> ValueError:
@@ -22,6 +30,36 @@ def unknown(kind: str, value: object, choices: Iterable[str], hint: str = "") ->
     return ValueError(" ".join([*parts, hint]).strip())
 
 
+def refuse_paddle(*values: object) -> None:
+    """Raise for a tensor, layer or optimizer of Paddle's, the user's own subclasses included.
+
+    amp cannot cast those. They are recognised without importing Paddle."""
+    for value in values:
+        if any(str(each.__module__).partition(".")[0] == "paddle" for each in type(value).__mro__):
+            raise TypeError(f"this {type(value).__name__} is Paddle's, and {PADDLE_WAY_OUT}")
+
+
 def printable(text: object) -> str:
     """Return `text` with control characters escaped, so that a name cannot drive the terminal."""
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in str(text))
+
+
+@functools.cache
+def _is_machinery(module: str) -> bool:
+    return module.partition(".")[0] in _MACHINERY
+
+
+def source_lines(count: int = 1) -> list[str]:
+    """Return `file:line` of the innermost callers that belong neither to amp nor to a framework."""
+    lines: list[str] = []
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and len(lines) < count:
+        if not _is_machinery(frame.f_globals.get("__name__") or ""):
+            lines.append(f"{frame.f_code.co_filename}:{frame.f_lineno}")
+        frame = frame.f_back
+    return lines
+
+
+def place(op: str, module: str | None) -> str:
+    """Return an op with its module as messages show them, such as "linear in head"."""
+    return f"{op} in {printable(module)}" if module else op

@@ -12,13 +12,13 @@ from typing import Any, NoReturn, TypeGuard
 
 import numpy as np
 
-from amp.debugging.places import source_lines
 from amp.export.onnx.graph import Value
 from amp.frontends.numpy import dispatch, ops
 from amp.frontends.numpy.ops.indexing import index_put, plain_key
 from amp.frontends.numpy.tensor import Tensor
 from amp.policy import active
 from amp.support.dtypes import NDArray
+from amp.support.messages import source_lines
 
 _FROZEN = (
     "input-dependent values are taken out of their tensor (.numpy(), .item(), `if`, amp.tensor, or a write "

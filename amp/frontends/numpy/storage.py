@@ -17,7 +17,7 @@ from amp.frontends.values import Place
 from amp.kernels.memory import owner
 from amp.policy import active
 from amp.support.dtypes import FLOAT32, FLOATS, DType, NDArray
-from amp.support.foreign import refuse_paddle
+from amp.support.messages import refuse_paddle
 
 
 def as_array(value: Any) -> NDArray:

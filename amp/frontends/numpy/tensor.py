@@ -14,7 +14,7 @@ from amp.frontends.numpy.ops.common import named
 from amp.frontends.numpy.storage import Storage, as_array
 from amp.frontends.weights import UPDATES
 from amp.support.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, DType, NDArray, as_dtype
-from amp.support.foreign import refuse_paddle
+from amp.support.messages import refuse_paddle
 
 
 def _reflected(function: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:

@@ -7,11 +7,10 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from amp.debugging.places import place
 from amp.policy.policy import Policy
 from amp.steps.protocol import Backward
 from amp.support.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, SHORT_NAMES
-from amp.support.messages import printable
+from amp.support.messages import place, printable
 from amp.tuning.analysis import overflow, precision
 from amp.tuning.analysis.globs import entry_for
 from amp.tuning.analysis.scales import fit_scale

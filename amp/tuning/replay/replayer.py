@@ -9,7 +9,6 @@ from typing import Any
 
 from amp import kernels
 from amp.casting.context import as_policy
-from amp.debugging.places import place
 from amp.policy import devices, entries
 from amp.policy.policy import Policy, all_in_fp32
 from amp.policy.vocabulary import OPS
@@ -17,7 +16,7 @@ from amp.steps.jitter import Jitter
 from amp.steps.protocol import Backward, Outcome, Results, Start, Step
 from amp.support.dtypes import FLOAT32, LOW
 from amp.support.files import PathLike
-from amp.support.messages import printable, unknown
+from amp.support.messages import place, printable, unknown
 from amp.support.warnings import InputWarning, warn_once
 from amp.tuning.replay.comparison import Comparison, Run, Tolerance
 from amp.tuning.replay.distance import distance

@@ -7,7 +7,6 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from amp.debugging.places import source_lines
 from amp.debugging.summary import Summary, float_array, summarise, summarise_all
 from amp.frontends.events import Event
 from amp.frontends.values import Source
@@ -15,6 +14,7 @@ from amp.policy import status
 from amp.policy.decision import Decision
 from amp.policy.vocabulary import having
 from amp.steps.protocol import Backward, Outcome
+from amp.support.messages import source_lines
 
 Key = tuple[str, str | None, int]  # an op, its module, and how often the two have run before
 _REARRANGES = having("rearranges")

@@ -11,13 +11,12 @@ from typing import Any
 
 import numpy as np
 
-from amp.debugging.places import place
 from amp.debugging.summary import Summary
 from amp.policy.policy import Policy
 from amp.steps.protocol import Backward
 from amp.support.dtypes import SHORT_NAMES
 from amp.support.files import PathLike, write_text
-from amp.support.messages import printable
+from amp.support.messages import place, printable
 from amp.tuning.analysis.findings import EITHER_PHASE, Finding, attribute_drift, number, percent, recipe_name
 from amp.tuning.analysis.layers import Layer
 from amp.tuning.replay.comparison import Comparison, Pair, Site

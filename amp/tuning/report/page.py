@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from pathlib import Path
 
-from amp.debugging.places import place
+from amp.support.messages import place
 from amp.tuning.analysis.findings import Finding, number
 from amp.tuning.report import charts
 from amp.tuning.report.diagnosis import Report

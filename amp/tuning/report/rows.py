@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from amp.debugging.places import place
+from amp.support.messages import place
 from amp.tuning.analysis.findings import percent
 from amp.tuning.replay.comparison import Comparison, Pair, peak
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import replace
 
-from amp.debugging.places import place
 from amp.export.targets import ExportTarget
 from amp.policy.policy import Policy
 from amp.policy.vocabulary import OPS
 from amp.support.dtypes import LOW
+from amp.support.messages import place
 from amp.tuning.analysis import overflow, precision
 from amp.tuning.analysis.findings import HEADROOM, number
 from amp.tuning.analysis.globs import Reason, by_family, family, with_black

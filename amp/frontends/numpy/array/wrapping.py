@@ -11,7 +11,7 @@ from amp.frontends.numpy.array.ndarray import Array
 from amp.frontends.numpy.marked import mark, unmarked
 from amp.frontends.paths import KeyPath
 from amp.support.dtypes import CASTABLE, FLOAT32, FLOAT64, FLOATS
-from amp.support.foreign import refuse_paddle
+from amp.support.messages import refuse_paddle
 from amp.support.nests import leaves, map_leaves, map_with_paths
 from amp.support.warnings import InputWarning, warn
 
