@@ -1,28 +1,113 @@
-"""`DataParallel`: one replica of a model on each rank, kept in step by averaging gradients."""
+"""`DataParallel`: a replica of a model on each rank, with gradients averaged in buckets during backward."""
 
 from __future__ import annotations
 
 import itertools
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from amp.distributed import buckets
+from amp import kernels
 from amp.distributed.collectives import broadcast
+from amp.distributed.engine import Wait
 from amp.distributed.world import Group, get_group, peers_of
 from amp.frontends.numpy import backward, tape, writes
 from amp.frontends.numpy.call import Call
 from amp.frontends.numpy.frontend import FRONTEND
-from amp.frontends.numpy.tensor import Tensor
+from amp.frontends.numpy.tensor import Parameter, Tensor
 from amp.frontends.weights import UPDATES
+from amp.kernels import memory
 from amp.nn.module import Module
-from amp.support.dtypes import FLOATS, DType, as_float_dtype
+from amp.support.dtypes import FLOATS, DType, NDArray, as_float_dtype
 from amp.support.files import MEGABYTE
 from amp.support.messages import refuse_paddle
 from amp.support.nests import leaves, map_leaves
+
+
+class Bucket(NamedTuple):
+    dtype: DType
+    parameters: list[Parameter]
+
+    def parts(self, flat: NDArray) -> list[NDArray]:
+        """Return each parameter's view of the bucket's flat array."""
+        ends = itertools.accumulate(each.size for each in self.parameters)
+        return [
+            flat[end - each.size : end].reshape(each.shape)
+            for each, end in zip(self.parameters, ends, strict=True)
+        ]
+
+
+def plan_buckets(
+    parameters: Sequence[tuple[Parameter, DType]], limit: float, last_limit: float
+) -> list[Bucket]:
+    """Return buckets in the order that backward completes them. The last is small: nothing overlaps it."""
+    buckets: list[Bucket] = []
+    filling: dict[DType, tuple[Bucket, float]] = {}  # with the bytes that each still takes
+    for parameter, dtype in parameters:
+        bucket, room = filling.get(dtype, (None, 0.0))
+        if bucket is None or room <= 0:
+            bucket = Bucket(dtype, [])
+            room = limit if dtype in filling else last_limit
+            buckets.append(bucket)
+        bucket.parameters.append(parameter)
+        filling[dtype] = bucket, room - parameter.size * dtype.itemsize
+    return buckets[::-1]
+
+
+class Reduction:
+    """One backward pass's averaging. Every rank sends every bucket, in one order, whatever it computed."""
+
+    def __init__(self, buckets: list[Bucket], group: Group, touched: set[int]) -> None:
+        self._buckets = buckets
+        self._group = group
+        self._touched = touched  # the parameters with a new gradient since the last averaging
+        self._pending = [set(map(id, bucket.parameters)) for bucket in buckets]
+        self._sent: list[tuple[NDArray, Wait]] = []
+
+    def ready(self, parameter: object) -> None:
+        """Note that the parameter's gradient is complete, and send the buckets that were waiting for it."""
+        for pending in self._pending:
+            pending.discard(id(parameter))
+        while len(self._sent) < len(self._buckets) and not self._pending[len(self._sent)]:
+            self._send(self._buckets[len(self._sent)])
+
+    def _send(self, bucket: Bucket) -> None:
+        count = len(bucket.parameters)
+        flat = memory.empty((sum(each.size for each in bucket.parameters) + count,), bucket.dtype)
+        for parameter, part in zip(bucket.parameters, bucket.parts(flat), strict=True):
+            if parameter.grad is None:
+                part[...] = 0
+            else:  # divided first: in fp16, 60000 + 60000 is inf
+                share = parameter.grad.numpy(), float(self._group.world_size)
+                kernels.elementwise("div", bucket.dtype, *share, out=part)
+        # Who used which parameter rides at the end, and so costs no trip of its own.
+        flat[-count:] = [id(each) in self._touched and each.grad is not None for each in bucket.parameters]
+        self._sent.append((flat, self._group.engine.start_sum(flat)))
+
+    def finish(self) -> None:
+        """Send the remaining buckets, wait for all, and store the averaged gradients."""
+        for bucket in self._buckets[len(self._sent) :]:
+            self._send(bucket)
+        self._touched.clear()
+        for bucket in self._buckets:
+            flat, wait = self._sent.pop(0)
+            wait()
+            used = flat[-len(bucket.parameters) :]
+            for parameter, mean in itertools.compress(
+                zip(bucket.parameters, bucket.parts(flat), strict=True), used
+            ):
+                if parameter.grad is None:
+                    parameter.grad = kernels.copy(mean, parameter._gradient_dtype())
+                else:
+                    writes.record(kernels.copy_into(parameter.grad.numpy(), mean))
+
+    def abandon(self) -> None:
+        """Wait for what a failed backward pass has sent, since the engine may still be writing to it."""
+        while self._sent:
+            self._sent.pop(0)[1]()
 
 
 def _require_same(entries: list[str], group: Group) -> None:
@@ -81,8 +166,8 @@ class DataParallel(Module):
         self._touched: set[int] = set()
         self._named = list(layers.named_parameters())
         self._layout: list[str] | None = None
-        self._buckets: list[buckets.Bucket] = []
-        self._running: tuple[object, buckets.Reduction] | None = None
+        self._buckets: list[Bucket] = []
+        self._running: tuple[object, Reduction] | None = None
         self._anchor = Tensor(np.zeros((), np.float32), requires_grad=True)
         if self.group.world_size > 1:
             self._copy_first_rank()
@@ -109,7 +194,7 @@ class DataParallel(Module):
             ]
             entries = [f"a gradient in {dtype} for {name}" for name, _, dtype in sent]
             _require_same([*entries, f"bucket limits of {self._limits} bytes"], self.group)
-            self._buckets = buckets.plan([(each, dtype) for _, each, dtype in sent], *self._limits)
+            self._buckets = plan_buckets([(each, dtype) for _, each, dtype in sent], *self._limits)
             self._layout = list(map(str, layout))
 
     def _hook_gradients(self) -> None:
@@ -131,7 +216,7 @@ class DataParallel(Module):
             if self._running is not None:
                 self._running[1].abandon()
             self._plan()
-            self._running = this_pass, buckets.Reduction(self._buckets, self.group, self._touched)
+            self._running = this_pass, Reduction(self._buckets, self.group, self._touched)
             backward.after_backward(self._running[1].finish)
         self._running[1].ready(parameter)
 

@@ -9,7 +9,7 @@ import torch
 from cpus import whose_kernels
 
 import amp
-from amp.demo import training as demo
+from amp import demo
 
 ENDS = {"numpy": (amp.nn, amp.optim), "torch": (torch.nn, torch.optim)}
 STOCHASTIC = {"level": "O2", "dtype": "bfloat16", "updates": "stochastic"}

@@ -11,7 +11,7 @@ from helpers import run_python
 import amp
 import amp.distributed as dist
 from amp.cli import main
-from amp.distributed import buckets, environment, torch_engine
+from amp.distributed import data_parallel, environment, torch_engine
 from amp.distributed.environment import Address
 from amp.distributed.launcher import layout, rank_table, variables
 
@@ -228,5 +228,5 @@ dist.init_parallel_env("mpi")
 def test_buckets_keep_dtypes_apart_and_the_small_one_goes_last():
     dtypes = [np.dtype(each) for each in "ffeff"]
     parameters = [(amp.nn.Parameter(np.zeros(10 + i, dtype)), dtype) for i, dtype in enumerate(dtypes)]
-    planned = buckets.plan(parameters, limit=90, last_limit=40)
+    planned = data_parallel.plan_buckets(parameters, limit=90, last_limit=40)
     assert [[each.size for each in bucket.parameters] for bucket in planned] == [[14], [12], [11, 13], [10]]

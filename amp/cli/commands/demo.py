@@ -10,7 +10,7 @@ import typer
 
 from amp.cli import options
 from amp.cli.terminal import console, print_json, print_table, progress
-from amp.demo.training import TrainingResult, load_text, train
+from amp.demo import TrainingResult, load_text, train
 from amp.policy.policy import Policy
 from amp.support.dtypes import SHORT_NAMES, NDArray
 from amp.support.messages import printable
