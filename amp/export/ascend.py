@@ -8,7 +8,7 @@ from typing import Any
 
 from amp.casting.context import as_policy
 from amp.export.shares import Shares, note_on_widening, read_shares
-from amp.export.translation import Behaviour, Translation, classify, unlisted_behaviour
+from amp.export.translation import Behaviour, Classification, Translation, unlisted_behaviour
 from amp.policy.policy import Policy
 from amp.support.files import MEGABYTE, PathLike, read_text
 
@@ -49,9 +49,10 @@ def to_ascend(
     that CANN cannot express raises, unless `widen` allows more ops in fp32 in its place. `shares` is as for
     `to_paddle`.
     """
-    classified = classify(as_policy(policy), "Ascend", widen)
-    if classified.was_widened:
-        classified.notes.append(note_on_widening("Ascend", classified.classes, shares or read_shares(policy)))
+    classified = Classification(as_policy(policy), "Ascend", widen)
+    notes = classified.notes
+    if classified.obstacles:
+        notes.append(note_on_widening("Ascend", classified.classes, shares or read_shares(policy)))
     built_in = {} if ops_info is None else _read_built_in(ops_info)
     changes = {
         name: wanted
@@ -70,20 +71,14 @@ def to_ascend(
             settings[key] = {action: names for action, names in edits.items() if names}
 
     if ops_info is None and Behaviour.FOLLOWS in classified.classes.values():
-        classified.notes.append(
+        notes.append(
             "ops that follow their inputs in the policy keep CANN's built-in class, which may be white or "
             "black; to make them gray, pass CANN's aic-<soc>-ops-info.json as --ops-info"
         )
     if classified.policy.level == "O0":
-        classified.notes.append(
-            "no op runs in 16 bits: precision_mode=must_keep_origin_dtype says so with no list"
-        )
+        notes.append("no op runs in 16 bits: precision_mode=must_keep_origin_dtype says so with no list")
     else:
         if unlisted_behaviour(classified.policy) != Behaviour.FOLLOWS:
-            classified.notes.append(
-                "CANN has no levels, so op types that this file omits keep their built-in class"
-            )
-        classified.notes.append(
-            f"the file takes effect with precision_mode_v2=mixed_{classified.policy.dtype.name}"
-        )
-    return Translation(settings, classified.notes)
+            notes.append("CANN has no levels, so op types that this file omits keep their built-in class")
+        notes.append(f"the file takes effect with precision_mode_v2=mixed_{classified.policy.dtype.name}")
+    return Translation(settings, notes)

@@ -4,15 +4,7 @@ from __future__ import annotations
 
 from amp.casting.context import as_policy
 from amp.export.shares import Shares, note_on_widening, read_shares
-from amp.export.translation import (
-    Behaviour,
-    Classification,
-    Translation,
-    classify,
-    joined,
-    table,
-    unlisted_behaviour,
-)
+from amp.export.translation import Behaviour, Classification, Translation, joined, table, unlisted_behaviour
 from amp.policy.policy import Policy
 from amp.support.dtypes import FLOAT16
 from amp.support.files import PathLike
@@ -48,24 +40,21 @@ def to_paddle(policy: Policy | PathLike, *, widen: bool = False, shares: Shares 
     An entry that Paddle cannot express raises, unless `widen` allows more ops in fp32 in its place. A note
     then says how much 16-bit work is left, going by `shares`: a tuning's, or those in a tuned policy's file.
     """
-    classified = classify(as_policy(policy), _TARGET, widen)
-    if classified.was_widened:
-        classified.notes.append(
-            note_on_widening(_TARGET, classes_in_paddle(classified), shares or read_shares(policy))
-        )
+    classified = Classification(as_policy(policy), _TARGET, widen)
+    notes = classified.notes
+    if classified.obstacles:
+        notes.append(note_on_widening(_TARGET, classes_in_paddle(classified), shares or read_shares(policy)))
     policy = classified.policy
     changes = {
         name: wanted for name, wanted in classified.classes.items() if wanted != _built_in(name, policy)
     }
     if stuck := [name for name, wanted in changes.items() if wanted == Behaviour.FOLLOWS]:
-        classified.notes.append(
+        notes.append(
             "Paddle cannot take an op off its lists, so these will run in fp32 where the policy "
             f"follows their inputs: {joined(stuck)}"
         )
     if policy.level == "O2":
-        classified.notes.append(
-            f"for 16-bit weights, call paddle.amp.decorate(level='O2', dtype='{policy.dtype}')"
-        )
+        notes.append(f"for 16-bit weights, call paddle.amp.decorate(level='O2', dtype='{policy.dtype}')")
     settings = {
         "custom_white_list": sorted(name for name, wanted in changes.items() if wanted == Behaviour.WHITE),
         "custom_black_list": sorted(
@@ -77,4 +66,4 @@ def to_paddle(policy: Policy | PathLike, *, widen: bool = False, shares: Shares 
         "dtype": policy.dtype.name,
         "use_promote": policy.use_promote,
     }
-    return Translation(settings, classified.notes)
+    return Translation(settings, notes)

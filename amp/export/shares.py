@@ -30,7 +30,7 @@ def read_shares(policy: Policy | PathLike) -> Shares | None:
 
 def note_on_widening(target: str, classes: Mapping[str, Behaviour], shares: Shares | None) -> str:
     """Return a note that says how much matrix work stays in 16 bits after widening."""
-    products = [op for op in table(target)["names"] if OPS[op].kind in ("matmul", "conv")]
+    products = [op for op in table(target)["names"] if OPS[op].is_product]
     in_16_bits = [op for op in products if class_of(op, target, classes) == Behaviour.WHITE]
     advice = f"`amp tune --target {target.lower()}` searches only what {target} can express"
     if shares is not None:

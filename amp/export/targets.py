@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 
 from amp.export.paddle import classes_in_paddle
-from amp.export.translation import Behaviour, Classification, behaviour, class_of, classify, joined, table
+from amp.export.translation import Behaviour, Classification, behaviour, class_of, joined, table
 from amp.policy import documents
 from amp.policy.policy import Policy
 
@@ -33,7 +33,7 @@ class ExportTarget:
         given = policy
         reasons = dict[str, str]()
         while True:
-            classified = classify(policy, self.name, widen=True)
+            classified = Classification(policy, self.name, widen=True)
             policy = classified.policy
             classes = self.classes(classified)
             white = {op for op in policy.custom_white_list if self.can_name(op)}

@@ -5,13 +5,14 @@ from __future__ import annotations
 import functools
 import tomllib
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from enum import IntEnum
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from amp.policy import entries, vocabulary
+from amp.policy import entries
 from amp.policy.policy import Policy
+from amp.policy.vocabulary import OPS
 from amp.support.dtypes import FLOAT32
 
 
@@ -28,16 +29,6 @@ class Behaviour(IntEnum):
     WHITE = 0
     FOLLOWS = 1
     BLACK = 2
-
-
-@dataclass
-class Classification:
-    """The class of each of a target's op names under one policy."""
-
-    policy: Policy  # without scoped entries
-    classes: dict[str, Behaviour] = field(default_factory=dict)  # by the target's names
-    notes: list[str] = field(default_factory=list)
-    was_widened: bool = False
 
 
 class _Obstacle(NamedTuple):
@@ -77,86 +68,6 @@ def class_of(op: str, target: str, classes: Mapping[str, Behaviour]) -> Behaviou
     return max(classes[name] for name in table(target)["names"][op])
 
 
-def _computing_ops() -> list[str]:
-    """Return every op but the views, which are never cast."""
-    return [op for op, info in vocabulary.OPS.items() if info.kind != "view"]
-
-
-def _product_ops() -> frozenset[str]:
-    return frozenset(op for op, info in vocabulary.OPS.items() if info.kind in ("matmul", "conv"))
-
-
-def _without_scopes(policy: Policy, target: str, obstacles: list[_Obstacle]) -> Policy:
-    """Return the policy with its scoped entries widened or dropped, adding an obstacle for each change."""
-    scoped = policy.scoped_entries
-    white, black = policy.custom_white_list - scoped, policy.custom_black_list - scoped
-    bare = replace(policy, custom_white_list=white, custom_black_list=black)
-    level = policy.level
-    for entry in sorted(scoped) if level != "O0" else ():
-        op = entries.split(entry)[0]
-        cause = f"{entry!r} names modules, and {target}'s lists are global"
-        wanted = Behaviour.WHITE if entry in policy.custom_white_list else Behaviour.BLACK
-        if op in vocabulary.OPS and (op not in _computing_ops() or behaviour(bare, op) == wanted):
-            continue  # it changes nothing
-        if wanted == Behaviour.WHITE:
-            obstacles.append(_Obstacle(cause, "the entry is left out"))
-        elif op == entries.ANY_OP:
-            obstacles.append(_Obstacle(cause, "every op runs in fp32, which turns mixed precision off"))
-            level = "O0"
-        else:
-            obstacles.append(_Obstacle(cause, f"{op} runs in fp32 in every module"))
-            white, black = white - {op}, black | {op}
-    return replace(bare, level=level, custom_white_list=white, custom_black_list=black)
-
-
-def _classify_names(
-    classified: Classification, target: str, custom: frozenset[str], obstacles: list[_Obstacle]
-) -> None:
-    """Fill in the class of each of the target's names. A shared name takes the safest of its ops' classes."""
-    sharing: dict[str, dict[str, Behaviour]] = {}
-    for op, names in table(target)["names"].items():
-        for name in names:
-            sharing.setdefault(name, {})[op] = behaviour(classified.policy, op)
-    conflicts: dict[frozenset[str], list[str]] = {}
-    for name, wanted_by in sharing.items():
-        classified.classes[name] = max(wanted_by.values())
-        if len(set(wanted_by.values())) > 1:
-            conflicts.setdefault(frozenset(wanted_by), []).append(name)
-    for ops, names in conflicts.items():
-        safest = classified.classes[names[0]]
-        overruled = joined(op for op in ops if sharing[names[0]][op] != safest)
-        cause = f"{target} runs {joined(ops)} all as {joined(names)}, and the policy treats them differently"
-        outcome = (
-            f"{overruled} will {'run in fp32' if safest == Behaviour.BLACK else 'follow the inputs'} too"
-        )
-        loses_product = any(sharing[names[0]][op] == Behaviour.WHITE for op in ops & _product_ops())
-        if ops & custom or loses_product:
-            obstacles.append(_Obstacle(f"{cause} (put them on one list)", outcome))
-        else:
-            classified.notes.append(f"{cause}: {outcome}")
-
-
-def _handle_unnamed_ops(
-    classified: Classification, target: str, custom: frozenset[str], obstacles: list[_Obstacle]
-) -> None:
-    """Pass on entries for the target's own ops, and report listed ops that it has no name for."""
-    own = table(target).get("own", ())
-    foreign = custom - vocabulary.OPS.keys()  # names of another framework, for ops that amp never runs
-    for name in foreign.intersection(own):
-        is_white = name in classified.policy.custom_white_list
-        classified.classes[name] = Behaviour.WHITE if is_white else Behaviour.BLACK
-    unnamed = ({*_computing_ops(), *foreign} - table(target)["names"].keys()).difference(own)
-    for op in sorted(unnamed & custom):
-        widening = "the entry is left out" if op in classified.policy.custom_white_list else None
-        obstacles.append(_Obstacle(f"{op!r} has no known name in {target}", widening))
-    usual = unlisted_behaviour(classified.policy)
-    if listed := [op for op in unnamed - custom if behaviour(classified.policy, op) != usual]:
-        classified.notes.append(
-            f"{classified.policy.profile.name} lists ops with no known name in {target}, "
-            f"which are left to its own rules: {joined(listed)}"
-        )
-
-
 def _refusal_error(target: str, obstacles: list[_Obstacle]) -> ValueError:
     lines = [
         f"- {cause}. " + (f"Widened, {widening}." if widening else "No widening helps; remove the entry.")
@@ -167,37 +78,101 @@ def _refusal_error(target: str, obstacles: list[_Obstacle]) -> ValueError:
     return ValueError("\n".join([f"{target} cannot express this policy:", *lines]))
 
 
-def classify(policy: Policy, target: str, widen: bool) -> Classification:
-    """Return the class of each of the target's op names, or raise if it cannot express the policy.
+class Classification:
+    """The class of each of a target's op names under one policy. It raises if the target cannot express that.
 
     With `widen`, ops may move towards fp32 instead, so what the policy keeps safe stays safe."""
-    policy.require_support(policy.profile)
-    obstacles: list[_Obstacle] = []
-    if policy.quantisation is not None:
-        cause = f"{target}'s lists have no recipes, such as {policy.quantisation.name}"
-        obstacles.append(_Obstacle(cause, "its layers run in 16 bits"))
-    policy = replace(policy, recipe=None, keep_16bit=frozenset())
-    classified = Classification(_without_scopes(policy, target, obstacles))
-    custom = classified.policy.custom_white_list | classified.policy.custom_black_list
-    if classified.policy.level == "O0":
-        custom = frozenset()
-    _classify_names(classified, target, custom, obstacles)
-    _handle_unnamed_ops(classified, target, custom, obstacles)
-    if refused := [obstacle for obstacle in obstacles if not (widen and obstacle.widening)]:
-        raise _refusal_error(target, refused)
 
-    classified.was_widened = bool(obstacles)
-    classified.notes[:0] = [f"widened: {cause}, so {widening}" for cause, widening in obstacles]
-    caveats: Mapping[str, str] = table(target).get("caveats", {})
-    for op in sorted(custom):
-        if op not in vocabulary.OPS:
-            continue
-        if op not in _computing_ops():
-            classified.notes.append(f"{op!r} is left out: {op} is never cast, so the entry has no effect")
-        elif (
-            op in classified.policy.custom_white_list and behaviour(classified.policy, op) == Behaviour.BLACK
-        ):
-            classified.notes.append(f"{op!r} is exported as black: {classified.policy.explain(op).reason}")
-        elif op in caveats:
-            classified.notes.append(f"{op!r}: {caveats[op]}")
-    return classified
+    def __init__(self, policy: Policy, target: str, widen: bool) -> None:
+        policy.require_support(policy.profile)
+        self.target = target
+        self.classes: dict[str, Behaviour] = {}  # by the target's names
+        self.notes: list[str] = []
+        self.obstacles: list[_Obstacle] = []  # those that widening got round
+        if policy.quantisation is not None:
+            cause = f"{target}'s lists have no recipes, such as {policy.quantisation.name}"
+            self.obstacles.append(_Obstacle(cause, "its layers run in 16 bits"))
+        policy = self._without_scopes(replace(policy, recipe=None, keep_16bit=frozenset()))
+        self.policy = policy  # without scoped entries
+        custom = frozenset() if policy.level == "O0" else policy.custom_white_list | policy.custom_black_list
+        self._classify_names(custom)
+        self._handle_unnamed_ops(custom)
+        if refused := [obstacle for obstacle in self.obstacles if not (widen and obstacle.widening)]:
+            raise _refusal_error(target, refused)
+        self.notes[:0] = [f"widened: {cause}, so {widening}" for cause, widening in self.obstacles]
+        self._note_caveats(custom)
+
+    def _without_scopes(self, policy: Policy) -> Policy:
+        """Return the policy with its scoped entries widened or dropped, adding an obstacle for each."""
+        scoped = policy.scoped_entries
+        white, black = policy.custom_white_list - scoped, policy.custom_black_list - scoped
+        bare = replace(policy, custom_white_list=white, custom_black_list=black)
+        level = policy.level
+        for entry in sorted(scoped) if level != "O0" else ():
+            op = entries.split(entry)[0]
+            wanted = Behaviour.WHITE if entry in policy.custom_white_list else Behaviour.BLACK
+            if op in OPS and (OPS[op].kind == "view" or behaviour(bare, op) == wanted):
+                continue  # it changes nothing
+            if wanted == Behaviour.WHITE:
+                widening = "the entry is left out"
+            elif op == entries.ANY_OP:
+                widening = "every op runs in fp32, which turns mixed precision off"
+                level = "O0"
+            else:
+                widening = f"{op} runs in fp32 in every module"
+                white, black = white - {op}, black | {op}
+            cause = f"{entry!r} names modules, and {self.target}'s lists are global"
+            self.obstacles.append(_Obstacle(cause, widening))
+        return replace(bare, level=level, custom_white_list=white, custom_black_list=black)
+
+    def _classify_names(self, custom: frozenset[str]) -> None:
+        """Fill in the class of each of the target's names. A shared name takes the safest of its ops'."""
+        sharing: dict[str, dict[str, Behaviour]] = {}
+        for op, names in table(self.target)["names"].items():
+            for name in names:
+                sharing.setdefault(name, {})[op] = behaviour(self.policy, op)
+        conflicts: dict[frozenset[str], list[str]] = {}
+        for name, wanted_by in sharing.items():
+            self.classes[name] = max(wanted_by.values())
+            if len(set(wanted_by.values())) > 1:
+                conflicts.setdefault(frozenset(wanted_by), []).append(name)
+        for ops, names in conflicts.items():
+            wanted_by, safest = sharing[names[0]], self.classes[names[0]]
+            overruled = joined(op for op in ops if wanted_by[op] != safest)
+            shared = f"{self.target} runs {joined(ops)} all as {joined(names)}"
+            cause = f"{shared}, and the policy treats them differently"
+            action = "run in fp32" if safest == Behaviour.BLACK else "follow the inputs"
+            outcome = f"{overruled} will {action} too"
+            if ops & custom or any(OPS[op].is_product and wanted_by[op] == Behaviour.WHITE for op in ops):
+                self.obstacles.append(_Obstacle(f"{cause} (put them on one list)", outcome))
+            else:
+                self.notes.append(f"{cause}: {outcome}")
+
+    def _handle_unnamed_ops(self, custom: frozenset[str]) -> None:
+        """Pass on entries for the target's own ops, and report listed ops that it has no name for."""
+        policy, target = self.policy, self.target
+        own = table(target).get("own", ())
+        foreign = custom - OPS.keys()  # names of another framework, for ops that amp never runs
+        for name in foreign.intersection(own):
+            self.classes[name] = Behaviour.WHITE if name in policy.custom_white_list else Behaviour.BLACK
+        computing = {op for op, info in OPS.items() if info.kind != "view"}  # views are never cast
+        unnamed = (computing | foreign).difference(table(target)["names"], own)
+        for op in sorted(unnamed & custom):
+            widening = "the entry is left out" if op in policy.custom_white_list else None
+            self.obstacles.append(_Obstacle(f"{op!r} has no known name in {target}", widening))
+        if listed := [op for op in unnamed - custom if behaviour(policy, op) != unlisted_behaviour(policy)]:
+            self.notes.append(
+                f"{policy.profile.name} lists ops with no known name in {target}, "
+                f"which are left to its own rules: {joined(listed)}"
+            )
+
+    def _note_caveats(self, custom: frozenset[str]) -> None:
+        """Add a note for each entry that will not do in the target what it seems to say."""
+        caveats: Mapping[str, str] = table(self.target).get("caveats", {})
+        for op in sorted(custom & OPS.keys()):
+            if OPS[op].kind == "view":
+                self.notes.append(f"{op!r} is left out: {op} is never cast, so the entry has no effect")
+            elif op in self.policy.custom_white_list and behaviour(self.policy, op) == Behaviour.BLACK:
+                self.notes.append(f"{op!r} is exported as black: {self.policy.explain(op).reason}")
+            elif op in caveats:
+                self.notes.append(f"{op!r}: {caveats[op]}")

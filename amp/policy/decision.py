@@ -111,7 +111,7 @@ def decide(
         recipe = None
     elif recipe is not None:
         reason = f"{reason}; its factors are quantised by {recipe.name}"
-    elif policy.quantisation is not None and dtype in LOW and info.kind in ("matmul", "conv"):
+    elif policy.quantisation is not None and dtype in LOW and info.is_product:
         reason = f"{reason}; {policy.quantisation.name} is for linear layers only"
     arithmetic = profile.arithmetic.get((info.kind, dtype))
     return Decision(dtype, reason, rule, arithmetic, scoped, recipe, whole, dtype_reason)

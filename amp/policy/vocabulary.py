@@ -18,6 +18,11 @@ class OpInfo:
     default_list: str | None = None  # "white" or "black" for a user's op, which no profile knows
     traits: frozenset[str] = frozenset()  # see ops.toml
 
+    @property
+    def is_product(self) -> bool:
+        """Return whether the op is a matrix product or a convolution."""
+        return self.kind in ("matmul", "conv")
+
 
 OPS: dict[str, OpInfo] = {}
 _SPELLINGS: dict[str, tuple[str, ...]] = {}

@@ -244,11 +244,9 @@ class Search:
 
 def _split(sites: list[Site]) -> list[list[Site]]:
     """Split the sites in two: products from other ops, else by op, else in the order that they run."""
-    by_op: dict[str, list[Site]] = {}
-    for site in sites:
-        by_op.setdefault(site.op, []).append(site)
-    if len(by_op) == 1:
+    ops = list(dict.fromkeys(site.op for site in sites))
+    if len(ops) == 1:
         return [sites[: len(sites) // 2], sites[len(sites) // 2 :]]
-    ops = sorted(by_op, key=lambda op: OPS[op].kind not in ("matmul", "conv"))
-    middle = sum(OPS[op].kind in ("matmul", "conv") for op in ops) % len(ops) or len(ops) // 2
+    ops.sort(key=lambda op: not OPS[op].is_product)
+    middle = sum(OPS[op].is_product for op in ops) % len(ops) or len(ops) // 2
     return [[site for site in sites if site.op in half] for half in (ops[:middle], ops[middle:])]
