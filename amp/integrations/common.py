@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 from torch import nn
@@ -38,7 +39,8 @@ class TrainerScaler(GradScaler):
                 f"not a {type(settings).__name__}"
             )
         fixed = {"init_scale": 1.0, "use_dynamic_loss_scaling": False}
-        super().__init__(**(settings or ({} if needs_loss_scale(policy) else fixed)))
+        needs_scale = policy.dtype == FLOAT16 and policy.level != "O0"
+        super().__init__(**(settings or ({} if needs_scale else fixed)))
         self.optimizers: list[Any] = []  # those that may share one backward pass
         self.models: list[Any] = []
         self.watcher: Watcher | None = None
@@ -131,8 +133,14 @@ class TrainerWatcher(Watcher):
         self._adopt(self.policy)
 
 
-def needs_loss_scale(policy: Policy) -> bool:
-    return policy.dtype == FLOAT16 and policy.level != "O0"
+@contextmanager
+def overriding(instance: Any, name: str, method: Callable[..., Any]) -> Iterator[None]:
+    """Put `method` in place of one of the instance's inside the block, even if a subclass defines that."""
+    vars(instance)[name] = method
+    try:
+        yield
+    finally:
+        del vars(instance)[name]
 
 
 def prepare_weights(model: nn.Module, policy: Policy) -> None:

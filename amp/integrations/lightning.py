@@ -5,8 +5,7 @@ from __future__ import annotations
 import functools
 import importlib.util
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from amp.casting.context import as_policy, auto_cast
@@ -37,11 +36,7 @@ import torch  # noqa: E402
 
 from amp.frontends.torch.training import ddp  # noqa: E402
 from amp.frontends.torch.training.optimizers import prepare  # noqa: E402
-from amp.integrations.common import (  # noqa: E402
-    TrainerScaler,
-    TrainerWatcher,
-    prepare_weights,
-)
+from amp.integrations.common import TrainerScaler, TrainerWatcher, overriding, prepare_weights  # noqa: E402
 from amp.steps.base import own_copy  # noqa: E402
 from amp.tuning.watcher import Watcher  # noqa: E402
 
@@ -71,24 +66,15 @@ class _WatchedStep:
     """A module's `training_step` under a watcher. Of all its passes, only the one that counts is logged."""
 
     def __init__(self, module: Any) -> None:
-        self._module = module
+        self.module = module
         self._logs: dict[int, list[tuple[Any, Any]]] = {}  # by the id of what a pass returned
 
-    @contextmanager
-    def installed(self, watcher: Watcher) -> Iterator[None]:
-        """Send the module's `training_step` through the watcher inside the block."""
-        vars(self._module)["training_step"] = functools.partial(self._watched, watcher)
-        try:
-            yield
-        finally:
-            del vars(self._module)["training_step"]
-
-    def _watched(self, watcher: Watcher, *arguments: Any) -> Any:
+    def watched(self, watcher: Watcher, *arguments: Any) -> Any:
         """Run a step under the watcher, and log what the pass that counted logged."""
         try:
             returned = watcher(arguments)
             for args, kwargs in self._logs[id(returned)]:
-                self._module.log(*args, **kwargs)
+                self.module.log(*args, **kwargs)
         finally:
             self._logs.clear()
         return None if returned is _NO_LOSS else returned
@@ -96,11 +82,8 @@ class _WatchedStep:
     def run(self, _: Any, arguments: Any) -> Any:
         """Run one pass of the module's own `training_step`, holding its logs back."""
         logs: list[tuple[Any, Any]] = []
-        vars(self._module)["log"] = lambda *args, **kwargs: logs.append((args, kwargs))
-        try:
-            returned = type(self._module).training_step(self._module, *map(own_copy, arguments))
-        finally:
-            del vars(self._module)["log"]
+        with overriding(self.module, "log", lambda *args, **kwargs: logs.append((args, kwargs))):
+            returned = type(self.module).training_step(self.module, *map(own_copy, arguments))
         returned = _NO_LOSS if returned is None else returned
         self._logs[id(returned)] = logs
         return returned
@@ -161,9 +144,9 @@ class Precision(plugins.Precision):  # type: ignore[misc]
         self._casting = auto_cast(policy=policy, model=self._casting.model)
 
     def train_step_context(self) -> Any:
-        if self._watched_step is None or self.watcher is None:
+        if (step := self._watched_step) is None or self.watcher is None:
             return self._casting
-        return self._watched_step.installed(self.watcher)
+        return overriding(step.module, "training_step", functools.partial(step.watched, self.watcher))
 
     def connect(self, model: Any, optimizers: list[Any], lr_schedulers: list[Any]) -> Any:
         ddp.prepare_for_ddp(model)

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any
 
 from amp.casting.context import as_policy
@@ -21,7 +20,7 @@ else:
     _Base = object
 
 from amp.integrations.accelerate import Accelerator
-from amp.integrations.common import prepare_weights
+from amp.integrations.common import overriding, prepare_weights
 from amp.tuning.watcher import Watcher
 
 __all__ = ["PolicyMixin", "Seq2SeqTrainer", "Trainer"]
@@ -93,20 +92,11 @@ class PolicyMixin(_Base):  # type: ignore[misc, valid-type]
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
         """Run the trainer's step, watched if asked for, and unscale the gradients before an update."""
-        with self._watching() if self._watches else nullcontext():
+        with overriding(self, "compute_loss", self._watched_loss) if self._watches else nullcontext():
             loss = super().training_step(*args, **kwargs)
         if self.accelerator.sync_gradients:  # not every way in which the trainer clips would ask for it
             self.accelerator.unscale_gradients()
         return loss
-
-    @contextmanager
-    def _watching(self) -> Iterator[None]:
-        """Send `compute_loss` through the watcher. It is set on the instance, to wrap a subclass's too."""
-        self.__dict__["compute_loss"] = self._watched_loss
-        try:
-            yield
-        finally:
-            del self.__dict__["compute_loss"]
 
     def _watched_loss(self, model: Any, inputs: Any, **options: Any) -> Any:
         if self.watcher is None or self.watcher.model is not model:
