@@ -9,16 +9,9 @@ from contextlib import contextmanager
 from typing import Any
 
 from rich import box
+from rich import progress as rich_progress
 from rich.console import Console
-from rich.progress import (
-    BarColumn,
-    MofNCompleteColumn,
-    Progress,
-    SpinnerColumn,
-    TaskID,
-    TextColumn,
-    TimeElapsedColumn,
-)
+from rich.progress import Progress, TaskID
 from rich.table import Table
 from rich.text import Text
 
@@ -50,14 +43,8 @@ def print_result(result: object, ok: bool) -> None:
     console().print(Text.assemble((verdict, "bold green" if ok else "bold red"), "\n", rest), soft_wrap=True)
 
 
-def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]], title: str | None = None) -> None:
-    table = Table(
-        title=title and Text(printable(title), "bold"),
-        title_justify="left",
-        box=box.SIMPLE_HEAD,
-        pad_edge=False,
-        show_edge=False,
-    )
+def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
     for column in columns:
         table.add_column(Text(printable(column)), overflow="fold")
     for row in rows:
@@ -91,15 +78,14 @@ class _Bars(Progress):
 def progress() -> Iterator[Progress]:
     """Yield progress bars for the caller's tasks, with one more that appears while kernels compile."""
     columns = (
-        SpinnerColumn(),
-        TextColumn("{task.description}", markup=False),
-        BarColumn(),
-        MofNCompleteColumn(),
+        rich_progress.SpinnerColumn(),
+        rich_progress.TextColumn("{task.description}", markup=False),
+        rich_progress.BarColumn(),
+        rich_progress.MofNCompleteColumn(),
+        rich_progress.TimeElapsedColumn(),
     )
     errors = console(stderr=True)
-    with _Bars(
-        *columns, TimeElapsedColumn(), console=errors, transient=True, disable=not errors.is_terminal
-    ) as bars:
+    with _Bars(*columns, console=errors, transient=True, disable=not errors.is_terminal) as bars:
         bars.compiling = bars.add_task("", total=None, visible=False)
 
         def on_compile(kernel: str) -> None:

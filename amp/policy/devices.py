@@ -9,15 +9,8 @@ from dataclasses import replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from amp.policy import documents
-from amp.policy.profile_files import (
-    UNKNOWN_DEVICE,
-    Profile,
-    builtin_profile,
-    builtin_profiles,
-    profile_named,
-    read_profile,
-)
+from amp.policy import documents, profile_files
+from amp.policy.profile_files import Profile, builtin_profile, builtin_profiles, profile_named
 from amp.support.files import PathLike
 
 _chosen: str | None = None
@@ -29,7 +22,7 @@ def get_profile(device: PathLike | Profile) -> Profile:
         return device
     if isinstance(device, os.PathLike) or documents.is_path(str(device)):
         path = Path(device).expanduser().resolve()
-        return read_profile(path, str(path))
+        return profile_files.read_profile(path, str(path))
     if type(device).__module__ == "torch":
         return profile_of_location(str(device))
     return profile_named(device)
@@ -67,7 +60,7 @@ def _identify(kind: str, location: str) -> tuple[str, str] | None:
 
 @functools.cache
 def _unknown_device(name: str) -> Profile:
-    return replace(builtin_profile(UNKNOWN_DEVICE), name=f"{name} (PyTorch's lists)")
+    return replace(builtin_profile(profile_files.UNKNOWN_DEVICE), name=f"{name} (PyTorch's lists)")
 
 
 def set_device(device: PathLike | None) -> None:

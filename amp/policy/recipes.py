@@ -8,19 +8,8 @@ import os
 from pathlib import Path
 from typing import Any
 
-from amp.formats.recipes import (
-    HADAMARD_SIGNS,
-    PRODUCTS,
-    ROLES,
-    ROW,
-    TENSOR,
-    Group,
-    Multiples,
-    Product,
-    Quantiser,
-    Recipe,
-    Scale,
-)
+from amp.formats import recipes
+from amp.formats.recipes import PRODUCTS, ROLES, TENSOR, Group, Multiples, Product, Quantiser, Recipe, Scale
 from amp.formats.records import ELEMENT_FORMATS
 from amp.policy import documents
 from amp.support.files import PathLike, read_text
@@ -30,7 +19,7 @@ _FORMAT_VERSION = 1
 _FOLDER = Path(__file__).with_name("recipe_files")
 _KEYS = ("name", "description", "multiples", "history", "margin", "sources", "all", *ROLES, *PRODUCTS)
 _SETTINGS = ("format", "group", "scale", "least_amax", "rounding", "overflow", "hadamard")
-_NAMED_GROUPS = {"tensor": TENSOR, "row": ROW}
+_NAMED_GROUPS = {"tensor": TENSOR, "row": recipes.ROW}
 _UNQUANTISED = "none"
 _GROUP_STEP = 16  # a vector of the kernels never straddles two groups
 _LONGEST_SIDE = 1 << 16
@@ -121,7 +110,7 @@ def _multiples(document: dict[str, Any], products: list[Product]) -> Multiples:
     sizes = {key: _whole_number(table, key, 1, range(1, _LONGEST_SIDE + 1)) for key in Multiples._fields}
     for summed, (left, _) in zip(("in_features", "out_features", "tokens"), products, strict=True):
         if left is not None and left.rotates:
-            sizes[summed] = math.lcm(sizes[summed], len(HADAMARD_SIGNS))
+            sizes[summed] = math.lcm(sizes[summed], len(recipes.HADAMARD_SIGNS))
     return Multiples(**sizes)
 
 

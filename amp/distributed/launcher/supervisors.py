@@ -87,14 +87,9 @@ class Mpiexec:
         # Ranks of one machine talk through shared memory, but the network layer opens listeners anyway.
         local = {"FI_TCP_IFACE": loopback, "FI_SOCKETS_IFACE": loopback, "UCX_TLS": "self,sm"}
         inherited = {name: value for name, value in os.environ.items() if name not in MPI_RANKS}  # srun's
+        program = sys.executable, *_arguments(folder, "mpi", command)
         self._process = subprocess.Popen(
-            [
-                find_mpiexec(),
-                "-n",
-                str(len(environments)),
-                sys.executable,
-                *_arguments(folder, "mpi", command),
-            ],
+            [find_mpiexec(), "-n", str(len(environments)), *program],
             env={**local, **inherited},
             stdin=subprocess.DEVNULL,
             start_new_session=True,

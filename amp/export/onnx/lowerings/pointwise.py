@@ -2,31 +2,29 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from amp.export.onnx.graph import BOOL, Value
+from amp.export.onnx.graph import BOOL, INT64, Value
 from amp.export.onnx.lowerings.reductions import search_reduction
 from amp.export.onnx.lowerings.table import Builder, lowers
 from amp.support.dtypes import FLOAT32, FLOATS, LARGEST, LOW
 
 
-def _one_node(op_type: str, builder: Builder, *operands: Value) -> Value:
-    return builder(op_type, *operands)
+def _one_node(op_type: str) -> Callable[..., Value]:
+    """Return a lowering that adds one node."""
+    return lambda builder, *operands: builder(op_type, *operands)
 
 
 _SAME_NAME = "neg abs relu sqrt reciprocal exp log erf sigmoid sin cos tan sinh cosh tanh add sub mul div pow"
-for _op, _type in {
-    **{op: op.title() for op in _SAME_NAME.split()},
-    "maximum": "Max",
-    "minimum": "Min",
-}.items():
-    lowers(_op, native=True)(functools.partial(_one_node, _type))
+for _op in _SAME_NAME.split():
+    lowers(_op, native=True)(_one_node(_op.title()))
 
+lowers("maximum", native=True)(_one_node("Max"))
+lowers("minimum", native=True)(_one_node("Min"))
 lowers("square", native=True)(lambda builder, x: x * x)
 lowers("clip", native=True)(lambda builder, x, low, high: builder("Min", builder("Max", x, low), high))
 lowers("rsqrt")(lambda builder, x: builder("Reciprocal", builder("Sqrt", x)))
@@ -86,14 +84,14 @@ def _logical(op_type: str) -> Callable[..., Value]:
 
 _BITWISE = {np.bitwise_and: "And", np.bitwise_or: "Or", np.invert: "Not"}
 _COMPARISONS: dict[Any, Callable[..., Value]] = {
-    np.less: functools.partial(_one_node, "Less"),
-    np.less_equal: functools.partial(_one_node, "LessOrEqual"),
-    np.greater: functools.partial(_one_node, "Greater"),
-    np.greater_equal: functools.partial(_one_node, "GreaterOrEqual"),
-    np.equal: functools.partial(_one_node, "Equal"),
+    np.less: _one_node("Less"),
+    np.less_equal: _one_node("LessOrEqual"),
+    np.greater: _one_node("Greater"),
+    np.greater_equal: _one_node("GreaterOrEqual"),
+    np.equal: _one_node("Equal"),
     np.not_equal: lambda builder, a, b: builder("Not", builder("Equal", a, b)),
-    np.isnan: functools.partial(_one_node, "IsNaN"),
-    np.isinf: functools.partial(_one_node, "IsInf"),
+    np.isnan: _one_node("IsNaN"),
+    np.isinf: _one_node("IsInf"),
     np.isfinite: lambda builder, x: builder("Not", builder("Or", builder("IsNaN", x), builder("IsInf", x))),
     **{np.logical_and: _logical("And"), np.logical_or: _logical("Or"), np.logical_not: _logical("Not")},
     **{function: _logical(op_type) for function, op_type in _BITWISE.items()},
@@ -122,11 +120,6 @@ def _compare(builder: Builder, *operands: Any, function: Any, **options: Any) ->
         raise NotImplementedError(
             f"{function.__name__} of integers has no lowering; compare them with 0 first"
         )
-    return _COMPARISONS[function](
-        builder, *(each.to(common if common in FLOATS else _comparison_dtype(common)) for each in values)
-    )
-
-
-def _comparison_dtype(dtype: Any) -> Any:
-    """Return the dtype to compare integers in: int64, since a number may not fit a narrow type."""
-    return dtype if dtype in (BOOL, np.uint64) else np.dtype(np.int64)
+    if common not in FLOATS and common not in (BOOL, np.uint64):
+        common = INT64  # a number may not fit a narrower integer type
+    return _COMPARISONS[function](builder, *(each.to(common) for each in values))
