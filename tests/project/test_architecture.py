@@ -40,7 +40,7 @@ def test_frames_are_read_only_for_the_users_line():
         used = {node.attr for node in ast.walk(ast.parse(text)) if isinstance(node, ast.Attribute)}
         assert used.isdisjoint(never), module
         readers |= {module} if used & frames else set()
-    assert readers == {"support.warnings", "debugging.places", "distributed.launcher.bootstrap"}
+    assert readers == {"support.warnings", "support.messages", "distributed.launcher.bootstrap"}
 
 
 def test_a_linear_passes_through_few_files_once_each(amp_kernels):
