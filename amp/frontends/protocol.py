@@ -40,8 +40,9 @@ class Arrays(Protocol):
 
     def location(self, tensor: Any) -> str:
         """Return the tensor's device, such as "cpu" or "cuda:0"."""
+        return "cpu"
 
-    def locate(self, tensor: Any) -> Place | None:
+    def locate(self, tensor: Any, /) -> Place | None:
         """Return where the tensor lies in memory."""
 
     def to_numpy(self, tensor: Any) -> NDArray:
@@ -80,6 +81,7 @@ class Eager(Protocol):
 
     def attach(self, undos: Undos) -> None:
         """Start intercepting this thread's ops, until `undos` is run. Calls may overlap."""
+        return None
 
     def unwrap(self, module: Any) -> Any:
         """Return the module inside any data-parallel, compile, checkpoint or peft wrappers."""
@@ -98,11 +100,13 @@ class Eager(Protocol):
 
     def is_lazy(self, module: Any) -> bool:
         """Return whether the module makes its weights in its first call, which is yet to come."""
+        return False
 
     def require_decoratable(
         self, models: Sequence[Any], optimizers: Sequence[Any], lowered: list[Any], settings: WeightSettings
     ) -> None:
         """Raise if `decorate` could not serve these models and optimizers."""
+        return None
 
     def decorate(
         self, models: Sequence[Any], optimizers: Sequence[Any], lowered: list[Any], settings: WeightSettings
@@ -111,6 +115,7 @@ class Eager(Protocol):
 
     def prepare_optimizer(self, optimizer: Any) -> None:
         """Make the optimizer load a state with fp32 moments, or with stored masters, without a loss."""
+        return None
 
     def is_grad_enabled(self) -> bool:
         """Return whether ops are being recorded for backward."""
@@ -140,19 +145,24 @@ class Eager(Protocol):
 
     def is_sharded(self, value: Any) -> bool:
         """Return whether this rank holds only a part of a tensor, or of a module's weights."""
+        return False
 
     def shard_peers(self, tensors: Iterable[Any]) -> list[Peers]:
         """Return the groups of ranks that the sharded ones among these tensors live on."""
+        return []
 
     def job_peers(self, tensors: Iterable[Any]) -> Peers | None:
         """Return the ranks of a job that the framework itself started, talking on the tensors' device."""
+        return None
 
     def on_one_rank(self, module: Any) -> AbstractContextManager[Any]:
         """Return a block in which the module, if it is a data-parallel wrapper, talks to no other rank."""
 
 
 class Frontend(Arrays, Eager, Protocol):
-    """The `FRONTEND` of `amp.frontends.NAME.frontend`, which serves the Python package of that name."""
+    """The `FRONTEND` of `amp.frontends.NAME.frontend`, which serves the Python package of that name.
+
+    Methods with a body give the answer for a framework without devices, shards, lazy modules or hooks."""
 
     name: str
 

@@ -23,7 +23,6 @@ from amp.kernels.memory import owner
 from amp.policy.status import FoundInf
 from amp.support.blocks import Undos
 from amp.support.dtypes import BFLOAT16, FLOAT8S, FLOAT16, FLOAT32, FLOATS, LOW, DType, NDArray, widest
-from amp.support.peers import Peers
 
 
 class Member:
@@ -87,7 +86,12 @@ def _convert(parameter: Parameter, dtype: DType) -> None:
         parameter.grad = kernels.cast(parameter.grad.numpy(), parameter._gradient_dtype())
 
 
-class NumpyFrontend:
+class NumpyFrontend(Frontend):
+    """The NumPy front end. It has nothing to attach, since every op goes through the dispatcher already.
+
+    Nor has it optimizers to check or prepare: those of `amp.optim` serve any weight and load any state, and
+    `DataParallel` checks before each pass."""
+
     name = "numpy"
     locate = staticmethod(locate)
     random_state = staticmethod(random.get_state)
@@ -100,9 +104,6 @@ class NumpyFrontend:
             return Kind.TENSOR
         return kind._kind if issubclass(kind, Member) else None
 
-    def attach(self, undos: Undos) -> None:
-        """Do nothing, as every op goes through the dispatcher already."""
-
     def dtype(self, tensor: Any) -> DType:
         dtype: DType = tensor.dtype
         return dtype
@@ -112,9 +113,6 @@ class NumpyFrontend:
 
     def from_numpy(self, array: NDArray, like: Any = None) -> Tensor:
         return Tensor(array)
-
-    def location(self, tensor: Any) -> str:
-        return "cpu"
 
     @no_interception
     def cast(self, tensor: Any, dtype: DType) -> Any:
@@ -135,9 +133,6 @@ class NumpyFrontend:
     def is_parameter(self, tensor: Any) -> bool:
         return isinstance(tensor, Parameter)
 
-    def is_lazy(self, module: Any) -> bool:
-        return False
-
     def on_one_rank(self, module: Any) -> AbstractContextManager[Any]:
         return module.no_sync() if hasattr(type(module), "no_sync") else nullcontext()
 
@@ -149,15 +144,6 @@ class NumpyFrontend:
 
     def own_parameters(self, module: Any) -> Iterable[Parameter]:
         return [each for each in vars(module).values() if isinstance(each, Parameter)]
-
-    def is_sharded(self, value: Any) -> bool:
-        return False
-
-    def shard_peers(self, tensors: Iterable[Any]) -> list[Peers]:
-        return []
-
-    def job_peers(self, tensors: Iterable[Any]) -> Peers | None:
-        return None
 
     def scale(self, loss: Any, factor: float, on_backward: Callable[[], FoundInf]) -> Any:
         values = as_array(loss)
@@ -225,11 +211,6 @@ class NumpyFrontend:
     def is_norm_layer(self, module: Any) -> bool:
         return bool(module.is_norm_layer)
 
-    def require_decoratable(
-        self, models: Sequence[Any], optimizers: Sequence[Any], lowered: list[Any], settings: WeightSettings
-    ) -> None:
-        """Do nothing: `amp.optim` serves any weight, and `DataParallel` checks before each pass."""
-
     def decorate(
         self, models: Sequence[Any], optimizers: Sequence[Any], lowered: list[Any], settings: WeightSettings
     ) -> None:
@@ -241,9 +222,6 @@ class NumpyFrontend:
             model.save_dtype = settings.save_dtype or model.save_dtype
             for module in model.modules():
                 module.weight_dtype = settings.dtype
-
-    def prepare_optimizer(self, optimizer: Any) -> None:
-        """Do nothing, as those of `amp.optim` load any state by themselves."""
 
     def substitute(self, tensor: Any, values: Any) -> Undo:
         saved = tensor._array, tensor._grad, tensor._node, tensor._requires_grad, tensor._hooks
