@@ -10,7 +10,6 @@ from amp.frontends.numpy.frontend import is_stochastic
 from amp.frontends.numpy.tensor import Tensor
 from amp.kernels.updates import formulas
 from amp.optim.base import Optimizer, ParamGroup
-from amp.support.dtypes import NDArray
 
 
 def _require_valid_settings(group: ParamGroup, *non_negative: str) -> None:
@@ -46,17 +45,13 @@ class SGD(Optimizer):
         if group["nesterov"] and (not group["momentum"] or group["dampening"]):
             raise ValueError("nesterov needs a momentum and no dampening")
 
-    def _prepare_step(
-        self, parameter: Tensor, group: ParamGroup
-    ) -> tuple[tuple[NDArray, ...], tuple[float, ...]]:
-        settings = formulas.sgd_settings(
-            group, is_first="momentum_buffer" not in self.state.get(parameter, ())
-        )
+    def _moments_used(self, group: ParamGroup) -> tuple[str, ...]:
+        return self._moments if group["momentum"] else ()
+
+    def _begin_step(self, parameter: Tensor, group: ParamGroup) -> tuple[float, ...]:
         if is_stochastic(parameter):  # the rounding's random bits depend on the step count
             self._count_step(parameter)
-        return (self._get_or_create_moment(parameter, "momentum_buffer"),) if group[
-            "momentum"
-        ] else (), settings
+        return formulas.sgd_settings(group, is_first="momentum_buffer" not in self.state.get(parameter, ()))
 
 
 class Adam(Optimizer):
@@ -81,14 +76,8 @@ class Adam(Optimizer):
         if len(group["betas"]) != 2 or not all(0 <= beta < 1 for beta in group["betas"]):
             raise ValueError(f"betas must be two numbers from 0 to below 1, not {group['betas']!r}")
 
-    def _prepare_step(
-        self, parameter: Tensor, group: ParamGroup
-    ) -> tuple[tuple[NDArray, ...], tuple[float, ...]]:
-        moments = (
-            self._get_or_create_moment(parameter, "exp_avg"),
-            self._get_or_create_moment(parameter, "exp_avg_sq"),
-        )
-        return moments, formulas.adam_settings(group, self._count_step(parameter), decoupled=self._decoupled)
+    def _begin_step(self, parameter: Tensor, group: ParamGroup) -> tuple[float, ...]:
+        return formulas.adam_settings(group, self._count_step(parameter), decoupled=self._decoupled)
 
 
 class AdamW(Adam):

@@ -54,11 +54,13 @@ class Optimizer(Member):
         """Raise if a group's settings are invalid."""
         raise NotImplementedError
 
-    def _prepare_step(
-        self, parameter: Tensor, group: ParamGroup
-    ) -> tuple[tuple[NDArray, ...], tuple[float, ...]]:
-        """Count the step, and return the parameter's moments and the kernel's settings."""
+    def _begin_step(self, parameter: Tensor, group: ParamGroup) -> tuple[float, ...]:
+        """Count the step, and return the kernel's settings for the parameter."""
         raise NotImplementedError
+
+    def _moments_used(self, group: ParamGroup) -> tuple[str, ...]:
+        """Return the names of the moments that a group's parameters keep."""
+        return self._moments
 
     def _count_step(self, parameter: Tensor) -> int:
         """Add one to the parameter's step count, and return it."""
@@ -79,10 +81,10 @@ class Optimizer(Member):
     def state_bytes(self) -> int:
         """Return the bytes that the moments take once every parameter has had a step."""
         return sum(
-            parameter.size * _state_dtype(parameter).itemsize * len(self._moments)
+            parameter.size * _state_dtype(parameter).itemsize * len(self._moments_used(group))
             for group in self.param_groups
             for parameter in group["params"]
-            if parameter.requires_grad and group.get("momentum", True)
+            if parameter.requires_grad
         )
 
     def add_param_group(self, param_group: ParamGroup) -> None:
@@ -151,7 +153,8 @@ class Optimizer(Member):
         gradient = grad.numpy()
         if FLOAT64 in (weight.dtype, gradient.dtype):
             gradient = kernels.cast(gradient, _state_dtype(parameter))
-        moments, settings = self._prepare_step(parameter, group)
+        settings = self._begin_step(parameter, group)
+        moments = tuple(self._get_or_create_moment(parameter, name) for name in self._moments_used(group))
         writes.record(weight)
         keys: tuple[int, ...] = ()
         if is_stochastic(parameter):
@@ -160,15 +163,12 @@ class Optimizer(Member):
 
     def state_dict(self) -> dict[str, Any]:
         """Return copies of the state, by each parameter's position."""
-        state: dict[int, dict[str, Any]] = {}
         parameters = parameters_of(self)
-        for position, parameter in enumerate(parameters):
-            own = {
-                name: value if name == "step" else value.copy()
-                for name, value in self.state.get(parameter, {}).items()
-            }
-            if own:
-                state[position] = own
+        state = {
+            position: {name: value if name == "step" else value.copy() for name, value in own.items()}
+            for position, parameter in enumerate(parameters)
+            if (own := self.state.get(parameter))
+        }
         positions = iter(range(len(parameters)))
         groups = [
             {**group, "params": [next(positions) for _ in group["params"]]} for group in self.param_groups
