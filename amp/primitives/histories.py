@@ -12,6 +12,7 @@ import numpy as np
 
 from amp.support.blocks import Block, assigned
 from amp.support.dtypes import NDArray
+from amp.support.warnings import NotCastWarning, warn_once
 
 _NOTHING_YET = np.zeros(0, np.float32)
 
@@ -60,6 +61,19 @@ def history_of(weight: Any) -> History:
         history = History()
         entries[key] = weakref.ref(weight, lambda _: entries.pop(key, None)), history
     return history
+
+
+def history_or_warn(leaf: Any) -> History | None:
+    """Return the history of the leaf tensor behind a layer's weight. With no leaf, warn and return None."""
+    if leaf is not None:
+        return history_of(leaf)
+    warn_once(
+        "delayed scaling keeps its history with a leaf tensor, such as a Parameter. This weight is computed "
+        "anew in each step or is a plain array, so its layer is scaled by its current values, as under "
+        "fp8-tensorwise",
+        NotCastWarning,
+    )
+    return None
 
 
 def snapshot() -> dict[History, dict[str, NDArray]]:

@@ -26,9 +26,8 @@ from amp.policy import active
 from amp.policy.active import Region
 from amp.policy.decision import Decision, for_shapes, uncast
 from amp.policy.vocabulary import OPS
-from amp.primitives.histories import History, history_of
+from amp.primitives.histories import history_or_warn
 from amp.support.dtypes import FLOAT32, FLOAT64, FLOATS, LOW, DType, NDArray, as_float_dtype
-from amp.support.warnings import NotCastWarning, warn_once
 
 # An operand's role, one letter each in `NumpyOp.roles`, whose last letter covers any further operands.
 VALUE = "v"  # counts in the decision, and is cast down to it
@@ -101,7 +100,7 @@ class NumpyOp:
         target = self._integer_dtype(values, roles) if decision.dtype is None else decision.dtype
         call = Call(self.name, target, needs, decision, region, frame, events.next_call(), saturates)
         if decision.recipe is not None and decision.recipe.is_delayed:
-            call.history = _amax_history(operands[1])
+            call.history = history_or_warn(_leaf_behind(operands[1]))
         if masters:
             if self.view:  # a view of a master is a master too
                 call.dtype = np.result_type(*_counted(values, roles))
@@ -276,20 +275,12 @@ def _copy_saved_data(backward: Saving, operands: tuple[Any, ...]) -> None:
             )
 
 
-def _amax_history(weight: Any) -> History | None:
-    """Return the amax history of the leaf behind this weight, through transposes, reshapes and casts."""
-    if isinstance(weight, Storage):
-        source: Any = weight._node or weight
-        while type(source) is Node and source.call.op in ("transpose", "reshape", "cast"):
-            source = source.parents[0]
-        if isinstance(source, Storage):
-            return history_of(source)
-    warn_once(
-        "delayed scaling keeps its history with a tensor that is a leaf, such as a Parameter. This weight is "
-        "not one, so its layer is scaled by its current values, as under fp8-tensorwise",
-        NotCastWarning,
-    )
-    return None
+def _leaf_behind(weight: Any) -> Storage | None:
+    """Return the leaf tensor that this weight is, or comes from through transposes, reshapes and casts."""
+    source = getattr(weight, "_node", None) or weight
+    while type(source) is Node and source.call.op in ("transpose", "reshape", "cast"):
+        source = source.parents[0]
+    return source if isinstance(source, Storage) else None
 
 
 def _named_dtype(dtype: object) -> Decision:

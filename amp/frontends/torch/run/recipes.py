@@ -18,7 +18,7 @@ from amp.frontends.torch.run.zero_copy import array_of, can_share_memory, on_pyt
 from amp.frontends.torch.tensors import TORCH_FLOATS
 from amp.kernels.settings import Saturation
 from amp.policy.decision import Decision, for_shapes, without_recipe
-from amp.primitives.histories import History, forget, history_of
+from amp.primitives.histories import History, forget, history_or_warn
 from amp.primitives.matrix_unit import Kernels
 from amp.primitives.quantised import QuantisedLinear, Tally
 from amp.support.dtypes import DType
@@ -143,18 +143,6 @@ class RecipeLinear(torch.autograd.Function):
             return None, None, *_converted(tensor_of, found)
 
 
-def _history(weight: Tensor) -> History | None:
-    """Return the amax history of the parameter behind this weight, or warn and return None."""
-    if (owner := private.owner_of(weight)).is_leaf:
-        return history_of(owner)
-    warn_once(
-        "delayed scaling keeps its history with a Parameter. This weight is computed anew in each step, so "
-        "its layer is scaled by its current values, as under fp8-tensorwise",
-        NotCastWarning,
-    )
-    return None
-
-
 def _forget_histories(module: torch.nn.Module, _: object) -> None:
     forget(module.parameters())
 
@@ -175,8 +163,9 @@ def run_recipe(plan: Plan, call: Invocation, tally: Tally | None, saturation: Sa
             "put it on keep_16bit, or call it outside them"
         )
     x, weight = _factors(call)
-    setup = _LayerSetup(recipe, dtype, _history(weight) if recipe.is_delayed else None, tally, saturation)
-    addend = None
+    owner = private.owner_of(weight)
+    history = history_or_warn(owner if owner.is_leaf else None) if recipe.is_delayed else None
+    setup = _LayerSetup(recipe, dtype, history, tally, saturation)
     alpha = call.kwargs.get("alpha", 1)
     beta = call.kwargs.get("beta", 1)
     if call.op.name == "linear":
