@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from amp.frontends.protocol import by_frontend, frontend_of, same_values
 from amp.frontends.weights import WeightSettings, masters_override, warn_of_overflow
-from amp.policy import active
 from amp.policy.documents import choice
 from amp.policy.policy import Policy
 from amp.support.blocks import assigned
-from amp.support.dtypes import BFLOAT16, CASTABLE, LOW, DType, as_float_dtype
+from amp.support.dtypes import BFLOAT16, CASTABLE, FLOAT32, LOW, DType, as_float_dtype
 from amp.support.messages import refuse_paddle
 from amp.support.nests import leaves
 
@@ -92,7 +90,8 @@ def master_weights(model: Any) -> Iterator[Any]:
 @contextmanager
 def _widened(parameter: Any) -> Iterator[None]:
     """Hold a 16-bit parameter in fp32 inside the block, and round it back afterwards."""
-    undo = frontend_of(parameter).substitute(parameter, parameter.detach().float())
+    frontend = frontend_of(parameter)
+    undo = frontend.substitute(parameter, frontend.cast(parameter, FLOAT32))
     try:
         yield
     finally:
@@ -109,9 +108,7 @@ def _warn_of_overflow(models: list[Any], lowered: list[Any], dtype: DType) -> No
     """Warn of the `lowered` parameters whose values are too large for `dtype`."""
     frontend = frontend_of(models[0])
     with_values = [each for each in lowered if not getattr(each, "is_meta", False)]
-    rounded = operator.methodcaller("bfloat16" if dtype == BFLOAT16 else "half")
-    with active.resumed(None):
-        broken = {id(each) for each in with_values if not frontend.all_finite([rounded(each.detach())])}
+    broken = {id(each) for each in with_values if not frontend.all_finite([frontend.cast(each, dtype)])}
     names = [name for model in models for name, each in model.named_parameters() if id(each) in broken]
     warn_of_overflow(names, dtype.name)
 

@@ -16,7 +16,7 @@ from amp.frontends import events
 from amp.frontends.numpy import random
 from amp.frontends.numpy.call import Call
 from amp.frontends.numpy.tape import Saving
-from amp.frontends.protocol import find_frontend
+from amp.frontends.protocol import find_frontend, numpy_frontend
 from amp.policy import documents
 from amp.policy.recipes import builtin_recipes, get_recipe
 from amp.primitives.base import Saved
@@ -84,9 +84,7 @@ def quantize(array: Any, format: PathLike, *, axis: int = -1) -> Any:
     if x.size:
         values = _quantised_rows(moved.reshape(math.prod(moved.shape[:-1]), -1), quantiser)
         np.moveaxis(np.atleast_1d(result), axis, -1)[...] = values.reshape(moved.shape)
-    if frontend is None or frontend.name == "numpy":
-        return result
-    return frontend.from_numpy(result).to(array.device)
+    return result if frontend is None or frontend is numpy_frontend() else frontend.from_numpy(result, array)
 
 
 def _quantised_rows(rows: NDArray, quantiser: Quantiser) -> NDArray:
