@@ -42,7 +42,7 @@ def require_numpy_frontend(value: Any, feature: str) -> None:
     """Raise if the value is a tensor or a module of another front end."""
     if (frontend := find_frontend(value)) is not None and frontend.name != "numpy":
         raise TypeError(
-            f"{feature} op_costs on amp.nn models; for PyTorch use torch.utils.checkpoint, "
+            f"{feature} works on amp.nn models; for PyTorch use torch.utils.checkpoint, "
             "which recomputes under the forward's policy"
         )
 

@@ -285,7 +285,7 @@ def test_memory_optimize_refuses_bad_input(loss_fn, budget, message):
 def test_pytorch_models_are_sent_to_its_own_checkpointing():
     import torch
 
-    with pytest.raises(TypeError, match=r"torch\.utils\.checkpoint"):
+    with pytest.raises(TypeError, match=r"works on amp\.nn models.*torch\.utils\.checkpoint"):
         amp.recompute(torch.nn.ReLU(), torch.ones(1))
 
 
