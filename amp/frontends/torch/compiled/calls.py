@@ -11,25 +11,11 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from amp.frontends.torch import private
-from amp.frontends.torch.compiled import custom_ops, dynamo, setting
-from amp.frontends.torch.compiled.planning import (
-    NO_SINGLE_GRAPH,
-    PLANS,
-    Treatment,
-    plan_for,
-    python_method_name,
-    source_of_value,
-    traceable_copy_of,
-    treatment_of,
-)
+from amp.frontends.torch.compiled import custom_ops, dynamo, planning, setting
+from amp.frontends.torch.compiled.planning import NO_SINGLE_GRAPH, PLANS, Treatment
 from amp.frontends.torch.plan.planner import NumberFit, Plan, fit_of
 from amp.frontends.torch.plan.routes import Method
-from amp.frontends.torch.run.fallback import (
-    composite_arguments,
-    converted_arguments,
-    run_on_pytorch,
-    with_masters_rounded,
-)
+from amp.frontends.torch.run import fallback
 from amp.frontends.torch.tensors import LOW
 
 _EXAMPLES = {NumberFit.EXACT: 1, NumberFit.ROUNDED: 0.1, NumberFit.TOO_LARGE: 1e9}
@@ -39,16 +25,16 @@ def trace_call(
     mode: TorchFunctionMode, function: Callable[..., Any], types: Any, args: Any, kwargs: dict[str, Any]
 ) -> Any:
     """Put one call into the graph, with the casts of its plan."""
-    treatment = treatment_of(function, setting.number)
-    run = _as_method(name) if (name := python_method_name(function)) else function
+    treatment = planning.treatment_of(function, setting.number)
+    run = _as_method(name) if (name := planning.python_method_name(function)) else function
     if treatment == Treatment.AS_IT_IS:
         return run(*args, **kwargs)
     if treatment == Treatment.EAGER:
         dynamo.graph_break(msg=NO_SINGLE_GRAPH)  # the call then comes by again, untraced
     if treatment == Treatment.COMPOSITE:
-        copy = getattr(PLANS, traceable_copy_of(function))
+        copy = getattr(PLANS, planning.traceable_copy_of(function))
         with intercepted_by(mode):
-            return dynamo.redispatch_function(copy, types, *composite_arguments(args, kwargs))
+            return dynamo.redispatch_function(copy, types, *fallback.composite_arguments(args, kwargs))
     if treatment == Treatment.CHECKPOINT:
 
         def body(*inner: Any, **named: Any) -> Any:
@@ -59,7 +45,7 @@ def trace_call(
     by_numbers = treatment == Treatment.PLANNED_BY_NUMBERS
     descriptions = [_description(value, by_numbers) for value in args]
     named_descriptions = [(name, _description(value, by_numbers)) for name, value in kwargs.items()]
-    device_type, plan_name = plan_for(function, descriptions, named_descriptions)
+    device_type, plan_name = planning.plan_for(function, descriptions, named_descriptions)
     if not device_type:
         return run(*args, **kwargs)
     # With autocast off, neither it nor this mode decides the op again when the graph runs.
@@ -87,7 +73,7 @@ def intercepted_by(mode: TorchFunctionMode) -> Iterator[None]:
 def _description(value: Any, by_numbers: bool) -> tuple[Any, ...]:
     """Return all of an argument that a plan may depend on, as constants. Sizes can stay symbolic."""
     if isinstance(value, Tensor):
-        return "tensor", value.dtype, value.ndim, value.device, source_of_value()
+        return "tensor", value.dtype, value.ndim, value.device, planning.source_of_value()
     if isinstance(value, list | tuple):
         return "list", *[
             _description(each, by_numbers) for each in value if not isinstance(each, list | tuple)
@@ -102,7 +88,7 @@ def _description(value: Any, by_numbers: bool) -> tuple[Any, ...]:
 def _run(plan: Plan, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Trace a call by its plan, as `execute` runs one eagerly."""
     if plan.masters:
-        args, kwargs = with_masters_rounded(plan, args, kwargs, None)
+        args, kwargs = fallback.with_masters_rounded(plan, args, kwargs, None)
     if "compare_with_result" in plan.op.facts and plan.dtype in LOW and args and args[0].requires_grad:
         args = [custom_ops.stored(args[0].to(plan.dtype)), *args[1:]]
     if plan.primitive_operands:
@@ -110,5 +96,5 @@ def _run(plan: Plan, function: Callable[..., Any], args: Sequence[Any], kwargs: 
         if result is not None:
             return result
     if plan.method is Method.EMULATED:
-        return custom_ops.run_rounded(plan, function, *converted_arguments(plan, args, kwargs, None))
-    return run_on_pytorch(plan, function, args, kwargs)
+        return custom_ops.run_rounded(plan, function, *fallback.converted_arguments(plan, args, kwargs, None))
+    return fallback.run_on_pytorch(plan, function, args, kwargs)
