@@ -16,11 +16,8 @@ Shape = tuple[int, ...]
 
 
 def _summed(gradient: NDArray, shape: Shape, dtype: DType) -> NDArray:
-    return (
-        gradient
-        if (gradient.shape, gradient.dtype) == (shape, dtype)
-        else kernels.sum_to(gradient, shape, dtype)
-    )
+    fits = (gradient.shape, gradient.dtype) == (shape, dtype)
+    return gradient if fits else kernels.sum_to(gradient, shape, dtype)
 
 
 class Attention(NamedTuple):

@@ -16,9 +16,8 @@ def reduced(terms: Any, reduction: str, count: float, dtype: DType) -> tuple[NDA
     if reduction == "none":
         return rounded(terms, dtype), 1.0
     divisor = 1.0 if reduction == "sum" else float(count)
-    return kernels.elementwise(
-        "div", dtype, kernels.reduce_all("sum", np.asarray(terms)), divisor
-    ), divisor or 1.0
+    total = kernels.reduce_all("sum", np.asarray(terms))
+    return kernels.elementwise("div", dtype, total, divisor), divisor or 1.0
 
 
 def classes_last(name: str, x: NDArray, weight: NDArray | None = None) -> NDArray:
@@ -48,11 +47,8 @@ def labelled(
         )
     counts = target != ignore_index
     labels = checked_indices(np.where(counts, target, 0), rows.shape[-1], "label")
-    return (
-        labels,
-        counts,
-        np.asarray(counts * (wide(rows.dtype).type(1) if weight is None else widened(weight)[labels])),
-    )
+    weights = wide(rows.dtype).type(1) if weight is None else widened(weight)[labels]
+    return labels, counts, np.asarray(counts * weights)
 
 
 def picked(rows: NDArray, labels: NDArray) -> Any:

@@ -102,9 +102,8 @@ def _moments(x: NDArray, groups: int) -> tuple[NDArray, NDArray]:
     count = max(1, x.shape[1])
     own_mean = centre + sums / count
     mean = _group_mean(own_mean, groups)
-    return mean, _group_mean(
-        np.maximum(squares - sums * sums / count, 0) / count + (own_mean - mean) ** 2, groups
-    )
+    own_variance = np.maximum(squares - sums * sums / count, 0) / count
+    return mean, _group_mean(own_variance + (own_mean - mean) ** 2, groups)
 
 
 class _ChannelNorm(NamedTuple):
@@ -159,12 +158,8 @@ class _ChannelNorm(NamedTuple):
         """Return the mean's two parts, the inverse deviation, and that times the weight."""
         by_sample = statistics.reshape(len(values), values.shape[2], 3)
         inverse = (by_sample[..., 2].astype(FLOAT64) + self.eps) ** -0.5
-        return (
-            by_sample[..., 0],
-            by_sample[..., 1],
-            inverse,
-            inverse if weight is None else inverse * widened(weight),
-        )
+        slope = inverse if weight is None else inverse * widened(weight)
+        return by_sample[..., 0], by_sample[..., 1], inverse, slope
 
     def backward(self, request: Request, saved: Saved, gradient: NDArray) -> Gradients:
         x, weight, statistics, planar, measured = saved
@@ -252,10 +247,8 @@ class BatchNormPrimitive(NamedTuple):
         if self.training and running and x.size:
             batch = saved[2].reshape(-1, 3)
             correction = size / (size - 1)
-            if (
-                kernels.blend_statistics(batch, running[0], running[1], self.momentum, correction)
-                and count is not None
-            ):
+            has_moved = kernels.blend_statistics(batch, running[0], running[1], self.momentum, correction)
+            if has_moved and count is not None:
                 count += 1
         return out, saved
 

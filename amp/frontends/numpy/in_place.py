@@ -36,9 +36,8 @@ def _overwrite_with_result(target: Any, other: Any, compute: Callable[[Any], Any
     """Store `compute(target)` in the target, which takes over the result's tape node."""
     is_recorded = _needs_recording(target, other)
     with active.resumed(None):
-        result = compute(
-            ops.clone(target) if is_recorded else target
-        )  # the op may keep its operand for backward
+        # The op may keep its operand for backward.
+        result = compute(ops.clone(target) if is_recorded else target)
         if result.shape != target.shape or (result.dtype in FLOATS and target.dtype not in FLOATS):
             raise ValueError(
                 f"{result.dtype} of shape {result.shape} does not fit in {target.dtype} of {target.shape}"

@@ -32,16 +32,10 @@ def _runs_as_own_op(name: str, a: Any, b: Any) -> bool:
     Otherwise they run as `matmul`. Profiles leave both off their white lists, because PyTorch multiplies
     matrices by other names, but NumPy does not."""
     region = active.current.get()
-    if (
-        region is None
-        or (policy := region.policy) is None
-        or isinstance(a, Storage)
-        or isinstance(b, Storage)
-    ):
+    if region is None or region.policy is None or isinstance(a, Storage) or isinstance(b, Storage):
         return False
-    return any(
-        entries.split(entry)[0] == name for entry in (*policy.custom_white_list, *policy.custom_black_list)
-    )
+    listed = (*region.policy.custom_white_list, *region.policy.custom_black_list)
+    return any(entries.split(entry)[0] == name for entry in listed)
 
 
 def _contract(name: str, a: Any, b: Any, axes: Any) -> Any:

@@ -219,11 +219,8 @@ class Storage:
             raise RuntimeError(
                 f"backward() needs a scalar, not shape {self.shape}; call .mean() or pass gradient="
             )
-        seed = (
-            np.ones(self.shape, self.dtype)
-            if gradient is None
-            else kernels.cast(as_array(gradient), self.dtype)
-        )
+        given = np.ones(self.shape, self.dtype) if gradient is None else as_array(gradient)
+        seed = kernels.cast(given, self.dtype)
         if seed.shape != self.shape:
             raise ValueError(f"the gradient has shape {seed.shape}, but the tensor has {self.shape}")
         if (region := active.current.get()) is not None:

@@ -42,9 +42,8 @@ def backup(tensor: Tensor, *, to_host: bool = False) -> Undo:
 @no_interception
 def isolate(tensor: Tensor) -> Undo:
     """Make the tensor a leaf with no gradient, hooks or versions of its own, until the result is called."""
-    with suppress(
-        RuntimeError, ValueError
-    ):  # PyTorch cannot swap a lazy tensor, or one that retains its grad
+    # PyTorch cannot swap a lazy tensor, or one that retains its grad.
+    with suppress(RuntimeError, ValueError):
         values = tensor.data if type(tensor) in (Tensor, nn.Parameter) else tensor
         with torch.inference_mode(False):  # no tape takes a tensor from that mode
             return storage.substitute(tensor, values.clone() if tensor.is_inference() else values)

@@ -67,9 +67,8 @@ def _update_in_place(equivalent: Equivalent, operands: Sequence[Any], target: An
     assert equivalent.in_place is not None
     if target.dtype not in CASTABLE or np.broadcast(*operands).shape != target.shape:
         return NotImplemented
-    if events.observers.get() or _overlaps_operand(
-        target, operands
-    ):  # an event shows the operands as they were
+    # An event shows the operands as they were.
+    if events.observers.get() or _overlaps_operand(target, operands):
         store(target, equivalent.in_place(*operands, dtype=target.dtype))
     else:
         equivalent.in_place(*operands, dtype=target.dtype, out=unmarked(target))
@@ -82,6 +81,7 @@ def _as_operand(value: Any) -> Any:
 
 def _try_as_op(equivalent: Equivalent, args: tuple[Any, ...], kwargs: dict[str, Any], out: Any) -> Any:
     """Return the result of a call run as its op, or NotImplemented if NumPy should run it."""
+    kwargs = {name: value for name, value in kwargs.items() if name != "out"}
     if equivalent.in_sequence and not (args and type(args[0]) in (list, tuple)):
         return NotImplemented
     given = list(args[0] if equivalent.in_sequence else args)
@@ -146,11 +146,9 @@ def _run_ufunc(ufunc: Any, method: str, inputs: tuple[Any, ...], kwargs: dict[st
         result = ufunc(*map(unmarked, inputs))
         return mark(result) if type(result) is np.ndarray and result.dtype in FLOATS else result
     entry = ufunc_entry(ufunc, method)
-    if entry.on_arrays:
-        options = {name: value for name, value in kwargs.items() if name != "out"}
-        result = _try_as_op(entry.on_arrays, inputs, options, (outs := kwargs.get("out")) and outs[0])
-        if result is not NotImplemented:
-            return result
+    out = (outs := kwargs.get("out")) and outs[0]
+    if entry.on_arrays and (result := _try_as_op(entry.on_arrays, inputs, kwargs, out)) is not NotImplemented:
+        return result
     call = NumpyCall(widens=entry.kind is Kind.COMPUTES, narrows=True)
     return call.run(getattr(ufunc, method), inputs, kwargs, writes_first=method == "at")
 
@@ -258,10 +256,9 @@ def _run_function(
     function: Any, entry: FunctionEntry, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Any:
     """Run a function as an op if it is one, and else in NumPy."""
-    if equivalent := entry.on_arrays:
-        options = {name: value for name, value in kwargs.items() if name != "out"}
-        if (result := _try_as_op(equivalent, args, options, kwargs.get("out"))) is not NotImplemented:
-            return result
+    out = kwargs.get("out")
+    if entry.on_arrays and (result := _try_as_op(entry.on_arrays, args, kwargs, out)) is not NotImplemented:
+        return result
     # Call NumPy's implementation directly: an `Array` in a user's container would bring the call back here.
     are_all_arrays = all(issubclass(each, Marked) or each is np.ndarray for each in types)
     own: Callable[..., Any] = getattr(function, "_implementation", function) if are_all_arrays else function

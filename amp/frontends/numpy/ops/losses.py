@@ -82,15 +82,9 @@ _mse, _l1, _smooth_l1, _kl_div, _bce, _bce_with_logits = map(
 def _run_pointwise_loss(
     loss: NumpyOp, x: Any, target: Any, reduction: str, *settings: Any, weight: Any = None, rule: str = ""
 ) -> Any:
+    operands = array_like(x), array_like(target), weight, *settings
     extra = ("batchmean",) if loss is _kl_div else ()
-    return loss(
-        array_like(x),
-        array_like(target),
-        weight,
-        *settings,
-        rule=rule or loss.name,
-        reduction=_checked_reduction(reduction, *extra),
-    )
+    return loss(*operands, rule=rule or loss.name, reduction=_checked_reduction(reduction, *extra))
 
 
 def mse_loss(input: Any, target: Any, reduction: str = "mean") -> Any:
@@ -199,21 +193,14 @@ def _cross_entropy(
     rows = classes_last("cross_entropy", x, weight)
     classes = rows.shape[-1]
     class_weights = 1 if weight is None else widened(weight)
+    kept, spread = 1 - label_smoothing, label_smoothing / classes
     with np.errstate(all="ignore"):
         if is_distribution:
-            given = (
-                widened(classes_last("cross_entropy", target)) * (1 - label_smoothing)
-                + label_smoothing / classes
-            )
-            slope = class_weights * (1 - label_smoothing)
-            return _soft_cross_entropy(
-                call, rows, given * class_weights, slope, reduction, math.prod(rows.shape[:-1])
-            )
+            shares = (widened(classes_last("cross_entropy", target)) * kept + spread) * class_weights
+            count = math.prod(rows.shape[:-1])
+            return _soft_cross_entropy(call, rows, shares, class_weights * kept, reduction, count)
         labels, counts, weights = labelled(rows, target, weight, ignore_index)
-        given = (
-            np.where(np.arange(classes) == labels[..., None], 1 - label_smoothing, 0)
-            + label_smoothing / classes
-        )
+        given = np.where(np.arange(classes) == labels[..., None], kept, 0) + spread
         shares = (given * class_weights * counts[..., None]).astype(weights.dtype)
         return _soft_cross_entropy(call, rows, shares, 0, reduction, weights.sum())
 

@@ -153,11 +153,9 @@ def _select(call: Call, a: Any, b: Any, condition: Any) -> Result:
         if call.dtype not in FLOATS or np.ndim(value) or not math.isfinite(value):
             return value
         limit = LARGEST[call.dtype]
-        return (
-            value
-            if builtins.abs(float(value)) <= limit
-            else np.asarray(math.copysign(limit, value), wide(call.dtype))
-        )
+        if builtins.abs(float(value)) <= limit:
+            return value
+        return np.asarray(math.copysign(limit, value), wide(call.dtype))
 
     if np.asarray(condition).dtype != np.bool_:
         raise TypeError(

@@ -107,12 +107,7 @@ def avg_pool2d(
 def _output_size(x: Any, size: int | Sequence[int | None]) -> Axes:
     """Return an adaptive pool's output size, where None keeps the input's."""
     if isinstance(size, Sequence) and len(size) == 2:
-        return sizes(
-            [own if n is None else n for n, own in zip(size, shape_of(x)[-2:], strict=False)],
-            2,
-            "output_size",
-            1,
-        )
+        size = [own if n is None else n for n, own in zip(size, shape_of(x)[-2:], strict=False)]
     return sizes(size, 2, "output_size", 1)  # type: ignore[arg-type]
 
 
@@ -157,12 +152,8 @@ def interpolate(
         steps = tuple(n / wanted for n, wanted in zip(lengths, size, strict=True))
     elif size is None and scale_factor is not None:
         factors = scale_factor if isinstance(scale_factor, Sequence) else [scale_factor] * len(lengths)
-        size = sizes(
-            [math.floor(n * f) for n, f in zip(lengths, factors, strict=True)],
-            len(lengths),
-            "the scaled size",
-            1,
-        )
+        scaled = [math.floor(n * f) for n, f in zip(lengths, factors, strict=True)]
+        size = sizes(scaled, len(lengths), "the scaled size", 1)
         steps = tuple(1 / factor for factor in factors)
     else:
         raise ValueError("interpolate takes either size or scale_factor")

@@ -111,11 +111,8 @@ def _axis_order(primitive: Product, ndim: int) -> Sequence[int]:
     """Return the order in memory of the result's axes, which the activations' gradients share."""
     if isinstance(primitive, Attention):
         return primitive.order
-    return (
-        (0, 2, 3, 1)
-        if isinstance(primitive, ConvolutionPrimitive) and primitive.channels_last
-        else range(ndim)
-    )
+    channels_last = isinstance(primitive, ConvolutionPrimitive) and primitive.channels_last
+    return (0, 2, 3, 1) if channels_last else range(ndim)
 
 
 def _laid_out(tensor: Tensor, dtype: torch.dtype, order: Sequence[int]) -> Tensor:

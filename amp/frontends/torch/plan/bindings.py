@@ -38,16 +38,12 @@ BINDINGS: dict[str, PrimitiveBinding] = {}
 
 
 def _binds(
-    spellings: str, operands: str, cast: int = 1, *, in_float32: bool = False
+    spelling: str, operands: str, cast: int = 1, *, in_float32: bool = False
 ) -> Callable[[Binder], Binder]:
-    """Return a decorator that registers a binder for the functions of these names."""
+    """Return a decorator that registers a binder for the functions of this name."""
 
     def register(primitive: Binder) -> Binder:
-        BINDINGS.update(
-            dict.fromkeys(
-                spellings.split(), PrimitiveBinding(primitive, tuple(operands.split()), cast, in_float32)
-            )
-        )
+        BINDINGS[spelling] = PrimitiveBinding(primitive, tuple(operands.split()), cast, in_float32)
         return primitive
 
     return register
@@ -157,11 +153,9 @@ def _convolution(rank: int) -> Binder:
         if padding == "same" and max(steps) == 1:
             before, after = same_padding(weight.shape[2:], gaps)
         channels_last = _suggests_channels_last(input) or _suggests_channels_last(weight)
-        return (
-            ConvolutionPrimitive(steps, before, after, gaps, groups, False, channels_last)
-            if before and after
-            else None
-        )
+        if not (before and after):
+            return None
+        return ConvolutionPrimitive(steps, before, after, gaps, groups, False, channels_last)
 
     return bind
 
@@ -211,11 +205,8 @@ def _attention(
     is_fused = not dropout_p and query.ndim == 4 and is_one_batch and query.shape[-1] == value.shape[-1]
     is_fused = is_fused and all(each.stride(-1) == 1 for each in (query, key, value))
     if attn_mask is not None:
-        if (
-            is_causal
-            or attn_mask.ndim < 2
-            or not (attn_mask.is_floating_point() or attn_mask.dtype is torch.bool)
-        ):
+        is_usable = attn_mask.is_floating_point() or attn_mask.dtype is torch.bool
+        if is_causal or attn_mask.ndim < 2 or not is_usable:
             return None
         is_fused = is_fused and attn_mask.ndim != 3 and not attn_mask.requires_grad
     is_fused = is_fused and allows_fused_attention()
@@ -274,11 +265,8 @@ def _group_norm(
     bias: Tensor | None = None,
     eps: float = 1e-5,
 ) -> GroupNormPrimitive | None:
-    return (
-        GroupNormPrimitive(num_groups, eps)
-        if _keeps_its_layout(input) and input.numel() > num_groups
-        else None
-    )
+    covered = _keeps_its_layout(input) and input.numel() > num_groups
+    return GroupNormPrimitive(num_groups, eps) if covered else None
 
 
 @_binds("max_pool2d", "input")
@@ -319,20 +307,11 @@ def _cross_entropy(
     input: Tensor, target: Tensor, weight: Tensor | None = None, size_average: None = None,
     ignore_index: int = -100, reduce: None = None, reduction: str = "mean", label_smoothing: float = 0.0,
 ) -> CrossEntropy | None:  # fmt: skip
-    plain = (
-        size_average is None
-        and reduce is None
-        and not label_smoothing
-        and reduction in ("mean", "sum", "none")
-    )
-    if (
-        not plain
-        or input.ndim != 2
-        or target.dtype is not torch.int64
-        or (weight is not None and weight.requires_grad)
-    ):
+    if size_average is not None or reduce is not None or reduction not in ("mean", "sum", "none"):
         return None
-    return CrossEntropy(ignore_index, reduction)
+    has_labels = input.ndim == 2 and target.dtype is torch.int64 and not label_smoothing
+    learns = weight is not None and weight.requires_grad
+    return CrossEntropy(ignore_index, reduction) if has_labels and not learns else None
 
 
 _FUNCTIONS = {

@@ -68,9 +68,8 @@ def _group_scales(x: Tensor, quantiser: Quantiser, tensor_scale: Tensor) -> tupl
         return scales, 1 / scales
     wanted = amaxes.clamp(min=quantiser.least_amax) * (tensor_scale * (1 / quantiser.element.largest))
     group_scales = on_grid(wanted, BLOCK_SCALE_FORMAT, torch).clamp(max=BLOCK_SCALE_FORMAT.largest)
-    return torch.where(
-        group_scales == 0, 0.0, (tensor_scale / group_scales).clamp(max=FORMATS["float32"].largest)
-    ), group_scales
+    multipliers = (tensor_scale / group_scales).clamp(max=FORMATS["float32"].largest)
+    return torch.where(group_scales == 0, 0.0, multipliers), group_scales
 
 
 def _elements(scaled: Tensor, quantiser: Quantiser) -> Tensor:
