@@ -120,3 +120,18 @@ def test_backward_reaches_only_observers_that_saw_the_forward_and_remain():
     with observe(late.append):
         y.backward()
     assert ([each.phase for each in early], late) == (["forward"], [])
+
+
+@torch.library.custom_op("amp_tests::opaque_product", mutates_args=())
+def opaque_product(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    return x @ weight
+
+
+@pytest.mark.parametrize("product", [torch.mm, opaque_product], ids=["listed", "foreign"])
+def test_inference_mode_is_observed_with_gradients_switched_on(product):
+    """Nothing is recorded there, whatever `is_grad_enabled` says."""
+    x, weight = torch.ones(2, 3), torch.ones(3, 4, requires_grad=True)
+    with torch.inference_mode(), torch.enable_grad():
+        forward, backward = record(lambda: product(x, weight))
+    assert [each.flops + each.unseen_flops for each in forward] == [2 * 2 * 3 * 4]
+    assert backward == []

@@ -53,6 +53,13 @@ def still_observing(observers: Sequence[Observer]) -> tuple[Observer, ...]:
     return tuple(observer for observer in observers if observer in present)
 
 
+def is_recorded(operands: Sequence[Tensor]) -> bool:
+    """Return True if an op on these operands goes on the tape, where hooks can follow it."""
+    if torch.is_inference_mode_enabled() or private.in_function_transform():
+        return False  # even if `enable_grad` has switched gradients on
+    return torch.is_grad_enabled() and any(operand.requires_grad for operand in operands)
+
+
 def _edge_of(tensor: Tensor) -> tuple[Any, int]:
     """Return the node that takes a tensor's gradient, and the slot in which it does."""
     if tensor.is_leaf and tensor.layout is not torch.strided:  # PyTorch's way needs a view, which CSR lacks

@@ -14,7 +14,7 @@ from amp.frontends.dispatch import Reporter, decide
 from amp.frontends.paths import Frame, running
 from amp.frontends.torch import private
 from amp.frontends.torch.intercept import flags
-from amp.frontends.torch.intercept.backward import BackwardHooks, Boundary
+from amp.frontends.torch.intercept.backward import BackwardHooks, Boundary, is_recorded
 from amp.frontends.torch.plan.catalog import Role
 from amp.frontends.torch.plan.invocation import Invocation
 from amp.frontends.torch.plan.planner import Plan, is_exporting, is_weight_update, make_plan, remember
@@ -151,11 +151,9 @@ def _run_reported(
     saturation = TensorSaturation() if caster is not None and _saturates(call, caster) else None
     # Models cast only where dtypes differ, and runs under any two policies must have the same events.
     observers = () if op.role is Role.CAST else events.observers.get()
-    recorded = torch.is_grad_enabled() and not private.in_function_transform()
     # The tape records a write into a view as a write into the whole of its base.
     base = private.owner_of(operands[0]) if call.writes_in_place and "out" not in call.kwargs else operands[0]
-    taped = [base, *operands[1:]]
-    boundary = Boundary(taped) if recorded and any(each.requires_grad for each in operands) else None
+    boundary = Boundary([base, *operands[1:]]) if is_recorded(operands) else None
     reporter = Reporter(op.name, decision, region, running.get())
     result = _run(call, plan, saturation, reporter.tally if observers else None)
     outputs = tensors_in(call.args[0] if result is None and call.args else result)

@@ -21,7 +21,7 @@ from amp.frontends.events import Observer
 from amp.frontends.paths import running
 from amp.frontends.torch import private
 from amp.frontends.torch.intercept import flags
-from amp.frontends.torch.intercept.backward import BackwardHooks, Boundary
+from amp.frontends.torch.intercept.backward import BackwardHooks, Boundary, is_recorded
 from amp.frontends.torch.plan.invocation import taken, tensor_slots
 from amp.frontends.torch.tensors import NUMPY_FLOATS, locate, tensors_in
 from amp.policy.active import Region
@@ -124,8 +124,7 @@ def run_counting_products(
     operands = taken(args, kwargs, tensor_slots(args, kwargs))
     if private.in_function_transform():
         return function(*args, **kwargs)
-    recorded = torch.is_grad_enabled() and any(operand.requires_grad for operand in operands)
-    boundary = Boundary(operands) if recorded else None
+    boundary = Boundary(operands) if is_recorded(operands) else None
     with _ProductCounter() as counter:
         result = function(*args, **kwargs)
     outputs = tensors_in(result)
