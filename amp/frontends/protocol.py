@@ -10,7 +10,7 @@ import pkgutil
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, Protocol, cast
+from typing import Any, NamedTuple, Protocol, cast
 
 from amp.frontends.values import Place
 from amp.frontends.weights import WeightSettings
@@ -30,6 +30,13 @@ class Kind(enum.Enum):
     MODULE = enum.auto()
     OPTIMIZER = enum.auto()
     GENERATOR = enum.auto()  # of random numbers, with `get_state` and `set_state`
+
+
+class Backup(NamedTuple):
+    """A copy of a tensor's values and shape."""
+
+    has_changed: Callable[[], bool]
+    write_back: Undo  # which no tape notices
 
 
 class Arrays(Protocol):
@@ -66,8 +73,8 @@ class Arrays(Protocol):
     def substitute(self, tensor: Any, values: Any) -> Undo:
         """Give the tensor the memory and dtype of `values`, and no gradient, until the result is called."""
 
-    def backup(self, tensor: Any, *, to_host: bool = False) -> Undo:
-        """Copy the values, and return a function that writes them back without a tape noticing."""
+    def backup(self, tensor: Any, *, to_host: bool = False) -> Backup | None:
+        """Copy the tensor's values, or return None if it has none that can be compared and written."""
 
     def isolate(self, tensor: Any) -> Undo:
         """Cut the tensor off from its gradient and its tapes, until the result is called."""
@@ -92,8 +99,8 @@ class Eager(Protocol):
     def own_parameters(self, module: Any) -> Iterable[Any]:
         """Return the parameters that the module holds itself, and not through a child."""
 
-    def is_parameter(self, tensor: Any) -> bool:
-        """Return whether the tensor is a module's weight."""
+    def own_buffers(self, module: Any) -> list[Any]:
+        """Return the buffers that the module holds itself, and not through a child."""
 
     def is_norm_layer(self, module: Any) -> bool:
         """Return whether `decorate` keeps this module in fp32."""
@@ -155,8 +162,8 @@ class Eager(Protocol):
         """Return the ranks of a job that the framework itself started, talking on the tensors' device."""
         return None
 
-    def on_one_rank(self, module: Any) -> AbstractContextManager[Any]:
-        """Return a block in which the module, if it is a data-parallel wrapper, talks to no other rank."""
+    def isolate_module(self, module: Any) -> AbstractContextManager[Any]:
+        """Return a block for a replay, in which a data-parallel wrapper talks to no other rank."""
 
 
 class Frontend(Arrays, Eager, Protocol):

@@ -6,7 +6,6 @@ import copy
 import functools
 import math
 import warnings
-import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -15,20 +14,19 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from amp.casting.context import auto_cast
-from amp.debugging.summary import float_array
 from amp.frontends.events import Observer, observe
 from amp.frontends.protocol import find_frontend
 from amp.policy import active, status
 from amp.policy.policy import Policy
 from amp.primitives import histories
-from amp.steps.inventory import Inventory
 from amp.steps.jitter import Jitter
+from amp.steps.live import LiveState
 from amp.steps.protocol import LivePass, LossFunction, Outcome, Start
-from amp.steps.state import SMALL_TENSOR, Sandbox, Snapshot, on_new_modules, save_random_state, smallest
+from amp.steps.sandbox import Sandbox
+from amp.steps.state import Snapshot, save_random_state
 from amp.support.dtypes import DType
 from amp.support.warnings import OverflowWarning, UnusedPolicyWarning
 
-_SEARCH_PASSES = 64  # after which the state that a live pass reaches is searched for again
 _CRITERIA = ("amp.nn.", "amp.frontends.", "torch.nn.")  # where the ready-made losses live
 
 
@@ -43,7 +41,7 @@ class RunSettings(NamedTuple):
 
 
 class BaseStep(ABC):
-    """A `Step`, but for `paths` and `_run`."""
+    """The base of all steps. A subclass supplies `paths` and `_run`."""
 
     part: str
     path_hint: str
@@ -70,13 +68,7 @@ class BaseStep(ABC):
         self.loss_fn = loss_fn
         self._root = root
         self._blocks: dict[Policy | None, auto_cast] = {}
-        self._live_passes = 0
-        self._inventory = Inventory(())
-        self._written_weights: list[Any] = []  # that the first live pass changed, such as a codebook
-
-    def __getstate__(self) -> dict[str, Any]:
-        """Leave out the inventory, which holds closures and ids. A copy searches again."""
-        return {**vars(self), "_inventory": Inventory(()), "_live_passes": 0, "_blocks": {}}
+        self._live = LiveState(model, loss_fn)
 
     @abstractmethod
     def paths(self) -> list[str]:
@@ -126,38 +118,23 @@ class BaseStep(ABC):
 
     def snapshot(self, batch: Any) -> Snapshot:
         """Return the state that a live pass on this batch may change."""
-        if self._live_passes < 2 or not self._live_passes % _SEARCH_PASSES:  # the first often builds caches
-            self._inventory = Inventory([self._root], [self.loss_fn], largest=SMALL_TENSOR)
-        if not self._live_passes:
-            self._written_weights = smallest(self._inventory.parameters.values())
-        snapshot = Snapshot()
-        snapshot.add_cheaply(self._inventory, self._written_weights)
-        snapshot.add_cheaply(Inventory([batch], known=self._inventory))
-        return snapshot
+        return self._live.snapshot(batch)
 
     def run_live(self, batch: Any, policy: Policy, flag: status.StatusFlag, snapshot: Snapshot) -> LivePass:
         """Run a forward pass of real training. The snapshot gains the modules that it did not know of."""
-        checksums = [] if self._live_passes else list(map(_checksum, self._written_weights))
-        with self._casting(policy) as region, on_new_modules(self._inventory, snapshot.add_cheaply):
+        with self._casting(policy) as region, self._live.following_modules(snapshot):
             region.status = flag
             status.latest.set(flag)
             returned = self.loss_fn(self.model, own_copy(batch))
             loss = loss_in(returned)
-        if checksums:
-            pairs = zip(self._written_weights, checksums, strict=True)
-            self._written_weights = [each for each, before in pairs if _checksum(each) != before]
-        self._live_passes += 1
+        self._live.learn(snapshot)
         finite = math.isfinite(loss if isinstance(loss, float) else loss.item())
         return LivePass(returned, finite, getattr(loss, "requires_grad", True))
 
 
-def _checksum(weight: Any) -> int:
-    return 0 if (values := float_array(weight)) is None else zlib.crc32(values.tobytes())
-
-
 @contextmanager
 def _set_aside() -> Iterator[None]:
-    """Step outside the caller's `auto_cast`, whose status flag, scalers and terminal hear of no overflow."""
+    """Suspend the caller's `auto_cast`, status flag, scalers and warnings of overflow."""
     with (
         status.set_aside(),
         histories.set_aside(),

@@ -1,32 +1,33 @@
 """Finding the state that a step can reach: its modules, tensors and generators, and what holds them.
 
-The search follows attributes, containers, closures, and the globals of the user's own code. Whatever a module
-or the batch holds is state. Elsewhere, only what holds tensors, floats or generators is: a counter or a log
-that the loss function keeps is left alone.
+The search follows attributes, containers, closures, and the globals of the user's own code, nearest first.
 """
 
 from __future__ import annotations
 
 import contextlib
 import functools
-import math
+import heapq
+import inspect
 import random
 import sys
 import sysconfig
 import threading
 import types
 from collections import OrderedDict, deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from amp.frontends.protocol import Frontend, Kind, available, classify
 
-_MOST_STEPS = 8  # from the nearest module, batch or function
-_MOST_OBJECTS = 50_000  # besides those that modules hold directly
-# A longer container is a data set or a vocabulary: in a module or the batch, and elsewhere.
-_LONGEST_OWNED, _LONGEST_OTHER = 10_000, 1_000
+_FARTHEST = 8  # references from the nearest module, batch or function
+_LONG = 32  # the items of a longer container count as 3 references away, so that data sets come last
+# The limits for what is loose, and for what a module or the batch owns.
+_MOST_OBJECTS = 5_000, 100_000
+_LONGEST_CONTAINER = 1_000, 10_000
 _CONTAINERS = (dict, list, deque, set, tuple)
 _PLAIN_CONTAINERS = frozenset({*_CONTAINERS, OrderedDict})
 _CONSTANTS = frozenset({type(None), bool, int, float, complex, str, bytes})
@@ -38,16 +39,18 @@ _OPEN_PACKAGES = frozenset({"__main__", "types", "argparse", "collections"})  # 
 
 
 class Variable(NamedTuple):
-    """A place that holds a value. `assign` is None where restoring a container restores it too."""
+    """A place that holds one value: an item, a slot, a closure's cell or a global."""
 
     read: Callable[[], Any]
-    assign: Callable[[Any], None] | None = None
+    assign: Callable[[Any], None]
 
 
-class _Visit(NamedTuple):
-    value: Any
-    steps: int
-    is_owned: bool  # by a module or the batch
+@dataclass
+class Holders:
+    """Containers, among them the attribute dicts of objects, and variables outside any container."""
+
+    containers: list[Any] = field(default_factory=list)
+    variables: list[Variable] = field(default_factory=list)
 
 
 def _is_user_code(namespace: dict[str, Any]) -> bool:
@@ -57,199 +60,157 @@ def _is_user_code(namespace: dict[str, Any]) -> bool:
 
 
 def _is_opaque(kind: type) -> bool:
-    """Return whether instances are machinery of Python, amp or a framework, and hold no state of a step."""
-    package = str(kind.__module__).partition(".")[0]
-    machinery = ("amp", *(frontend.name for frontend in available()))
-    return package not in _OPEN_PACKAGES and (package in sys.stdlib_module_names or package in machinery)
+    """Return whether a class belongs to Python, to amp or to a framework's private machinery."""
+    package, _, inner = str(kind.__module__).partition(".")
+    if any(package == frontend.name for frontend in available()):
+        return "._" in f".{inner}"
+    return package == "amp" or (package in sys.stdlib_module_names and package not in _OPEN_PACKAGES)
 
 
 def _attribute(owner: Any, name: str) -> Variable:
     return Variable(functools.partial(getattr, owner, name, None), functools.partial(setattr, owner, name))
 
 
-def _slots(value: Any) -> Iterator[Variable]:
-    for kind in type(value).__mro__:
-        for name, member in vars(kind).items() if "__slots__" in vars(kind) else ():
-            if isinstance(member, types.MemberDescriptorType):
-                yield Variable(
-                    functools.partial(getattr, value, name, None), functools.partial(member.__set__, value)
-                )
+def _item(namespace: Any, key: Any) -> Variable:
+    return Variable(
+        functools.partial(dict.get, namespace, key), functools.partial(namespace.__setitem__, key)
+    )
 
 
-def _read_item(container: Any, key: Any) -> Any:
-    with contextlib.suppress(LookupError):
-        return dict.get(container, key) if isinstance(container, dict) else container[key]
-
-
-def size_of(tensor: Any) -> int:
-    """Return the number of values in a tensor."""
-    with contextlib.suppress(RuntimeError, TypeError):  # a nested or a lazy tensor has no plain shape
-        return int(math.prod(tensor.shape))
-    return 0
+def _slots(value: Any) -> list[Variable]:
+    return [
+        Variable(_attribute(value, name).read, functools.partial(member.__set__, value))
+        for kind in type(value).__mro__
+        if "__slots__" in vars(kind)
+        for name, member in vars(kind).items()
+        if isinstance(member, types.MemberDescriptorType)
+    ]
 
 
 class Inventory:
-    """The state behind some objects, nearest first."""
+    """The state behind some objects. What a module or a batch holds is owned, and the rest is loose."""
 
     def __init__(
-        self,
-        owned: Iterable[Any],
-        others: Iterable[Any] = (),
-        *,
-        known: Inventory | None = None,
-        largest: float = math.inf,
+        self, owned: Iterable[Any], loose: Iterable[Any] = (), *, known: Container[int] | None = None
     ) -> None:
-        """Search from modules or batches, `owned`, and from `others`.
-
-        With `known`, its modules are left out, and no code is followed. A container outside the modules is
-        left out if it holds a tensor of over `largest` values, which the inventory would keep alive."""
-        self._follows_code = known is None
-        self._largest = largest
-        self.modules: list[tuple[Frontend, Any]] = []
+        """Search from these objects. With `known`, the ids of modules to leave out, no code is followed."""
+        self.modules: dict[int, tuple[Frontend, Any]] = {}  # by id, as the tensors are
+        self.owned_tensors: dict[int, Any] = {}
+        self.loose_tensors: dict[int, Any] = {}
+        self.owned, self.loose = Holders(), Holders()
         self.generators: list[Any] = []
-        self.parameters: dict[int, Any] = {}  # by id. They are not among the tensors below
-        # In each pair, first what modules and batches hold directly, and then the rest.
-        self.containers: tuple[list[Any], list[Any]] = [], []
-        self.tensors: tuple[list[Variable], list[Variable]] = [], []
-        self.variables: list[Variable] = []  # slots, closure cells and globals
-        self._known = {} if known is None else known._seen
-        self._seen: dict[int, Any] = {}  # by id; holding them keeps the ids unique
-        self._kinds: dict[type, tuple[Frontend, Kind] | None] = {}
-        self._budget = _MOST_OBJECTS
-        self._pending: deque[_Visit] = deque()
-        self._visit_container(_Visit(tuple(owned), 0, True))
-        self._search()
-        for each in others:
-            self._queue(each, 0, False)
+        self._known = known
+        self._seen: dict[tuple[int, bool], Any] = {}  # by id and ownership; holding them keeps ids unique
+        self._classify: Callable[[type], tuple[Frontend, Kind] | None] = functools.cache(classify)
+        self._room = list(_MOST_OBJECTS)
+        self._pending: list[tuple[bool, int, int, Any]] = []  # a heap, with what is owned first
+        for each in owned:
+            self._add(each, 0, True)
+        for each in loose:
+            self._add(each, 0, False)
             if isinstance(each, types.FunctionType):  # its own globals, even in an installed package
                 self._visit_globals(each.__globals__, 0)
-        self._search()
-        self._seen = {id(module): module for _, module in self.modules}  # let go of the rest
-
-    def __contains__(self, value: object) -> bool:
-        return id(value) in self._seen or id(value) in self._known
-
-    def _classify(self, value: Any) -> tuple[Frontend, Kind] | None:
-        if (kind := type(value)) not in self._kinds:
-            self._kinds[kind] = classify(kind)
-        return self._kinds[kind]
-
-    def _is_tensor(self, value: Any) -> bool:
-        return (found := self._classify(value)) is not None and found[1] is Kind.TENSOR
-
-    def _is_numeric(self, value: Any) -> bool:
-        return self._is_tensor(value) or issubclass(type(value), float | np.floating)
-
-    def _add_tensor(self, variable: Variable, distance: int) -> None:
-        tensor = variable.read()
-        if (found := self._classify(tensor)) and found[0].is_parameter(tensor):
-            self.parameters[id(tensor)] = tensor
-        else:
-            self.tensors[distance].append(variable)
-
-    def _queue(self, value: Any, steps: int, is_owned: bool) -> None:
-        if type(value) in _CONSTANTS or value in self or self._is_tensor(value):
-            return
-        found = self._classify(value)
-        if type(value) in _PLAIN_CONTAINERS and not value:  # as most of a module's tables of hooks are
-            if is_owned and type(value) is not tuple:
-                self.containers[steps > 1].append(value)
-        elif found is not None and found[1] is Kind.MODULE:
-            self._seen[id(value)] = value
-            self._pending.appendleft(_Visit(value, 0, True))
-        elif steps <= _MOST_STEPS and (self._budget > 0 or (is_owned and steps <= 2)):
-            self._budget -= 1
-            self._seen[id(value)] = value
-            self._pending.append(_Visit(value, steps, is_owned))
-
-    def _search(self) -> None:
         while self._pending:
-            visit = self._pending.popleft()
-            value, kind = visit.value, type(visit.value)
-            found = self._classify(value)
-            if issubclass(kind, _GENERATORS) or (found and found[1] is Kind.GENERATOR):
-                self.generators += [] if issubclass(kind, random.SystemRandom) else [value]  # it has no state
-            elif issubclass(kind, np.random.Generator):
-                self._queue(value.bit_generator, visit.steps, False)
-            elif issubclass(kind, _CONTAINERS):
-                self._visit_container(visit)
-                if kind not in _PLAIN_CONTAINERS and not _is_opaque(kind):
-                    self._visit_attributes(visit)
-            elif found and found[1] is Kind.MODULE:
-                if not found[0].is_lazy(value):  # its first call builds it, which cannot be undone
-                    self.modules.append((found[0], value))
-                    self._visit_attributes(visit)
-            elif found or not _is_opaque(kind):
-                self._visit_attributes(visit)
-            elif self._follows_code:
-                self._visit_code(value, visit.steps + 1)
+            is_loose, distance, _, value = heapq.heappop(self._pending)
+            self._room[not is_loose] -= 1
+            if self._room[not is_loose] >= 0 or distance == 0:
+                self._visit(value, distance + 1, not is_loose)
 
-    def _visit_container(self, visit: _Visit) -> None:
-        container, steps, is_owned = visit
+    def _kind(self, value: Any) -> Kind | None:
+        found = self._classify(type(value))
+        return None if found is None else found[1]
+
+    def _add(self, value: Any, distance: int, is_owned: bool) -> None:
+        """Note a tensor, or queue any other value for a visit."""
+        if type(value) in _CONSTANTS:
+            return
+        kind = self._kind(value)
+        if kind is Kind.TENSOR:
+            if is_owned or len(self.loose_tensors) < _MOST_OBJECTS[0]:
+                (self.owned_tensors if is_owned else self.loose_tensors)[id(value)] = value
+        elif type(value) in _PLAIN_CONTAINERS and not value:  # as most of a module's tables of hooks are
+            if type(value) is not tuple:
+                (self.owned if is_owned else self.loose).containers.append(value)
+        elif id(value) not in (self._known or ()) and (distance <= _FARTHEST or kind is Kind.MODULE):
+            is_owned, distance = (True, 0) if kind is Kind.MODULE else (is_owned, distance)
+            if (id(value), is_owned) not in self._seen and (id(value), True) not in self._seen:
+                self._seen[id(value), is_owned] = value
+                heapq.heappush(self._pending, (not is_owned, distance, len(self._seen), value))
+
+    def _visit(self, value: Any, distance: int, is_owned: bool) -> None:
+        """Record a value, and add what it refers to at this distance."""
+        kind, found = type(value), self._classify(type(value))
+        if issubclass(kind, _GENERATORS) or (found and found[1] is Kind.GENERATOR):
+            self.generators += [] if issubclass(kind, random.SystemRandom) else [value]  # it has no state
+        elif issubclass(kind, np.random.Generator):
+            self._add(value.bit_generator, 0, False)
+        elif found and found[1] is Kind.MODULE:
+            if not found[0].is_lazy(value):  # its first call builds it, which cannot be undone
+                self.modules[id(value)] = found[0], value
+                if inspect.getattr_static(value, "training", None) is None:  # as on a scripted module
+                    self.owned.variables.append(_attribute(value, "training"))
+                self._visit_attributes(value, distance, True)
+                for tensor in (*found[0].own_parameters(value), *found[0].own_buffers(value)):
+                    self.owned_tensors[id(tensor)] = tensor  # a scripted module has them in no attribute
+        elif issubclass(kind, _CONTAINERS):
+            self._visit_container(value, distance + 2 * (len(value) > _LONG), is_owned)
+            if kind not in _PLAIN_CONTAINERS and not _is_opaque(kind):
+                self._visit_attributes(value, distance, is_owned)
+        elif found or not _is_opaque(kind):
+            self._visit_attributes(value, distance, is_owned)
+        elif self._known is None:
+            self._visit_code(value, distance)
+
+    def _visit_container(
+        self, container: Any, distance: int, is_owned: bool, is_module: bool = False
+    ) -> None:
         base: Any = next(each for each in _CONTAINERS if isinstance(container, each))
-        if base.__len__(container) > (_LONGEST_OWNED if is_owned else _LONGEST_OTHER):
+        if base.__len__(container) > _LONGEST_CONTAINER[is_owned]:
             return
-        items = list(dict.items(container) if base is dict else enumerate(base.__iter__(container)))
-        if any(issubclass(type(item), _THREADING) for _, item in items) and steps > 0:
-            return
-        if not is_owned and any(self._is_tensor(item) and size_of(item) > self._largest for _, item in items):
-            return
-        distance = int(not (is_owned and steps <= 1))
-        if base is not tuple and (is_owned or any(self._is_numeric(item) for _, item in items)):
-            self.containers[distance].append(container)
-        for key, item in items:
-            if base is not set and self._is_tensor(item):
-                self._add_tensor(Variable(functools.partial(_read_item, container, key)), distance)
-            self._queue(item, steps + 1, is_owned)
+        items = list(dict.values(container) if base is dict else base.__iter__(container))
+        if is_module or not any(issubclass(kind, _THREADING) for kind in set(map(type, items))):
+            (self.owned if is_owned else self.loose).containers += [] if base is tuple else [container]
+            for item in items:
+                self._add(item, distance, is_owned)
 
-    def _visit_attributes(self, visit: _Visit) -> None:
+    def _visit_attributes(self, value: Any, distance: int, is_owned: bool) -> None:
         with contextlib.suppress(AttributeError):  # not through the class's `__getattr__`
-            attributes = object.__getattribute__(visit.value, "__dict__")
-            if attributes not in self and type(attributes) is dict:
-                self._seen[id(attributes)] = attributes
-                self._visit_container(visit._replace(value=attributes))
-        slots = list(_slots(visit.value))
-        is_state = visit.is_owned or any(self._is_numeric(each.read()) for each in slots)
-        for variable in slots:
-            self._visit_variable(variable, visit.steps + 1, visit.is_owned, is_state)
-        self._queue(type(visit.value), visit.steps + 1, False)
+            if type(attributes := object.__getattribute__(value, "__dict__")) is dict:
+                self._visit_container(attributes, distance, is_owned, id(value) in self.modules)
+        slots = _slots(value)
+        # An object's slots go back together or not at all, as the entries of an attribute dict do.
+        has_state = any(self._kind(each.read()) or isinstance(each.read(), float) for each in slots)
+        self._visit_variables(slots, distance, is_owned or has_state)
+        self._add(type(value), distance, False)
 
-    def _visit_variable(self, variable: Variable, steps: int, is_owned: bool, is_state: bool = False) -> None:
-        value = variable.read()
-        if is_state or self._is_numeric(value):
-            self.variables.append(variable)
-        if self._is_tensor(value):
-            self._add_tensor(variable, 1)
-        self._queue(value, steps, is_owned)
+    def _visit_variables(self, variables: list[Variable], distance: int, is_owned: bool = False) -> None:
+        for variable in variables:
+            with contextlib.suppress(ValueError):  # a closure's cell is empty
+                self._add(variable.read(), distance, is_owned)
+                (self.owned if is_owned else self.loose).variables.append(variable)
 
-    def _visit_globals(self, namespace: dict[str, Any], steps: int) -> None:
-        if namespace not in self:
-            self._seen[id(namespace)] = namespace
-            for name in [name for name in list(namespace) if not name.startswith("__")]:
-                read, assign = namespace.get, namespace.__setitem__
-                variable = Variable(functools.partial(read, name), functools.partial(assign, name))
-                self._visit_variable(variable, steps + 1, False)
+    def _visit_globals(self, namespace: dict[str, Any], distance: int) -> None:
+        if (id(namespace), False) not in self._seen:
+            self._seen[id(namespace), False] = namespace
+            names = [name for name in list(namespace) if not name.startswith("__")]
+            self._visit_variables([_item(namespace, name) for name in names], distance + 1)
 
-    def _visit_code(self, value: Any, steps: int) -> None:
+    def _visit_code(self, value: Any, distance: int) -> None:
         """Follow a function, a method, a class or a Python module to what it can use."""
         kind = type(value)
         if kind is types.FunctionType:
-            for cell in value.__closure__ or ():
-                with contextlib.suppress(ValueError):  # the cell is empty
-                    self._visit_variable(_attribute(cell, "cell_contents"), steps, False)
-            self._queue(value.__defaults__, steps, False)
-            self._queue(value.__kwdefaults__, steps, False)
+            self._visit_variables([_attribute(x, "cell_contents") for x in value.__closure__ or ()], distance)
+            for part in (value.__defaults__, value.__kwdefaults__, vars(value)):
+                self._add(part, distance, False)
             if _is_user_code(value.__globals__):
-                self._visit_globals(value.__globals__, steps - 1)
+                self._visit_globals(value.__globals__, distance - 1)
         elif kind is types.ModuleType and _is_user_code(vars(value)):
-            self._visit_globals(vars(value), steps - 1)
-        elif issubclass(kind, type) and _is_user_code(
-            getattr(sys.modules.get(value.__module__), "__dict__", {})
-        ):
-            for name in list(vars(value)):
+            self._visit_globals(vars(value), distance - 1)
+        elif issubclass(kind, type) and _is_user_code(vars(sys.modules.get(value.__module__, sys))):
+            for name in [name for name in vars(value) if name != "__dict__"]:
                 read = functools.partial(vars(value).get, name)
-                self._visit_variable(Variable(read, functools.partial(setattr, value, name)), steps, False)
-            self._queue(value.__bases__, steps - 1, False)
+                self._visit_variables([Variable(read, _attribute(value, name).assign)], distance)
+            self._add(value.__bases__, distance - 1, False)
         elif issubclass(kind, types.MethodType | types.BuiltinMethodType | staticmethod | functools.partial):
             for name in ("__self__", "__func__", "func", "args", "keywords"):
-                self._queue(getattr(value, name, None), steps - 1, False)
+                self._add(getattr(value, name, None), distance - 1, False)

@@ -40,13 +40,12 @@ class ModuleStep(BaseStep):
         self._frontend = frontend = frontend_of(model)
         self._backward = backward
         weights = list(model.parameters())
-        self._trained = [each for each in weights if each.requires_grad]
         self._is_decorated = any(hasattr(each, UPDATES) for each in weights)
         self.location = frontend.location(weights[0]) if weights else "cpu"
         self.stored_in = next((dtype for dtype in map(frontend.dtype, weights) if dtype in LOW), None)
         self.own_policy = policy_of(inner := frontend.unwrap(model))
         self.is_servable = backward is Backward.INFERENCE
-        if backward is Backward.TAPE and not self._trained:
+        if backward is Backward.TAPE and not any(each.requires_grad for each in weights):
             raise ValueError(f"the model has no parameter that requires a gradient; unfreeze some, {_INFER}")
         is_seq2seq = getattr(getattr(inner, "config", None), "is_encoder_decoder", False)
         if self.is_servable and is_seq2seq and hasattr(inner, "get_encoder"):
@@ -127,6 +126,7 @@ class ModuleStep(BaseStep):
 
     def _train(self, undos: ExitStack, batch: Any, settings: RunSettings) -> Outcome:
         frontend, differentiates = self._frontend, self._backward is Backward.TAPE
+        trained = [each for each in self.model.parameters() if each.requires_grad]
         with self._casting(settings.policy):
             loss = self.loss_fn(self.model, batch)
             loss = self._checked(loss) if differentiates else loss_in(loss)
@@ -142,7 +142,7 @@ class ModuleStep(BaseStep):
             leaf.grad = None
         scale = settings.scale()
         frontend.scale(loss, scale, status.FoundInf).backward()
-        gradients = [None if each.grad is None else frontend.to_numpy(each.grad) for each in self._trained]
+        gradients = [None if each.grad is None else frontend.to_numpy(each.grad) for each in trained]
         if all(each is None for each in gradients):
             raise ValueError(
                 "the loss has no gradient for any parameter of the model; compute it from `model`"

@@ -28,7 +28,7 @@ class Outputs:
 
     @property
     def results(self) -> Results:
-        """Return the floats, or the tokens where there is nothing finer to go by."""
+        """Return the floats, or the tokens if there are no floats."""
         return [*(self.floats or self.tokens)]
 
 

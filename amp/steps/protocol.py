@@ -116,4 +116,4 @@ class Step(Protocol):
         """Return the state that a live pass on this batch may change. It is cheap enough for every step."""
 
     def run_live(self, batch: Any, policy: Policy, flag: StatusFlag, snapshot: Snapshot) -> LivePass:
-        """Run a forward pass of real training, whose effects stay. `flag` hears of saturation."""
+        """Run a forward pass of real training, whose effects stay. Saturation sets `flag`."""

@@ -1,29 +1,29 @@
-"""Saving the state that a step reaches, and putting it back."""
+"""Saving the state that a step reaches, and putting it back.
+
+What a module or the batch owns always goes back. A loose container or variable does if it has to do with
+tensors, so that a counter or a log of the loss function's own is left alone.
+"""
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
+import math
 import operator
 import random
 from collections import OrderedDict, deque
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from amp.frontends import paths
-from amp.frontends.protocol import Kind, Undo, available, classify, frontend_of
-from amp.steps.inventory import Inventory, Variable, size_of
+from amp.frontends.protocol import Backup, Undo, available, frontend_of
+from amp.steps.inventory import Holders, Inventory
 from amp.support.blocks import Block, assigned
 
-_MOST_OTHER_VALUES = 1 << 26  # that are copied of tensors outside the model and the batch, smallest first
-# A snapshot for every step of training takes, beyond what modules hold directly, only the nearest and small.
-_NEAREST_CONTAINERS = 256
-_NEAREST_TENSORS = 64
-SMALL_TENSOR = 1 << 16
-_LARGEST_MASK = 1024  # a larger buffer of flags or integers is taken for a constant, such as a causal mask
+_MOST_OTHER_VALUES = 1 << 26  # that are copied of tensors outside the model
 
 
 def _save_generator(generator: Any) -> Undo:
@@ -52,27 +52,11 @@ def _run_all(undos: Iterable[Undo]) -> None:
         undo()
 
 
-def _refill(container: Any, saved: Any) -> None:
-    """Put the saved contents back if they have changed, past any method that a subclass overrides."""
-    base: Any = next(each for each in (OrderedDict, dict, list, deque, set) if isinstance(container, each))
-    is_same = len(container) == len(saved) and all(map(operator.is_, container, saved))
-    if is_same and (
-        not isinstance(saved, dict) or all(map(operator.is_, base.values(container), saved.values()))
-    ):
-        return
-    base.clear(container)
-    if isinstance(saved, dict):
-        for key, value in saved.items():
-            base.__setitem__(container, key, value)
-    elif saved:
-        (base.update if base is set else base.extend)(container, saved)
-
-
-def tensors_in(variables: Iterable[Variable]) -> list[Any]:
-    """Return the tensors that the variables hold now, each once."""
-    values = {id(value): value for value in (each.read() for each in variables)}
-    kinds = {kind: classify(kind) for kind in set(map(type, values.values()))}
-    return [value for value in values.values() if (found := kinds[type(value)]) and found[1] is Kind.TENSOR]
+def size_of(tensor: Any) -> int:
+    """Return the number of values in a tensor, or 0 if it has no plain shape, as a nested one has not."""
+    with contextlib.suppress(RuntimeError):
+        return math.prod(size if type(size) is int else 0 for size in tensor.shape)
+    return 0
 
 
 def smallest(tensors: Iterable[Any]) -> list[Any]:
@@ -82,51 +66,133 @@ def smallest(tensors: Iterable[Any]) -> list[Any]:
     return [each for each, total in zip(ordered, totals, strict=True) if total <= _MOST_OTHER_VALUES]
 
 
-def _may_change(tensor: Any) -> bool:
-    return size_of(tensor) <= _LARGEST_MASK or "float" in str(tensor.dtype)
+def all_tensors(inventory: Inventory) -> Iterable[Any]:
+    return (inventory.owned_tensors | inventory.loose_tensors).values()
+
+
+def _copy(container: Any) -> Any:
+    """Return what a container holds, past any method that a subclass overrides."""
+    if isinstance(container, dict):
+        return dict((OrderedDict if isinstance(container, OrderedDict) else dict).items(container))
+    return list(container)
+
+
+def _is_empty(container: Any) -> bool:
+    return not (dict.__len__ if isinstance(container, dict) else len)(container)
+
+
+def _values(contents: Any) -> list[Any]:
+    return list(dict.values(contents) if isinstance(contents, dict) else contents)
+
+
+def _differs(container: Any, saved: Any) -> bool:
+    """Return whether a container holds other objects than its saved copy does."""
+    if not saved:
+        return not _is_empty(container)
+    present = _copy(container)
+    is_same = len(present) == len(saved) and all(map(operator.is_, present, saved))
+    return not (is_same and all(map(operator.is_, _values(present), _values(saved))))
+
+
+def _refill(container: Any, saved: Any) -> None:
+    """Put the saved contents back, past any method that a subclass overrides."""
+    base: Any = next(each for each in (OrderedDict, dict, list, deque, set) if isinstance(container, each))
+    base.clear(container)
+    if isinstance(saved, dict):
+        for key, value in saved.items():
+            base.__setitem__(container, key, value)
+    elif saved:
+        (base.update if base is set else base.extend)(container, saved)
+
+
+def _is_state(before: Sequence[Any], after: Sequence[Any], *, counts_floats: bool) -> bool:
+    """Return whether loose values are or lead to tensors. A float counts under a name, but not in a list."""
+    if counts_floats and any(isinstance(each, float) for each in (*before, *after)):
+        return True
+    return bool(Inventory([*before, *after], known=()).owned_tensors)
+
+
+class _SavedHolders:
+    """The contents of some containers and variables."""
+
+    def __init__(self, holders: Holders, *, is_owned: bool) -> None:
+        self.holders = holders
+        self._is_owned = is_owned
+        self._contents = [() if _is_empty(each) else _copy(each) for each in holders.containers]
+        self._values = [each.read() for each in holders.variables]
+
+    def changes(self) -> tuple[list[Any], list[Any]]:
+        """Return the containers, and the variables, whose state has changed, each with what it held."""
+        containers = [
+            (container, saved)
+            for container, saved in zip(self.holders.containers, self._contents, strict=True)
+            if _differs(container, saved)
+            and (
+                self._is_owned
+                or _is_state(_values(saved), _values(container), counts_floats=isinstance(container, dict))
+            )
+        ]
+        variables = [
+            (variable, saved)
+            for variable, saved in zip(self.holders.variables, self._values, strict=True)
+            if variable.read() is not saved
+            and (self._is_owned or _is_state([saved], [variable.read()], counts_floats=True))
+        ]
+        return containers, variables
+
+    def restore(self) -> None:
+        containers, variables = self.changes()
+        for container, saved in containers:
+            _refill(container, saved)
+        for variable, saved in variables:
+            variable.assign(saved)
 
 
 class Snapshot:
-    """The contents of containers, the values of tensors and the random state, at one moment."""
+    """The contents of containers and variables, the values of tensors and the random state, at one moment."""
 
     def __init__(self) -> None:
-        self._parts: list[tuple[Inventory, list[Any], list[Any]]] = []  # what `add` was given
-        self._undos: list[Undo] = []
+        self._parts: list[tuple[Holders, Holders, list[Any], list[Any]]] = []  # what `add` was given
+        self._owned: list[_SavedHolders] = []
+        self._loose: list[_SavedHolders] = []
+        self._backups: list[tuple[Any, Backup]] = []
         self._random = [save_random_state(())]
 
-    def add(self, inventory: Inventory, containers: list[Any], tensors: list[Any]) -> None:
-        """Save these containers and tensors, and the inventory's variables and generators."""
-        self._parts.append((inventory, containers, tensors))
-        contents = [(dict(x) if isinstance(x, dict) else list(x)) if x else () for x in containers]
-        values = [each.read() for each in inventory.variables]
+    def add(
+        self, owned: Holders, loose: Holders, tensors: list[Any], generators: list[Any], to_host: bool = False
+    ) -> None:
+        """Save these too."""
+        self._parts.append((owned, loose, tensors, generators))
+        self._owned.append(_SavedHolders(owned, is_owned=True))
+        self._loose.append(_SavedHolders(loose, is_owned=False))
+        backups = ((each, frontend_of(each).backup(each, to_host=to_host)) for each in tensors)
+        self._backups += [(tensor, backup) for tensor, backup in backups if backup is not None]
+        self._random += map(_save_generator, generators)
 
-        def restore() -> None:
-            for container, saved in zip(containers, contents, strict=True):
-                if saved or container:
-                    _refill(container, saved)
-            for variable, value in zip(inventory.variables, values, strict=True):
-                if variable.assign is not None and variable.read() is not value:
-                    variable.assign(value)
+    def add_all(self, inventory: Inventory) -> None:
+        """Save all that an inventory has found, with the values of its smaller tensors."""
+        self.add(inventory.owned, inventory.loose, smallest(all_tensors(inventory)), inventory.generators)
 
-        self._undos += [restore, *(frontend_of(each).backup(each) for each in tensors)]
-        self._random += map(_save_generator, inventory.generators)
+    def changed_tensors(self) -> list[Any]:
+        return [tensor for tensor, backup in self._backups if backup.has_changed()]
 
-    def add_cheaply(self, inventory: Inventory, weights: Iterable[Any] = ()) -> None:
-        """Save what a forward pass commonly changes, which leaves out all weights but these."""
-        near, far = tensors_in(inventory.tensors[0]), tensors_in(inventory.tensors[1][:_NEAREST_TENSORS])
-        tensors = [
-            *weights,
-            *filter(_may_change, near),
-            *(each for each in far if size_of(each) <= SMALL_TENSOR),
-        ]
-        self.add(inventory, inventory.containers[0] + inventory.containers[1][:_NEAREST_CONTAINERS], tensors)
+    def changed_loose_holders(self) -> Holders:
+        changed = Holders()
+        for containers, variables in (each.changes() for each in self._loose):
+            changed.containers += [container for container, _ in containers]
+            changed.variables += [variable for variable, _ in variables]
+        return changed
 
     def restore(self, *, random_state: bool = True) -> None:
         """Put everything back. A tape that holds one of the tensors can still be differentiated."""
-        _run_all(reversed(self._undos))
+        for saved in (*reversed(self._loose), *reversed(self._owned)):
+            saved.restore()
+        for _, backup in reversed(self._backups):
+            if backup.has_changed():
+                backup.write_back()
         _run_all(reversed(self._random) if random_state else ())
 
-    @contextmanager
+    @contextlib.contextmanager
     def rewound(self) -> Iterator[None]:
         """Go back to this snapshot inside the block, and return to the present after it."""
         present = Snapshot()
@@ -139,52 +205,14 @@ class Snapshot:
             present.restore()
 
 
-def on_new_modules(inventory: Inventory, callback: Callable[[Inventory], None]) -> Block:
+def on_new_modules(known: Iterable[int], callback: Callable[[Inventory], None]) -> Block:
     """Return a block that gives `callback` the inventory of each other module, just before its first call."""
-    found: dict[int, Any] = {}
+    modules: dict[int, Any] = dict.fromkeys(known)
 
     def notice(module: Any) -> None:
-        if module not in inventory and id(module) not in found:
-            other = Inventory([module], known=inventory)
-            found.update({id(each): each for _, each in other.modules})
-            callback(other)
+        if id(module) not in modules:
+            inventory = Inventory([module], known=modules)
+            modules.update(inventory.modules)
+            callback(inventory)
 
     return assigned(paths.module_listener, notice)
-
-
-def _all_tensors(inventory: Inventory) -> list[Any]:
-    return [*inventory.parameters.values(), *tensors_in([*inventory.tensors[0], *inventory.tensors[1]])]
-
-
-class Sandbox:
-    """Runs code on the real model, and then undoes what it did to the state that it reached."""
-
-    def __init__(self, model: Any, loss_fn: Any, weights: list[Any]) -> None:
-        """`weights` are restored however large they are."""
-        self._inventory = Inventory([model], [loss_fn])
-        own = set(map(id, weights))
-        others = smallest(each for each in _all_tensors(self._inventory) if id(each) not in own)
-        # Made once, since every run ends with these values again.
-        self._backups = [frontend_of(each).backup(each, to_host=True) for each in (*weights, *others)]
-
-    @contextmanager
-    def isolated(self, batch: Any) -> Iterator[list[Any]]:
-        """Run the block with no gradients and on one rank, and undo it. Yields the generators in reach."""
-        snapshot = Snapshot()
-        with ExitStack() as undos:
-            undos.callback(snapshot.restore)
-            undos.callback(_run_all, self._backups)
-
-            def enter(inventory: Inventory) -> None:
-                copied = [] if inventory is self._inventory else smallest(_all_tensors(inventory))
-                snapshot.add(inventory, [*inventory.containers[0], *inventory.containers[1]], copied)
-                far = (each for each in tensors_in(inventory.tensors[1]) if getattr(each, "requires_grad", 0))
-                for tensor in (*inventory.parameters.values(), *tensors_in(inventory.tensors[0]), *far):
-                    undos.callback(frontend_of(tensor).isolate(tensor))
-                for frontend, module in inventory.modules:
-                    undos.enter_context(frontend.on_one_rank(module))
-
-            enter(self._inventory)
-            enter(of_batch := Inventory([batch], known=self._inventory))
-            with on_new_modules(self._inventory, enter):
-                yield [*self._inventory.generators, *of_batch.generators]

@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterable, Mapping
 from numbers import Real
 from typing import Any
 
+from amp.steps.state import save_random_state
+
 MOST_BATCHES = 256
 # Told what is being done, how many steps of it are finished, and how many there are.
 Progress = Callable[[str, int, int], None]
@@ -31,7 +33,11 @@ def listed(batches: Any) -> list[Any]:
     iterable = isinstance(batches, Iterable) or hasattr(batches, "__getitem__")
     if not iterable or isinstance(batches, Mapping | str) or hasattr(batches, "shape"):
         raise TypeError(f"batches must be a list of batches, not {type(batches).__name__}; pass [batch]")
-    found = list(itertools.islice(batches, MOST_BATCHES + 1))
+    restore_random_state = save_random_state(())  # a loader that shuffles draws from it
+    try:
+        found = list(itertools.islice(batches, MOST_BATCHES + 1))
+    finally:
+        restore_random_state()
     if not found:
         raise ValueError("there are no batches; pass at least one")
     if len(found) > MOST_BATCHES:

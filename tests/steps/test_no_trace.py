@@ -120,6 +120,27 @@ def running_array(k, owner):
     return touch
 
 
+def rebound_data(k, owner):
+    owner.rebound = k.tensor(np.ones(WIDTH, np.float32))
+
+    def touch(x):
+        owner.rebound.data = owner.rebound * 2
+        return x * owner.rebound.clone()
+
+    return touch
+
+
+def first_use(k, owner):
+    owner.centre, owner.cache = None, []
+
+    def touch(x):
+        owner.cache.append(k.tensor(np.ones(WIDTH, np.float32)))
+        owner.centre = owner.cache[-1] if owner.centre is None else owner.centre * 2
+        return x * owner.centre * len(owner.cache)
+
+    return touch
+
+
 def slotted_statistics(k, owner):
     owner.statistics = Slotted()
     owner.statistics.mean, owner.statistics.count = 1.0, 1
@@ -176,7 +197,7 @@ def generators(k, owner):
 IN_MODEL = [counter, new_attribute, history]
 ANYWHERE = [
     *(running_tensor, running_array, slotted_statistics, batch_norm, mode, weight_written_through_data),
-    *(frozen_weight, loose_parameter, generators),
+    *(frozen_weight, loose_parameter, generators, rebound_data, first_use),
 ]
 BATCHES = {
     "popped": (lambda x: {"x": x, "labels": 1}, lambda batch: batch["x"] * batch.pop("labels")),
@@ -341,3 +362,123 @@ def test_a_batch_that_the_loss_also_closes_over_is_put_back_whole(frontend):
         return k.F.mse_loss(model(batch["x"]), batches[0]["x"]) * len(batch["names"].pop())
 
     assert amp.diagnose(linear(k, 0), loss_fn, batches).ok and batches[0]["names"] == ["a", "b"]
+
+
+def squared(model, x):
+    return (model(x).float() ** 2).mean()
+
+
+def overflowing():
+    return torch.from_numpy(randn(8, WIDTH)) * 1e5
+
+
+def test_gradient_hooks_sit_out_a_diagnosis_and_work_after_it():
+    model, calls = torch.nn.Linear(WIDTH, WIDTH), []
+    model.weight.register_hook(torch.zeros_like)
+    model.bias.register_post_accumulate_grad_hook(lambda _: calls.append("earlier"))
+
+    def registering(model, x):
+        model.bias.register_hook(lambda _: calls.append("replayed"))
+        return squared(model, x)
+
+    x = torch.ones(2, WIDTH)
+    amp.diagnose(model, registering, [x])
+    assert "earlier" not in calls
+    calls.clear()
+    model.bias.register_hook(lambda _: calls.append("later"))
+    squared(model, x).backward()
+    assert calls == ["later", "earlier"] and not model.weight.grad.any()
+
+
+def test_an_optimizer_that_first_steps_in_the_loss_keeps_no_state():
+    model, critic = torch.nn.Linear(WIDTH, WIDTH), torch.nn.Linear(WIDTH, 1)
+    optimizer = torch.optim.Adam(critic.parameters())
+
+    def loss_fn(model, x):
+        squared(critic, x).backward()
+        optimizer.step()
+        return squared(critic, model(x))
+
+    before = fingerprint(critic)
+    amp.diagnose(model, loss_fn, [torch.ones(2, WIDTH)])
+    assert not optimizer.state and fingerprint(critic) == before
+
+
+def test_a_parametrization_that_the_loss_adds_is_taken_off():
+    model = torch.nn.Linear(WIDTH, WIDTH)
+    before, weight = fingerprint(model), model.weight
+    amp.diagnose(
+        model, lambda m, x: squared(torch.nn.utils.parametrizations.weight_norm(m), x), [torch.ones(2, WIDTH)]
+    )
+    assert type(model) is torch.nn.Linear and model.weight is weight and fingerprint(model) == before
+
+
+@pytest.mark.filterwarnings("ignore:.*(torch.jit|TorchScript)")
+def test_a_scripted_model_is_left_as_it_was_and_reported_as_untested():
+    model = torch.jit.script(torch.nn.Sequential(torch.nn.Linear(WIDTH, WIDTH), torch.nn.BatchNorm1d(WIDTH)))
+    before = fingerprint(dict(model.state_dict(keep_vars=True)))
+    report = amp.diagnose(model, squared, [torch.from_numpy(randn(8, WIDTH))], policy=GPU)
+    assert not report.ok and report.verdict.startswith("Not tested")
+    assert fingerprint(dict(model.state_dict(keep_vars=True))) == before
+
+
+class Odd(dict):
+    def __bool__(self):
+        raise ValueError("ambiguous")
+
+    __iter__ = keys = values = items = __bool__
+
+
+@pytest.mark.filterwarnings("ignore:.*(nested tensors|parse)")
+def test_values_that_cannot_be_copied_or_compared_do_not_stop_a_replay():
+    model = torch.nn.Linear(WIDTH, WIDTH)
+    model.odd = [
+        *(torch.empty(2, device="meta"), torch.eye(2).to_sparse(), torch.full((1,), torch.nan).expand(3)),
+        *(torch.nested.nested_tensor([torch.ones(1), torch.ones(2)]), Odd(x=torch.ones(1)), Odd()),
+    ]
+    assert amp.diagnose(model, squared, [torch.ones(2, WIDTH)], policy=GPU).ok
+    with pytest.warns(amp.AmpWarning, match="overflow"):
+        amp.watch(model, squared, policy=GPU)(overflowing())
+
+
+def test_a_shuffling_loader_draws_nothing_from_the_global_generator():
+    loader = torch.utils.data.DataLoader(torch.from_numpy(randn(8, WIDTH)), batch_size=4, shuffle=True)
+    model = torch.nn.Linear(WIDTH, WIDTH)
+    before = global_random_state()
+    amp.diagnose(model, squared, loader)
+    assert global_random_state() == before
+
+
+def test_a_watcher_learns_what_training_changes_though_it_began_in_evaluation():
+    def forward(m, x):
+        if m.training:
+            m.codebook.data.mul_(2.0)
+        return m.layer(x) + m.codebook
+
+    k = kit("torch")
+    model = module(k, forward, layer=linear(k, 0)).eval()
+    model.codebook = torch.nn.Parameter(torch.ones(WIDTH))
+    watcher = amp.watch(model, squared, policy=GPU)
+    for _ in range(5):
+        watcher(torch.ones(8, WIDTH))
+    model.train()
+    for _ in range(3):
+        watcher(torch.ones(8, WIDTH))
+    with pytest.warns(amp.AmpWarning, match="overflow"):
+        watcher(overflowing())
+    assert model.codebook.tolist() == [2.0**4] * WIDTH
+
+
+def test_a_watched_batch_of_many_integers_is_written_once():
+    model, labels = torch.nn.Linear(WIDTH, WIDTH), torch.zeros(4096, dtype=torch.long)
+    watcher = amp.watch(model, lambda m, batch: squared(m, batch[0]) + batch[1].add_(1).sum(), policy=GPU)
+    with pytest.warns(amp.AmpWarning, match="overflow"):
+        watcher((overflowing(), labels))
+    assert labels.unique().tolist() == [1]
+
+
+def test_a_region_of_another_dtype_inside_the_model_is_no_pass():
+    model = torch.nn.Linear(WIDTH, WIDTH)
+    model.forward = torch.autocast("cpu", torch.bfloat16)(model.forward)  # as Accelerate's `prepare` does
+    report = amp.diagnose(model, squared, [overflowing()], policy=GPU)
+    assert not report.ok and report.verdict.startswith("Not tested") and "bfloat16" in str(report)

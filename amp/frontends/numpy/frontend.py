@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -17,7 +16,7 @@ from amp.frontends.numpy.call import Call
 from amp.frontends.numpy.marked import Marked, mark, unmarked
 from amp.frontends.numpy.storage import Storage, as_array, is_writable, locate
 from amp.frontends.numpy.tensor import Parameter, Tensor
-from amp.frontends.protocol import Frontend, Kind, Undo
+from amp.frontends.protocol import Backup, Frontend, Kind, Undo
 from amp.frontends.weights import UPDATES, WeightSettings
 from amp.kernels.memory import owner
 from amp.policy.status import FoundInf
@@ -118,11 +117,21 @@ class NumpyFrontend(Frontend):
     def cast(self, tensor: Any, dtype: DType) -> Any:
         return (tensor.detach() if isinstance(tensor, Storage) else tensor).astype(dtype)
 
-    def backup(self, tensor: Any, *, to_host: bool = False) -> Undo:
-        array = np.asarray(tensor.numpy() if isinstance(tensor, Storage) else tensor)
-        if not is_writable(array):
-            return lambda: None
-        return functools.partial(np.copyto, array, array.copy("K"))
+    def backup(self, tensor: Any, *, to_host: bool = False) -> Backup | None:
+        array = tensor._array if isinstance(tensor, Storage) else np.asarray(tensor)
+        if not is_writable(array) or array.dtype.hasobject:
+            return None
+        saved = array.copy("K")
+
+        def has_changed() -> bool:
+            return getattr(tensor, "_array", array) is not array or array.tobytes() != saved.tobytes()
+
+        def write_back() -> None:
+            np.copyto(array, saved)
+            if isinstance(tensor, Storage):
+                tensor._array = array
+
+        return Backup(has_changed, write_back)
 
     def isolate(self, tensor: Any) -> Undo:
         if not isinstance(tensor, Storage):
@@ -130,10 +139,10 @@ class NumpyFrontend(Frontend):
         undos = Undos([writes.set_aside(tensor._array), self.substitute(tensor, tensor._array)])
         return undos.run
 
-    def is_parameter(self, tensor: Any) -> bool:
-        return isinstance(tensor, Parameter)
+    def own_buffers(self, module: Any) -> list[Any]:
+        return [buffer for name in module._buffers if (buffer := getattr(module, name, None)) is not None]
 
-    def on_one_rank(self, module: Any) -> AbstractContextManager[Any]:
+    def isolate_module(self, module: Any) -> AbstractContextManager[Any]:
         return module.no_sync() if hasattr(type(module), "no_sync") else nullcontext()
 
     def unwrap(self, module: Any) -> Any:

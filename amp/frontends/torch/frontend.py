@@ -57,7 +57,7 @@ class TorchFrontend:
     to_numpy = staticmethod(no_interception(tensors.to_numpy))
     backup = staticmethod(state.backup)
     isolate = staticmethod(state.isolate)
-    on_one_rank = staticmethod(state.on_one_rank)
+    isolate_module = staticmethod(state.isolate_module)
     random_state = staticmethod(state.random_state)
     set_random_state = staticmethod(state.set_random_state)
     locate = staticmethod(no_interception(tensors.locate))
@@ -94,8 +94,8 @@ class TorchFrontend:
     def grad_mode(self, enabled: bool) -> AbstractContextManager[Any]:
         return torch.inference_mode(False) if enabled else torch.no_grad()  # leaving that mode records again
 
-    def is_parameter(self, tensor: Any) -> bool:
-        return isinstance(tensor, nn.Parameter)
+    def own_buffers(self, module: nn.Module) -> list[Any]:
+        return list(module.buffers(recurse=False))
 
     def is_lazy(self, module: nn.Module) -> bool:
         return isinstance(module, nn.modules.lazy.LazyModuleMixin) and module.has_uninitialized_params()

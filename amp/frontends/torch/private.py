@@ -141,9 +141,17 @@ def _run_body(function: Any, _: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 redispatch_function: Callable[..., Any] = getattr(torch.overrides, "redispatch_function", _run_body)
 
 
+def replace_hooks(tensor: Any, hooks: tuple[Any, Any]) -> tuple[Any, Any]:
+    """Set a tensor's gradient hooks, which `swap_contents` leaves behind, and return the old ones."""
+    earlier = tensor._backward_hooks, tensor._post_accumulate_grad_hooks
+    if earlier[0] is not hooks[0] or earlier[1] is not hooks[1]:
+        tensor._backward_hooks, tensor._post_accumulate_grad_hooks = hooks
+    return earlier
+
+
 def compiled_original(module: torch.nn.Module) -> torch.nn.Module | None:
     """Return the module inside a wrapper that `torch.compile` has made, or None for any other module."""
-    return vars(module).get("_modules", {}).get("_orig_mod")  # type: ignore[no-any-return]
+    return getattr(module, "_orig_mod", None) if "_orig_mod" in vars(module).get("_modules", ()) else None
 
 
 def is_causal_bias(tensor: Tensor) -> bool:

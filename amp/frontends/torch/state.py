@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from amp.frontends.events import no_interception
-from amp.frontends.protocol import Undo
+from amp.frontends.protocol import Backup, Undo
+from amp.frontends.torch import private
 from amp.frontends.torch.features import INTERCEPTION
-from amp.frontends.torch.tensors import from_numpy
+from amp.frontends.torch.tensors import from_numpy, locate
 from amp.frontends.torch.training import shards, storage
 
 
@@ -21,45 +22,69 @@ def _do_nothing() -> None:
 
 
 @no_interception
-def backup(tensor: Tensor, *, to_host: bool = False) -> Undo:
-    """Copy the tensor's values, and return a function that writes them back if they have changed."""
-    if tensor.is_meta or nn.parameter.is_lazy(tensor):
-        return _do_nothing
+def backup(tensor: Tensor, *, to_host: bool = False) -> Backup | None:
+    """Copy the tensor's values. Return None if they cannot be compared, as sparse and packed ones cannot."""
+    if (
+        tensor.is_meta
+        or tensor.is_nested
+        or nn.parameter.is_lazy(tensor)
+        or tensor.layout is not torch.strided
+    ):
+        return None
     values = shards.local(tensor).data  # a write through it is no new version to a tape
-    if type(values) is not Tensor or values.layout is not torch.strided or values.is_nested:
-        return _do_nothing  # sparse and quantised values cannot be compared
-    saved = values.to("cpu" if to_host else values.device, copy=True)
+    try:
+        saved = values.to("cpu" if to_host else values.device, copy=True)
+    except RuntimeError:
+        return None
+
+    def was_rebound() -> bool:  # by `tensor.data = ...`, `resize_` or `transpose_`
+        return not shards.is_sharded(tensor) and locate(tensor.data) != locate(values)
 
     @no_interception
-    def restore() -> None:
-        with suppress(RuntimeError), torch.inference_mode():  # what cannot be written to has not changed
-            if not torch.equal(values, on_device := saved.to(values.device)):
-                values.copy_(on_device)
+    def has_changed() -> bool:
+        return was_rebound() or not torch.equal(values, saved.to(values.device))
 
-    return restore
+    @no_interception
+    def write_back() -> None:
+        if was_rebound():
+            tensor.data = values
+        with suppress(RuntimeError), torch.inference_mode():  # a broadcast view of NaN only looks changed
+            values.copy_(saved)
+
+    return Backup(has_changed, write_back) if type(values) is Tensor else None
 
 
 @no_interception
 def isolate(tensor: Tensor) -> Undo:
     """Make the tensor a leaf with no gradient, hooks or versions of its own, until the result is called."""
-    # PyTorch cannot swap a lazy tensor, or one that retains its grad.
-    with suppress(RuntimeError, ValueError):
+    try:
         values = tensor.data if type(tensor) in (Tensor, nn.Parameter) else tensor
         with torch.inference_mode(False):  # no tape takes a tensor from that mode
-            return storage.substitute(tensor, values.clone() if tensor.is_inference() else values)
-    return _do_nothing
+            swap_back = storage.substitute(tensor, values.clone() if tensor.is_inference() else values)
+    except (RuntimeError, ValueError):  # PyTorch cannot swap a lazy tensor, or one that retains its grad
+        return _do_nothing
+    hooks = private.replace_hooks(tensor, (None, None))
+
+    @no_interception
+    def undo() -> None:
+        private.replace_hooks(tensor, hooks)
+        swap_back()
+
+    return undo
 
 
 @contextmanager
-def on_one_rank(module: Any) -> Iterator[None]:
-    """Keep a data-parallel wrapper from talking to other ranks. A replay's snapshot restores `forward`."""
-    if not hasattr(type(module), "no_sync"):
-        yield
-        return
+def isolate_module(module: Any) -> Iterator[None]:
+    """Keep a data-parallel wrapper on one rank, and undo a parametrization, which changes the class."""
+    kind = type(module)
     if isinstance(module, nn.parallel.DistributedDataParallel):  # whose forward would broadcast buffers
-        vars(module)["forward"] = module.module
-    with module.no_sync():
-        yield
+        vars(module)["forward"] = module.module  # the replay's snapshot takes it out again
+    try:
+        with module.no_sync() if hasattr(kind, "no_sync") else nullcontext():
+            yield
+    finally:
+        for name in list(getattr(module, "parametrizations", ()) if type(module) is not kind else ()):
+            nn.utils.parametrize.remove_parametrizations(module, name)  # the snapshot restores the values
 
 
 def _accelerator() -> torch.device | None:

@@ -270,7 +270,11 @@ def fp32_failure(comparison: Comparison) -> Finding:
 
 def _tested_flops(comparison: Comparison) -> int:
     """Return the matrix FLOPs that ran in the format under test."""
-    return comparison.low_flops if comparison.policy.recipe is None else comparison.recipe_flops
+    if comparison.policy.recipe is not None:
+        return comparison.recipe_flops
+    return sum(
+        pair.low.flops for pair in comparison.pairs if pair.low.decision.dtype == comparison.policy.dtype
+    )
 
 
 def share_is_too_small(comparison: Comparison) -> bool:
@@ -283,7 +287,7 @@ def share_is_too_small(comparison: Comparison) -> bool:
 def _why_uncast(comparison: Comparison) -> tuple[Site, str | None, str, str]:
     """Return the op with the most work outside 16 bits, its source line, the cause and the way out."""
     unseen = comparison.low.trace.unseen_flops
-    wide = [pair for pair in comparison.pairs if not pair.is_low]
+    wide = [pair for pair in comparison.pairs if pair.low.decision.dtype != comparison.policy.dtype]
     if comparison.policy.recipe is not None:
         wide = [pair for pair in comparison.pairs if pair.low.decision.recipe is None]
     if unseen.total() > sum(pair.low.flops for pair in wide):
@@ -299,6 +303,9 @@ def _why_uncast(comparison: Comparison) -> tuple[Site, str | None, str, str]:
         way_out = "convert the batch and the weights to float32"
     elif comparison.policy.level == "O0":
         cause = "O0 casts nothing"
+    elif pair.is_low and pair.low.decision.dtype != comparison.policy.dtype:
+        cause = f"an autocast region inside the model asks for {pair.low.decision.dtype}"
+        way_out = "take that region out, such as the one of Accelerate's mixed_precision, or test its dtype"
     elif pair.is_low:
         way_out = "a recipe takes only linear layers whose sizes fit it, and that are not on keep_16bit"
     elif pair.low.decision.rule == "uncast":
@@ -312,7 +319,7 @@ def _uncast_finding(comparison: Comparison) -> Finding:
         amount = f"only {tested / comparison.total_flops:.1%} of matrix FLOPs"
     else:
         amount = "no matrix product" if comparison.total_flops else "nothing"
-    name = recipe_name(comparison.policy) or "16 bits"
+    name = recipe_name(comparison.policy) or comparison.policy.dtype.name
     message = f"{amount} ran in {name}, so this run does not test mixed precision: {cause}"
     cure = Cure("none", way_out)
     return Finding("uncast", *site, "forward", 0.0, source, comparison.batch, True, message, cure)

@@ -187,8 +187,8 @@ def _why_unrepeatable(first: Outcome, second: Outcome, trace: Trace, other: Trac
     line = f" ({printable(record.source)})" if record.source else ""
     return (
         f"{opening}. They first differ at {place(record.op, record.module)}{line}, which most likely depends "
-        "on a generator that is made unseeded in each call, or on a counter, a clock or an iterator outside "
-        "the model. Seed the generator, and keep such state in the model or the batch"
+        "on a generator that is unseeded or out of amp's reach, or on a counter, a clock or an iterator "
+        "outside the model. Keep such state, and a seeded generator, in the model or the batch"
     )
 
 

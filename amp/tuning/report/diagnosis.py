@@ -152,7 +152,11 @@ class Report:
     @property
     def _tested(self) -> tuple[float, str]:
         """Return the share of matrix FLOPs in the format under test, and its name."""
-        return (self.recipe_share, self._recipe) if self._recipe else (self.low_precision_share, "16 bits")
+        name = self._recipe or SHORT_NAMES[self.policy.dtype]
+        share = sum(row.flops for (_, dtype), row in self.ops.items() if dtype == name) / (
+            self.total_flops or 1
+        )
+        return share, "16 bits" if not self._recipe and share == self.low_precision_share else name
 
     @property
     def layers(self) -> list[LayerRow]:
