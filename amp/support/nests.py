@@ -50,13 +50,17 @@ def map_leaves(function: Callable[[Any], Any], nest: Any) -> Any:
     return map_with_paths(lambda _, leaf: function(leaf), nest)
 
 
-def map_with_paths(function: Callable[[str, Any], Any], nest: Any, path: str = "") -> Any:
-    """Like `map_leaves`, but `function` first gets the value's dotted key path, such as `blocks.3.w`."""
+def map_with_paths(
+    function: Callable[[str, Any], Any], nest: Any, path: str = "", *, by_field: bool = True
+) -> Any:
+    """Like `map_leaves`, but `function` first gets the value's dotted key path, such as `blocks.3.w`.
+
+    Without `by_field`, the items of a named tuple are numbered as those of any tuple are."""
     if not isinstance(nest, (Mapping, *_SEQUENCES)):
         return None if nest is None else function(path, nest)
 
     def below(key: Any, item: Any) -> Any:
-        return map_with_paths(function, item, dotted(path, key))
+        return map_with_paths(function, item, dotted(path, key), by_field=by_field)
 
     if isinstance(nest, Mapping):
         mapped = copy.copy(nest) if isinstance(nest, dict | UserDict) else {}  # which keeps a subclass
@@ -64,6 +68,6 @@ def map_with_paths(function: Callable[[str, Any], Any], nest: Any, path: str = "
             mapped[key] = below(key, item)
         return mapped
     if isinstance(nest, tuple) and hasattr(nest, "_fields"):
-        return type(nest)(*map(below, nest._fields, nest))
+        return type(nest)(*map(below, nest._fields if by_field else range(len(nest)), nest))
     items = [below(place, item) for place, item in enumerate(nest)]
     return tuple(items) if isinstance(nest, tuple) else items

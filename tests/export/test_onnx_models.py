@@ -1,5 +1,6 @@
 """Whole models: the casts in the graph, and what must never be frozen into it."""
 
+import collections
 import copy
 import pickle
 import re
@@ -107,6 +108,18 @@ def test_keyword_inputs_and_named_outputs(path):
     graph = onnx.load(path).graph
     assert [each.name for each in (*graph.input, *graph.output)] == ["a", "b", "sum", "a_1"]
     np.testing.assert_array_equal(run_onnx(path, X, 3 * X), [2 * (X + 3 * X), X])
+
+
+def test_the_items_of_a_named_tuple_are_numbered(path):
+    pair = collections.namedtuple("Pair", "low high")
+    amp.export.to_onnx(lambda x: pair(x.low + x.high, x.low * x.high), (pair(X, X),), path)
+    graph = onnx.load(path).graph
+    assert [each.name for each in (*graph.input, *graph.output)] == [
+        "input.0",
+        "input.1",
+        "output.0",
+        "output.1",
+    ]
 
 
 def test_an_op_with_no_lowering_raises_with_its_name_and_keeps_the_old_file(path, monkeypatch):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -89,12 +90,13 @@ def trace(model: Any, inputs: Any) -> bytes:
     """Return the serialized ONNX model of one call, under the `auto_cast` in force."""
     tracer = _OnnxTracer(model)
     positional, named = as_arguments(inputs)
+    map_with_names = functools.partial(map_with_paths, by_field=False)
     try:
         if len(positional) == 1:
-            positional = (map_with_paths(tracer.add_input, positional[0], "input"),)
+            positional = (map_with_names(tracer.add_input, positional[0], "input"),)
         else:
-            positional = map_with_paths(tracer.add_input, positional, "input")
-        named = map_with_paths(tracer.add_input, named)
+            positional = map_with_names(tracer.add_input, positional, "input")
+        named = map_with_names(tracer.add_input, named)
         if not tracer.inputs:
             raise TypeError("inputs holds no array; pass an example array, a tuple of them, or a dict")
         with (
@@ -104,7 +106,7 @@ def trace(model: Any, inputs: Any) -> bytes:
         ):
             results = model(*positional, **named)
         tracer.guard.require_nothing_frozen()
-        map_with_paths(tracer.add_output, results, "" if isinstance(results, Mapping) else "output")
+        map_with_names(tracer.add_output, results, "" if isinstance(results, Mapping) else "output")
         if not tracer.outputs:
             raise TypeError("the model returned no tensor, so there is nothing to export")
         return tracer.graph.serialize(tracer.inputs, tracer.outputs)
