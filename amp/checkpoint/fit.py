@@ -49,6 +49,7 @@ def require_fit(target: Any, state: Any) -> None:
 
 
 def require_array_fit(name: str, target: Any, saved: Any) -> None:
+    """Raise unless the saved array can be written into the target: by shape, kind of dtype and access."""
     _require_shape(name, target, saved)
     if isinstance(target, np.ndarray) and not target.flags.writeable:
         raise ValueError("the array is read-only")

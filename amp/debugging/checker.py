@@ -46,7 +46,7 @@ def _statistics(array: NDArray) -> tuple[NDArray, NDArray]:
         return np.array(counts, np.int64), np.array(extremes, np.float32)
 
 
-def _describe(name: str, array: NDArray) -> str:
+def _statistics_line(name: str, array: NDArray) -> str:
     (nans, infinities, zeros), (highest, lowest, mean) = _statistics(array)
     return (
         f"{name}: {array.dtype.name} {array.shape} has {nans} NaN, {infinities} inf and {zeros} zeros; "
@@ -71,7 +71,7 @@ def check_numerics(
     mode = DebugMode(debug_mode)
     array = frontend_of(tensor).to_numpy(tensor)
     if float_array(array) is not None and _is_reported(array, mode):
-        message = _describe(f"{op_type} {var_name}".strip(), array)
+        message = _statistics_line(f"{op_type} {var_name}".strip(), array)
         if mode is DebugMode.CHECK_NAN_INF_AND_ABORT:
             raise RuntimeError(message)
         print(message)
@@ -125,7 +125,7 @@ class TensorCheckerConfig:
         self.current_step_id = 0
 
 
-def _has_only_infinities(tensor: Any) -> bool:
+def _has_inf_but_no_nan(tensor: Any) -> bool:
     """Return whether it holds an inf, and no NaN."""
     array = float_array(tensor)
     return array is not None and array.ndim > 0 and summarise(array).peak == np.inf
@@ -133,7 +133,7 @@ def _has_only_infinities(tensor: Any) -> bool:
 
 def _skip_hint(event: Event) -> str:
     """Return advice on skipping an op whose infinity may be meant, such as that of log(0) or a mask."""
-    if not any(map(_has_only_infinities, event.outputs)):
+    if not any(map(_has_inf_but_no_nan, event.outputs)):
         return ""
     op = event.op if event.op in OPS else entries.ANY_OP
     glob = glob_escape(event.module or "")
@@ -165,13 +165,13 @@ class _Checker:
             return False
         others = (each for each in event.inputs if id(each) not in self._excused)
         return all(each.finite for each in summarise_all(others)) and any(
-            map(_has_only_infinities, event.outputs)
+            map(_has_inf_but_no_nan, event.outputs)
         )
 
     def __call__(self, event: Event) -> None:
         if not self._covers(event) or self._only_passes_on(event):
             if self._config.skipped_op_list:
-                self._excused.update({id(each): each for each in event.outputs if _has_only_infinities(each)})
+                self._excused.update({id(each): each for each in event.outputs if _has_inf_but_no_nan(each)})
             return
         if event.phase == "forward":
             self._sources[event.call] = source_lines(self._config.stack_height_limit)
@@ -179,7 +179,7 @@ class _Checker:
                 del self._sources[next(iter(self._sources))]
         name = f"{place(event.op, event.module)}, {event.phase}"
         found = [
-            _describe(name, array)
+            _statistics_line(name, array)
             for array in map(float_array, event.outputs)
             if array is not None and _is_reported(array, self._config.debug_mode)
         ]
@@ -209,7 +209,9 @@ _checking: ContextVar[ExitStack | None] = ContextVar("amp_checker", default=None
 
 
 def enable_tensor_checker(checker_config: TensorCheckerConfig) -> None:
-    """Check the result of every op of this thread, forward and backward, until `disable_tensor_checker()`."""
+    """Start the next step, and if the config covers it, check every op of this thread in both passes.
+
+    Checking lasts until `disable_tensor_checker()`."""
     config = checker_config
     if not isinstance(config, TensorCheckerConfig):
         raise TypeError(f"expected a TensorCheckerConfig, as in TensorCheckerConfig(True), not {config!r}")

@@ -92,7 +92,7 @@ class Reporter:
         viewed = () if in_place else {id(place.owner) for place in read if place}
         for position, place in enumerate(made):
             is_written = place is not None and id(place.owner) not in viewed
-            values.name(place, Source(self.number, position), is_written=is_written)
+            values.record_source(place, Source(self.number, position), is_written=is_written)
         details = {"sources": sources, "options": options or {}, "counts": dict(self.tally.forward)}
         events.emit(self._event("forward", inputs, outputs, saturated, details), events.observers.get())
 

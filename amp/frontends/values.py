@@ -44,7 +44,7 @@ def source_at(place: Place | None) -> Source | None:
     return None
 
 
-def name(place: Place | None, source: Source, *, is_written: bool = True) -> None:
+def record_source(place: Place | None, source: Source, *, is_written: bool = True) -> None:
     """Record the source of the values at a place. A view of older values does not count as written."""
     if place is None:
         return
@@ -62,4 +62,4 @@ def inherit(result: Place | None, operands: Iterable[Place | None], *, is_whole:
     A view of an operand needs none, as it shares that one's memory."""
     copied = (each for each in operands if each and result and each.owner is not result.owner)
     if latest := max(filter(None, map(source_at, copied)), default=None):
-        name(result, latest._replace(is_whole=is_whole and latest.is_whole))
+        record_source(result, latest._replace(is_whole=is_whole and latest.is_whole))

@@ -28,7 +28,7 @@ def positive_or_none(name: str, value: Any) -> float | None:
     return float(value)
 
 
-def listed(batches: Any) -> list[Any]:
+def batch_list(batches: Any) -> list[Any]:
     """Return the batches as a list, or raise for a lone batch, none or too many."""
     iterable = isinstance(batches, Iterable) or hasattr(batches, "__getitem__")
     if not iterable or isinstance(batches, Mapping | str) or hasattr(batches, "shape"):

@@ -16,7 +16,7 @@ from amp.tuning.analysis import layers, serving
 from amp.tuning.analysis.evaluator import Evaluator
 from amp.tuning.analysis.findings import examine
 from amp.tuning.analysis.scales import USUAL_SCALE, first_scale
-from amp.tuning.arguments import Progress, listed, positive_or_none, silent
+from amp.tuning.arguments import Progress, batch_list, positive_or_none, silent
 from amp.tuning.replay.comparison import Comparison
 from amp.tuning.replay.replayer import Reference, Replayer
 from amp.tuning.report.diagnosis import Report
@@ -127,7 +127,7 @@ def diagnose(
     loss_scale = positive_or_none("loss_scale", loss_scale)
     tolerance = positive_or_none("tolerance", tolerance)
     evaluator = Evaluator(
-        Replayer(make_step(model, loss_fn, inference=inference), listed(batches)), tolerance
+        Replayer(make_step(model, loss_fn, inference=inference), batch_list(batches)), tolerance
     )
     tested = policy_under_test(evaluator, policy)
     start = loss_scale or first_scale(tested.dtype)

@@ -17,7 +17,7 @@ from amp.support.files import PathLike
 from amp.support.warnings import TuningWarning, warn
 from amp.tuning.analysis.evaluator import Evaluator
 from amp.tuning.analysis.findings import LEAST_SHARE, can_switch_to_bfloat16, percent, recipe_name
-from amp.tuning.arguments import Progress, listed, positive_or_none, silent
+from amp.tuning.arguments import Progress, batch_list, positive_or_none, silent
 from amp.tuning.diagnosis import SERVING_BATCHES, add_serving_advice, policy_under_test
 from amp.tuning.replay.replayer import Replayer
 from amp.tuning.report.diagnosis import Report
@@ -74,7 +74,7 @@ def _try_bfloat16(search: Search) -> list[str]:
     return [f"bfloat16 passes, with {figures}. Tune again with dtype bfloat16 (--dtype bfloat16)."]
 
 
-def _tuned(search: Search, lower: bool) -> Tuning:
+def _search_op_lists(search: Search, lower: bool) -> Tuning:
     """Search between 16 bits and fp32, and return the result. Its trial is left in `search.best`."""
     runner, first = search.runner, search.first
     before = first.report()
@@ -197,14 +197,14 @@ def tune(
         raise ValueError(f"max_trials must be at least {_FEWEST_TRIALS}, not {max_trials}")
     destination: ExportTarget | None = None if target is None else target_named(target)
     evaluator = Evaluator(
-        Replayer(make_step(model, loss_fn, inference=inference), listed(batches)), tolerance
+        Replayer(make_step(model, loss_fn, inference=inference), batch_list(batches)), tolerance
     )
     base = policy_under_test(evaluator, policy)
     _require_settings(base, share, destination, max_trials)
     runner = TrialRunner(evaluator, base, progress)
     plain_trials = max_trials if base.recipe is None else max_trials // 2
     search = Search(runner, replace(base, recipe=None), plain_trials, destination)
-    result = _tuned(search, lower)
+    result = _search_op_lists(search, lower)
     if result.ok and base.recipe is not None:
         result = _with_recipe(result, RecipeSearch(runner, search.best, base, max_trials), share)
     if not result.ok:

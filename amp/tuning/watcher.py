@@ -105,7 +105,9 @@ class Watcher:
     def _examine(
         self, batch: Any, start: Snapshot, finite: bool, saturated: set[Site], step: int
     ) -> tuple[Report | None, _CureMessage | None]:
-        """Replay a faulty pass, and return a report if it has news, and a verified cure if one is wanted."""
+        """Replay a faulty pass.
+
+        Return a report unless the fault is known, and a verified cure if one is wanted."""
         if not self.cure and self._streak.bit_count() > 1:
             return None, None  # a fault that lasts is looked into again only after 1, 2, 4, 8... steps
         try:

@@ -51,7 +51,7 @@ def diagnose(
 ) -> None:
     """Find the op that 16 bits break, and its cure. Exits 0 if nothing does harm, 1 if something does."""
     import amp
-    from amp.tuning.arguments import listed
+    from amp.tuning.arguments import batch_list
     from amp.tuning.report import page
 
     names: list[str | None] = [*(device or ())] or [None]
@@ -62,7 +62,7 @@ def diagnose(
     request = hub.HubOptions(inference, tuple(text or ()), images, trust_remote_code, multiple)
     reports = []
     with subjects.loaded(target, request) as (model, loss_fn, batches, progress):
-        batches = listed(batches)  # a generator has to serve every device
+        batches = batch_list(batches)  # a generator has to serve every device
         for each in policies:
             with subjects.chosen(each, has_settings=given.are_given) as tested:
                 report = amp.diagnose(

@@ -29,7 +29,8 @@ class Supervisor(Protocol):
     def stop(self) -> None: ...
 
 
-def _arguments(folder: Path, local_rank: object, command: Sequence[str]) -> tuple[str, ...]:
+def _interpreter_arguments(folder: Path, local_rank: object, command: Sequence[str]) -> tuple[str, ...]:
+    """Return Python's arguments for one worker, which runs the command through the bootstrap."""
     bootstrap = Path(__file__).with_name("bootstrap.py")
     return "-u", "-P", str(bootstrap), str(folder), str(local_rank), *command
 
@@ -63,14 +64,16 @@ def elastic(folder: Path, environments: list[dict[str, str]], command: Sequence[
 
         stop = close
 
-    arguments = {rank: _arguments(folder, rank, command) for rank in ranks}
+    arguments = {rank: _interpreter_arguments(folder, rank, command) for rank in ranks}
     workers = Workers("worker", sys.executable, arguments, dict(enumerate(environments)), NoLogs())
     workers.start()
     return workers
 
 
 def find_mpiexec() -> str:
-    """Return the path of mpiexec. MPICH's gforker comes first: the usual one listens on every interface."""
+    """Return the path of mpiexec, or raise if it or mpi4py is missing.
+
+    MPICH's gforker comes first: the usual one listens on every interface."""
     for folder in (sysconfig.get_path("scripts"), None):
         for name in ("mpiexec.gforker", "mpiexec"):
             if (found := shutil.which(name, path=folder)) and importlib.util.find_spec("mpi4py"):
@@ -87,7 +90,7 @@ class Mpiexec:
         # Ranks of one machine talk through shared memory, but the network layer opens listeners anyway.
         local = {"FI_TCP_IFACE": loopback, "FI_SOCKETS_IFACE": loopback, "UCX_TLS": "self,sm"}
         inherited = {name: value for name, value in os.environ.items() if name not in MPI_RANKS}  # srun's
-        program = sys.executable, *_arguments(folder, "mpi", command)
+        program = sys.executable, *_interpreter_arguments(folder, "mpi", command)
         self._process = subprocess.Popen(
             [find_mpiexec(), "-n", str(len(environments)), *program],
             env={**local, **inherited},
@@ -96,6 +99,7 @@ class Mpiexec:
         )
 
     def poll(self) -> dict[int, int] | None:
+        """Return None while mpiexec runs, then no exit codes, since it does not say which rank failed."""
         return None if self._process.poll() is None else {}
 
     def stop(self) -> None:

@@ -50,7 +50,7 @@ def _overwrite_with_result(target: Any, other: Any, compute: Callable[[Any], Any
 
 
 def _write(target: Storage, key: Any, values: Any) -> None:
-    """Store values in `target[key]`, off the tape, and log the write."""
+    """Store values in `target[key]` with no gradient, and note the write for the tape's version check."""
     if not is_writable(target.numpy()):
         raise ValueError(
             "this tensor is read-only or broadcast, so it cannot be changed in place; clone() it"
@@ -88,7 +88,9 @@ def assign(target: Any, values: Any) -> Any:
 
 
 def replace_data(target: Storage, values: Any) -> None:
-    """Run `target.data = values`. As in PyTorch, an earlier `.data` keeps the old values."""
+    """Give the tensor new memory with a copy of `values`, in its own dtype and shape.
+
+    This is `target.data = values`. As in PyTorch, an earlier `.data` keeps the old values."""
     old = target.numpy()
     new = as_array(values)
     if new.shape != old.shape:

@@ -223,7 +223,7 @@ def _is_column_major(x: NDArray) -> bool:
     return abs(x.strides[0]) < abs(x.strides[1]) and min(x.shape) > 1
 
 
-def _sides(quantiser: Quantiser, transposed: bool) -> tuple[int, int]:
+def _group_shape(quantiser: Quantiser, transposed: bool) -> tuple[int, int]:
     """Return a group's height and width, as the matrix lies in memory."""
     across, along = quantiser.group
     return (along, across) if transposed else (across, along)
@@ -254,7 +254,7 @@ def quantise(
     transposed = _is_column_major(x)
     matrix = contiguous(x.T if transposed else x)
     rows, columns = matrix.shape
-    tiling = _tiling(rows, columns, *_sides(quantiser, transposed))
+    tiling = _tiling(rows, columns, *_group_shape(quantiser, transposed))
     tasks = ceil_div(rows, tiling.tile_height) * ceil_div(columns, tiling.tile_width)
     out = memory.empty(matrix.shape, _BYTE if to_bytes else _values_dtype(quantiser))
     scales = NOTHING
@@ -278,7 +278,7 @@ def from_bytes(codes: NDArray, scales: NDArray | None, quantiser: Quantiser) -> 
     scales = _ONE_SCALE if scales is None else scales
     codes, scales = (contiguous(each.T if transposed else each) for each in (codes, scales))
     rows, columns = codes.shape
-    height, width = _sides(quantiser, transposed)
+    height, width = _group_shape(quantiser, transposed)
     height, width = height or rows, width or round_up(columns, LANES)
     if scales.shape != (ceil_div(rows, height), ceil_div(columns, width)):
         raise ValueError(f"scales of shape {scales.shape} do not belong to {rows} by {columns} values")

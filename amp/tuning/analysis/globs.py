@@ -55,7 +55,7 @@ def _glob(members: list[Site], digits: bool) -> str | None:
     return f"{members[0].op}@{'.'.join(spelt)}"
 
 
-def _decades(members: list[Site]) -> list[list[Site]]:
+def _grouped_by_tens(members: list[Site]) -> list[list[Site]]:
     """Group the siblings whose paths differ only in the last digit of their first number."""
     groups: dict[str, list[Site]] = {}
     for site in members:
@@ -72,7 +72,7 @@ def _family_entries(chosen: Iterable[Site], others: list[Site]) -> dict[str, lis
         if glob := next((each for each in globs if each and not covered(each, others)), None):
             found[glob] = members
             continue
-        for group in _decades(members):
+        for group in _grouped_by_tens(members):
             glob = _glob(group, True) if len(group) > 1 else None
             for site in group:
                 found.setdefault(glob or entry_for(site), []).append(site)
@@ -137,7 +137,7 @@ def _summarise_reasons(reasons: list[Reason]) -> str:
     )
 
 
-def rootless(entry: str, roots: Iterable[str]) -> str:
+def widen_past_roots(entry: str, roots: Iterable[str]) -> str:
     """Rewrite an entry so that it also matches when one of `roots` is called by itself."""
     op, glob = entries.split(entry)
     return next(
@@ -154,7 +154,7 @@ def with_black(
     the modules that may be called by themselves."""
     black: dict[str, list[Site]] = {}
     for entry, members in merged(reasons, sites).items():
-        black.setdefault(rootless(entry, roots), []).extend(members)
+        black.setdefault(widen_past_roots(entry, roots), []).extend(members)
     notes = {
         entry: _summarise_reasons([reasons[site] for site in members]) for entry, members in black.items()
     }

@@ -52,7 +52,7 @@ def _can_absorb(pair: Pair, bound: float) -> bool:
     return pair.op in _ABSORBS and (pair.op != "attention" or peak(exact.operands) <= bound)
 
 
-def _agrees(pair: Pair) -> bool:
+def _matches_fp32(pair: Pair) -> bool:
     """Return whether the op's result is nearly that of fp32."""
     same_peak = math.isclose(peak(pair.low.outputs), peak(pair.exact.outputs), rel_tol=_SAME)
     return same_peak and pair.error < _SAME
@@ -77,7 +77,7 @@ def forward_origins(comparison: Comparison, headroom: float = 1.0) -> list[Origi
         if not starts and holds | mixes and pair.is_forced_low and pair.magnitude > bound:
             origins[(holds or mixes).bit_length() - 1].followers.append(pair)
         if holds and _can_absorb(pair, bound):
-            holds, mixes = 0, mixes if mixes or _agrees(pair) else holds
+            holds, mixes = 0, mixes if mixes or _matches_fp32(pair) else holds
         elif not (out_of_range or pair.op in _CARRIES or pair.kind == "view"):
             holds, mixes = 0, mixes | holds
         if starts:

@@ -70,7 +70,7 @@ def sample_error(found: Sequence[Summary], exact: Sequence[Summary], scale: floa
 
 
 def energy(summary: Summary, sampled: float) -> float:
-    """Return the sample's sum of squares, but at least its share of the peak's, which it may have missed."""
+    """Return `sampled`, a sum of squares, raised if need be to allow for a peak that the sample missed."""
     return max(sampled, summary.peak**2 * len(summary.sample) / summary.size)
 
 

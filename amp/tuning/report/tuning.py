@@ -21,7 +21,7 @@ _REPLAYED = ("policy", "backward", "loss_error", "output_error", "top_token_agre
 
 
 class Point(NamedTuple):
-    """A choice of layers for a recipe, which was run."""
+    """The share of FLOPs under a recipe, and the error, of one choice of layers that was run."""
 
     share: float
     error: float

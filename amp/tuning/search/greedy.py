@@ -49,7 +49,7 @@ class Search:
         self._flops = self.best.flops()
 
     @property
-    def has_trials(self) -> bool:
+    def has_trials_left(self) -> bool:
         return self.runner.count < self.max_trials - 1  # the last one verifies
 
     def policy(self, suspected: dict[Site, Reason]) -> tuple[Policy, dict[str, str]]:
@@ -150,8 +150,8 @@ class Search:
         everything = {**{site: _UNTESTED for site, forced in self.sites.items() if forced}, **self.suspected}
         trial = self._try(everything, self.best.scale)
         if not trial.passes and (left := trial.sites().keys() - everything.keys() - self.needed.keys()):
-            self.ran_out = not self.has_trials
-            if self.has_trials:
+            self.ran_out = not self.has_trials_left
+            if self.has_trials_left:
                 everything = {**{site: _UNTESTED for site in self.sites if site in left}, **everything}
                 trial = self._try(everything, self.best.scale)
         self.least_error = None if trial.sites() else trial.error
@@ -167,7 +167,7 @@ class Search:
             pair.site for pair in self.best.pairs if any(each.dtype in LOW for each in pair.low.operands)
         }
         kept = {site: why for site, why in self.needed.items() if self.sites.get(site) or site in fed_low}
-        if len(kept) < len(self.needed) and self.has_trials and self.target is None:
+        if len(kept) < len(self.needed) and self.has_trials_left and self.target is None:
             needed, self.needed = self.needed, kept
             if (trial := self._try(self.suspected, self.best.scale)).passes:
                 self.best = trial
@@ -185,7 +185,7 @@ class Search:
             self._explain(free, _SEARCHED)  # the policy as given failed
         elif not groups and any(self.suspected[site] == _UNTESTED for site in free):
             groups = [free]
-        while groups and self.has_trials:
+        while groups and self.has_trials_left:
             group = max(groups, key=self._cost)
             groups.remove(group)
             rest = {site: reason for site, reason in self.suspected.items() if site not in group}
@@ -193,7 +193,7 @@ class Search:
                 self._explain(group, _UNSPLIT)
             elif (trial := self._try(rest, self.best.scale)).passes:
                 self.best, self.suspected = trial, rest
-            elif self._can_split(group) and not self._is_settled(group):
+            elif self._can_split(group) and not self._has_one_diagnosis(group):
                 groups += _split(group)
             else:
                 self._explain(group, _SEARCHED if len(group) == 1 else _SEARCHED_TOGETHER)
@@ -210,7 +210,7 @@ class Search:
         """Give this reason to the sites of the group that have none yet."""
         self.suspected.update({site: reason for site in group if self.suspected[site] == _UNTESTED})
 
-    def _is_settled(self, group: list[Site]) -> bool:
+    def _has_one_diagnosis(self, group: list[Site]) -> bool:
         """Return whether each site of the group was diagnosed alike, so that halving it shows nothing."""
         reasons = {self.suspected[site] for site in group}
         return len(reasons) == 1 and _UNTESTED not in reasons and len(set(map(family, group))) == 1
@@ -229,7 +229,7 @@ class Search:
         for op in (op for op, fits in safe.items() if fits and op in OPS):
             if self.target is not None and not self.target.can_name(op):
                 continue
-            if not self.has_trials or op in self.best.policy.custom_black_list:
+            if not self.has_trials_left or op in self.best.policy.custom_black_list:
                 continue
             base = self.base
             self.base = replace(base, custom_white_list=base.custom_white_list | {op})

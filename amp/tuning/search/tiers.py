@@ -45,7 +45,7 @@ class RecipeSearch:
         self._total = sum(each.total_flops for each in self.whole.comparisons)
 
     @property
-    def has_trials(self) -> bool:
+    def has_trials_left(self) -> bool:
         return self.runner.count < self.max_trials
 
     @property
@@ -140,21 +140,21 @@ class RecipeSearch:
         largest = max(order, key=lambda site: self.layers[site].flops)
         rest = [site for site in order if site != largest]
         self._try(self._cheapest_cover(order, share))
-        if self.has_trials and self._share(rest) >= share:
+        if self.has_trials_left and self._share(rest) >= share:
             self._try(self._cheapest_cover(rest, share))
-        if self.has_trials:
+        if self.has_trials_left:
             self._try([largest, *self._cheapest_cover(rest, share - self._share([largest]))])
         reaching = [chosen for chosen, trial in self._tried.items() if trial.recipe_share >= share]
         return min(reaching, key=lambda each: _rank(self._tried[each]), default=frozenset(order))
 
-    def _longest_run(self, order: list[Site]) -> list[Site]:
+    def _most_layers_that_fit(self, order: list[Site]) -> list[Site]:
         """Return as many layers, in order, as stay within the tolerance.
 
         It bisects. The first layer that does not fit is then left out, and later ones are tried."""
         good = 0
-        while good < len(order) and self.has_trials:
+        while good < len(order) and self.has_trials_left:
             bad = len(order) + 1
-            while bad - good > 1 and self.has_trials:
+            while bad - good > 1 and self.has_trials_left:
                 middle = (good + bad) // 2
                 good, bad = (middle, bad) if self._try(order[:middle]).passes else (good, middle)
             order = order[:good] + order[good + 1 :]
@@ -164,7 +164,7 @@ class RecipeSearch:
         """Spend the remaining trials on further points for the plot."""
         for part in _PLOTTED:
             wanted = part * self.whole.recipe_share
-            if self.has_trials and all(abs(point.share - wanted) > 0.05 for point in self.curve):
+            if self.has_trials_left and all(abs(point.share - wanted) > 0.05 for point in self.curve):
                 self._try(self._cheapest_cover(order, wanted))
 
     def run(self, share: float | None) -> tuple[Trial, dict[str, str]]:
@@ -177,7 +177,7 @@ class RecipeSearch:
         else:
             self._measure_groups()
             order = self._by_error_per_flop()
-            chosen = self._longest_run(order) if share is None else self._best_at(order, share)
+            chosen = self._most_layers_that_fit(order) if share is None else self._best_at(order, share)
         if not chosen:
             return replace(self.plain, policy=self._policy(())), self.reasons(())
         trial = self._try(chosen)

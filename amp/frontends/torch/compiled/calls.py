@@ -90,7 +90,7 @@ def _run(plan: Plan, function: Callable[..., Any], args: Sequence[Any], kwargs: 
     if plan.masters:
         args, kwargs = fallback.with_masters_rounded(plan, args, kwargs, None)
     if "compare_with_result" in plan.op.facts and plan.dtype in LOW and args and args[0].requires_grad:
-        args = [custom_ops.stored(args[0].to(plan.dtype)), *args[1:]]
+        args = [custom_ops.force_rounding(args[0].to(plan.dtype)), *args[1:]]
     if plan.primitive_operands:
         result = custom_ops.run_primitive(plan, args, kwargs)
         if result is not None:

@@ -199,7 +199,7 @@ def _fake_forward(first: Tensor, second: Tensor, third: Tensor | None, _: Tensor
 
 
 def _fake_forward_with_dropout(*arguments: Any) -> tuple[Tensor, Tensor]:
-    length = masks.bytes_for(_count_scores(*arguments[:2]))
+    length = masks.packed_mask_bytes(_count_scores(*arguments[:2]))
     return _fake_forward(*arguments), arguments[0].new_empty(length, dtype=torch.uint8)
 
 
@@ -260,7 +260,7 @@ _round_to.register_autograd(
 )
 
 
-def stored(values: Tensor) -> Tensor:
+def force_rounding(values: Tensor) -> Tensor:
     """Trace a copy that really stores the values. A compiler may skip a rounding, in one pass only."""
     return values if torch.compiler.is_exporting() else _round_to(values, None, None)
 

@@ -77,7 +77,7 @@ def undos_of_trace() -> Undos:
     return undos
 
 
-def modules_being_traced() -> list[torch.nn.Module]:
+def guard_traced_modules() -> list[torch.nn.Module]:
     """Return the modules whose calls Dynamo is inside, outermost first.
 
     The graph is then kept for these modules only."""
@@ -91,7 +91,7 @@ def modules_being_traced() -> list[torch.nn.Module]:
     return [variable.value for variable in known]
 
 
-def traced_source(variable: str, guarded_attribute: str) -> Tensor | None:
+def guard_input_behind(variable: str, guarded_attribute: str) -> Tensor | None:
     """Return the real input that a local of the traced function holds, or is a view of, if any.
 
     The graph is then kept only for inputs that have or lack the attribute as this one does."""

@@ -116,7 +116,7 @@ def traceable_copy_of(function: Any) -> str:
 @constant
 def source_of_value() -> str:
     """Return the key in `_sources` of the graph's input behind the caller's `value`, if it has one."""
-    if (source := dynamo.traced_source("value", UPDATES)) is not None:
+    if (source := dynamo.guard_input_behind("value", UPDATES)) is not None:
         _sources[str(id(source))] = source
     return "" if source is None else str(id(source))
 
@@ -135,7 +135,7 @@ def _stand_in(description: Any) -> Any:
 def _traced_frame() -> Frame | None:
     """Return the stack of running modules, with those that Dynamo is inside on top."""
     frame = running.get()
-    for module in dynamo.modules_being_traced():
+    for module in dynamo.guard_traced_modules():
         frame = Frame(module, frame)
     return frame
 
@@ -165,7 +165,7 @@ def plan_for(function: Callable[..., Any], descriptions: Any, named_descriptions
     sources = [vars(each)["source"] for each in call.operands]
     may_update = is_weight_update(running.get(), region) and any(map(is_master, sources))
     # A trace does not say if a module was called with gradients on. Asking last lets layers share a graph.
-    call.find_masters(sources, may_update and all(each.training for each in dynamo.modules_being_traced()))
+    call.find_masters(sources, may_update and all(each.training for each in dynamo.guard_traced_modules()))
     decision = decide_call(
         call, region, caster, _traced_frame() if caster.scoped else None, sources, _in_16_bits
     )

@@ -161,7 +161,7 @@ def _run_reported(
         reporter.decision, reporter.policy = _as_it_ran(call, decision, outputs), None
     elif saturation is not None:
         for output in outputs:
-            if _is_stored(call, output):
+            if _needs_clamping(call, output):
                 saturation.clamp_(output)
         reporter.flag_forward(saturation.happened, caster.profile.name)
     if observers and op.kind and outputs:
@@ -187,8 +187,10 @@ def _as_it_ran(call: Invocation, decision: Decision, outputs: tuple[Tensor, ...]
     return Decision(dtype, "torch.autocast chose its dtype", "uncast")
 
 
-def _is_stored(call: Invocation, output: Tensor) -> bool:
-    """Return True if the device computed these values. Widening a mask of -inf is no overflow."""
+def _needs_clamping(call: Invocation, output: Tensor) -> bool:
+    """Return whether the call computed or narrowed this output, so that a saturating device clamps it.
+
+    Widening a mask of -inf is no overflow."""
     if call.op.role is Role.CAST:
         return output.dtype in LOW and output.dtype is not call.operands[0].dtype
     return call.op.computes and (call.writes_in_place or all(output is not each for each in call.operands))

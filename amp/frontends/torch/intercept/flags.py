@@ -138,6 +138,8 @@ def is_switched_off() -> bool:
     return not all(map(torch.is_autocast_enabled, DEVICES))
 
 
-def is_only_ours() -> bool:
-    """Return True if the flags were set for another task or a paused generator, and no `torch.autocast`."""
+def are_set_by_amp_alone() -> bool:
+    """Return whether amp holds this thread's autocast flags, with no `torch.autocast` entered since.
+
+    That happens for the block of another task, or of a paused generator."""
     return bool(_held.found) and _native_depth() <= _held.depth

@@ -27,7 +27,7 @@ from amp.frontends.torch.run.recipes import forget_histories_on_loading
 from amp.frontends.torch.run.zero_copy import read_switch, recompute_on_same_kernels
 from amp.frontends.torch.tensors import TORCH_FLOATS
 from amp.frontends.torch.training.ddp import prepare_for_ddp
-from amp.frontends.torch.training.modules import refresh
+from amp.frontends.torch.training.modules import update_marks
 from amp.policy import active
 from amp.policy.active import Region
 from amp.primitives import histories
@@ -59,7 +59,7 @@ def attach(undos: Undos) -> None:
     if region is not None:
         flags.hold(undos, region.low_dtype and TORCH_FLOATS[region.low_dtype])
         if region.policy is not None and region.is_idle and isinstance(region.model, torch.nn.Module):
-            refresh(region.model.modules())
+            update_marks(region.model.modules())
         if _SHARES_SETTINGS:
             _shared_setting.acquire(undos)
         else:
@@ -79,7 +79,7 @@ def capture(*, observed: bool) -> Callable[[], Block]:
     own_flags = flags.read()
     amaxes = histories.snapshot()
     observers = events.observers.get() if observed else ()
-    if region is None and flags.is_only_ours():  # the flags are another task's
+    if region is None and flags.are_set_by_amp_alone():  # the flags are another task's
         region = Region(None, None)
         own_flags = tuple((False, dtype) for _, dtype in own_flags)
 
@@ -114,8 +114,8 @@ def _enter_module(module: torch.nn.Module, _: object) -> None:
         )
     prepare_for_ddp(module)
     if region and region.policy:
-        refresh(module.modules() if running.get() is None and region.model is None else [module])
-        if region.policy.recipe is not None:
+        update_marks(module.modules() if running.get() is None and region.model is None else [module])
+        if (recipe := region.policy.quantisation) and recipe.is_delayed:
             forget_histories_on_loading(module)
     running.set(Frame(private.real_module(module), running.get(), not torch.is_grad_enabled()))
 

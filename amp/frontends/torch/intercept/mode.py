@@ -122,7 +122,7 @@ def _native_autocast(region: Region | None) -> Any:
     if _is_optimizer_arithmetic() and region is not None:
         return private.without_native_autocast()
     if region is None or region.policy is None:
-        return private.without_native_autocast() if flags.is_only_ours() else nullcontext()
+        return private.without_native_autocast() if flags.are_set_by_amp_alone() else nullcontext()
     default = TORCH_FLOATS[region.policy.dtype]
     if (own_flags := flags.changed_by_model(default)) is None or torch.accelerator.is_available():
         return nullcontext()

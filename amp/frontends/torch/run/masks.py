@@ -62,14 +62,14 @@ def kept_like(x: Tensor, p: float) -> NDArray:
     return _fill(torch.empty_like(x, dtype=torch.bool), 1 - p)
 
 
-def bytes_for(count: int) -> int:
+def packed_mask_bytes(count: int) -> int:
     """Return the size of a packed mask: a bit for each score, and four bytes for the kernel's last load."""
     return count // 8 + 5
 
 
 def kept_bits(count: int, p: float) -> NDArray:
     """Return which of so many attention scores dropout keeps, packed into bits as `Attention` takes them."""
-    bits = array_of(torch.zeros(bytes_for(count), dtype=torch.uint8, device="cpu"))
+    bits = array_of(torch.zeros(packed_mask_bytes(count), dtype=torch.uint8, device="cpu"))
     # PyTorch's other ways to draw cannot be split.
     piece = _DRAWS_AT_ONCE if count > _DRAWS_AT_ONCE and _vectors_agree() else count
     for start in range(0, count, piece):

@@ -40,21 +40,21 @@ def _float8_of(quantiser: Quantiser, device: torch.device) -> torch.dtype | None
     return FLOAT8.get(quantiser.element.name) if is_usable else None
 
 
-def _sides(x: Tensor, quantiser: Quantiser) -> tuple[int, int]:
+def _group_shape(x: Tensor, quantiser: Quantiser) -> tuple[int, int]:
     """Return the rows and the columns of one scale group."""
     return quantiser.group.across or x.shape[0], quantiser.group.along or x.shape[1]
 
 
 def _group_amaxes(x: Tensor, quantiser: Quantiser) -> Tensor:
     """Return the largest magnitude in each scale group."""
-    height, width = _sides(x, quantiser)
+    height, width = _group_shape(x, quantiser)
     padded = F.pad(x.abs(), (0, -x.shape[1] % width, 0, -x.shape[0] % height))
     return padded.reshape(len(padded) // height, height, -1, width).amax((1, 3))
 
 
 def _spread(of_groups: Tensor, x: Tensor, quantiser: Quantiser) -> Tensor:
     """Repeat one number for each scale group, so that it broadcasts against the values."""
-    for axis, side in enumerate(_sides(x, quantiser)):
+    for axis, side in enumerate(_group_shape(x, quantiser)):
         if side > 1 and of_groups.shape[axis] > 1:
             of_groups = of_groups.repeat_interleave(side, axis).narrow(axis, 0, x.shape[axis])
     return of_groups

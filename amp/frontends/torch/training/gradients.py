@@ -53,8 +53,8 @@ def _finite_flag(group: list[Tensor]) -> Tensor:
     return torch.stack(extremes).isfinite().all()
 
 
-def _read(flags: list[Tensor]) -> bool:
-    """Return True if all the flags are, with one read from the device."""
+def _all_true(flags: list[Tensor]) -> bool:
+    """Return whether every boolean tensor is True, with one read from the device."""
     if not flags:
         return True
     device = next((flag.device for flag in flags if not flag.is_cpu), flags[0].device)
@@ -66,7 +66,7 @@ def all_finite(tensors: Sequence[Tensor]) -> bool:
     zero_copy.read_switch()
     # Finite values at a repeated index can sum to inf.
     values = (_values(tensor.coalesce() if tensor.is_sparse else tensor) for tensor in map(local, tensors))
-    return _read([_finite_flag(group) for group in _groups(values)])
+    return _all_true([_finite_flag(group) for group in _groups(values)])
 
 
 def unscale(tensors: Sequence[Tensor], inverse: float) -> bool:
@@ -83,7 +83,7 @@ def unscale(tensors: Sequence[Tensor], inverse: float) -> bool:
         # The same memory counts once, also under another shape.
         extent = values.numel() if values.is_contiguous() else (values.shape, values.stride())
         buffers[values.device, values.data_ptr() or id(values), extent] = values
-    return _read([_unscale_group(group, inverse) for group in _groups(buffers.values())])
+    return _all_true([_unscale_group(group, inverse) for group in _groups(buffers.values())])
 
 
 def stuck_in_float16(tensors: Sequence[Tensor]) -> list[NDArray]:

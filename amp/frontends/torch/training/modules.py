@@ -93,7 +93,7 @@ def _mark(parameter: Tensor, updates: str) -> None:
         optimizers.install_step_hook()
 
 
-def refresh(modules: Iterable[nn.Module]) -> None:
+def update_marks(modules: Iterable[nn.Module]) -> None:
     """Mark new parameters before a forward pass, and widen a 16-bit master that is about to be trained."""
     for module in modules:
         if (decoration := vars(module).get(_DECORATION)) is None:

@@ -38,8 +38,8 @@ def innermost(optimizer: Optimizer) -> Iterator[Optimizer]:
     yield from (found for each in inner for found in innermost(each)) if inner else [optimizer]
 
 
-def _stored_in_16_bits(optimizer: Optimizer, updates: str) -> list[Tensor]:
-    """Return the optimizer's 16-bit parameters that are updated in this way."""
+def _narrow_parameters(optimizer: Optimizer, updates: str) -> list[Tensor]:
+    """Return the optimizer's 16-bit parameters whose `UPDATES` mark is `updates`."""
     narrow = (each for each in parameters_of(optimizer) if each.dtype in LOW)
     return [each for each in narrow if getattr(each, UPDATES, None) == updates]
 
@@ -88,7 +88,7 @@ def _widen_weights(optimizer: Optimizer) -> None:
             if shards.is_sharded(parameter):
                 _exact[parameter] = exact
 
-    for parameter in _stored_in_16_bits(optimizer, "nearest"):
+    for parameter in _narrow_parameters(optimizer, "nearest"):
         grad, values = parameter.grad, parameter.detach().float()
         if (kept := _exact.pop(parameter, None)) is not None:
             values = kept.where(kept.to(parameter.dtype).float() == values, values)
@@ -103,7 +103,7 @@ def _hook_optimizer(optimizer: Optimizer, *_: object) -> None:
 
     Our two hooks go nearest to the step, so that the user's see the real gradients and the new weights."""
     if optimizer not in _step_hooks:
-        has_work = any(_stored_in_16_bits(optimizer, updates) for updates in ("nearest", "stochastic"))
+        has_work = any(_narrow_parameters(optimizer, updates) for updates in ("nearest", "stochastic"))
         if not has_work or next(innermost(optimizer)) is not optimizer:
             return
         prepare(optimizer)
@@ -126,7 +126,7 @@ def _begin(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) 
         _widen_weights(optimizer)
         return loss
 
-    if rounded_at_random := _stored_in_16_bits(optimizer, "stochastic"):
+    if rounded_at_random := _narrow_parameters(optimizer, "stochastic"):
         with torch.enable_grad():
             loss = closure and closure()
         no_interception(stochastic.step)(optimizer)
