@@ -10,7 +10,7 @@ import pkgutil
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple, Protocol, cast
+from typing import Any, Protocol, cast
 
 from amp.frontends.values import Place
 from amp.frontends.weights import WeightSettings
@@ -32,11 +32,13 @@ class Kind(enum.Enum):
     GENERATOR = enum.auto()  # of random numbers, with `get_state` and `set_state`
 
 
-class Backup(NamedTuple):
-    """A copy of a tensor's values and shape."""
+class Backup(Protocol):
+    """A copy of a tensor's values and shape. It is made and used under `no_interception`."""
 
-    has_changed: Callable[[], bool]
-    write_back: Undo  # which no tape notices
+    def has_changed(self) -> bool: ...
+
+    def write_back(self) -> None:
+        """Give the tensor the copy's values, in a way that no tape notices."""
 
 
 class Arrays(Protocol):

@@ -29,7 +29,7 @@ _LONG = 32  # the items of a longer container count as 3 references away, so tha
 _MOST_OBJECTS = 5_000, 100_000
 _LONGEST_CONTAINER = 1_000, 10_000
 _CONTAINERS = (dict, list, deque, set, tuple)
-_PLAIN_CONTAINERS = frozenset({*_CONTAINERS, OrderedDict})
+PLAIN_CONTAINERS = frozenset({*_CONTAINERS, OrderedDict})
 _CONSTANTS = frozenset({type(None), bool, int, float, complex, str, bytes})
 _GENERATORS = (random.Random, np.random.RandomState, np.random.BitGenerator)
 # What holds one of these is shared with another thread, whose changes must not be undone.
@@ -128,7 +128,7 @@ class Inventory:
         if kind is Kind.TENSOR:
             if is_owned or len(self.loose_tensors) < _MOST_OBJECTS[0]:
                 (self.owned_tensors if is_owned else self.loose_tensors)[id(value)] = value
-        elif type(value) in _PLAIN_CONTAINERS and not value:  # as most of a module's tables of hooks are
+        elif type(value) in PLAIN_CONTAINERS and not value:  # as most of a module's tables of hooks are
             if type(value) is not tuple:
                 (self.owned if is_owned else self.loose).containers.append(value)
         elif id(value) not in (self._known or ()) and (distance <= _FARTHEST or kind is Kind.MODULE):
@@ -154,7 +154,7 @@ class Inventory:
                     self.owned_tensors[id(tensor)] = tensor  # a scripted module has them in no attribute
         elif issubclass(kind, _CONTAINERS):
             self._visit_container(value, distance + 2 * (len(value) > _LONG), is_owned)
-            if kind not in _PLAIN_CONTAINERS and not _is_opaque(kind):
+            if kind not in PLAIN_CONTAINERS and not _is_opaque(kind):
                 self._visit_attributes(value, distance, is_owned)
         elif found or not _is_opaque(kind):
             self._visit_attributes(value, distance, is_owned)

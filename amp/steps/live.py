@@ -84,4 +84,5 @@ class LiveState:
 
 
 def _may_change(buffer: Any) -> bool:
-    return size_of(buffer) <= _LARGEST_MASK or "float" in str(buffer.dtype)
+    """Return whether a buffer is worth copying before every pass."""
+    return "float" in str(buffer.dtype) or not buffer.ndim or size_of(buffer) <= _LARGEST_MASK

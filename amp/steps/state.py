@@ -19,8 +19,9 @@ from typing import Any
 import numpy as np
 
 from amp.frontends import paths
+from amp.frontends.events import no_interception
 from amp.frontends.protocol import Backup, Undo, available, frontend_of
-from amp.steps.inventory import Holders, Inventory
+from amp.steps.inventory import PLAIN_CONTAINERS, Holders, Inventory
 from amp.support.blocks import Block, assigned
 
 _MOST_OTHER_VALUES = 1 << 26  # that are copied of tensors outside the model
@@ -72,24 +73,24 @@ def all_tensors(inventory: Inventory) -> Iterable[Any]:
 
 def _copy(container: Any) -> Any:
     """Return what a container holds, past any method that a subclass overrides."""
+    if type(container) is dict:
+        return container.copy()
     if isinstance(container, dict):
         return dict((OrderedDict if isinstance(container, OrderedDict) else dict).items(container))
     return list(container)
 
 
-def _is_empty(container: Any) -> bool:
-    return not (dict.__len__ if isinstance(container, dict) else len)(container)
+def _contents(containers: list[Any]) -> dict[int, Any]:
+    """Return a copy of each container by its id, but for empty ones, as most tables of hooks are."""
+    return {id(each): _copy(each) for each in containers if type(each) not in PLAIN_CONTAINERS or each}
 
 
 def _values(contents: Any) -> list[Any]:
-    return list(dict.values(contents) if isinstance(contents, dict) else contents)
+    return list(contents.values() if isinstance(contents, dict) else contents)
 
 
-def _differs(container: Any, saved: Any) -> bool:
-    """Return whether a container holds other objects than its saved copy does."""
-    if not saved:
-        return not _is_empty(container)
-    present = _copy(container)
+def _differs(present: Any, saved: Any) -> bool:
+    """Return whether two copies of a container hold different objects."""
     is_same = len(present) == len(saved) and all(map(operator.is_, present, saved))
     return not (is_same and all(map(operator.is_, _values(present), _values(saved))))
 
@@ -118,20 +119,18 @@ class _SavedHolders:
     def __init__(self, holders: Holders, *, is_owned: bool) -> None:
         self.holders = holders
         self._is_owned = is_owned
-        self._contents = [() if _is_empty(each) else _copy(each) for each in holders.containers]
+        self._contents = _contents(holders.containers)
         self._values = [each.read() for each in holders.variables]
 
     def changes(self) -> tuple[list[Any], list[Any]]:
         """Return the containers, and the variables, whose state has changed, each with what it held."""
-        containers = [
-            (container, saved)
-            for container, saved in zip(self.holders.containers, self._contents, strict=True)
-            if _differs(container, saved)
-            and (
-                self._is_owned
-                or _is_state(_values(saved), _values(container), counts_floats=isinstance(container, dict))
-            )
-        ]
+        contents, containers = _contents(self.holders.containers), []
+        for each in self.holders.containers:
+            present, saved = contents.get(id(each), ()), self._contents.get(id(each), ())
+            if (present or saved) and _differs(present, saved):
+                values = _values(saved), _values(present)
+                if self._is_owned or _is_state(*values, counts_floats=isinstance(each, dict)):
+                    containers.append((each, saved))
         variables = [
             (variable, saved)
             for variable, saved in zip(self.holders.variables, self._values, strict=True)
@@ -158,6 +157,7 @@ class Snapshot:
         self._backups: list[tuple[Any, Backup]] = []
         self._random = [save_random_state(())]
 
+    @no_interception
     def add(
         self, owned: Holders, loose: Holders, tensors: list[Any], generators: list[Any], to_host: bool = False
     ) -> None:
@@ -165,7 +165,8 @@ class Snapshot:
         self._parts.append((owned, loose, tensors, generators))
         self._owned.append(_SavedHolders(owned, is_owned=True))
         self._loose.append(_SavedHolders(loose, is_owned=False))
-        backups = ((each, frontend_of(each).backup(each, to_host=to_host)) for each in tensors)
+        frontends = {kind: frontend_of(each) for kind, each in {type(x): x for x in tensors}.items()}
+        backups = ((each, frontends[type(each)].backup(each, to_host=to_host)) for each in tensors)
         self._backups += [(tensor, backup) for tensor, backup in backups if backup is not None]
         self._random += map(_save_generator, generators)
 
@@ -173,6 +174,7 @@ class Snapshot:
         """Save all that an inventory has found, with the values of its smaller tensors."""
         self.add(inventory.owned, inventory.loose, smallest(all_tensors(inventory)), inventory.generators)
 
+    @no_interception
     def changed_tensors(self) -> list[Any]:
         return [tensor for tensor, backup in self._backups if backup.has_changed()]
 
@@ -183,6 +185,7 @@ class Snapshot:
             changed.variables += [variable for variable, _ in variables]
         return changed
 
+    @no_interception
     def restore(self, *, random_state: bool = True) -> None:
         """Put everything back. A tape that holds one of the tensors can still be differentiated."""
         for saved in (*reversed(self._loose), *reversed(self._owned)):

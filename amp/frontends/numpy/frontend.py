@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -85,6 +85,21 @@ def _convert(parameter: Parameter, dtype: DType) -> None:
         parameter.grad = kernels.cast(parameter.grad.numpy(), parameter._gradient_dtype())
 
 
+class _Backup(NamedTuple):
+    tensor: Any
+    memory: NDArray
+    saved: NDArray
+
+    def has_changed(self) -> bool:
+        was_rebound = getattr(self.tensor, "_array", self.memory) is not self.memory
+        return was_rebound or self.memory.tobytes() != self.saved.tobytes()
+
+    def write_back(self) -> None:
+        np.copyto(self.memory, self.saved)
+        if isinstance(self.tensor, Storage):
+            self.tensor._array = self.memory
+
+
 class NumpyFrontend(Frontend):
     """The NumPy front end. It has nothing to attach, since every op goes through the dispatcher already.
 
@@ -119,19 +134,8 @@ class NumpyFrontend(Frontend):
 
     def backup(self, tensor: Any, *, to_host: bool = False) -> Backup | None:
         array = tensor._array if isinstance(tensor, Storage) else np.asarray(tensor)
-        if not is_writable(array) or array.dtype.hasobject:
-            return None
-        saved = array.copy("K")
-
-        def has_changed() -> bool:
-            return getattr(tensor, "_array", array) is not array or array.tobytes() != saved.tobytes()
-
-        def write_back() -> None:
-            np.copyto(array, saved)
-            if isinstance(tensor, Storage):
-                tensor._array = array
-
-        return Backup(has_changed, write_back)
+        can_change = is_writable(array) and not array.dtype.hasobject
+        return _Backup(tensor, array, array.copy("K")) if can_change else None
 
     def isolate(self, tensor: Any) -> Undo:
         if not isinstance(tensor, Storage):

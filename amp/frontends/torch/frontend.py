@@ -95,7 +95,7 @@ class TorchFrontend:
         return torch.inference_mode(False) if enabled else torch.no_grad()  # leaving that mode records again
 
     def own_buffers(self, module: nn.Module) -> list[Any]:
-        return list(module.buffers(recurse=False))
+        return [each for each in private.buffers_of(module).values() if each is not None]
 
     def is_lazy(self, module: nn.Module) -> bool:
         return isinstance(module, nn.modules.lazy.LazyModuleMixin) and module.has_uninitialized_params()

@@ -149,6 +149,11 @@ def replace_hooks(tensor: Any, hooks: tuple[Any, Any]) -> tuple[Any, Any]:
     return earlier
 
 
+def buffers_of(module: torch.nn.Module) -> dict[str, Tensor | None]:
+    """Return the module's own table of buffers, which is many times quicker to read than `buffers()`."""
+    return module._buffers
+
+
 def compiled_original(module: torch.nn.Module) -> torch.nn.Module | None:
     """Return the module inside a wrapper that `torch.compile` has made, or None for any other module."""
     return getattr(module, "_orig_mod", None) if "_orig_mod" in vars(module).get("_modules", ()) else None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -21,37 +21,34 @@ def _do_nothing() -> None:
     pass
 
 
-@no_interception
+class _Backup(NamedTuple):
+    tensor: Tensor
+    memory: Tensor  # a write through it is no new version to a tape
+    saved: Tensor
+
+    def _was_rebound(self) -> bool:
+        """Return whether `tensor.data = ...`, `resize_` or `transpose_` has given the tensor other memory."""
+        return not shards.is_sharded(self.tensor) and locate(self.tensor.data) != locate(self.memory)
+
+    def has_changed(self) -> bool:
+        return self._was_rebound() or not torch.equal(self.memory, self.saved.to(self.memory.device))
+
+    def write_back(self) -> None:
+        if self._was_rebound():
+            self.tensor.data = self.memory
+        with suppress(RuntimeError), torch.inference_mode():  # a broadcast view of NaN only looks changed
+            self.memory.copy_(self.saved)
+
+
 def backup(tensor: Tensor, *, to_host: bool = False) -> Backup | None:
     """Copy the tensor's values. Return None if they cannot be compared, as sparse and packed ones cannot."""
-    if (
-        tensor.is_meta
-        or tensor.is_nested
-        or nn.parameter.is_lazy(tensor)
-        or tensor.layout is not torch.strided
-    ):
-        return None
-    values = shards.local(tensor).data  # a write through it is no new version to a tape
     try:
-        saved = values.to("cpu" if to_host else values.device, copy=True)
-    except RuntimeError:
+        memory = shards.local(tensor).data
+        if type(memory) is not Tensor or memory.is_meta or memory.is_nested or memory.layout != torch.strided:
+            return None
+        return _Backup(tensor, memory, memory.to("cpu", copy=True) if to_host else memory.clone())
+    except (RuntimeError, ValueError):  # as for a lazy tensor
         return None
-
-    def was_rebound() -> bool:  # by `tensor.data = ...`, `resize_` or `transpose_`
-        return not shards.is_sharded(tensor) and locate(tensor.data) != locate(values)
-
-    @no_interception
-    def has_changed() -> bool:
-        return was_rebound() or not torch.equal(values, saved.to(values.device))
-
-    @no_interception
-    def write_back() -> None:
-        if was_rebound():
-            tensor.data = values
-        with suppress(RuntimeError), torch.inference_mode():  # a broadcast view of NaN only looks changed
-            values.copy_(saved)
-
-    return Backup(has_changed, write_back) if type(values) is Tensor else None
 
 
 @no_interception
