@@ -20,8 +20,8 @@ pytestmark = pytest.mark.filterwarnings("error")
         ({"level": "O1"}, "low fp32 low fp32"),
         ({"level": "O2"}, "low low low fp32"),
         ({"level": "O2", "use_promote": False}, "low low low low"),
-        ({"custom_white_list": {"exp", "add"}}, "low low low low"),
-        ({"custom_black_list": {"matmul", "relu"}}, "fp32 fp32 fp32 fp32"),
+        ({"custom_white_list": ["exp", "add"]}, "low low low low"),
+        ({"custom_black_list": ["matmul", "relu"]}, "fp32 fp32 fp32 fp32"),
     ],
     ids=str,
 )
