@@ -48,6 +48,10 @@ observers: ContextVar[tuple[Observer, ...]] = ContextVar("amp_observers", defaul
 next_call = itertools.count().__next__
 
 
+def ignore(event: Event) -> None:
+    """Observe nothing, at little cost. As under any observer, compiled code runs eagerly."""
+
+
 def observe(observer: Observer) -> Block:
     """Send every op of this thread or task to `observer`. Run forward and backward inside the block."""
     return Block(_start_observing, observer)

@@ -9,6 +9,7 @@ from typing import Any
 
 from amp import kernels
 from amp.casting.context import as_policy
+from amp.frontends.events import ignore
 from amp.policy import devices, entries
 from amp.policy.policy import Policy, all_in_fp32
 from amp.policy.vocabulary import OPS
@@ -45,10 +46,6 @@ class Reference:
     sensitivities: dict[Jitter, float] = field(default_factory=dict)
 
 
-def _ignore(event: object) -> None:
-    """Observe nothing. Any observer makes compiled code run eagerly, as it does in the traced runs."""
-
-
 class Replayer:
     """Runs a step's batches. Each starts from the random state that the batch before it left in fp32."""
 
@@ -74,7 +71,7 @@ class Replayer:
         return (Trace if self.step.has_tape else ProgramTrace)(reference=reference)
 
     def _run_in_fp32(self, batch: int, start: Start | None, scale: float = 1.0, **options: Any) -> Outcome:
-        options = {"policy": None, "observer": _ignore, **options}
+        options = {"policy": None, "observer": ignore, **options}
         return self.step.run(self.batches[batch], scale=lambda: scale, start=start, exact=True, **options)
 
     def reference(self, batch: int, policy: Policy) -> Reference:
@@ -112,7 +109,7 @@ class Replayer:
             return False
         scale = _PROBE_SCALE if takes_scaler else 1.0
         probe = self._new_trace(reference=True)
-        second = self._run_in_fp32(batch, first.start, scale, observer=probe if takes_scaler else _ignore)
+        second = self._run_in_fp32(batch, first.start, scale, observer=probe if takes_scaler else ignore)
         if takes_scaler:
             trace.find_gradients(probe)
         has_same_loss = not abs(second.loss - first.loss) > _REPEATS_WITHIN * abs(first.loss)

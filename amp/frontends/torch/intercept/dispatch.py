@@ -61,6 +61,8 @@ def dispatch(
 
 def run_observed(call: Invocation, region: Region | None) -> Any:
     """Run a call that no policy decides, and report it to the observers."""
+    if events.observers.get() == (events.ignore,):
+        return _run(call, None)
     return _run_reported(call, region, None, uncast(call.dtypes(), "no policy is in force"), None)
 
 
