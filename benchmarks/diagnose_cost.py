@@ -10,6 +10,7 @@ import argparse
 import importlib.util
 import json
 import re
+import statistics
 import subprocess
 import sys
 import time
@@ -75,15 +76,15 @@ def contenders(frontend: str, name: str, scale: float = 1) -> dict[str, Callable
 
 
 def seconds(frontend: str, name: str) -> dict[str, float]:
-    """The best of a few interleaved runs, after one that compiles."""
+    """The median of a few interleaved runs, after one that compiles."""
     runs = contenders(frontend, name)
     times: dict[str, list[float]] = {key: [] for key in runs}
-    for _ in range((REPEATS if name in workloads.NAMES else 2) + 1):
+    for _ in range((REPEATS if name in workloads.NAMES else 3) + 1):
         for key, run in runs.items():
             start = time.perf_counter()
             run()
             times[key].append(time.perf_counter() - start)
-    return {key: min(each[1:]) for key, each in times.items()}
+    return {key: statistics.median(each[1:]) for key, each in times.items()}
 
 
 def _status(field: str) -> float:
