@@ -18,10 +18,10 @@ from amp.support.dtypes import as_float_dtype
 def custom_fwd(
     fwd: Callable[..., Any] | None = None, *, device_type: str | None = None, cast_inputs: object = None
 ) -> Any:
-    """Remember the policy for `custom_bwd`. It holds on any device, so `device_type` changes nothing.
+    """Decorate a Function's forward for `custom_bwd`, and cast its inputs if `cast_inputs` is given.
 
-    With `cast_inputs`, inside `auto_cast`, float tensors are cast to that dtype and both passes run uncast.
-    """
+    With `cast_inputs`, inside `auto_cast`, float tensors are cast to that dtype and both passes run
+    uncast. The policy holds on any device, so `device_type` changes nothing."""
     dtype = None if cast_inputs is None else as_float_dtype(cast_inputs)
     if fwd is None:
         return functools.partial(custom_fwd, cast_inputs=dtype)

@@ -56,6 +56,7 @@ class ModuleStep(BaseStep):
         return [path for path, _ in Paths(self.model).modules]
 
     def _weights(self) -> list[Any]:
+        """Return the parameters and buffers, or raise if a lazy module has none yet."""
         if any(map(self._frontend.is_lazy, self.model.modules())):
             raise ValueError("a lazy module has no weights yet; run one batch through the model first")
         return [*self.model.parameters(), *self.model.buffers()]
@@ -97,7 +98,7 @@ class ModuleStep(BaseStep):
         return _recast(batch, LOW, FLOAT32), settings
 
     def _read_in_16_bits(self, undos: ExitStack, batch: Any, policy: Policy) -> Any:
-        """Give a model that was not decorated the weights that O2 asks for. Returns the batch to run with."""
+        """Imitate O2 on a plain model: read weights as masters, or cast them to serve. Returns the batch."""
         if self.stored_in is not None or self._is_decorated or self._backward is Backward.ABSENT:
             return batch
         if not self.is_servable:
@@ -113,6 +114,7 @@ class ModuleStep(BaseStep):
         return _recast(batch, [FLOAT32], policy.dtype)
 
     def _infer(self, batch: Any, settings: RunSettings) -> Outcome:
+        """Run the model and return its outputs, or the logits of each step if it generates tokens."""
         steering = Steering(settings.logits)
         steering.attach(self.model)
         with self._casting(settings.policy):
@@ -125,6 +127,7 @@ class ModuleStep(BaseStep):
         return outputs.as_outcome(outputs.collect({"logits": steering.logits}))._replace(generated=True)
 
     def _train(self, undos: ExitStack, batch: Any, settings: RunSettings) -> Outcome:
+        """Compute the loss and, if the step has a tape, its scaled gradients. No weight is updated."""
         frontend, differentiates = self._frontend, self._backward is Backward.TAPE
         trained = [each for each in self.model.parameters() if each.requires_grad]
         with self._casting(settings.policy):

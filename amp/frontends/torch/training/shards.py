@@ -15,6 +15,7 @@ from amp.support.peers import Peers
 
 
 def is_sharded(tensor: object) -> bool:
+    """Return whether the tensor is a DTensor, be it sharded or replicated."""
     return hasattr(type(tensor), "device_mesh")  # importing DTensor itself takes most of a second
 
 
@@ -45,7 +46,7 @@ def shard_peers(tensors: Iterable[Tensor]) -> list[Peers]:
 
 @no_interception
 def job_peers(tensors: Iterable[Any]) -> Peers | None:
-    """Return the ranks of PyTorch's default process group, or None if it has not been started."""
+    """Return the default process group as `Peers`, or None if there is none. The tensors pick the device."""
     dist = torch.distributed
     if not (dist.is_available() and dist.is_initialized()):
         return None
