@@ -33,7 +33,7 @@ def values_of(x, scales):
     if len(scales) == len(x):
         assert scales.stride(0) == 1
     else:
-        assert (scales.stride(0) % 4, scales.stride(1)) == (0, 1) or scales.numel() == 1
+        assert scales.is_contiguous() and scales.shape[1] % 4 == 0  # as PyTorch and cuBLAS ask
         scales = scales.repeat_interleave(128, 0)[: len(x)]
     return x * scales.repeat_interleave(128, 1)
 
@@ -102,6 +102,17 @@ def test_a_product_that_fails_is_emulated_with_a_warning(product, cause, gpu, mo
     with pytest.warns(UserWarning, match=f"mxfp8 is emulated.*{cause}"):
         for _ in range(2):
             assert_same_sums(run("torch ops", "mxfp8", *operands()), products(RULES["mxfp8"], *operands()))
+
+
+def test_a_refused_product_is_not_tried_again(gpu, monkeypatch):
+    gpu((10, 0))
+    tries = []
+    monkeypatch.setattr(private, "scaled_mm", lambda *arguments: tries.append(1) or refuse())
+    with warnings.catch_warnings(action="ignore"):
+        run("torch ops", "mxfp8", *operands())
+        first = len(tries)
+        run("torch ops", "mxfp8", *operands())
+    assert len(tries) == first > 0
 
 
 def test_an_accelerator_says_what_it_emulates():

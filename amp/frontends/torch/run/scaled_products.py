@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -36,6 +37,18 @@ def capability_of(device: torch.device) -> tuple[int, int]:
     return torch.cuda.get_device_capability(device)
 
 
+@functools.cache
+def _kept_constant(values: tuple[float, ...], device: torch.device) -> Tensor:
+    return torch.tensor(values, dtype=torch.float32, device=device)
+
+
+def constant(values: tuple[float, ...], beside: Tensor) -> Tensor:
+    """Return the values in fp32 on a tensor's device. They are copied there once, since a copy waits."""
+    if type(beside) is Tensor:
+        return _kept_constant(values, beside.device)
+    return torch.tensor(values, dtype=torch.float32, device=beside.device)  # a fake one serves only its trace
+
+
 def _padded(x: Tensor, rows: int, columns: int) -> Tensor:
     """Return the matrix row-major, padded with zeros to multiples of these sizes."""
     if any(padding := (0, -x.shape[1] % columns, 0, -len(x) % rows)):
@@ -66,21 +79,24 @@ def _by_tensors_or_rows(
     return _finished(private.scaled_mm(a, b, one, one, None, torch.float32), a_scale * b_scale, bias, dtype)
 
 
-def _scales_by_128(x: ScaledMatrix) -> Tensor:
-    """Lay scales out for Hopper: column-major for runs, and for squares in rows a multiple of 4 apart."""
+def _scales_by_128(x: ScaledMatrix, groups: int) -> Tensor:
+    """Lay scales out for Hopper, with a multiple of `groups` in a row: by column for runs, else by row."""
     assert x.scales is not None
-    if x.quantiser.group.across == 1:
-        return x.scales.T.contiguous().T
-    return _padded(x.scales, 1, 4)[:, : x.scales.shape[1]]
+    scales = _padded(x.scales, 1, groups)
+    return scales.T.contiguous().T if x.quantiser.group.across == 1 else scales
 
 
 def _by_groups_of_128(
     left: ScaledMatrix, right: ScaledMatrix, bias: Tensor | None, dtype: torch.dtype
 ) -> Tensor:
-    """Multiply factors whose scale groups are runs or squares of 128."""
-    a = _padded(left.elements, 1, 128)
-    b = _padded(right.elements, 1, 128).T
-    sums = private.scaled_mm(a, b, _scales_by_128(left), _scales_by_128(right).T, None, torch.float32)
+    """Multiply factors whose scale groups are runs or squares of 128.
+
+    cuBLAS wants the rows of squares' scales a multiple of 4 apart, and PyTorch wants no gap between them."""
+    groups = 1 if left.quantiser.group.across == right.quantiser.group.across == 1 else 4
+    a = _padded(left.elements, 1, 128 * groups)
+    b = _padded(right.elements, 1, 128 * groups).T
+    a_scales, b_scales = _scales_by_128(left, groups), _scales_by_128(right, groups)
+    sums = private.scaled_mm(a, b, a_scales, b_scales.T, None, torch.float32)
     return _finished(sums, left.factor * right.factor, bias, dtype)
 
 
@@ -103,7 +119,7 @@ def _microscaled(left: ScaledMatrix, right: ScaledMatrix, bias: Tensor | None, d
 
 def _in_pairs(elements: Tensor) -> Tensor:
     """Pack two E2M1 values in a byte, the first in its low half. NaN has no code, but `factor` has it."""
-    ranks = torch.bucketize(elements.abs().contiguous(), elements.new_tensor(_E2M1_MIDPOINTS))
+    ranks = torch.bucketize(elements.abs().contiguous(), constant(_E2M1_MIDPOINTS, elements))
     codes = _padded((ranks + 8 * elements.signbit()).to(torch.uint8), 1, 2 * _ALIGNMENT)
     return (codes[:, ::2] | codes[:, 1::2] << 4).contiguous().view(torch.float4_e2m1fn_x2)
 

@@ -15,7 +15,7 @@ from torch.nn import functional as F
 from amp.formats.recipes import BLOCK_SCALE_FORMAT, HADAMARD_SIGNS, TENSOR, Counts, Quantiser, Scale
 from amp.formats.records import FORMATS, Format
 from amp.formats.reference import on_grid, scale_of
-from amp.frontends.torch.run.scaled_products import FLOAT8, ScaledMatrix, native_product
+from amp.frontends.torch.run.scaled_products import FLOAT8, ScaledMatrix, constant, native_product
 from amp.frontends.torch.tensors import TORCH_FLOATS
 from amp.primitives.matrix_unit import Factor
 from amp.support.warnings import PerformanceWarning, warn_once
@@ -27,11 +27,17 @@ _problems: dict[Hashable, str | None] = {}  # by kind of native product: what is
 
 
 @functools.cache
-def _magnitudes(format: Format) -> list[float]:
-    """Return a format's values from 0 up, padded with NaN, so that a byte without its sign is an index."""
+def _magnitudes(format: Format) -> tuple[float, ...]:
+    """Return a format's finite values from 0 up."""
     candidates = (np.arange(0x7F80, dtype=np.uint32) << 16).view(np.float32).astype(np.float64)
-    found = np.unique(on_grid(candidates[candidates <= format.largest], format)).tolist()
-    return [*found, *[math.nan] * (_SIGN - len(found))]
+    return tuple(np.unique(on_grid(candidates[candidates <= format.largest], format)).tolist())
+
+
+@functools.cache
+def _byte_values(format: Format) -> tuple[float, ...]:
+    """Return the value that each byte stands for, which is NaN beyond the format's largest."""
+    positive = (*_magnitudes(format), *[math.nan] * (_SIGN - len(_magnitudes(format))))
+    return *positive, *(-each for each in positive)
 
 
 def _float8_of(quantiser: Quantiser, device: torch.device) -> torch.dtype | None:
@@ -96,8 +102,7 @@ def _to_bytes(elements: Tensor, format: Format) -> Tensor:
     """Return the elements as one byte each, as the kernels store them."""
     if elements.dtype in FLOAT8.values():
         return elements.view(torch.uint8)
-    finite = [each for each in _magnitudes(format) if each <= format.largest]
-    ranks = torch.bucketize(elements.abs().contiguous(), elements.new_tensor(finite))
+    ranks = torch.bucketize(elements.abs().contiguous(), constant(_magnitudes(format), elements))
     return (torch.where(elements.isfinite(), ranks, _SIGN - 1) + _SIGN * elements.signbit()).to(torch.uint8)
 
 
@@ -105,13 +110,21 @@ def _from_bytes(codes: Tensor, quantiser: Quantiser) -> Tensor:
     """Return the elements that `_to_bytes` encoded."""
     if (float8 := _float8_of(quantiser, codes.device)) is not None:
         return codes.view(float8)
-    magnitudes = torch.tensor(_magnitudes(quantiser.element), dtype=torch.float32, device=codes.device)
-    return torch.cat([magnitudes, -magnitudes])[codes.int()]
+    return constant(_byte_values(quantiser.element), codes)[codes.int()]
+
+
+def _on_device(number: Any, beside: Tensor) -> Tensor:
+    """Return a number in fp32 on a tensor's device. Filling, unlike copying, does not wait for the device."""
+    if isinstance(number, Tensor):
+        return number.to(beside.device, torch.float32)
+    with np.errstate(over="ignore"):
+        rounded = np.float32(number).item()  # `full` refuses a number that overflows
+    return torch.full((), rounded, dtype=torch.float32, device=beside.device)
 
 
 def _tensor_factor(x: Factor) -> Tensor:
     """Return the number that undoes the scale of the whole tensor."""
-    return 1 / torch.as_tensor(x.tensor_scale, dtype=torch.float32, device=x.values.device)
+    return 1 / _on_device(x.tensor_scale, x.values)
 
 
 def widened_values(x: Factor) -> Tensor:
@@ -125,7 +138,7 @@ def widened_values(x: Factor) -> Tensor:
 class TensorUnit(NamedTuple):
     """A matrix unit that gives the same elements and bytes as the kernels, so backward can take over.
 
-    Only counting and the first product of a kind wait for the device."""
+    Only counting, delayed scaling and the first product of a kind wait for the device."""
 
     dtype: torch.dtype
     recipe_name: str
@@ -137,7 +150,7 @@ class TensorUnit(NamedTuple):
     def rotate(self, x: Tensor) -> Tensor:
         """Apply the random Hadamard transform to each run of values."""
         size = len(HADAMARD_SIGNS)
-        signs = torch.tensor(HADAMARD_SIGNS, dtype=torch.float32, device=x.device) / size**0.5
+        signs = constant(tuple(sign / size**0.5 for sign in HADAMARD_SIGNS), x)
         runs: Tensor = x.float().reshape(-1, size) * signs
         for distance in (1, 2, 4, 8):
             first, second = runs.reshape(-1, 2, distance).unbind(1)
@@ -151,9 +164,7 @@ class TensorUnit(NamedTuple):
         """Return `x` as elements and scales. With `to_keep`, the elements are bytes for the tape."""
         x = x.float()
         scales = None
-        tensor_scale = x.new_ones(())
-        if amax is not None:
-            tensor_scale = scale_of(torch.as_tensor(amax, dtype=x.dtype, device=x.device), quantiser, torch)
+        tensor_scale = x.new_ones(()) if amax is None else scale_of(_on_device(amax, x), quantiser, torch)
         if quantiser.group == TENSOR:
             scaled = x * tensor_scale
         else:
@@ -198,14 +209,17 @@ class TensorUnit(NamedTuple):
         ]
         product = native_product(*factors) if len(factors) == 2 else None
         kind = device, left.quantiser, right.quantiser, self.dtype, bias is None
-        problem = _problems.get(kind) if product else "PyTorch has no product for it there"
+        sized = kind, left.values.shape, right.values.shape  # a refusal may be of these sizes alone
+        problem = _problems.get(kind) or _problems.get(sized)
+        if product is None:
+            problem = "PyTorch has no product for it there"
         if product is not None and problem is None:
             try:
                 out = product(factors[0], factors[1], bias, self.dtype)
             except torch.OutOfMemoryError:
                 raise
             except (RuntimeError, ValueError) as error:
-                problem = f"PyTorch refused its product ({error!s:.120})"
+                problem = _problems[sized] = f"PyTorch refused its product ({error!s:.120})"
             else:
                 if kind in _problems or self._agrees(kind, out, self._emulated(left, right, bias)):
                     return out
