@@ -21,7 +21,7 @@ class autocast(auto_cast):
 
     `dtype=None` inherits the enclosing region's, else is bf16 on `"cpu"` and fp16 elsewhere.
     `dtype=float32` widens the ops that would be lowered, as it does on CUDA.
-    No cast is ever cached, so `cache_enabled` changes nothing.
+    A weight is cast again whenever it has changed, so `cache_enabled` changes nothing.
     """
 
     def __init__(

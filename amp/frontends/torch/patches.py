@@ -18,7 +18,9 @@ Patch = tuple[Any, str, Any]  # an owner, the name of its attribute, and what st
 def patch(undos: Undos, owner: Any, attribute: str, value: Any) -> None:
     """Set an attribute until `undos` is run."""
     is_inherited = isinstance(owner, type) and attribute not in vars(owner)
-    found = getattr(owner, attribute)
+    # Reading a class's attribute would unwrap its descriptor, such as the method of a C++ class.
+    is_descriptor = isinstance(owner, type) and not is_inherited
+    found = vars(owner)[attribute] if is_descriptor else getattr(owner, attribute)
 
     def put_back() -> None:
         if not is_inherited:

@@ -24,6 +24,7 @@ from amp.frontends.torch.features import (
     NATIVE_PRODUCTS,
     OBSERVERS,
     SCALER,
+    WEIGHT_CASTS,
     WEIGHTS,
     WIDE_GRADIENTS,
 )
@@ -73,6 +74,14 @@ ddp_comm_hooks = operator.attrgetter("_comm_hooks")
 CHECKPOINT_WRAPPED = "_checkpoint_wrapped_module"
 WIDE_GRADIENTS.find("torch:Tensor.grad_dtype")  # public, but not in 2.9
 
+# Telling whether a weight has changed.
+version_of = operator.attrgetter("_version")
+has_storage = WEIGHT_CASTS.find("torch._C:_has_storage")
+storage_address = WEIGHT_CASTS.find("torch._C:_storage_address")
+storage_users = WEIGHT_CASTS.find("torch._C:_storage_Use_Count")
+_saved_tensor_hooks = WEIGHT_CASTS.find("torch._C:_autograd._top_saved_tensors_default_hooks")
+_proxy_mode = WEIGHT_CASTS.find("torch.fx.experimental.proxy_tensor:get_proxy_mode")
+
 # The tape.
 at_end_of_backward = SCALER.find("torch.autograd:Variable._execution_engine.queue_callback")
 next_node_number = OBSERVERS.find("torch._C:_autograd._get_sequence_nr")
@@ -90,6 +99,7 @@ _will_run_node = KERNELS.find("torch._C:_will_engine_execute_node")
 sparse_values = operator.methodcaller("_values")
 foreach_norm = SCALER.find("torch:_foreach_norm")
 foreach_mul_ = SCALER.find("torch:_foreach_mul_")
+foreach_copy_ = WEIGHTS.find("torch:_foreach_copy_")
 check_and_unscale_ = SCALER.find("torch:_amp_foreach_non_finite_check_and_unscale_")
 _scaled_mm = NATIVE_PRODUCTS.find("torch:_scaled_mm")
 _Key = KERNELS.find("torch._C:DispatchKey")
@@ -253,6 +263,27 @@ def needs_pytorch_ops() -> bool:
         or in_function_transform()
         or torch.autograd.forward_ad._current_level >= 0
     )
+
+
+def is_transforming_ops() -> bool:
+    """Return True under `make_fx`, torch.func or forward-mode AD, which must follow each value."""
+    return bool(
+        in_function_transform()
+        or torch.autograd.forward_ad._current_level >= 0
+        or (_dispatch_mode_count() and _proxy_mode() is not None)
+    )
+
+
+def hooks_saved_tensors() -> bool:
+    """Return True if hooks take what the tape saves, as in a checkpoint without reentry."""
+    return _saved_tensor_hooks(True) is not None
+
+
+def onednn_has_bfloat16() -> bool:
+    """Return True if PyTorch's oneDNN has bf16 kernels for this CPU."""
+    check = getattr(torch.ops.mkldnn, "_is_mkldnn_bf16_supported", bool)
+    with without_function_modes():
+        return bool(check())
 
 
 def scaled_mm(

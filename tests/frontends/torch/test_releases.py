@@ -25,6 +25,7 @@ REFUSED = {
     "SCALER": (set(), {"scaler", "observer"}),
     "WEIGHTS": ({"decorate", "master_grad"}, set()),
     "WIDE_GRADIENTS": ({"master_grad"}, set()),
+    "WEIGHT_CASTS": (set(), set()),
     "NATIVE_PRODUCTS": (set(), set()),
     "COMPILER": ({"compile"}, set()),
 }

@@ -23,6 +23,7 @@ from amp.frontends.torch.intercept import autocast, flags
 from amp.frontends.torch.intercept.backward import still_observing
 from amp.frontends.torch.intercept.mode import intercept, interceptor
 from amp.frontends.torch.patches import ImportHook, Patch, SharedPatches, patch
+from amp.frontends.torch.run import weight_casts
 from amp.frontends.torch.run.recipes import forget_histories_on_loading
 from amp.frontends.torch.run.zero_copy import read_switch, recompute_on_same_kernels
 from amp.frontends.torch.tensors import TORCH_FLOATS
@@ -58,6 +59,8 @@ def attach(undos: Undos) -> None:
     intercept(undos)
     if region is not None:
         flags.hold(undos, region.low_dtype and TORCH_FLOATS[region.low_dtype])
+        if region.low_dtype is not None:
+            weight_casts.keep_until(undos)
         if region.policy is not None and region.is_idle and isinstance(region.model, torch.nn.Module):
             update_marks(region.model.modules())
         if _SHARES_SETTINGS:

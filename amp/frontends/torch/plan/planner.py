@@ -46,7 +46,8 @@ class Conversion(enum.Enum):
 
     CAST = enum.auto()  # to the plan's dtype
     COPY = enum.auto()  # a master that the model widens itself, so that ops then read it in fp32
-    DTYPE = enum.auto()  # a dtype is replaced by the plan's
+    CAST_ONCE = enum.auto()  # likewise, but the block keeps the cast of a weight for its later uses
+    DTYPE = enum.auto()  # the plan's dtype is passed, in place of the call's own if it names one
     WIDEN = enum.auto()  # to fp32
     FILL = enum.auto()  # a tensor's finite values are clamped to the dtype's range, and then cast
     FILL_NUMBER = enum.auto()  # a finite number is clamped likewise
@@ -164,12 +165,15 @@ def make_plan(call: Invocation, decision: Decision, low: DType, graph: Graph = G
     tries_primitive, method = routes.choose(call, dtype, graph, traits)
     if method is Method.RECIPE:
         return Plan(op, dtype, precision, method, operands=tuple(call.slots), recipe=decision.recipe)
+    conversions = _conversions(call, dtype)
+    if graph is Graph.EAGER and routes.is_on_accelerator(call):
+        conversions = _with_fewer_copies(call, dtype, conversions)
     plan = Plan(
         op,
         dtype,
         precision,
         method,
-        conversions=tuple(_conversions(call, dtype).items()),
+        conversions=tuple(conversions.items()),
         operands=tensor_slots(call.args, call.kwargs, any_dtype=True),
         # An op in 16 bits casts them as it does any operand.
         masters=masters if dtype is torch.float32 and op.kind != "norm" else (),
@@ -266,6 +270,19 @@ def _conversions(call: Invocation, dtype: torch.dtype) -> Conversions:
     return casts
 
 
+def _with_fewer_copies(call: Invocation, dtype: torch.dtype, conversions: Conversions) -> Conversions:
+    """Return the conversions for an eager call on an accelerator, where each cast is a kernel."""
+    op = call.op
+    if dtype is torch.float32 and "widen_as_they_read" in op.facts and conversions:
+        may_name_dtype = any(each is None for each in call.args)  # by position
+        return conversions if may_name_dtype else {("dtype", None): Conversion.DTYPE}
+    # Another op may return its operand, and the caller could then write into the block's copy.
+    if dtype in LOW and (op.is_product or op.name in _ARITHMETIC) and len(call.operands) > 1:
+        casts = (slot for slot, each in conversions.items() if each is Conversion.CAST)
+        return conversions | dict.fromkeys(casts, Conversion.CAST_ONCE)
+    return conversions
+
+
 def _updated_statistics(call: Invocation) -> tuple[Slot, ...]:
     """Return the slots of the running statistics that a norm in training will update."""
     if call.op.name not in ("batch_norm", "instance_norm"):
@@ -282,7 +299,8 @@ def _rounds_a_scalar(call: Invocation, dtype: torch.dtype) -> bool:
     if len(others) == 1 and first.dtype is others[0].dtype in (dtype, torch.float64):
         return False
     if len({each.ndim == 0 for each in call.operands}) > 1:
-        return True
+        # An accelerator's kernel takes a scalar from the host in fp32, as it does a Python number.
+        return any(not each.ndim and str(each.device) == call.location for each in call.operands)
     if call.op.name in ("mul", "div") and call.slots[0] == (0, None):
         return False  # PyTorch keeps a Python number in fp32 when it multiplies or divides from the right
     scalars = (each for _, each in call.arguments() if isinstance(each, int | float))

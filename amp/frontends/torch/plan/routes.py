@@ -3,8 +3,8 @@
 | Traits | Meaning |
 |---|---|
 | eager, compiled, exported | The `Graph` that the call belongs to |
-| cpu, accelerator | Where its first operand is |
-| amx, amd-bf16, intel-bf16 | The CPU's matrix instructions for its dtype |
+| cpu, accelerator | Where its data is |
+| amx, amd-bf16, intel-bf16, arm-bf16 | The CPU's matrix instructions for its dtype |
 | product, normalisation, view, arithmetic | The op's kind. Its name, ours or PyTorch's, is a trait too |
 | sound | PyTorch's 16-bit CPU kernel for the op is trusted |
 | faster-in-float32 | amp's kernel beats PyTorch's even where nothing is in 16 bits |
@@ -24,6 +24,7 @@ from pathlib import Path
 import llvmlite.binding
 import torch
 
+from amp.frontends.torch import private
 from amp.frontends.torch.plan.bindings import BINDINGS
 from amp.frontends.torch.plan.catalog import Role, TorchOp
 from amp.frontends.torch.plan.invocation import Invocation
@@ -47,6 +48,7 @@ class Method(enum.Enum):
 
     NATIVE = "native"  # on PyTorch's kernel, with its operands cast
     WIDENED = "widened"  # in fp32 and rounded once, on PyTorch's tape: for ops that save little
+    PROMOTED = "promoted"  # likewise, but only a 0-d operand is widened, and the kernel promotes the other
     EMULATED = "emulated"  # in fp32 in both passes, with the device's rounding and only 16 bits on the tape
     RECIPE = "recipe"  # quantised, on amp's kernels if they can read the tensors, or else on PyTorch's ops
     LOOKUP = "lookup"  # the op picks values from its first operand, and only those are cast, on any hardware
@@ -55,6 +57,8 @@ class Method(enum.Enum):
 @functools.cache
 def _has(instructions: str) -> bool:
     """Return True if the CPU has these instructions. LLVM is asked, since PyTorch 2.9 cannot tell."""
+    if instructions == "onednn_bf16":  # LLVM does not report Arm's bf16
+        return private.onednn_has_bfloat16()
     try:
         features = llvmlite.binding.get_host_cpu_features()
     except RuntimeError:  # LLVM cannot read them on some Arm systems
@@ -67,12 +71,16 @@ def cpu_suits_kernels() -> bool:
     return all(map(_has, _TABLE["kernels_need"]))
 
 
+def is_on_accelerator(call: Invocation) -> bool:
+    return call.location != "cpu"
+
+
 def emulates_device(call: Invocation, graph: Graph) -> bool:
     """Return True if amp must reproduce the device's rounding of a product's operands.
 
     An accelerator rounds by itself, and so does whatever runs an exported graph. The kernel of
     `flex_attention` is generated, and out of reach."""
-    return call.operands[0].is_cpu and graph is not Graph.EXPORTED and call.op.spelling != "flex_attention"
+    return not (is_on_accelerator(call) or graph is Graph.EXPORTED or call.op.spelling == "flex_attention")
 
 
 def choose(call: Invocation, dtype: torch.dtype, graph: Graph, traits: list[str]) -> tuple[bool, Method]:
@@ -81,8 +89,8 @@ def choose(call: Invocation, dtype: torch.dtype, graph: Graph, traits: list[str]
     `traits` has those that only the planner knows."""
     op, (first, *others) = call.op, call.operands
     found = {
-        "cpu": first.is_cpu,
-        "accelerator": not first.is_cpu,
+        "cpu": not is_on_accelerator(call),
+        "accelerator": is_on_accelerator(call),
         "16-bit": dtype in LOW,
         "16-bit-input": first.dtype in LOW,
         "sparse": op.is_product and any(each.layout is not torch.strided for each in call.operands),

@@ -16,12 +16,17 @@ from amp.frontends.torch import private
 from amp.frontends.torch.plan.invocation import Invocation, Slot, replaced, taken
 from amp.frontends.torch.plan.planner import Conversion, Plan
 from amp.frontends.torch.plan.routes import Method
+from amp.frontends.torch.run.lookups import apply_embedding, is_plain_embedding, may_repeat
 from amp.frontends.torch.run.products import is_factor, product_gradients, unread_operands
+from amp.frontends.torch.run.weight_casts import cast_once
 from amp.frontends.torch.tensors import CONVERSIONS, LOW, rounded, tensors_in, widened
 from amp.kernels import settings
 
 _CAST = Conversion.CAST
+_CAST_ONCE = Conversion.CAST_ONCE
+_DTYPE = Conversion.DTYPE
 _NATIVE = Method.NATIVE
+_WITH_OUT = {"add": torch.add, "sub": torch.sub, "mul": torch.mul, "div": torch.div}
 
 
 def _stored_values(tensor: Tensor) -> Tensor:
@@ -106,12 +111,30 @@ def run_on_pytorch(
     call = Invocation(plan.op, function, args, kwargs, plan.operands)
     if method is Method.LOOKUP:
         return _run_lookup(plan, call, saturation)
+    if method is Method.PROMOTED:
+        return _run_promoted(plan, call)
     if method is Method.WIDENED:
         return rounded(call.run(list(map(widened, call.operands))), plan.dtype)
     # torch.func cannot transform a Function of this form, and the form that it can costs far more.
     if torch.is_grad_enabled() and not private.in_function_transform():
         return _apply_emulated(plan, call, saturation, *call.operands)
     return _emulate_forward(plan, call, call.operands, saturation)
+
+
+def _run_promoted(plan: Plan, call: Invocation) -> Any:
+    """Run arithmetic on a 16-bit array and a 0-d tensor in fp32, with no fp32 copy of the array.
+
+    PyTorch promotes to the scalar's dtype once that has a dimension. With `out=` it rounds as it stores."""
+    operands = call.operands
+    if any(each.is_nested or each.layout is not torch.strided for each in operands):
+        return rounded(call.run(list(map(widened, operands))), plan.dtype)
+    promoted = [each if each.ndim else each.float().view(1) for each in operands]
+    function: Any = _WITH_OUT.get(plan.op.spelling)
+    records = torch.is_grad_enabled() and any(each.requires_grad for each in operands)
+    is_plain = len(call.args) == 2 and all(type(each) in (Tensor, private.FakeTensor) for each in promoted)
+    if function is None or records or not is_plain or private.is_transforming_ops():
+        return rounded(call.run(promoted), plan.dtype)
+    return function(*promoted, **{**call.kwargs, "out": promoted[0].new_empty(0, dtype=plan.dtype)})
 
 
 def composite_arguments(args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Sequence[Any], dict[str, Any]]:
@@ -125,21 +148,12 @@ def composite_arguments(args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Se
     return (args[0], widened(args[1]), *args[2:]), kwargs
 
 
-def _may_repeat(call: Invocation) -> bool:
-    """Return True if a lookup may pick a value twice, so that its gradients should be summed in fp32.
-
-    Slices and masks pick no value twice, and a cast cannot pass a sparse gradient back."""
-    if call.op.spelling != "getitem":
-        return not call.kwargs.get("sparse")
-    key = call.args[1] if isinstance(call.args[1], tuple) else call.args[1:]
-    has_indices = [each.dtype.itemsize > 1 for each in key if getattr(each, "ndim", 0)]
-    return any(has_indices) or any(isinstance(each, list | tuple | range) for each in key)
-
-
 def _run_lookup(plan: Plan, call: Invocation, saturation: TensorSaturation | None) -> Any:
     """Run an op that picks values from its first operand, and cast only the values that it picks."""
     source, *others = call.operands
-    if source.dtype in LOW and source.requires_grad and torch.is_grad_enabled() and _may_repeat(call):
+    if source.dtype in LOW and source.requires_grad and torch.is_grad_enabled() and may_repeat(call):
+        if is_plain_embedding(call):
+            return apply_embedding(source, call.args[0], call.kwargs.get("padding_idx"), plan.dtype)
         source = source.float()
     if call.op.spelling == "embedding_bag":  # which weighs its rows
         others = [each.to(source.dtype) for each in others]
@@ -156,10 +170,15 @@ def converted_arguments(
     plan: Plan, args: Sequence[Any], kwargs: dict[str, Any], saturation: TensorSaturation | None
 ) -> tuple[list[Any], dict[str, Any]]:
     """Return the arguments with the plan's conversions applied."""
-    changes = []
+    changes: list[tuple[Slot, Any]] = []
     for slot, conversion in plan.conversions:
+        if conversion is _DTYPE:
+            changes.append((slot, plan.dtype))
+            continue
         (value,) = taken(args, kwargs, (slot,))
-        if conversion is _CAST:
+        if conversion is _CAST_ONCE:
+            changes.append((slot, cast_once(value, plan.dtype)))
+        elif conversion is _CAST:
             changes.append((slot, cast(value, plan.dtype, saturation)))
         else:
             changes.append((slot, _converted(value, conversion, plan.dtype)))
@@ -167,9 +186,7 @@ def converted_arguments(
 
 
 def _converted(value: Any, conversion: Conversion, dtype: torch.dtype) -> Any:
-    """Return one argument after any conversion but a plain cast."""
-    if conversion is Conversion.DTYPE:
-        return dtype
+    """Return one argument after a conversion that copies, widens or clamps it."""
     if conversion is Conversion.COPY:
         return value.clone()
     if conversion is Conversion.WIDEN:
@@ -188,14 +205,14 @@ def run_guarding_statistics(
 ) -> Any:
     """Run a norm, but leave its running statistics alone if this batch would make them inf for good."""
     statistics = taken(args, kwargs, slots)
-    copies = [each.float() if each.dtype in LOW else each.clone() for each in statistics]
-    args, kwargs = replaced(args, kwargs, zip(slots, copies, strict=True))
+    copies = widened(torch.stack(statistics))
+    args, kwargs = replaced(args, kwargs, [(slot, copies.select(0, at)) for at, slot in enumerate(slots)])
     result = function(*args, **kwargs)
-    updated = [new.detach().to(dtype=old.dtype) for old, new in zip(statistics, copies, strict=True)]
-    # Chosen on the device, so that the host never waits. NaN fails the comparison too.
-    healthy = torch.cat(updated).abs_().lt(math.inf).all()
-    for old, new in zip(statistics, updated, strict=True):
-        torch.where(healthy, new, old.data, out=old.data)
+    updated = copies.detach().to(dtype=statistics[0].dtype)
+    # Chosen on the device, so that the host never waits. The difference is NaN unless the value is finite.
+    is_spoilt = (updated - updated).any()
+    for old, new in zip(statistics, updated.unbind(), strict=True):
+        torch.where(is_spoilt, old.data, new.to(dtype=old.dtype), out=old.data)
     return result
 
 

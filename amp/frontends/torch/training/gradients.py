@@ -107,6 +107,9 @@ def _require_writable(tensor: Tensor) -> None:
 
 def _unscale_group(group: list[Tensor], inverse: float) -> Tensor:
     """Multiply one group in place, and return a tensor that is True if the results are finite."""
+    # Reading is enough at a scale of 1. Other devices keep their fused kernel, which may read a status flag.
+    if inverse == 1 and (group[0].is_cpu or group[0].is_cuda):
+        return _finite_flag(group)
     if zero_copy.can_share_memory(group) and not any(map(Tensor.is_inference, group)):
         torch.autograd.graph.increment_version(group)
         return _kernel_flag(kernels.scale_in_place, group, inverse)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -17,6 +18,7 @@ from amp.kernels.updates import formulas
 
 _ALGORITHMS: dict[type, str] = {SGD: "sgd", Adam: "adam", AdamW: "adam"}
 _UNSUPPORTED_OPTIONS = ("amsgrad", "maximize", "differentiable", "capturable")
+_BATCH_ELEMENTS = 1 << 23  # enough to keep a device busy, while the fp32 temporaries stay under 400 MB
 
 
 class _TensorUpdate(NamedTuple):
@@ -53,12 +55,14 @@ def step(optimizer: Optimizer) -> None:
         if _is_stochastic(parameter) and parameter.grad is not None
     ]
     zero_copy.read_switch()
-    on_kernels = []
+    on_kernels, on_pytorch = [], []
     for update in updates:
         if zero_copy.can_share_memory(update.tensors):
             on_kernels.append(update)
         elif update.tensors[0].numel():
-            _apply_with_pytorch(algorithm, update)
+            on_pytorch.append(update)
+    for batch in _batches(on_pytorch):
+        _apply_with_pytorch(algorithm, batch)
     torch.autograd.graph.increment_version([update.tensors[0] for update in on_kernels])
     with private.without_function_modes(), zero_copy.on_pytorch_runtime():
         kernels.apply_updates(algorithm, list(map(_as_arrays, on_kernels)))
@@ -93,15 +97,43 @@ def _as_arrays(update: _TensorUpdate) -> kernels.ParameterUpdate:
     return kernels.ParameterUpdate(weight, gradient, tuple(moments), update.settings, update.keys)
 
 
-def _apply_with_pytorch(algorithm: str, update: _TensorUpdate) -> None:
-    """Apply one update with PyTorch's ops, so that only one parameter is ever held in fp32."""
-    weight, _, *moments = update.tensors
-    operands = [*(each.float() for each in update.tensors), 0.0, 0.0][:4]
-    results = formulas.STEPS[algorithm](*operands, *update.settings)
-    for target, exact, key in zip([weight, *moments], results, update.keys, strict=False):
-        generator = torch.Generator(target.device).manual_seed(key % 2**63)
+def _batches(updates: list[_TensorUpdate]) -> Iterator[list[_TensorUpdate]]:
+    """Yield updates that have the same device and settings together, up to `_BATCH_ELEMENTS` weights."""
+    alike: dict[object, list[_TensorUpdate]] = {}
+    for update in updates:
+        alike.setdefault((update.tensors[0].device, len(update.tensors), update.settings), []).append(update)
+    for group in alike.values():
+        batch: list[_TensorUpdate] = []
+        size = 0
+        for update in group:
+            if batch and size + update.tensors[0].numel() > _BATCH_ELEMENTS:
+                yield batch
+                batch, size = [], 0
+            batch.append(update)
+            size += update.tensors[0].numel()
+        yield batch
+
+
+def _joined(tensors: Sequence[Tensor]) -> Tensor:
+    """Return the tensors' values end to end, in fp32."""
+    flat = [each.reshape(-1) for each in tensors]
+    return (torch.cat(flat) if flat[1:] else flat[0]).float()
+
+
+def _apply_with_pytorch(algorithm: str, batch: list[_TensorUpdate]) -> None:
+    """Apply a batch of updates as one, with PyTorch's ops. Only these parameters are held in fp32."""
+    weights, gradients, *moments = zip(*(update.tensors for update in batch), strict=True)
+    operands = [*map(_joined, (weights, gradients, *moments)), 0.0, 0.0][:4]
+    results = formulas.STEPS[algorithm](*operands, *batch[0].settings)
+    sizes = [each.numel() for each in weights]
+    for targets, exact, key in zip([weights, *moments], results, batch[0].keys, strict=False):
+        generator = torch.Generator(exact.device).manual_seed(key % 2**63)
         noise = torch.randint(
-            1 << 16, exact.shape, generator=generator, dtype=torch.int32, device=target.device
+            1 << 16, exact.shape, generator=generator, dtype=torch.int32, device=exact.device
         )
-        rounded = ((exact.view(torch.int32) + noise) & -(1 << 16)).view(torch.float32)
-        target.copy_(torch.where(exact.abs() < torch.finfo(target.dtype).max, rounded, exact))
+        rounded = noise.add_(exact.view(torch.int32)).bitwise_and_(-(1 << 16)).view(torch.float32)
+        stored = torch.where(exact.abs() < torch.finfo(torch.bfloat16).max, rounded, exact).bfloat16()
+        parts = [
+            part.view(each.shape) for part, each in zip(stored.split_with_sizes(sizes), targets, strict=True)
+        ]
+        private.foreach_copy_(targets, parts)
