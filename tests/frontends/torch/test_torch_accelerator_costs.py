@@ -65,12 +65,9 @@ def test_an_op_launches_the_kernels_that_it_does_under_autocast(op):
 
 # Guarding a batch norm's running statistics takes five small kernels.
 @pytest.mark.parametrize(("build", "guards"), [(llama, 0), (normed_mlp, 0), (conv_net, 2 * 5)])
-def test_a_training_step_launches_no_more_kernels_than_under_autocast(build, guards):
-    assert len(kernels_of_step(build, "O1")) <= len(kernels_of_step(build, "autocast")) + guards
-
-
-def test_a_norm_at_o2_costs_no_more_than_under_autocast():
-    assert len(kernels_of_step(normed_mlp, "O2")) <= len(kernels_of_step(normed_mlp, "autocast"))
+@pytest.mark.parametrize("level", ["O1", "O2"])
+def test_a_training_step_launches_no_more_kernels_than_under_autocast(level, build, guards):
+    assert len(kernels_of_step(build, level)) <= len(kernels_of_step(build, "autocast")) + guards
 
 
 @pytest.mark.parametrize("level", ["O1", "O2"])
@@ -312,7 +309,8 @@ def test_nothing_outlives_the_block_or_the_weight(accelerator):
         kernels.calls.clear()
         return StorageWeakRef(copy.untyped_storage())
 
-    weight = nn.Parameter(torch.zeros(4, 4))
+    weight, patched = nn.Parameter(torch.zeros(4, 4)), (torch.Tensor, dist.ProcessGroup, torch.cuda.CUDAGraph)
+    attributes = [dict(vars(each)) for each in patched]
     with amp.auto_cast():
         kept, inside = cast_of(weight), contextvars.copy_context()
         assert not kept.expired() and cast_of(nn.Parameter(torch.zeros(4, 4))).expired()
@@ -321,4 +319,4 @@ def test_nothing_outlives_the_block_or_the_weight(accelerator):
         offloaded.data = torch.empty(0)
         assert earlier.expired()
     inside.run(weight_casts.cast_once, weight, HALF)  # as a task that has outlived the block
-    assert kept.expired() and "data" not in vars(torch.Tensor)
+    assert kept.expired() and [dict(vars(each)) for each in patched] == attributes

@@ -133,7 +133,5 @@ def _apply_with_pytorch(algorithm: str, batch: list[_TensorUpdate]) -> None:
         )
         rounded = noise.add_(exact.view(torch.int32)).bitwise_and_(-(1 << 16)).view(torch.float32)
         stored = torch.where(exact.abs() < torch.finfo(torch.bfloat16).max, rounded, exact).bfloat16()
-        parts = [
-            part.view(each.shape) for part, each in zip(stored.split_with_sizes(sizes), targets, strict=True)
-        ]
-        private.foreach_copy_(targets, parts)
+        parts = zip(stored.split_with_sizes(sizes), targets, strict=True)
+        private.foreach_copy_(targets, [part.view(target.shape) for part, target in parts])
