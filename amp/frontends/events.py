@@ -58,7 +58,6 @@ def observe(observer: Observer) -> Block:
 
 
 def _start_observing(undos: Undos, observer: Observer) -> None:
-    attach_all(undos)
     earlier = observers.get().count(observer)
 
     def stop() -> None:  # blocks may end out of order
@@ -69,6 +68,7 @@ def _start_observing(undos: Undos, observer: Observer) -> None:
 
     undos.append(stop)
     observers.set((*observers.get(), observer))
+    attach_all(undos)
 
 
 Arguments = ParamSpec("Arguments")

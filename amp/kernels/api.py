@@ -4,6 +4,7 @@ from amp.kernels.images.bands import Geometry
 from amp.kernels.images.convolution import convolve, convolve_transposed, weight_gradient
 from amp.kernels.images.layouts import laid_out
 from amp.kernels.images.windows import max_pool, max_pool_backward, resample
+from amp.kernels.native.replay import Replay
 from amp.kernels.pointwise.elementwise import (
     broadcast_shape,
     cast,
@@ -23,10 +24,10 @@ from amp.kernels.rows.channels import blend_statistics, channel_affine, channel_
 from amp.kernels.rows.lookup import sum_by_index
 from amp.kernels.rows.planes import normalise_planes, normalise_planes_backward
 from amp.kernels.rows.probabilities import (
+    cross_entropy,
     cross_entropy_backward,
     softmax,
     softmax_backward,
-    softmax_statistics,
 )
 from amp.kernels.rows.reductions import bias_gradient, peak, reduce, reduce_all, sum_to
 from amp.kernels.rows.row_norms import layer_norm, layer_norm_backward

@@ -31,14 +31,9 @@ def twin(function: Function) -> Function:
     return cast(Function, dispatch)
 
 
-def softmax_statistics(x: NDArray) -> tuple[Any, Any]:
-    tops = x.max(-1, initial=-np.inf)
-    return tops, np.log(np.exp(x - tops[..., None]).sum(-1))
-
-
 def softmax(x: NDArray, _: object, logarithm: bool) -> Any:
-    tops, log_sums = softmax_statistics(x)
-    logs = x - tops[..., None] - log_sums[..., None]
+    shifted = x - x.max(-1, keepdims=True, initial=-np.inf)
+    logs = shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))
     return logs if logarithm else np.exp(logs)
 
 
@@ -48,10 +43,20 @@ def softmax_backward(y: NDArray, gradient: NDArray, _: object, logarithm: bool) 
     return y * (gradient - (gradient * y).sum(-1, keepdims=True))
 
 
-def cross_entropy_backward(
-    x: NDArray, statistics: object, labels: NDArray, factors: NDArray, _: object
-) -> Any:
-    return (softmax(x, None, False) - (np.arange(x.shape[-1]) == labels[..., None])) * factors[..., None]
+def cross_entropy(x: NDArray, labels: NDArray, weights: NDArray | None, ignored: int) -> tuple[Any, Any]:
+    counts = labels != ignored
+    labels = np.where(counts, labels, 0)
+    if (labels < 0).any():
+        raise IndexError
+    picked = softmax(x, None, True).reshape(-1, x.shape[-1])[np.arange(len(labels)), labels]
+    shares = counts * (1.0 if weights is None else weights.astype(FLOAT64)[labels])
+    return np.where(counts, -picked * shares, 0).reshape(x.shape[:-1]), np.stack([shares, labels])
+
+
+def cross_entropy_backward(x: NDArray, statistics: NDArray, gradient: NDArray, divisor: NDArray) -> Any:
+    shares, labels = statistics.reshape(2, *x.shape[:-1], 1)
+    factors = gradient[..., None] * shares / (divisor or 1)
+    return (softmax(x, None, False) - (np.arange(x.shape[-1]) == labels)) * factors
 
 
 def layer_norm(x: NDArray, weight: Any, bias: Any, _: object, centre: bool, eps: float) -> tuple[Any, Any]:

@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from amp.kernels.settings import runtime
+from amp.kernels.settings import note_host_work, runtime
 from amp.support.dtypes import DType, NDArray
 
 # Below this, malloc already recycles memory.
@@ -178,6 +178,7 @@ def empty(shape: tuple[int, ...], dtype: DType, strides: tuple[int, ...] | None 
 
 def zeros(shape: tuple[int, ...], dtype: DType) -> NDArray:
     array = empty(shape, dtype)
+    note_host_work()
     array.reshape(-1).view(np.uint8).fill(0)
     return array
 

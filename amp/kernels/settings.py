@@ -7,7 +7,7 @@ import operator
 import os
 from collections.abc import Callable
 from contextvars import ContextVar
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 from amp.support.blocks import Block, assigned, guarded_exit, undos_of
 from amp.support.cpus import usable_cpus
@@ -92,6 +92,16 @@ saturation: ContextVar[Saturation | None] = ContextVar("amp_saturation", default
 
 def without_saturation() -> Block:
     return assigned(saturation, None)
+
+
+# While it is a list, each launch is noted in it. `None` in the list means that the launches are not all.
+recording: ContextVar[list[Any] | None] = ContextVar("amp_recording", default=None)
+
+
+def note_host_work() -> None:
+    """Say that Python has read or written an array's values, so that the launches cannot be replayed."""
+    if (launches := recording.get()) is not None:
+        launches.append(None)
 
 
 # Called with a kernel's name just before it compiles. With no listener, a note goes to standard error.

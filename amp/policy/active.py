@@ -83,6 +83,7 @@ class Region:
     imposed: Imposed | None = None  # set by a replay, and inherited by the regions inside
     saw_op: bool = False  # besides those that asked for a caster
     ran_recipe: bool = False  # here or in a region inside
+    shortcuts: Any = None  # what the PyTorch front end runs for the calls that it has seen under this policy
     _casters: dict[str, Caster] = field(default_factory=dict)
 
     def wake(self) -> None:

@@ -8,7 +8,9 @@ import numpy as np
 
 from amp import kernels
 from amp.primitives.base import Gradients, Request, Saved, ShapeError, checked_indices, rounded, wide, widened
-from amp.support.dtypes import DType, NDArray
+from amp.support.dtypes import FLOAT32, DType, NDArray
+
+_ONE = np.ones((), FLOAT32)
 
 
 def reduced(terms: Any, reduction: str, count: float, dtype: DType) -> tuple[NDArray, float]:
@@ -35,16 +37,20 @@ def classes_second(x: NDArray) -> NDArray:
     return x if x.ndim <= 2 else np.moveaxis(x, -1, 1)
 
 
-def labelled(
-    rows: NDArray, target: NDArray, weight: NDArray | None, ignore_index: int
-) -> tuple[NDArray, NDArray, NDArray]:
-    """Return the labels, checked to be in range, which of them count, and each row's weight."""
+def _require_label_per_row(rows: NDArray, target: NDArray) -> None:
     if target.shape != rows.shape[:-1]:
         raise ShapeError(
             f"labels of shape {target.shape} do not fit an input of shape {classes_second(rows).shape}; "
             "the classes must be on axis 1, so flatten a sequence with .reshape(-1, classes). "
             "One-hot targets must be floats"
         )
+
+
+def labelled(
+    rows: NDArray, target: NDArray, weight: NDArray | None, ignore_index: int
+) -> tuple[NDArray, NDArray, NDArray]:
+    """Return the labels, checked to be in range, which of them count, and each row's weight."""
+    _require_label_per_row(rows, target)
     counts = target != ignore_index
     labels = checked_indices(np.where(counts, target, 0), rows.shape[-1], "label")
     weights = wide(rows.dtype).type(1) if weight is None else widened(weight)[labels]
@@ -68,17 +74,25 @@ class CrossEntropy(NamedTuple):
         self, request: Request, x: NDArray, target: NDArray, weight: NDArray | None
     ) -> tuple[NDArray, Saved]:
         rows = classes_last("cross_entropy", x, weight)
-        labels, counts, weights = labelled(rows, target, weight, self.ignore_index)
-        tops, log_sums = kernels.softmax_statistics(rows)
-        with np.errstate(all="ignore"):
-            terms = np.where(counts, (tops - picked(rows, labels) + log_sums) * weights, 0)
-            loss, divisor = reduced(terms, self.reduction, weights.sum(), request.precision.result)
-            return loss, (x, labels, np.asarray(weights / divisor), np.asarray(tops), np.asarray(log_sums))
+        _require_label_per_row(rows, target)
+        if target.dtype != np.int64:
+            labels, counts, _ = labelled(rows, target, weight, self.ignore_index)
+            target = np.where(counts, labels, self.ignore_index)
+        try:
+            terms, statistics = kernels.cross_entropy(rows, target.reshape(-1), weight, self.ignore_index)
+        except IndexError:
+            labelled(rows, target, weight, self.ignore_index)  # which names the label
+            raise
+        dtype = request.precision.result
+        divisor = kernels.reduce_all("sum", statistics[0]) if self.reduction == "mean" else None
+        total = terms if self.reduction == "none" else kernels.reduce_all("sum", terms)
+        loss = rounded(total, dtype) if divisor is None else kernels.elementwise("div", dtype, total, divisor)
+        return loss, (x, statistics, divisor)
 
     def backward(self, request: Request, saved: Saved, gradient: NDArray) -> Gradients:
-        x, labels, shares, tops, log_sums = saved
-        with np.errstate(all="ignore"):
-            factors = np.asarray(widened(gradient) * shares)
+        x, statistics, divisor = saved
         rows = classes_last("cross_entropy", x)
-        statistics = (kernels.contiguous(tops), kernels.contiguous(log_sums))
-        return (classes_second(kernels.cross_entropy_backward(rows, statistics, labels, factors, x.dtype)),)
+        by_rows = kernels.cross_entropy_backward(
+            rows, statistics, gradient, _ONE if divisor is None else divisor
+        )
+        return (classes_second(by_rows),)

@@ -248,7 +248,7 @@ class BatchNormPrimitive(NamedTuple):
             batch = saved[2].reshape(-1, 3)
             correction = size / (size - 1)
             has_moved = kernels.blend_statistics(batch, running[0], running[1], self.momentum, correction)
-            if has_moved and count is not None:
+            if count is not None and has_moved:
                 count += 1
         return out, saved
 

@@ -20,9 +20,10 @@ import numpy as np
 
 from amp.frontends import paths
 from amp.frontends.events import no_interception
-from amp.frontends.protocol import Backup, Undo, available, frontend_of
+from amp.frontends.protocol import Backup, Undo, attach_all, available, frontend_of
+from amp.policy import active
 from amp.steps.inventory import PLAIN_CONTAINERS, Holders, Inventory
-from amp.support.blocks import Block, assigned
+from amp.support.blocks import Block, Undos
 
 _MOST_OTHER_VALUES = 1 << 26  # that are copied of tensors outside the model
 
@@ -218,4 +219,9 @@ def on_new_modules(known: Iterable[int], callback: Callable[[Inventory], None]) 
             modules.update(inventory.modules)
             callback(inventory)
 
-    return assigned(paths.module_listener, notice)
+    def listen(undos: Undos) -> None:
+        undos.assign(paths.module_listener, notice)
+        if active.current.get() is not None:  # that block may not have had to follow modules
+            attach_all(undos)
+
+    return Block(listen)

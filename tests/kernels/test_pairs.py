@@ -8,7 +8,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 import amp
 import amp.nn.functional as F
 from amp import kernels
-from amp.kernels.native.host import MULTIPLIES_PAIRS
+from amp.kernels.native.tile import TILE
 
 
 def exact(x):
@@ -47,7 +47,7 @@ def test_a_value_that_is_not_finite_reaches_its_own_results_alone(position, bits
 
 def test_subnormal_operands_count_as_zero_only_in_pairs():
     tiny, large = np.full((1, 64), 2.0**-130, BF16), np.full((64, 1), 2.0**100, BF16)
-    assert kernels.matmul(tiny, large, BF16).item() == (0 if MULTIPLIES_PAIRS else 2.0**-24)
+    assert kernels.matmul(tiny, large, BF16).item() == (0 if TILE.pairs else 2.0**-24)
     assert kernels.matmul(tiny[:, 1:], large[1:], BF16).item() == 63 * 2.0**-30
 
 

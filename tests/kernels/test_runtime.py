@@ -192,36 +192,34 @@ elementwise._draw_mask(1, 0, np.zeros(20, bool), 21, 0, 0.5)
     assert "IndexError: the draw_mask kernel went out of bounds" in result.stderr
 
 
-@pytest.mark.parametrize(
-    ("width", "registers", "tile"), [(8, 16, (6, 16)), (16, 32, (6, 64)), (4, 32, (6, 16)), (4, 16, (2, 16))]
-)
-def test_the_tile_follows_the_vector_unit(width, registers, tile):
-    from amp.kernels.native.host import register_tile
-
-    assert register_tile(width, registers) == tile
-
-
-# The instruction that multiplies two bf16 values in a lane, as two multiply-adds, so that any CPU can run the
-# packing that goes with it. The marker keeps these kernels apart from real ones in the cache.
-PAIRS_IN_FP32 = """
-host.MULTIPLIES_PAIRS, host.CPU_NAME = True, "pairs in fp32"
-host.TILE_ROWS, host.TILE_COLUMNS = host.register_tile(16, 32)
-from amp.kernels.native.lanes import Lanes
-from amp.kernels.products import tiles
-def add_pairs(builder, total, *operands):
-    for half in (lambda bits: bits & -65536, lambda bits: bits << 16):
-        factors = (half(Lanes(builder, each).bits()).as_floats().value for each in operands)
-        total = tiles._add_product(builder, total, *factors)
-    return total
-tiles._add_products_of_pairs = add_pairs
+def choosing(tile):
+    """Return code that makes this the tile, before any kernel has read it."""
+    return f"""
+from amp.kernels.native import tile
+tile.TILE = {tile}
+tile.TILE_ROWS, tile.TILE_COLUMNS, tile.DOT_ROWS = tile.TILE[1:4]
 """
+
+
+# The instructions for two bf16 values in a lane, in plain arithmetic, so that any CPU can run the packing
+# that goes with them. The marker keeps these kernels apart from real ones in the cache.
+PAIRS_IN_FP32 = """
+from amp.kernels.native import formats, lanes, tile
+host.CPU_NAME = "pairs in fp32"
+def narrow(first, second):
+    return lanes.shuffle(first.builder, *map(formats.BFLOAT16.narrow, (first, second)), range(32))
+def multiply(total, *operands):
+    for half in (lambda bits: bits & -65536, lambda bits: bits << 16):
+        total = tile.multiply_floats(total, *(half(each.bits()).as_floats() for each in operands))
+    return total
+""" + choosing("tile.TILES['avx512-bf16']._replace(pairs=tile.Pairs(narrow, multiply))")
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("prelude", "environment"),
     [
-        ("host.TILE_ROWS, host.TILE_COLUMNS = host.register_tile(8, 16)", {}),
+        (choosing("tile.TILES['avx']"), {}),
         ("", {"NUMBA_CPU_NAME": "generic"}),
         (PAIRS_IN_FP32, {}),
     ],

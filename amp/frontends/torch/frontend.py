@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -66,13 +66,19 @@ class TorchFrontend:
     all_finite = staticmethod(no_interception(gradients.all_finite))
     unscale = staticmethod(no_interception(gradients.unscale))
     stuck_in_float16 = staticmethod(no_interception(gradients.stuck_in_float16))
-    widen_gradients = staticmethod(modules.widen_gradients)
     require_decoratable = staticmethod(modules.require_decoratable)
-    decorate = staticmethod(modules.decorate)
     prepare_optimizer = staticmethod(optimizers.prepare)
     is_grad_enabled = staticmethod(torch.is_grad_enabled)
     substitute = staticmethod(no_interception(storage.substitute))
     is_autocast_suspended = staticmethod(flags.is_switched_off)
+
+    def decorate(self, *arguments: Any) -> None:
+        modules.decorate(*arguments)
+        installation.notice_marks()
+
+    def widen_gradients(self, optimizer: Any, parameters: Sequence[Any]) -> None:
+        modules.widen_gradients(optimizer, parameters)
+        installation.notice_marks()
 
     def kind_of(self, kind: type) -> Kind | None:
         return next((found for base, found in _KINDS if issubclass(kind, base)), None)

@@ -46,6 +46,10 @@ class SharedPatches:
     def _renew_lock(self) -> None:
         self._lock = threading.RLock()  # the collector may close a paused generator's block at any moment
 
+    @property
+    def are_installed(self) -> bool:
+        return bool(self._users)
+
     def acquire(self, undos: Undos) -> None:
         """Keep the patches installed until `undos` is run."""
         user = object()

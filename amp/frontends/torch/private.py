@@ -6,6 +6,7 @@ Each name belongs to a feature. If a release lacks it, using that feature raises
 from __future__ import annotations
 
 import contextvars
+import functools
 import operator
 import sys
 import types
@@ -59,6 +60,8 @@ CLOSE_PROFILER_RANGE = INTERCEPTION.find("torch:ops.profiler._record_function_ex
 
 # Modules.
 BatchNormBase = WEIGHTS.find("torch.nn.modules.batchnorm:_NormBase")
+CALL_OF_MODULE = "_call_impl"
+call_module = INTERCEPTION.find(f"torch.nn:Module.{CALL_OF_MODULE}")
 ddp_parameters = operator.attrgetter("_module_parameters")
 CHECKPOINT_FRAME = CHECKPOINTS.find_patchable("torch.utils.checkpoint", "_CheckpointFrame")
 # `register_module_forward_hook` takes a new key each time, and Dynamo would recompile for each.
@@ -96,6 +99,7 @@ INTERCEPTION.find("torch.autograd.forward_ad:_current_level")
 _will_run_node = KERNELS.find("torch._C:_will_engine_execute_node")
 
 # Kernels.
+allows_fused_attention = KERNELS.find("torch._C:_get_flash_sdp_enabled")
 sparse_values = operator.methodcaller("_values")
 foreach_norm = SCALER.find("torch:_foreach_norm")
 foreach_mul_ = SCALER.find("torch:_foreach_mul_")
@@ -110,6 +114,7 @@ EXTENSION_PATH: str = torch._C.__file__
 
 # What eager code must know of tracing. None of these imports Dynamo.
 is_jit_tracing = INTERCEPTION.find("torch._C:_is_tracing")
+EXPORTING = INTERCEPTION.find_patchable("torch.compiler", "_is_exporting_flag")  # behind `is_exporting`
 FakeTensor = INTERCEPTION.find("torch._subclasses.fake_tensor:FakeTensor")
 FunctionalTensor = INTERCEPTION.find("torch._subclasses.functional_tensor:FunctionalTensor")
 _TracedModule = INTERCEPTION.find("torch.fx.experimental.proxy_tensor:_AttrProxy")
@@ -117,12 +122,13 @@ BACKWARD_AUTOCAST = COMPILER.find_patchable("torch._functorch.config", "backward
 _set_strategy = COMPILER.find("torch._C._dynamo.eval_frame:set_code_exec_strategy")
 _Strategy = COMPILER.find("torch._C._dynamo.eval_frame:_FrameExecStrategy")
 _SKIP = COMPILER.find("torch._C._dynamo.eval_frame:_FrameAction.SKIP")
+_TRACE = COMPILER.find("torch._C._dynamo.eval_frame:_FrameAction.DEFAULT")
 
 
-def only_inlined(function: Any) -> None:
+def only_inlined(function: Any, *, with_callees: bool = True) -> None:
     """Mark a function of amp's, so that Dynamo traces it only as part of a caller, and never by itself."""
     if not COMPILER.missing:
-        _set_strategy(function.__code__, _Strategy(_SKIP, _SKIP))
+        _set_strategy(function.__code__, _Strategy(_SKIP, _SKIP if with_callees else _TRACE))
 
 
 def threads_share_compiler_settings() -> bool:
@@ -192,12 +198,15 @@ def in_autograd_function() -> bool:
     return not (_is_forward_ad_enabled() or torch.is_inference_mode_enabled())
 
 
-def backward_reaches(node: Any) -> bool:
-    """Return True if the running pass wants this node's gradient. `autograd.grad` may ask for a few only."""
-    try:
-        return bool(_will_run_node(node))
-    except RuntimeError:  # its answer for a leaf that `autograd.grad` asks for
-        return True
+def edges_reached(node: Any) -> list[bool]:
+    """Return whether the running pass wants each of a node's gradients. `autograd.grad` may want a few."""
+    reached = []
+    for following, _ in node.next_functions:
+        try:
+            reached.append(following is not None and _will_run_node(following))
+        except RuntimeError:  # its answer for a leaf that `autograd.grad` asks for
+            reached.append(True)
+    return reached
 
 
 def whole_batch(tensor: Tensor) -> Tensor:
@@ -225,6 +234,7 @@ def swap_contents(first: Any, second: Any) -> None:
 
 def fast_apply(function: Any) -> Callable[..., Any]:
     """Return `function.apply` without its Python wrapper, which only serves torch.func."""
+    function._backward_cls.__init__ = object.__init__  # amp's patch of it is for others' functions
     apply: Callable[..., Any] = super(torch.autograd.Function, function).apply
     return apply
 
@@ -255,14 +265,17 @@ def run_kernel(op: Any, operand: Tensor, mode: AbstractContextManager[Any], args
         return op.redispatch(keys, *args, **kwargs)
 
 
+# Functions that run no Python. A dispatch mode, a tracer, torch.func and forward-mode AD, in that order.
+WHO_NEEDS_PYTORCH_OPS = (
+    *(_dispatch_mode_count, is_jit_tracing, in_function_transform),
+    functools.partial(getattr, torch.autograd.forward_ad, "_current_level"),
+)
+
+
 def needs_pytorch_ops() -> bool:
-    """Return True if a dispatch mode, a tracer, torch.func or forward-mode AD must see PyTorch's own ops."""
-    return bool(
-        _dispatch_mode_count()
-        or is_jit_tracing()
-        or in_function_transform()
-        or torch.autograd.forward_ad._current_level >= 0
-    )
+    """Return True if something must see PyTorch's own ops."""
+    *others, level = map(operator.call, WHO_NEEDS_PYTORCH_OPS)
+    return any(others) or level >= 0
 
 
 def is_transforming_ops() -> bool:

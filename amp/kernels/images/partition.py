@@ -24,7 +24,8 @@ from amp.kernels.images.bands import (
     tap_offsets,
 )
 from amp.kernels.layout import ceil_div, round_up
-from amp.kernels.native.host import LANES, TILE_COLUMNS, TILE_ROWS
+from amp.kernels.native.host import LANES
+from amp.kernels.native.tile import TILE_COLUMNS, TILE_ROWS
 from amp.kernels.products.packing import SPARE, panel_size
 from amp.kernels.products.tiles import offsets
 from amp.support.dtypes import NDArray

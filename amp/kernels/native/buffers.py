@@ -17,12 +17,13 @@ from numba.core import cgutils
 from numba.extending import models, register_model
 
 from amp.kernels.native import formats
-from amp.kernels.native.host import IS_X86, LANES, MULTIPLIES_PAIRS
+from amp.kernels.native.host import IS_X86, LANES
 from amp.kernels.native.lanes import FLOAT, FLOATS, INT8, INT32, INT64, Lanes, splat
+from amp.kernels.native.tile import TILE
 
 # Offsets in NumPy's array and dtype structs, which its C API exposes through macros and so cannot move.
 # Reading them here saves a microsecond of Python per array and launch.
-_DATA, _NDIM, _SHAPE, _STRIDES, _DTYPE = (object.__basicsize__ + 8 * word for word in (0, 1, 2, 3, 5))
+DATA, _NDIM, _SHAPE, _STRIDES, _DTYPE = (object.__basicsize__ + 8 * word for word in (0, 1, 2, 3, 5))
 _DTYPE_CHAR = object.__basicsize__ + 9
 _FIELDS = ("address", "format", "shift", "header", "status", "partner", "first", "end")
 _NO_PARTNER = INT64(-(1 << 63))
@@ -95,21 +96,36 @@ def _strided_copy(module: Any) -> Any:
     return function
 
 
+class _Fields:
+    """The fields of a buffer as values. Numba's proxy keeps them in memory, which takes far more IR."""
+
+    def __init__(self, builder: Any, whole: Any) -> None:
+        vars(self).update(builder=builder, whole=whole)
+
+    def __getattr__(self, name: str) -> Any:
+        return self.builder.extract_value(self.whole, _FIELDS.index(name))
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        vars(self)["whole"] = self.builder.insert_value(self.whole, value, _FIELDS.index(name))
+
+
 class Access:
     """Emits the reads and writes of one buffer. Indices and strides count elements."""
+
+    stored: formats.Float32 | None = None  # the format, where `known_as` has made it a constant
 
     def __init__(self, context: Any, builder: Any, kind: Any, value: Any = None) -> None:
         self.context = context
         self.builder = builder
         self.kind = kind
-        self.fields = cgutils.create_struct_proxy(kind)(context, builder, value=value)
+        self.fields = _Fields(builder, value or ir.Constant(context.get_value_type(kind), None))
 
     @classmethod
     def of_array(cls, context: Any, builder: Any, kind: Any, header: Any, status: Any) -> Access:
         """Return the buffer of the NumPy array whose `id` is `header`."""
         self = cls(context, builder, kind)
         fields = self.fields
-        fields.header, fields.status, fields.address = header, status, read(builder, header, _DATA)
+        fields.header, fields.status, fields.address = header, status, read(builder, header, DATA)
         fields.format = builder.zext(read(builder, read(builder, header, _DTYPE), _DTYPE_CHAR, INT8), INT64)
         shift = INT64(0)
         for code, log_size in _LOG_SIZES.items():
@@ -125,6 +141,7 @@ class Access:
         """Return the same buffer with its format as a constant, so that LLVM drops the branches on it."""
         known = Access(self.context, self.builder, self.kind, self.value)
         known.fields.format, known.fields.shift = INT64(code), INT64(_LOG_SIZES.get(code, 0))
+        known.stored = next((each for each in _STORED if each.code == code), None)
         if not saturates:
             known.fields.status = INT64(0)
         return known
@@ -142,29 +159,32 @@ class Access:
         return self
 
     def has_partner(self) -> Any:
-        if not MULTIPLIES_PAIRS:
+        if TILE.pairs is None:
             return cgutils.false_bit
         return self.builder.icmp_signed("!=", self.fields.partner, _NO_PARTNER)
 
     def partner(self) -> Access:
         other = Access(self.context, self.builder, self.kind, self.value)
+        other.stored = self.stored
         other.fields.address = self.builder.add(self.fields.address, self.fields.partner)
         return other
 
     def _find_bounds(self) -> None:
         builder, fields = self.builder, self.fields
-        fields.first, fields.end = fields.address, builder.add(fields.address, self.to_bytes(INT64(1)))
+        first = cgutils.alloca_once_value(builder, fields.address)
+        end = cgutils.alloca_once_value(builder, builder.add(fields.address, self.to_bytes(INT64(1))))
         with cgutils.for_range(builder, self.ndim()) as axis:
             reach = self.to_bytes(
                 builder.mul(builder.sub(self.shape(axis.index), INT64(1)), self.stride(axis.index))
             )
             backwards = builder.icmp_signed("<", reach, INT64(0))
-            fields.first = builder.add(fields.first, builder.select(backwards, reach, INT64(0)))
-            fields.end = builder.add(fields.end, builder.select(backwards, INT64(0), reach))
+            builder.store(builder.add(builder.load(first), builder.select(backwards, reach, INT64(0))), first)
+            builder.store(builder.add(builder.load(end), builder.select(backwards, INT64(0), reach)), end)
+        fields.first, fields.end = builder.load(first), builder.load(end)
 
     @property
     def value(self) -> Any:
-        return self.fields._getvalue()
+        return self.fields.whole
 
     @property
     def shift(self) -> Any:
@@ -207,6 +227,8 @@ class Access:
         """Emit a branch for each format that the buffer may hold, and return the value of the one taken."""
         if self.kind == FLOAT_BUFFER:
             return emit(formats.FLOAT32)
+        if self.stored is not None:  # LLVM would drop the other branches, but takes its time over them
+            return emit(self.stored)
         stored = _STORED[start]
         if start == len(_STORED) - 1:
             return emit(stored)

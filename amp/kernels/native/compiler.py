@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import gc
 import hashlib
 import math
 import re
@@ -22,8 +23,11 @@ from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import cpu_target
 
 from amp.kernels import forking, settings
-from amp.kernels.native import host
+from amp.kernels.native import host, tile
 from amp.kernels.native.cache import KernelCache
+from amp.support.blocks import Block, Undos
+
+_NEEDLESS_PASSES = "inline_closure_likes", "nopython_rewrites"
 
 forking.locks.append(global_compiler_lock)  # which the user's own Numba functions take too
 
@@ -31,7 +35,7 @@ forking.locks.append(global_compiler_lock)  # which the user's own Numba functio
 @functools.cache
 def _digest() -> str:
     """Return a hash of the kernels' source, the host and bounds checking. Numba's key covers one file."""
-    facts = host.CPU_NAME, sorted(host.FEATURES), host.TILE_ROWS, host.TILE_COLUMNS, host.MULTIPLIES_PAIRS
+    facts = host.CPU_NAME, sorted(host.FEATURES), tile.TILE.needs
     digest = hashlib.sha256(repr((facts, numba.config.BOUNDSCHECK)).encode())
     for source in sorted(Path(__file__).parents[1].rglob("*.py")):
         digest.update(source.read_bytes())
@@ -66,6 +70,23 @@ class _UnoptimisedLibrary(JITCodeLibrary):  # type: ignore[misc]
         self._finalized = True
 
 
+class _Pipeline(compiler.CompilerBase):  # type: ignore[misc]
+    """Numba's pipeline without two slow passes, for closures and array expressions, which no kernel has."""
+
+    def define_pipelines(self) -> list[Any]:
+        passes = compiler.DefaultPassBuilder.define_nopython_pipeline(self.state)
+        passes.passes = [each for each in passes.passes if each[0].name() not in _NEEDLESS_PASSES]
+        passes.finalize()
+        return [passes]
+
+
+def _pause_collector(undos: Undos) -> None:
+    """Switch the cycle collector off. It would scan the compiler's growing heap again and again."""
+    if gc.isenabled():
+        undos.append(gc.enable)
+        gc.disable()
+
+
 def compile_to_ir(
     function: Callable[..., Any], name: str, parameters: Sequence[Any], always_inline: bool
 ) -> Any:
@@ -75,13 +96,14 @@ def compile_to_ir(
     flags.error_model, flags.forceinline = "numpy", always_inline
     contexts = cpu_target.typing_context, cpu_target.target_context
     library = _UnoptimisedLibrary(cpu_target.target_context.codegen(), name)
-    return compiler.compile_extra(*contexts, _renamed(function, name), parameters, None, flags, {}, library)
+    clone = _renamed(function, name)
+    return compiler.compile_extra(*contexts, clone, parameters, None, flags, {}, library, _Pipeline)
 
 
 def compile_native(function: Callable[..., int], name: str, arity: int) -> Any:
     """Compile a function of `arity` int64 values to a Numba `cfunc`, through the disk cache."""
     signature = (numba.int64,) * arity, numba.int64
-    with forking.loading:
+    with forking.loading, Block(_pause_collector):
         clone = _renamed(function, name)
         native = CFunc(clone, signature, locals={}, options={"error_model": "numpy"})
         with contextlib.suppress(RuntimeError, OSError):  # no folder is writable

@@ -6,7 +6,7 @@ import operator
 import struct
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from llvmlite import ir
@@ -31,6 +31,15 @@ _NO_SCRATCH = np.zeros((1, 1), np.float32)
 # Floats per thread that stay allocated between launches, and so stay in that core's cache.
 _KEPT_SCRATCH = 1 << 19
 _local = threading.local()
+
+
+class Launched(NamedTuple):
+    """One launch, as a recording notes it."""
+
+    run: pool.Launcher
+    job: bytes
+    scratch: NDArray
+    arrays: tuple[NDArray, ...]
 
 
 def _scratch(threads: int, floats: int) -> NDArray:
@@ -128,6 +137,8 @@ class Kernel:
         job = self._pack(
             entry, tasks, threads, team, id(scratch), flag, id(arguments), *arguments[self.arrays :]
         )
+        if (recording := settings.recording.get()) is not None:
+            recording.append(None if flag else Launched(run, job, scratch, arguments[: self.arrays]))
         if run(job):
             raise IndexError(f"the {self.name} kernel went out of bounds, which is a bug in amp")
 

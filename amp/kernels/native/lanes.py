@@ -39,6 +39,12 @@ def call(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
     return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), arguments)
 
 
+def emit_prefetch(builder: Any, pointer: Any, locality: int = 3) -> None:
+    """Emit a request for a cache line: for all levels of the cache, or with less `locality` for fewer."""
+    address = builder.bitcast(pointer, INT8.as_pointer())
+    call(builder, "llvm.prefetch.p0", VOID, address, INT32(0), INT32(locality), INT32(1))
+
+
 def _binary(on_floats: str, on_ints: str, *, swapped: bool = False) -> Callable[[Lanes, Any], Lanes]:
     def method(self: Lanes, other: Any) -> Lanes:
         left, right = self.value, self.like(other).value

@@ -26,7 +26,16 @@ from amp.kernels.native.buffers import (
     lane_numbers,
 )
 from amp.kernels.native.host import LANES
-from amp.kernels.native.lanes import FLOAT, FLOATS, INT8, INT32, INT64, VOID, Lanes, call, splat
+from amp.kernels.native.lanes import (
+    FLOAT,
+    FLOATS,
+    INT8,
+    INT32,
+    INT64,
+    Lanes,
+    emit_prefetch,
+    splat,
+)
 from amp.support.dtypes import BFLOAT16, FLOAT16, DType
 
 Vector: TypeAlias = Any  # LANES floats
@@ -176,6 +185,11 @@ def as_floats(buffer: Access) -> Any:
     return buffer
 
 
+@ir_function(ANY_BUFFER)
+def as_buffer(floats: Access) -> Any:
+    return floats
+
+
 @ir_function(lambda buffer: buffer)
 def at(buffer: Access, index: Any) -> Any:
     """Return the same buffer, starting at `index`."""
@@ -247,7 +261,7 @@ def rounded(buffer: Access, x: Lanes, grid: Any, peak: Lanes) -> Lanes:
 def _emit_prefetch(buffer: Access, index: Any, locality: int) -> None:
     builder = buffer.builder
     address = builder.inttoptr(builder.add(buffer.fields.address, buffer.to_bytes(index)), INT8.as_pointer())
-    call(builder, "llvm.prefetch.p0", VOID, address, INT32(0), INT32(locality), INT32(1))
+    emit_prefetch(builder, address, locality)
 
 
 @ir_function(types.none)

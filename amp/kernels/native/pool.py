@@ -207,6 +207,39 @@ def _join_openmp(counters: int) -> int:
     return 0
 
 
+@intrinsic  # type: ignore[untyped-decorator]
+def _call(context: Any, function: Any, argument: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.call(
+            builder.inttoptr(values[0], ir.FunctionType(INT64, [INT64]).as_pointer()), values[1:]
+        )
+
+    return types.int64(types.int64, types.int64), generate
+
+
+@intrinsic  # type: ignore[untyped-decorator]
+def _write(context: Any, address: Any, value: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        builder.store(values[1], _word(builder, values[0], INT64(0)))
+        return context.get_dummy_value()
+
+    return types.none(types.int64, types.int64), generate
+
+
+def _launch_again(words: int) -> int:
+    """Run a replay's program, whose address is the first word, on the buffers at the other words.
+
+    It has the two counts, then (word to set, buffer, offset) for each array, then (launcher, job)."""
+    program = _read(words, 0)
+    jobs = 2 + 3 * _read(program, 0)
+    for at in range(2, jobs, 3):
+        _write(_read(program, at), _read(words, 1 + _read(program, at + 1)) + _read(program, at + 2))
+    for at in range(jobs, jobs + 2 * _read(program, 1), 2):
+        if _call(_read(program, at), _read(program, at + 1)):
+            return 1
+    return 0
+
+
 Launcher = Callable[[bytes], int]  # runs a packed job without the GIL, and returns whether a task raised
 
 
@@ -218,6 +251,10 @@ def _native(function: Callable[..., int]) -> Any:
 @functools.cache
 def _launcher(function: Callable[[int], int]) -> Launcher:
     return ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_char_p)(_native(function).address)
+
+
+def replayer() -> Launcher:
+    return _launcher(_launch_again)
 
 
 @functools.cache
@@ -246,7 +283,7 @@ class Pool:
 
     def _reset(self) -> None:
         self._words = np.zeros(_TAKEN + _LINE * MOST_THREADS, np.int64)
-        self._address: int = self._words.ctypes.data
+        self.address: int = self._words.ctypes.data
         # Workers keep these lists themselves, so that an interrupt of a caller cannot lose or double one.
         self._workers: list[threading.Thread] = []
         self._asleep: set[queue.SimpleQueue[None]] = set()
@@ -261,7 +298,7 @@ class Pool:
             for alarm in tuple(self._asleep):
                 if alarm.empty():
                     alarm.put(None)
-        return self._address
+        return self.address
 
     def _grow(self, threads: int) -> None:
         """Start workers up to `threads - 1`. Callers that race may start one too many, which gets no work."""
@@ -276,7 +313,7 @@ class Pool:
         index = next(self._indices)
         self._workers.append(threading.current_thread())
         while not self._words[_STOP]:
-            if serve(self._address, index) == self._words[_EPOCH] and not self._words[_STOP]:
+            if serve(self.address, index) == self._words[_EPOCH] and not self._words[_STOP]:
                 self._asleep.add(alarm)
                 alarm.get()
                 self._asleep.discard(alarm)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from amp.kernels import memory
+from amp.kernels import memory, settings
 from amp.kernels.layout import ceil_div, dense_strides, memory_order
 from amp.kernels.native.functions import inline
 from amp.kernels.native.host import LANES
@@ -186,12 +186,18 @@ def _walk(itemsize: int, out_strides: tuple[int, ...] | None, *layouts: Layout) 
     return _Walk(full, out_strides, np.array(axes or [[1] * 6], np.int64), size, span, ceil_div(size, span))
 
 
+@functools.lru_cache(maxsize=256)
+def constant(values: Any) -> NDArray:
+    """Return a number, or nested tuples of them, in fp32. A replay needs the same array each time."""
+    return np.array(values, FLOAT32)
+
+
 def _loadable(operand: Any) -> NDArray:
     """Return the operand as an array of a dtype that kernels can load."""
     if type(operand) is np.ndarray and operand.dtype in _LOADABLE:
         return operand
     if type(operand) is float and abs(operand) <= LARGEST[FLOAT32]:
-        return np.array(operand, FLOAT32)
+        return constant(operand) if operand else np.array(operand, FLOAT32)  # the cache has one zero only
     with np.errstate(over="ignore"):
         return np.asarray(operand, FLOAT32)
 
@@ -266,6 +272,7 @@ def cast(x: NDArray, dtype: DType) -> NDArray:
 def copy_into(out: NDArray, x: NDArray) -> NDArray:
     """Write `x`, broadcast, to `out`."""
     if out.dtype not in CASTABLE or x.dtype not in _LOADABLE:
+        settings.note_host_work()
         out[...] = cast(x, out.dtype)
         return out
     return elementwise(
@@ -285,7 +292,7 @@ def contiguous(x: NDArray) -> NDArray:
 
 def reshape(x: NDArray, new_shape: tuple[int, ...]) -> NDArray:
     """Return a reshaped view where NumPy can make one, and otherwise a copy by the threaded kernel."""
-    if x.flags.c_contiguous or x.size < TASK_SIZE:
+    if x.flags.c_contiguous or x.dtype not in _LOADABLE:
         return x.reshape(new_shape)
     try:
         return x.reshape(new_shape, copy=False)

@@ -16,7 +16,7 @@ import numpy as np
 from amp.kernels import memory, settings
 from amp.kernels.layout import ceil_div, dense_strides, round_up
 from amp.kernels.native.functions import inline
-from amp.kernels.native.host import LANES, TILE_ROWS
+from amp.kernels.native.host import LANES
 from amp.kernels.native.kernel import kernel_calling
 from amp.kernels.native.language import (
     NOTHING,
@@ -41,6 +41,15 @@ from amp.kernels.native.language import (
     total,
     uniform,
 )
+from amp.kernels.native.tile import DOT_ROWS, TILE_ROWS
+from amp.kernels.pointwise.elementwise import constant
+from amp.kernels.products.few_rows import (
+    LINES,
+    factor_pitch,
+    multiply_by_columns,
+    multiply_by_rows,
+    pack_factors,
+)
 from amp.kernels.products.packing import (
     SPARE,
     pack_panels,
@@ -53,6 +62,7 @@ from amp.kernels.products.tiles import multiply, offsets
 from amp.kernels.rows.probabilities import exponentiate
 from amp.support.dtypes import FLOAT32, DType, NDArray
 
+_FEW_QUERIES = 4  # up to which reading the keys for each is faster than packing them
 _QUERIES = 48  # whole tiles of rows, and whole vectors
 # A row with every key masked attends to nothing, as in PyTorch, and gives zeros.
 _finite_top = lanewise(lambda top: np.where(top == -math.inf, 0.0, top))
@@ -272,6 +282,53 @@ def _attend(
         _store(v_sums, sum_pitch, keys, _rows_of(dv, sample, own, heads, 0))
 
 
+@kernel_calling(pack_rows, multiply_by_columns, multiply_by_rows, store_rows)
+def _attend_in_place(
+    task: int, scratch: Floats, q: Buffer, k: Buffer, v: Buffer, mask: Buffer, out: Buffer, roundings: Floats,
+    group: int, row_pitch: int, pitch: int, causal: int, scale: float,
+) -> None:  # fmt: skip
+    """Compute one query's results for a `group` of heads that share keys and values, and copy neither."""
+    heads, features, values = shape(q, 1), shape(q, 3), shape(v, 3)
+    index, query = divmod(task, shape(q, 2))
+    sample, first = divmod(index * group, heads)
+    seen = min(shape(k, 2), query + 1) if causal else shape(k, 2)
+    rows = group + -group % DOT_ROWS
+    factors = at(scratch, LINES * row_pitch)
+    scores = at(factors, rows * row_pitch)
+    grid, peak = int(get(roundings, 0)), np.float64(get(roundings, 1))
+    own = _rows_of(q, sample, first, heads, query)
+    pack_factors(own, stride(q, 1), stride(q, 3), group, features, factors, row_pitch, grid, peak, False)
+    multiply_by_columns(
+        factors, row_pitch, group, _rows_of(k, sample, first, heads, 0), stride(k, 2), stride(k, 3), seen,
+        features, scores, pitch, scratch, int(get(roundings, 2)), np.float64(get(roundings, 3)), False,
+    )  # fmt: skip
+    for i in range(group):
+        own_mask = _rows_of(mask, sample, first + i, heads, query)
+        _normalise(at(scores, i * pitch), pitch, 1, seen, seen, own_mask, scale)
+    sums = factors
+    for j in range(0, group * row_pitch, LANES):
+        put(sums, j, 0.0)
+    multiply_by_rows(
+        scores, pitch, group, _rows_of(v, sample, first, heads, 0), stride(v, 2), stride(v, 3), values, seen,
+        sums, row_pitch, scratch, int(get(roundings, 4)), np.float64(get(roundings, 5)),
+    )  # fmt: skip
+    target = _rows_of(out, sample, first, heads, query)
+    store_rows(sums, row_pitch, group, values, sums, 0, target, stride(out, 1), 0)
+
+
+def _attend_few(operands: Sequence[NDArray], roundings: NDArray, causal: bool, scale: float) -> None:
+    """Launch `_attend_in_place` on the queries, keys, values, mask and result."""
+    q, k, v = operands[:3]
+    batch, heads, queries, features = q.shape
+    group = math.gcd(heads // k.shape[1], heads // v.shape[1])
+    while batch * heads // group * queries < settings.thread_count() and group % 2 == 0:
+        group //= 2
+    row_pitch, pitch = factor_pitch(max(features, v.shape[3])), factor_pitch(k.shape[2])
+    floats = LINES * row_pitch + round_up(group, DOT_ROWS) * (row_pitch + pitch)
+    numbers = group, row_pitch, pitch, causal, scale
+    _attend_in_place(batch * heads // group * queries, floats, *operands, roundings, *numbers)
+
+
 def _per_head(like: NDArray, heads: int, features: int, dtype: DType, order: Sequence[int]) -> NDArray:
     shape = len(like), heads, like.shape[2], features
     return memory.empty(shape, dtype, dense_strides(shape, order, dtype.itemsize))
@@ -292,6 +349,14 @@ def attention(
     batch, heads, queries, _ = q.shape
     keys = k.shape[2]
     p, source = dropout
+    operand_format, gradient_format = formats_of(arithmetic)
+    roundings = [rounding(x, dtype, operand_format) for x in (q, k, v)]
+    roundings += [] if gradient is None else [rounding(gradient, dtype, gradient_format)]
+    mask = NOTHING if mask is None else mask
+    if queries <= _FEW_QUERIES and gradient is None and not p:
+        out = _per_head(q, heads, v.shape[3], dtype, order)
+        _attend_few((q, k, v, mask, out), constant(tuple(roundings)), causal, scale)
+        return (out,)
     layout = _lay_out_scratch(keys, max(q.shape[3], v.shape[3]))
     by_mask = NOTHING
     if gradient is None:
@@ -309,11 +374,8 @@ def attention(
         shares = 1
         floats = int(layout.regions[-1])
         outputs = [gradient, *results, by_mask]
-    operand_format, gradient_format = formats_of(arithmetic)
-    roundings = [rounding(x, dtype, operand_format) for x in (q, k, v)]
-    roundings += [] if gradient is None else [rounding(gradient, dtype, gradient_format)]
     bits, key = (NOTHING, source) if isinstance(source, int) else (source, 0)
-    arrays = q, k, v, NOTHING if mask is None else mask, bits, *outputs, layout.regions, layout.tables
+    arrays = q, k, v, mask, bits, *outputs, layout.regions, layout.tables
     numbers = *layout.sizes, shares, causal, scale, p, key
-    _attend(batch * heads * shares, floats, *arrays, np.array(roundings, FLOAT32), *numbers)
+    _attend(batch * heads * shares, floats, *arrays, constant(tuple(roundings)), *numbers)
     return (*results, by_mask) if mask_learns else tuple(results)

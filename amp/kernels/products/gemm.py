@@ -39,9 +39,6 @@ from amp.kernels.products.rounding import Arithmetic, Rounding, roundings_of
 from amp.kernels.products.tiles import multiply
 from amp.support.dtypes import FLOAT32, FLOAT64, DType, NDArray
 
-# With few rows, reading the right operand sets the pace. If it is large and row-major it goes unpacked.
-_LEAST_STREAMED = 1 << 20
-
 
 @kernel_calling(pack_rows, pack_panels, multiply, store_rows)
 def _gemm(
@@ -84,16 +81,17 @@ def _gemm(
             pack_panels(
                 b_slice, b_depth, b_column, length, width, packed_b, LANES, panel, scratch, b_grid, b_peak
             )
-        # The slice of `b` that this thread packs next, as runs of memory. It may be the next task's first.
-        upcoming = at(b_slice, depth * b_depth)
-        deep = min(depth, k - start - length)
-        wide = width
-        if not deep:
-            upcoming = at(b, width * b_column)
-            deep = min(depth, k)
-            wide = min(task_columns, n - left - width)
+        # What this thread will pack next of `b`: the following slice, or the same one of the next columns.
+        # The strips share out its runs of memory, and so do all tasks that keep these columns.
+        upcoming, deep, wide = at(b_slice, depth * b_depth), min(depth, k - start - length), width
+        strips, turn = -(-height // STRIP_ROWS), 0
+        if b_step != 0 and (previous >= 0 or not deep):
+            upcoming, deep, wide = at(b_slice, width * b_column), length, min(task_columns, n - left - width)
+            strips, turn = down, row
+        elif not deep:
+            upcoming, deep, wide = at(b, width * b_column), min(depth, k), min(task_columns, n - left - width)
         runs, run_step, run = (deep, b_depth, wide) if b_column == 1 else (wide, b_column, deep)
-        runs = 0 if is_packed else -(-runs // -(-height // STRIP_ROWS))
+        runs = -(-runs // strips)
         for i in range(0, height, STRIP_ROWS):
             count = min(STRIP_ROWS, height - i)
             strip = at(a, i * a_row + start * a_depth)
@@ -106,8 +104,8 @@ def _gemm(
                     strip, a_row, a_depth, count, length, packed_a, depth + LANES, LANES, a_grid, a_peak
                 )
             sums, target = at(scratch, c_start + (i * pitch if k > depth else 0)), at(out, i * n)
-            fetch = at(upcoming, i // STRIP_ROWS * runs * run_step), runs, run_step, run
-            if start + length == k and holds_float32(out):  # a weight's gradient, which no cache holds
+            fetch = at(upcoming, (turn + i // STRIP_ROWS) * runs * run_step), runs, run_step, run
+            if start + length == k and holds_float32(out) and by_panels:  # a weight's gradient is in no cache
                 fetch = target, count, n, width
             multiply(
                 packed_a, rows, count, steps, length, packed_b, panel, width, sums, pitch, start, paired,
@@ -164,16 +162,10 @@ def matmul(
     grids = 0 if bias is None else grid_of(bias.dtype, dtype), grid_of(out.dtype, dtype) * round_result
     a_rounding, b_rounding = roundings_of(a, b, dtype, arithmetic)
     roundings = *a_rounding, *b_rounding, *grids
-    by_columns = b.strides[-1] != b.itemsize
-    if (
-        m <= few_rows.MOST_ROWS
-        and b.size >= _LEAST_STREAMED
-        and n > few_rows.COLUMNS
-        and not (batch or by_columns)
-    ):
-        few_rows.multiply_into(out, a, b, added, *roundings)
-        return result
     paired = k >= LEAST_PAIRED and can_pair(k, dtype, a_rounding, b_rounding)
+    if not batch and few_rows.suits(a, b):
+        few_rows.multiply_into(out, a, b, added, paired, *roundings)
+        return result
     _multiply_into(out, a, b, added, paired, *roundings, 1.0)
     return result
 

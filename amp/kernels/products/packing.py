@@ -14,8 +14,8 @@ from numba.core import cgutils
 from amp.kernels.native import formats
 from amp.kernels.native.buffers import Access, choose
 from amp.kernels.native.functions import inline, routine
-from amp.kernels.native.host import LANES, MULTIPLIES_PAIRS
-from amp.kernels.native.lanes import FLOAT, INT64, shuffle
+from amp.kernels.native.host import LANES
+from amp.kernels.native.lanes import FLOAT, FLOATS, INT64, Lanes, shuffle
 from amp.kernels.native.language import (
     BFLOAT_GRID,
     EXACT,
@@ -39,16 +39,23 @@ from amp.kernels.native.language import (
     saturates,
     store,
 )
+from amp.kernels.native.tile import TILE
 
 # Rows that a packing loop asks for ahead of itself: the hardware does not prefetch across a long stride.
 # Short rows pass too quickly for so few to cover the wait.
 _AHEAD = 4
 _AHEAD_OF_SHORT = 16
 _SHORT_VECTORS = 8
+_INTERLEAVED = [half + lane for lane in range(LANES) for half in (0, LANES)]
 
 Cases = list[tuple[formats.Float32, int]]  # of a stored format and a grid
-_BFLOAT_CASES: Cases = [(formats.BFLOAT16, EXACT), (formats.FLOAT32, BFLOAT_GRID)]
-_CASES = [*_BFLOAT_CASES, (formats.FLOAT16, EXACT), (formats.FLOAT32, EXACT), (formats.FLOAT32, HALF_GRID)]
+PAIRED_CASES: Cases = [(formats.BFLOAT16, EXACT), (formats.FLOAT32, BFLOAT_GRID)]
+PLAIN_CASES = [
+    *PAIRED_CASES,
+    (formats.FLOAT16, EXACT),
+    (formats.FLOAT32, EXACT),
+    (formats.FLOAT32, HALF_GRID),
+]
 
 
 def _emit_transpose(source: Access, rows: Sequence[Any], target: Access, pitch: Any) -> None:
@@ -90,7 +97,7 @@ def _transpose_rows(source: Access, rows: Access, target: Access, pitch: Any) ->
     _emit_transpose(source, [get(rows, INT64(row)) for row in range(LANES)], target, pitch)
 
 
-def _for_each_plain_case(x: Access, grid: Any, cases: Cases, emit: Callable[[Access, Any], None]) -> Any:
+def for_each_case(x: Access, grid: Any, cases: Cases, emit: Callable[[Access, Any], None]) -> Any:
     """Emit a loop of its own for each usual pairing of format and grid, and return whether one ran.
 
     With both as constants the loop has no branch. Saturation and rare pairings are left to the caller."""
@@ -121,26 +128,30 @@ def _pack_whole(
     is_short = builder.icmp_signed("<=", vectors, INT64(_SHORT_VECTORS))
     ahead = builder.mul(row_step, builder.select(is_short, INT64(_AHEAD_OF_SHORT), INT64(_AHEAD)))
 
-    def fetch(known: Access, known_grid: Any, source: Any) -> Any:
+    def fetch(known: Access, source: Any) -> Lanes:
         prefetch(known, builder.add(source, ahead))
-        value = known.load(source)
-        return rounded(known, value, known_grid, value.like(0.0))
+        return known.load(source)
 
     def emit(known: Access, known_grid: Any, paired: bool = False) -> None:
         with _each_vector(builder, rows, vectors) as offset:
             source = offset(row_step, INT64(LANES))
-            value = fetch(known, known_grid, source)
-            if paired:
-                value = formats.pair(value, fetch(known.partner(), known_grid, source))
+            value = fetch(known, source)
+            if not paired:
+                value = rounded(known, value, known_grid, value.like(0.0))
+            elif known.stored is formats.BFLOAT16 or TILE.pairs is None:
+                value = formats.pair(value, fetch(known.partner(), source))
+            else:
+                both = TILE.pairs.narrow(value, fetch(known.partner(), source))
+                value = value.wrap(builder.bitcast(shuffle(builder, both, both, _INTERLEAVED), FLOATS))
             out.store(offset(pitch, jump), value)
 
-    if not MULTIPLIES_PAIRS:
-        return _for_each_plain_case(x, grid, _CASES, emit)
+    if TILE.pairs is None:
+        return for_each_case(x, grid, PLAIN_CASES, emit)
     return choose(
         builder,
         x.has_partner(),
-        lambda: _for_each_plain_case(x, grid, _BFLOAT_CASES, functools.partial(emit, paired=True)),
-        lambda: _for_each_plain_case(x, grid, _CASES, emit),
+        lambda: for_each_case(x, grid, PAIRED_CASES, functools.partial(emit, paired=True)),
+        lambda: for_each_case(x, grid, PLAIN_CASES, emit),
     )
 
 
@@ -251,7 +262,7 @@ def _store_whole(
             )
             known.store(offset(row_step, lanes), rounded(known, value, known_grid, value.like(0.0)))
 
-    return _for_each_plain_case(out, grid, _CASES, emit)
+    return for_each_case(out, grid, PLAIN_CASES, emit)
 
 
 @routine

@@ -6,8 +6,9 @@ packing puts a value of each half in one lane. The tile then sees a product of h
 
 from __future__ import annotations
 
-from amp.kernels.native.host import LANES, MULTIPLIES_PAIRS
+from amp.kernels.native.host import LANES
 from amp.kernels.native.language import NOTHING
+from amp.kernels.native.tile import TILE
 from amp.kernels.products.rounding import Rounding
 from amp.support.dtypes import BFLOAT16, DType, NDArray
 
@@ -16,7 +17,7 @@ LEAST_PAIRED = 2 * LANES  # along an axis that is packed in vectors, each half m
 
 def can_pair(length: int, dtype: DType, left: Rounding, right: Rounding) -> bool:
     """Return whether an axis of this length can be paired. int16 steps do not lie on bf16's grid."""
-    return MULTIPLIES_PAIRS and dtype == BFLOAT16 and length % 2 == 0 and not (left.peak or right.peak)
+    return TILE.pairs is not None and dtype == BFLOAT16 and length % 2 == 0 and not (left.peak or right.peak)
 
 
 def with_partner(x: NDArray, axis: int, paired: bool) -> tuple[NDArray, NDArray]:

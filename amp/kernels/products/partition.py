@@ -8,24 +8,26 @@ from typing import NamedTuple
 import numpy as np
 
 from amp.kernels.layout import ceil_div, round_up
-from amp.kernels.native.host import LANES, TILE_COLUMNS, TILE_ROWS
-from amp.kernels.products import few_rows
+from amp.kernels.native.host import FIRST_CACHE, LANES, SECOND_CACHE
+from amp.kernels.native.tile import TILE_COLUMNS, TILE_ROWS
 from amp.kernels.products.packing import SPARE, panel_size
 from amp.kernels.products.tiles import offsets
 from amp.support.dtypes import NDArray
 
-_WIDE = TILE_COLUMNS > LANES  # such hosts also have a megabyte or more of second-level cache
-# A narrow tile's panel and rows share a 32 KB first-level cache, while a wide tile streams its panels from
-# the second level. Rows that come packed as panels take a cache line for each step, and so get less depth.
-_DEPTH = 320 if _WIDE else 192
-_PANEL_DEPTH = 128
 STRIP_ROWS = 96
 _MOST_ROWS = 576
 _MOST_COLUMNS = 384
-# Floats of the right operand that a thread keeps packed from task to task: half of a wide host's
-# second-level cache, while narrow tiles are slow enough to be fed from the third. Then the fewest columns
-# for which that repays packing the left operand more often.
-_MOST_KEPT = 1 << (17 if _WIDE else 18)
+if TILE_COLUMNS > LANES:
+    # A wide tile streams its panels from the second-level cache, half of which a slice of them may fill.
+    _DEPTH = _PANEL_DEPTH = min(512, SECOND_CACHE // (2 * 4 * _MOST_COLUMNS))
+    _MOST_KEPT = min(3 * SECOND_CACHE // (4 * 4), 3 << 17)
+else:
+    # A narrow tile's panel and rows share half of the first level. Rows that come packed as panels take a
+    # whole cache line for each step. The tile is slow enough for kept panels to come from the third level.
+    _DEPTH, _PANEL_DEPTH = (FIRST_CACHE // (2 * 4 * (LANES + rows)) for rows in (TILE_ROWS, LANES))
+    _MOST_KEPT = 1 << 18
+# `_MOST_KEPT` floats of the right operand stay packed from task to task. These are the fewest columns for
+# which that repays packing the left operand more often.
 _LEAST_KEPT_COLUMNS = 128
 # With few rows, slices of a column-major right operand follow its columns, as (depth, columns).
 _ALONG_COLUMNS = 512, 64
@@ -79,7 +81,7 @@ def partition_product(
     `by_panels` and `by_columns` say that the left and the right operand are column-major."""
     depth = _PANEL_DEPTH if by_panels else _DEPTH
     most_columns = _MOST_COLUMNS
-    if m <= few_rows.MOST_ROWS and by_columns:
+    if m <= 2 * TILE_ROWS and by_columns:
         depth, most_columns = _ALONG_COLUMNS
     # The depth fixes the order of each sum, so unlike a task's size it must not depend on the threads.
     depth = round_up(ceil_div(k, max(1, round(k / depth))), LANES)

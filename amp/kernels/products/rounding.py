@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from amp.formats.records import FORMATS
+from amp.kernels import settings
 from amp.kernels.native.language import EXACT, HALF_GRID, grid_of
 from amp.kernels.pointwise.elementwise import cast
 from amp.kernels.rows import reductions
@@ -29,6 +30,7 @@ _AS_IT_IS = Rounding(EXACT, 0.0)
 
 def _finite_peak(x: NDArray, dtype: DType) -> float:
     """Return the largest finite magnitude. An inf or NaN passes through quantisation, and sets no scale."""
+    settings.note_host_work()
     peak = float(cast(reductions.peak(x), dtype))
     if math.isfinite(peak):
         return peak

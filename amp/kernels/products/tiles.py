@@ -6,9 +6,10 @@ matrix and a convolution's patches are then only other tables.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import numba
 import numpy as np
 from llvmlite import ir
 from numba import types
@@ -16,8 +17,8 @@ from numba.core import cgutils
 
 from amp.kernels.native.buffers import Access, choose
 from amp.kernels.native.functions import routine
-from amp.kernels.native.host import LANES, MULTIPLIES_PAIRS, TILE_COLUMNS, TILE_ROWS
-from amp.kernels.native.lanes import FLOAT, FLOATS, INT64, INTS, Lanes, call, splat
+from amp.kernels.native.host import LANES
+from amp.kernels.native.lanes import FLOAT, FLOATS, INT64, VOID, Lanes, emit_prefetch, splat
 from amp.kernels.native.language import (
     Buffer,
     Floats,
@@ -25,10 +26,12 @@ from amp.kernels.native.language import (
     at,
     elements_per_line,
     get,
+    has_partner,
     ir_function,
-    prefetch,
+    partner,
     prefetch_far,
 )
+from amp.kernels.native.tile import TILE, TILE_COLUMNS, TILE_ROWS, Multiply, multiply_floats
 from amp.support.dtypes import NDArray
 
 _EVEN_SHARE = max(1, 2 * TILE_ROWS // 3)
@@ -44,57 +47,74 @@ def offsets(values: Any) -> NDArray:
     return np.concatenate([flat, np.full(max(TILE_ROWS, LANES), flat[0] if flat.size else 0)])
 
 
-def _add_product(builder: Any, total: Any, left: Any, right: Any) -> Any:
-    return call(builder, f"llvm.fmuladd.v{LANES}f32", FLOATS, left, right, total)
+def _tile_function(module: Any, height: int, width: int, accumulate: Multiply) -> Any:
+    """Return a function that multiplies `height` rows by `width` columns, with the sums in registers.
 
+    Inside its caller, LLVM would leave the loop's pointers on the stack and load them again in each step."""
+    floats, ints = FLOAT.as_pointer(), INT64.as_pointer()
+    kind = ir.FunctionType(VOID, [floats, ints, ints, INT64, floats, INT64, floats, INT64, INT64])
+    function = ir.Function(module, kind, module.get_unique_name(f"tile_{height}_by_{width}"))
+    function.linkage = "internal"
+    for attribute in ("noinline", "nounwind"):
+        function.attributes.add(attribute)
+    builder = ir.IRBuilder(function.append_basic_block())
+    a, rows, steps, depth, b, panel, c, pitch, add = function.args
 
-def _add_products_of_pairs(builder: Any, total: Any, left: Any, right: Any) -> Any:
-    """Emit two multiply-adds in fp32, which treat whatever is subnormal as zero."""
-    pairs = builder.bitcast(left, INTS), builder.bitcast(right, INTS)
-    return call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", FLOATS, total, *pairs)
+    def vector_at(start: Any, index: Any) -> Any:
+        return builder.bitcast(builder.gep(start, [index]), FLOATS.as_pointer())
 
+    parts = range(width // LANES)
+    panels = [builder.gep(b, [builder.mul(panel, INT64(part))]) for part in parts]
+    sources = [builder.gep(a, [builder.load(builder.gep(rows, [INT64(row)]))]) for row in range(height)]
+    sums = [[cgutils.alloca_once_value(builder, ir.Constant(FLOATS, None)) for _ in parts] for _ in sources]
 
-def _emit_tile(
-    height: int, width: int, accumulate: Callable[..., Any], a: Access, rows: Access, steps: Access,
-    depth: Any, b: Access, panel: Any, c: Access, pitch: Any, add: Any,
-) -> None:  # fmt: skip
-    """Emit the loop that multiplies `height` rows by `width` columns, with the sums in registers."""
-    builder = a.builder
-    vectors = width // LANES
-    panels = [builder.mul(panel, INT64(part)) for part in range(vectors)]
-    starts = [get(rows, INT64(row)) for row in range(height)]
-    sources = [a.pointer(start, FLOAT) for start in starts]
-    targets = [
-        builder.add(builder.mul(pitch, INT64(row)), INT64(LANES * part))
-        for row in range(height)
-        for part in range(vectors)
-    ]
-    sums = [cgutils.alloca_once_value(builder, ir.Constant(FLOATS, None)) for _ in targets]
-    for target in targets:
-        prefetch(c, target)
+    def targets() -> Iterator[tuple[Any, Any]]:
+        for row, own in enumerate(sums):
+            line = builder.gep(c, [builder.mul(pitch, INT64(row))])
+            yield from ((vector_at(line, INT64(LANES * part)), own[part]) for part in parts)
 
     def advance(k: Any) -> None:
-        step = get(steps, k)
-        right = [b.load(builder.add(start, builder.mul(k, INT64(LANES)))).value for start in panels]
-        for row, source in enumerate(sources):
-            a.check(builder.add(starts[row], step))
-            left = splat(builder, builder.load(builder.gep(source, [step])))
-            for total, column in zip(sums[row * vectors :], right, strict=False):
-                builder.store(accumulate(builder, builder.load(total), left, column), total)
+        step, place = builder.load(builder.gep(steps, [k])), builder.mul(k, INT64(LANES))
+        right = [Lanes(builder, builder.load(vector_at(start, place), align=4)) for start in panels]
+        for source, own in zip(sources, sums, strict=True):
+            left = Lanes(builder, splat(builder, builder.load(builder.gep(source, [step]))))
+            for total, column in zip(own, right, strict=True):
+                builder.store(accumulate(left.wrap(builder.load(total)), left, column).value, total)
 
+    for target, _ in targets():
+        emit_prefetch(builder, target)
     unrolled = builder.and_(depth, INT64(-_UNROLLED))
     with cgutils.for_range_slice(builder, INT64(0), unrolled, INT64(_UNROLLED)) as (k, _):
         for extra in range(_UNROLLED):
             advance(builder.add(k, INT64(extra)))
-    with cgutils.for_range_slice(builder, unrolled, depth, INT64(1)) as (k, _):
-        advance(k)
+    if _UNROLLED > 1:
+        with cgutils.for_range_slice(builder, unrolled, depth, INT64(1)) as (k, _):
+            advance(k)
+    with builder.if_then(builder.icmp_signed("!=", add, INT64(0))):
+        for target, total in targets():
+            builder.store(builder.fadd(builder.load(total), builder.load(target, align=4)), total)
+    for target, total in targets():
+        builder.store(builder.load(total), target, align=4)
+    builder.ret_void()
+    return function
 
-    def write(adding: bool) -> None:
-        for target, total in zip(targets, sums, strict=True):
-            result = Lanes(builder, builder.load(total))
-            c.store(target, result + c.load(target) if adding else result)
 
-    choose(builder, builder.icmp_signed("!=", add, INT64(0)), lambda: write(True), lambda: write(False))
+def _emit_tile(
+    height: int, width: int, accumulate: Multiply, a: Access, rows: Access, steps: Access,
+    depth: Any, b: Access, panel: Any, c: Access, pitch: Any, add: Any,
+) -> None:  # fmt: skip
+    """Emit a call of the tile, and under bounds checks a check of all that it reads and writes."""
+    builder, zero = a.builder, INT64(0)
+    if numba.config.BOUNDSCHECK:
+        with cgutils.for_range(builder, depth) as loop:
+            a.check(*(builder.add(get(rows, INT64(row)), get(steps, loop.index)) for row in range(height)))
+        last_panel = builder.mul(panel, INT64(width // LANES - 1))
+        b.check(zero, builder.add(last_panel, builder.sub(builder.mul(depth, INT64(LANES)), INT64(1))))
+        c.check(zero, builder.add(builder.mul(pitch, INT64(height - 1)), INT64(width - 1)))
+    left, right, sums = (each.pointer(zero, FLOAT) for each in (a, b, c))
+    tables = rows.pointer(zero, INT64), steps.pointer(zero, INT64)
+    function = _tile_function(builder.module, height, width, accumulate)
+    builder.call(function, [left, *tables, depth, right, panel, sums, pitch, add])
 
 
 def _least_covering(builder: Any, count: Any, sizes: Sequence[int], emit: Callable[[int], None]) -> None:
@@ -120,7 +140,7 @@ def _tile(
 
     builder = a.builder
 
-    def emit(accumulate: Callable[..., Any]) -> None:
+    def emit(accumulate: Multiply) -> None:
         operands = accumulate, a, rows, steps, depth, b, panel, c, pitch, add
 
         def of_width(width: int) -> None:
@@ -128,11 +148,11 @@ def _tile(
 
         _least_covering(builder, n, _WIDTHS, of_width)
 
-    if MULTIPLIES_PAIRS:
+    if (pairs := TILE.pairs) is not None:
         in_pairs = builder.icmp_signed("!=", paired, INT64(0))
-        choose(builder, in_pairs, lambda: emit(_add_products_of_pairs), lambda: emit(_add_product))
+        choose(builder, in_pairs, lambda: emit(pairs.multiply), lambda: emit(multiply_floats))
     else:
-        emit(_add_product)
+        emit(multiply_floats)
 
 
 @routine
@@ -154,6 +174,8 @@ def multiply(
         while i < m:
             for _ in range(share if runs > 0 else 0):
                 prefetch_far(upcoming, fetched)
+                if has_partner(upcoming):
+                    prefetch_far(partner(upcoming), fetched)
                 fetched += line
                 if fetched >= run:
                     upcoming = at(upcoming, run_step)

@@ -14,7 +14,6 @@ from amp.kernels.native.language import (
     Floats,
     at,
     full,
-    get,
     has_nan,
     lanewise,
     load,
@@ -130,10 +129,11 @@ def channel_affine(
 
 @kernel
 def _blend_statistics(
-    task: int, scratch: Floats, batch: Floats, mean: Buffer, variance: Buffer, limits: Floats, rate: float,
-    correction: float,
+    task: int, scratch: Floats, batch: Floats, mean: Buffer, variance: Buffer, moved: Floats, rate: float,
+    correction: float, largest_mean: float, largest_variance: float,
 ) -> None:  # fmt: skip
-    """Update the running statistics, or set `limits[0]` if one would pass its limit in `limits[1:]`."""
+    """Update the running statistics, unless one would overflow, and set `moved` to say which."""
+    set_first(moved, 0, 0.0)
     channels = shape(mean, 0)
     for writes in range(2):
         for i in range(0, channels, LANES):
@@ -145,20 +145,20 @@ def _blend_statistics(
             if writes:
                 put(mean, i * stride(mean, 0), new_mean, n, stride(mean, 0))
                 put(variance, i * stride(variance, 0), new_variance, n, stride(variance, 0))
-            elif has_nan(_beyond(new_mean, get(limits, 1)) + _beyond(new_variance, get(limits, 2))):
-                set_first(limits, 0, 1.0)
+            elif has_nan(_beyond(new_mean, largest_mean) + _beyond(new_variance, largest_variance)):
                 return
+    set_first(moved, 0, 1.0)
 
 
 @float64.twin
 def blend_statistics(
     batch: NDArray, mean: NDArray, variance: NDArray, rate: float, correction: float
-) -> bool:
+) -> NDArray | bool:
     """Move running statistics towards a batch's, whose rows hold a mean in two parts and a variance.
 
-    One overflowing batch would spoil every later evaluation, so it changes nothing and gives False."""
+    The result says whether they moved. An overflowing batch would spoil every evaluation, and moves none."""
     if FLOAT64 in (mean.dtype, variance.dtype):
         return float64.blend_statistics(batch, mean, variance, rate, correction)
-    limits = np.array([0, LARGEST[mean.dtype], LARGEST[variance.dtype]], FLOAT32)
-    _blend_statistics(1, 0, batch, mean, variance, limits, rate, correction)
-    return not limits[0]
+    moved, limits = memory.empty((), FLOAT32), (LARGEST[mean.dtype], LARGEST[variance.dtype])
+    _blend_statistics(1, 0, batch, mean, variance, moved, rate, correction, *limits)
+    return moved

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 
 import numpy as np
@@ -30,10 +31,12 @@ from amp.kernels.native.language import (
     present,
     put,
     set_first,
+    shape,
     store,
+    stride,
     total,
 )
-from amp.kernels.pointwise.elementwise import TASK_SIZE, contiguous
+from amp.kernels.pointwise.elementwise import TASK_SIZE, cast, contiguous
 from amp.support.dtypes import FLOAT32, DType, NDArray
 
 
@@ -56,27 +59,28 @@ def exponentiate(row: Floats, width: int, top: Vector) -> Vector:
     return total(sums)
 
 
+@functools.partial(inline, always=True)
+def _widen_row(source: Buffer, width: int, row: Floats) -> Vector:
+    """Copy a row to scratch, with -inf in the lanes past it, and return its largest value."""
+    top = full(-math.inf)
+    for j in range(0, width, LANES):
+        value = head(load(source, j, width - j), width - j, -math.inf)
+        put(row, j, value)
+        top = larger(value, top)
+    return largest(top)
+
+
 @streaming_kernel
 def _softmax(
-    task: int, scratch: Floats, x: Buffer, out: Buffer, tops: Floats, log_sums: Floats,
-    rows: int, width: int, span: int, logarithm: int,
-) -> None:  # fmt: skip
+    task: int, scratch: Floats, x: Buffer, out: Buffer, rows: int, width: int, span: int, logarithm: int
+) -> None:
     for row in range(task * span, min(rows, (task + 1) * span)):
         source = at(x, row * width)
         target = at(out, row * width)
-        top = full(-math.inf)
-        for j in range(0, width, LANES):
-            value = head(load(source, j, width - j), width - j, -math.inf)
-            put(scratch, j, value)
-            top = larger(value, top)
-        top = largest(top)
+        top = _widen_row(source, width, scratch)
         normaliser = exponentiate(scratch, width, top)
         inverse = 1 / normaliser
         log_sum = log(normaliser)
-        if present(tops):
-            set_first(tops, row, top)
-            set_first(log_sums, row, log_sum)
-            continue
         for j in range(0, width, LANES):
             value = load(source, j, width - j) - top - log_sum if logarithm else load(scratch, j) * inverse
             store(target, j, value, width - j)
@@ -86,20 +90,8 @@ def _softmax(
 def softmax(x: NDArray, dtype: DType, logarithm: bool) -> NDArray:
     """Return the softmax along the last axis, or its logarithm."""
     out, (tasks, *rows) = memory.empty(x.shape, dtype), row_tasks(x)
-    _softmax(tasks, x.shape[-1] + LANES, contiguous(x), out, NOTHING, NOTHING, *rows, logarithm)
+    _softmax(tasks, x.shape[-1] + LANES, contiguous(x), out, *rows, logarithm)
     return out
-
-
-@float64.twin
-def softmax_statistics(x: NDArray) -> tuple[NDArray, NDArray]:
-    """Return each row's largest value and log(sum(e^(x - largest))).
-
-    Their sum would lose the log's digits."""
-    tops = np.full(x.shape[:-1], -np.inf, FLOAT32)
-    log_sums = np.zeros(x.shape[:-1], FLOAT32)
-    tasks, *rows = row_tasks(x)
-    _softmax(tasks, x.shape[-1] + LANES, contiguous(x), NOTHING, tops, log_sums, *rows, True)
-    return tops, log_sums
 
 
 @streaming_kernel
@@ -141,19 +133,67 @@ def softmax_backward(y: NDArray, gradient: NDArray, dtype: DType, logarithm: boo
 
 _LANE_NUMBERS = np.arange(LANES, dtype=FLOAT32)
 _one_hot = lanewise(lambda lanes, position: np.where(lanes == position, 1.0, 0.0))
+# What backward needs of each row. The largest value and the logarithm stay apart, as their sum would lose the
+# latter's digits. The label is in two parts, each of which fp32 holds exactly.
+_WEIGHT, _TOP, _LOG_SUM, _LABEL_HIGH, _LABEL_LOW, _STATISTICS = range(6)
+_LOW_LABELS = 1 << 24
+
+
+@streaming_kernel
+def _cross_entropy(
+    task: int, scratch: Floats, x: Buffer, labels: Ints, weights: Buffer, terms: Floats, statistics: Floats,
+    rows: int, width: int, span: int, ignored: int,
+) -> None:  # fmt: skip
+    for row in range(task * span, min(rows, (task + 1) * span)):
+        label = get(labels, row * stride(labels, 0))
+        counts = label != ignored
+        label = label if counts else 0
+        if not 0 <= label < width:
+            raise IndexError
+        top = _widen_row(at(x, row * width), width, scratch)
+        picked = get(scratch, label)
+        log_sum = log(exponentiate(scratch, width, top))
+        weight = full(1.0 if counts else 0.0)
+        if counts and present(weights):
+            weight = load(weights, label, 1)
+        set_first(terms, row, (top - picked + log_sum) * weight if counts else full(0.0))
+        set_first(statistics, _WEIGHT * rows + row, weight)
+        set_first(statistics, _TOP * rows + row, top)
+        set_first(statistics, _LOG_SUM * rows + row, log_sum)
+        set_first(statistics, _LABEL_HIGH * rows + row, label // _LOW_LABELS)
+        set_first(statistics, _LABEL_LOW * rows + row, label % _LOW_LABELS)
+
+
+@float64.twin
+def cross_entropy(
+    x: NDArray, labels: NDArray, weights: NDArray | None, ignored: int
+) -> tuple[NDArray, NDArray]:
+    """Return each row's loss, and statistics for backward that start with each row's weight.
+
+    `labels` is a vector of int64. One that is out of range raises an IndexError."""
+    terms, (tasks, *rows) = memory.empty(x.shape[:-1], FLOAT32), row_tasks(x)
+    statistics = memory.empty((_STATISTICS, len(labels)), FLOAT32)
+    by_class = NOTHING if weights is None else contiguous(cast(weights, FLOAT32))
+    _cross_entropy(
+        tasks, x.shape[-1] + LANES, contiguous(x), labels, by_class, terms, statistics, *rows, ignored
+    )
+    return terms, statistics
 
 
 @streaming_kernel
 def _cross_entropy_backward(
-    task: int, scratch: Floats, x: Buffer, out: Buffer, tops: Floats, log_sums: Floats, labels: Ints,
-    factors: Floats,
+    task: int, scratch: Floats, x: Buffer, out: Buffer, statistics: Floats, gradient: Floats, divisor: Floats,
     lanes: Floats, rows: int, width: int, span: int,
 ) -> None:  # fmt: skip
     for row in range(task * span, min(rows, (task + 1) * span)):
-        top = get(tops, row)
-        log_sum = get(log_sums, row)
-        factor = get(factors, row)
-        label = get(labels, row)
+        top = get(statistics, _TOP * rows + row)
+        log_sum = get(statistics, _LOG_SUM * rows + row)
+        share = get(statistics, _WEIGHT * rows + row)
+        if get(divisor, 0):
+            share /= get(divisor, 0)
+        factor = get(gradient, row if shape(gradient, 0) > 1 else 0) * share
+        label = int(get(statistics, _LABEL_HIGH * rows + row)) * _LOW_LABELS
+        label += int(get(statistics, _LABEL_LOW * rows + row))
         for j in range(0, width, LANES):
             probability = exp_nonpositive(load(x, row * width + j, width - j) - top - log_sum)
             store(
@@ -162,11 +202,9 @@ def _cross_entropy_backward(
 
 
 @float64.twin
-def cross_entropy_backward(
-    x: NDArray, statistics: tuple[NDArray, NDArray], labels: NDArray, factors: NDArray, dtype: DType
-) -> NDArray:
-    """Return `(softmax(x) - one_hot(labels)) * factors`, row by row."""
-    out, (tasks, *rows) = memory.empty(x.shape, dtype), row_tasks(x)
-    per_row = np.ascontiguousarray(labels, np.int64), np.ascontiguousarray(factors, FLOAT32)
-    _cross_entropy_backward(tasks, 0, contiguous(x), out, *statistics, *per_row, _LANE_NUMBERS, *rows)
+def cross_entropy_backward(x: NDArray, statistics: NDArray, gradient: NDArray, divisor: NDArray) -> NDArray:
+    """Return the logits' gradient. `gradient` is one value or one a row, and a `divisor` of 0 counts as 1."""
+    out, (tasks, *rows) = memory.empty(x.shape, x.dtype), row_tasks(x)
+    per_row = contiguous(statistics), contiguous(cast(gradient, FLOAT32)).reshape(-1)
+    _cross_entropy_backward(tasks, 0, contiguous(x), out, *per_row, divisor, _LANE_NUMBERS, *rows)
     return out

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import numpy as np
-
 from amp.kernels import float64, memory
 from amp.kernels.layout import round_up
 from amp.kernels.native.host import LANES
@@ -67,7 +65,7 @@ def layer_norm(
     x: NDArray, weight: NDArray | None, bias: NDArray | None, dtype: DType, centre: bool, eps: float
 ) -> tuple[NDArray, NDArray]:
     """Return the result, and each row's mean and inverse deviation. Without `centre` it is RMS norm."""
-    out, statistics = memory.empty(x.shape, dtype), np.empty((*x.shape[:-1], 2), FLOAT32)
+    out, statistics = memory.empty(x.shape, dtype), memory.empty((*x.shape[:-1], 2), FLOAT32)
     tasks, *rows = row_tasks(x)
     arrays = contiguous(x), _optional(weight), _optional(bias), out, statistics
     _layer_norm(tasks, x.shape[-1] + LANES, *arrays, *rows, centre, eps)

@@ -86,7 +86,7 @@ def _description(value: Any, by_numbers: bool) -> tuple[Any, ...]:
 
 
 def _run(plan: Plan, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """Trace a call by its plan, as `execute` runs one eagerly."""
+    """Trace a call by its plan, as the executor runs one eagerly."""
     if plan.masters:
         args, kwargs = fallback.with_masters_rounded(plan, args, kwargs, None)
     if "compare_with_result" in plan.op.facts and plan.dtype in LOW and args and args[0].requires_grad:

@@ -158,7 +158,7 @@ def _forward_with_dropout(*arguments: Any) -> tuple[Tensor, Tensor]:
     primitive: Any = _read(arguments[-1])[0]
     with private.without_function_modes(), on_pytorch_runtime():
         kept = masks.kept_bits(_count_scores(*arguments[:2]), primitive.p)
-        return _forward(*arguments, kept=[kept]), tensor_of(kept)
+        return _forward(*arguments, kept=[array_of(kept)]), kept
 
 
 def _backward(gradient: Tensor, *arguments: Any) -> list[Tensor]:

@@ -21,6 +21,8 @@ CHECKPOINT_OP = _find("torch._higher_order_ops.wrap:tag_activation_checkpoint")
 with_side_effects = _find("torch._dynamo.utils:_disable_side_effect_safety_checks_for_current_subtracer")
 graph_break = _find("torch._dynamo:graph_break")
 CALLBACK = COMPILER.find_patchable("torch._dynamo.eval_frame", "_callback_from_stance")
+FUNCTION_OF_MODE = COMPILER.find_patchable("torch._dynamo.variables.torch_function", "get_torch_function_fn")
+_variable_of = _find("torch._dynamo.variables.base:VariableTracker.build")
 _Translator = _find("torch._dynamo.symbolic_convert:InstructionTranslator")
 _install_guard = _find("torch._dynamo.guards:install_guard")
 _SAME_OBJECT = _find("torch._dynamo.guards:GuardBuilder.ID_MATCH")
@@ -50,6 +52,11 @@ def _assign_through_modes(tensor: Any, trace: Any, key: Any, value: Any) -> Any:
 PATCHES: list[Patch] = []
 if _assign_directly is not None:
     PATCHES.append((_TensorVariable, "mp_ass_subscript_impl", _assign_through_modes))
+
+
+def traced_attribute(trace: Any, variable: Any, name: str) -> Any:
+    """Return Dynamo's stand-in for an attribute of the object that `variable` stands for."""
+    return _variable_of(trace, getattr).call_function(trace, [variable, _variable_of(trace, name)], {})
 
 
 def compiles_one_higher_order_op() -> bool:

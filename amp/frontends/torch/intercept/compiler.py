@@ -9,12 +9,13 @@ from typing import Any
 from amp.frontends.torch.compiled import dynamo
 from amp.frontends.torch.compiled.planning import must_run_eagerly
 from amp.frontends.torch.features import COMPILER
-from amp.frontends.torch.intercept.mode import interceptor
+from amp.frontends.torch.intercept.mode import Interceptor, interceptor
 from amp.frontends.torch.patches import SharedPatches, patch
 from amp.policy import active
 from amp.support.blocks import Undos
 
 _callback_by_stance = getattr(*dynamo.CALLBACK)
+_function_of_mode = getattr(*dynamo.FUNCTION_OF_MODE)
 _without_modes: Any = getattr(*dynamo.GRAPH_WITHOUT_MODES, None)
 
 
@@ -40,7 +41,15 @@ def _graph_without_modes() -> Iterator[None]:
         yield
 
 
+def _traceable_function(trace: Any, owner: Any) -> Any:
+    """Return the `__torch_function__` for Dynamo to trace. That of amp's mode is machine code."""
+    if isinstance(getattr(owner, "value", None), Interceptor):
+        return dynamo.traced_attribute(trace, owner, Interceptor.trace.__name__)
+    return _function_of_mode(trace, owner)
+
+
 def _install(undos: Undos) -> None:
+    patch(undos, *dynamo.FUNCTION_OF_MODE, _traceable_function)
     patch(undos, *dynamo.CALLBACK, _callback_unless_eager)
     if _without_modes is not None:
         patch(undos, *dynamo.GRAPH_WITHOUT_MODES, _graph_without_modes)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -13,13 +13,13 @@ from amp.frontends import events, values
 from amp.frontends.dispatch import Reporter, decide
 from amp.frontends.paths import Frame, running
 from amp.frontends.torch import private
-from amp.frontends.torch.intercept import flags
+from amp.frontends.torch.intercept import flags, shortcuts
 from amp.frontends.torch.intercept.backward import BackwardHooks, Boundary, is_recorded
-from amp.frontends.torch.plan.catalog import Role
+from amp.frontends.torch.plan.catalog import Role, describe
 from amp.frontends.torch.plan.invocation import Invocation
-from amp.frontends.torch.plan.planner import Plan, is_exporting, is_weight_update, make_plan, remember
+from amp.frontends.torch.plan.planner import Plan, is_exporting, is_weight_update, make_plan
 from amp.frontends.torch.plan.routes import Graph
-from amp.frontends.torch.run.executor import execute
+from amp.frontends.torch.run.executor import runner_of
 from amp.frontends.torch.run.fallback import TensorSaturation
 from amp.frontends.torch.run.products import flops_of
 from amp.frontends.torch.run.recipes import fit_recipe
@@ -33,30 +33,36 @@ from amp.support.dtypes import BFLOAT16, FLOAT32, widest
 _QUANTISED = vocabulary.having("quantised")
 
 
-def dispatch(
-    call: Invocation, region: Region, own_flags: flags.Flags | None, signature: Hashable = None
-) -> Any:
-    """Decide a call under the region's policy, and run it. With a `signature`, remember its plan.
-
-    `own_flags` are PyTorch's autocast flags, if a `torch.autocast` of the model's has changed them."""
-    if not call.operands or _retraces_a_graph(call):
-        if signature is not None:
-            remember(region.caster(), signature, None, frozenset())
-        return _run(call, None)
-    if (caster := caster_for(call, region, own_flags)) is None:
-        return run_observed(call, region) if events.observers.get() else _run(call, None)
-    sources = list(map(private.owner_of, call.operands))
-    call.find_masters(sources, is_weight_update(running.get(), region))
-    decision = decide_call(call, region, caster, running.get(), sources, fit_recipe)
-    graph = Graph.EXPORTED if is_exporting() else Graph.EAGER
-    plan = make_plan(call, decision, caster.policy.dtype, graph)
-    if graph is Graph.EAGER and (events.observers.get() or _saturates(call, caster)):
-        return _run_reported(call, region, caster, decision, plan)
-    # Whether a recipe applies depends on sizes, which a signature leaves out. And fp64 warns each time.
-    depends_on_sizes = caster.policy.recipe is not None and call.op.name in RECIPE_OPS
-    if signature is not None and not depends_on_sizes and decision.rule != "float64":
-        remember(region.caster(), signature, plan, decision.scoped)
-    return _run(call, plan)
+def dispatch(function: Callable[..., Any], args: Any, kwargs: dict[str, Any], region: Region) -> Any:
+    """Decide an op under the region's policy, leave a shortcut for the next call like it, and run it."""
+    op, policy = describe(function), region.policy
+    assert op is not None and policy is not None
+    own_flags = flags.changed_by_model(TORCH_FLOATS[policy.dtype])
+    observers = events.observers.get()
+    place = shortcuts.Place(function, args, kwargs, region)
+    if own_flags is not None and not observers and flags.are_all_off(own_flags):
+        place.leave_to_pytorch()
+        return function(*args, **kwargs)  # as they are while a compiled graph runs
+    call = Invocation(op, function, args, kwargs)
+    with private.without_native_autocast():
+        is_ours = call.operands and not _retraces_a_graph(call)
+        if (caster := caster_for(call, region, own_flags) if is_ours else None) is None:
+            if is_ours and observers:
+                return run_observed(call, region)
+            place.remember(call, None, uncast((), "amp does not decide it"), None, dispatch)
+            return _run(call, None)
+        sources = list(map(private.owner_of, call.operands))
+        call.find_masters(sources, is_weight_update(running.get(), region))
+        decision = decide_call(call, region, caster, running.get(), sources, fit_recipe)
+        graph = Graph.EXPORTED if is_exporting() else Graph.EAGER
+        plan = make_plan(call, decision, caster.policy.dtype, graph)
+        if graph is Graph.EAGER and (observers or _saturates(call, caster)):
+            return _run_reported(call, region, caster, decision, plan)
+        # Whether a recipe applies depends on sizes, which a signature leaves out. And fp64 warns each time.
+        depends_on_sizes = caster.policy.recipe is not None and op.name in RECIPE_OPS
+        if not depends_on_sizes and decision.rule != "float64":
+            place.remember(call, plan, decision, caster if own_flags is None else None, dispatch)
+        return _run(call, plan)
 
 
 def run_observed(call: Invocation, region: Region | None) -> Any:
@@ -142,7 +148,7 @@ def _run(
 ) -> Any:
     if plan is None:
         return call.function(*call.args, **call.kwargs)
-    return execute(plan, call.function, call.args, call.kwargs, saturation, tally)
+    return runner_of(plan, call.function).run(call.args, call.kwargs, saturation, tally)
 
 
 def _run_reported(

@@ -8,6 +8,7 @@ from __future__ import annotations
 import functools
 import operator
 import threading
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -47,6 +48,12 @@ class _Held(threading.local):
 
 
 _held = _Held()
+# Functions that run no Python, and together give all that `changed_by_model` depends on.
+PROBES: tuple[Callable[[], object], ...] = (
+    *(functools.partial(torch.is_autocast_enabled, device) for device in DEVICES),
+    *(functools.partial(torch.get_autocast_dtype, device) for device in DEVICES),
+    functools.partial(operator.attrgetter("written", "dtype"), _held),
+)
 
 
 def read() -> Flags:

@@ -8,6 +8,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
+from types import BuiltinFunctionType, MethodWrapperType
 from typing import Any
 
 import torch
@@ -100,6 +101,18 @@ class _ProductCounter(private.DispatchMode):  # type: ignore[misc]
                 return branch(*args, **kwargs)
 
         return counted
+
+
+def only_inspects_or_creates(function: Callable[..., Any]) -> bool:
+    """Return True for a function that is no op, if it is an attribute, a factory or a tensor's own method."""
+    is_method = getattr(Tensor, getattr(function, "__name__", ""), None) is function
+    is_builtin = isinstance(function, MethodWrapperType | BuiltinFunctionType)
+    return (is_method or is_builtin) and not (function in BACKWARD_PASSES or may_multiply(function))
+
+
+def is_registered_op(function: Callable[..., Any]) -> bool:
+    """Return True for an op of PyTorch's dispatcher that may multiply, such as another library's kernel."""
+    return may_multiply(function) and not isinstance(function, private.HigherOrderOp)
 
 
 @functools.lru_cache(maxsize=4096)

@@ -1,42 +1,34 @@
-"""What is installed in PyTorch while a thread needs it: module hooks, and checkpoints that keep a policy."""
+"""What is installed in PyTorch while a thread needs it: the mode, and checkpoints that keep a policy."""
 
 from __future__ import annotations
 
 import functools
-import re
 import sys
-import warnings
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any
 
 import torch
 import torch.utils.checkpoint
-from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
 from amp.frontends import events
-from amp.frontends.paths import Frame, running
+from amp.frontends.paths import running
 from amp.frontends.torch import private
 from amp.frontends.torch.features import CHECKPOINTS, INTERCEPTION
-from amp.frontends.torch.intercept import autocast, flags
+from amp.frontends.torch.intercept import autocast, flags, modules, shortcuts
 from amp.frontends.torch.intercept.backward import still_observing
 from amp.frontends.torch.intercept.mode import intercept, interceptor
 from amp.frontends.torch.patches import ImportHook, Patch, SharedPatches, patch
 from amp.frontends.torch.run import weight_casts
-from amp.frontends.torch.run.recipes import forget_histories_on_loading
 from amp.frontends.torch.run.zero_copy import read_switch, recompute_on_same_kernels
 from amp.frontends.torch.tensors import TORCH_FLOATS
-from amp.frontends.torch.training.ddp import prepare_for_ddp
-from amp.frontends.torch.training.modules import update_marks
+from amp.frontends.torch.training.modules import has_marks, update_marks
 from amp.policy import active
 from amp.policy.active import Region
 from amp.primitives import histories
 from amp.support.blocks import Block, Undos
-from amp.support.warnings import NotCastWarning, warn_once
 
 _SHARES_SETTINGS = private.threads_share_compiler_settings()
-_HOOK_KEY = -1  # PyTorch counts its own up from 0
 
 
 class _Refusal(TorchFunctionMode):
@@ -56,12 +48,14 @@ def attach(undos: Undos) -> None:
     read_switch()
     region = active.current.get()
     _shared.acquire(undos)
+    if modules.are_followed(region):
+        modules.hooks.acquire(undos)
     intercept(undos)
     if region is not None:
         flags.hold(undos, region.low_dtype and TORCH_FLOATS[region.low_dtype])
         if region.low_dtype is not None:
             weight_casts.keep_until(undos)
-        if region.policy is not None and region.is_idle and isinstance(region.model, torch.nn.Module):
+        if region.policy and region.is_idle and has_marks() and isinstance(region.model, torch.nn.Module):
             update_marks(region.model.modules())
         if _SHARES_SETTINGS:
             _shared_setting.acquire(undos)
@@ -88,74 +82,29 @@ def capture(*, observed: bool) -> Callable[[], Block]:
 
     def resume(undos: Undos) -> None:
         undos.assign(active.current, region)
+        undos.assign(events.observers, still_observing(observers))
         attach(undos)
         flags.overwrite(undos, own_flags)
         undos.assign(histories.replayed, amaxes)
-        undos.assign(events.observers, still_observing(observers))
         running.set(frame)
 
     return functools.partial(Block, resume)
 
 
-def _enter_module(module: torch.nn.Module, _: object) -> None:
-    """Push a module onto the stack of running ones, and prepare its weights. It runs before each forward."""
-    if is_dynamo_compiling():  # which keeps a stack of its own
-        return
-    region = active.current.get()
-    if (region is None and not events.observers.get()) or private.is_exporters_wrapper(module):
-        return
-    if isinstance(module, torch.nn.DataParallel) and len(module.device_ids) > 1 and region and region.policy:
-        warn_once(
-            "torch.nn.DataParallel runs its replicas on threads that auto_cast does not reach, so they "
-            "follow PyTorch's own autocast lists; use DistributedDataParallel",
-            NotCastWarning,
-        )
-    if isinstance(module, torch.jit.ScriptModule) and region and region.policy:
-        warn_once(
-            "auto_cast cannot see inside a TorchScript module, which follows PyTorch's own autocast lists",
-            NotCastWarning,
-        )
-    prepare_for_ddp(module)
-    if region and region.policy:
-        update_marks(module.modules() if running.get() is None and region.model is None else [module])
-        if (recipe := region.policy.quantisation) and recipe.is_delayed:
-            forget_histories_on_loading(module)
-    running.set(Frame(private.real_module(module), running.get(), not torch.is_grad_enabled()))
+def notice_marks() -> None:
+    """Make the blocks that are open look for master weights, if some have been marked inside one."""
+    if has_marks() and interceptor() is not None:
+        if not modules.hooks.are_installed:
+            _shared.extend(modules.hooks.acquire)
+        shortcuts.find_masters_from_now()
 
 
-def _leave_module(module: torch.nn.Module, *_: object) -> None:
-    """Pop a module off the stack of running ones. It runs after each forward."""
-    if is_dynamo_compiling():
-        return
-    frame = running.get()
-    if frame is not None and frame.module is private.real_module(module):
-        running.set(frame.caller)
-
-
-for _function in (attach, Undos.run, _enter_module, _leave_module):
+for _function in (attach, Undos.run):
     private.only_inlined(_function)
-
-# PyTorch warns that a compiled module's wrapper fires global hooks once more, which ours expect.
-_HOOKS_WARNING = ("ignore", re.compile(r"Using `torch.compile\(module\)` when"), UserWarning, None, 0)
-
-
-def _remove_warning_filter(filters: Any) -> None:
-    with suppress(ValueError):
-        filters.remove(_HOOKS_WARNING)
 
 
 def _install(undos: Undos) -> None:
-    """Install the module hooks and the patches that all threads share."""
-    for hooks, hook in (
-        (private.HOOKS_BEFORE_FORWARD, _enter_module),
-        (private.HOOKS_AFTER_FORWARD, _leave_module),
-        (private.HOOKS_ALSO_ON_ERROR, True),
-    ):
-        undos.append(functools.partial(hooks.pop, _HOOK_KEY, None))
-        hooks[_HOOK_KEY] = hook
-    # `warnings.filterwarnings` would make every warning that is shown once appear again on each step.
-    undos.append(functools.partial(_remove_warning_filter, warnings.filters))
-    warnings.filters.insert(0, _HOOKS_WARNING)  # type: ignore[attr-defined]
+    """Install the patches that all threads share."""
     for each in _PATCHES:
         patch(undos, *each)
     if "torch._dynamo" in sys.modules:
@@ -228,6 +177,7 @@ _on_compiler_import = ImportHook("torch._dynamo", lambda: _shared.extend(_patch_
 _PATCHES: list[Patch] = [
     (torch.utils.checkpoint, "CheckpointFunction", CheckpointFunction),
     (*private.CHECKPOINT_FRAME, _checkpoint_frame),
+    *modules.PATCHES,
     *autocast.patches(functools.partial(capture, observed=False), _shared.acquire),
 ]
 if CHECKPOINTS.missing:

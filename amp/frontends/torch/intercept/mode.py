@@ -5,59 +5,54 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable
 from contextlib import nullcontext
-from contextvars import ContextVar
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
-from torch import Tensor
-from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
 from amp.frontends import events
 from amp.frontends.events import Observer
-from amp.frontends.paths import paths_of_op, running
-from amp.frontends.torch import private
-from amp.frontends.torch.intercept import flags, foreign
+from amp.frontends.torch import native, private
+from amp.frontends.torch.intercept import flags, foreign, shortcuts
 from amp.frontends.torch.intercept.dispatch import dispatch, run_observed, wake_at_mixed_product
-from amp.frontends.torch.plan.catalog import Role, TorchOp, describe
+from amp.frontends.torch.intercept.shortcuts import optimizer_step
+from amp.frontends.torch.plan.catalog import Role, describe
 from amp.frontends.torch.plan.invocation import Invocation
-from amp.frontends.torch.plan.planner import is_exporting, is_weight_update, plans_of, signature_of
-from amp.frontends.torch.run.executor import execute
+from amp.frontends.torch.run import weight_casts
 from amp.frontends.torch.run.fallback import composite_arguments
-from amp.frontends.torch.tensors import LOW, TORCH_FLOATS
-from amp.frontends.weights import is_master
+from amp.frontends.torch.tensors import TORCH_FLOATS
 from amp.policy import active
 from amp.policy.active import Region
 from amp.support.blocks import Block, Undos
 
-_COMPOSITE = Role.COMPOSITE
-_VIEW = Role.VIEW
-# The profiler range around a running `Optimizer.step`: unlike a step hook, it also ends on an error.
-_optimizer_step: ContextVar[object] = ContextVar("amp_optimizer_step", default=None)
-
 
 class Interceptor(TorchFunctionMode):
-    """Sees each call of a PyTorch function, and runs it by a remembered plan or through the dispatcher.
+    """Sees each call of a PyTorch function. Its `__torch_function__` is native, and takes the shortcuts.
 
     It holds no policy: a thread's asyncio tasks share it, and each finds its own in its context."""
 
     def __init__(self) -> None:
         self.users: set[object] = set()
 
-    def __torch_function__(
+    def trace(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        kwargs = kwargs or {}
-        if is_dynamo_compiling():
-            from amp.frontends.torch.compiled.calls import trace_call
+        """Stand in for `__torch_function__` while Dynamo traces."""
+        from amp.frontends.torch.compiled.calls import trace_call
 
-            return trace_call(self, func, types, args, kwargs)
+        return trace_call(self, func, types, args, kwargs or {})
+
+    def run(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        """Run a call that has no shortcut."""
+        kwargs = kwargs or {}
         op = describe(func)
         region = active.current.get()
         observers = events.observers.get()
-        if op is None or (types and _has_own_ops(types)):
+        if op is None or any(map(shortcuts.has_own_ops, types)):
             return _run_foreign(func, args, kwargs, region, observers)
-        if op.role is _COMPOSITE:
+        if op.role is Role.COMPOSITE:
             with self:
                 return private.redispatch_function(func, types, *composite_arguments(args, kwargs))
         if region is not None and region.waiting is not None:
@@ -68,51 +63,21 @@ class Interceptor(TorchFunctionMode):
                 if is_observed and (call := Invocation(op, func, args, kwargs)).operands:
                     return run_observed(call, region)
                 return func(*args, **kwargs)
-        own_flags = flags.changed_by_model(TORCH_FLOATS[region.policy.dtype])
-        if own_flags is not None and not observers and flags.are_all_off(own_flags):
-            return func(*args, **kwargs)  # as they are while a compiled graph runs
-        with private.without_native_autocast():
-            if own_flags is not None or observers or is_exporting():
-                return dispatch(Invocation(op, func, args, kwargs), region, own_flags)
-            caster = region.caster()
-            if op.role is _VIEW and _is_plain_view(op, args):
-                return func(*args, **kwargs)
-            # Without a named device, an accelerator's tensors follow another profile than this caster's.
-            setting = [func, region.profile is None, is_weight_update(running.get(), region), *kwargs]
-            sources: list[Tensor] = []
-            values = (*args, *kwargs.values()) if kwargs else args
-            signature = signature_of(setting, values, op.kind is not None, sources)
-            if caster.scoped and signature is not None:
-                signature = signature, paths_of_op(running.get(), region, sources)
-            if (known := plans_of(caster).get(signature)) is None:
-                return dispatch(Invocation(op, func, args, kwargs), region, None, signature)
-            plan, matched = known
-            if matched:
-                region.matched |= matched
-            return func(*args, **kwargs) if plan is None else execute(plan, func, args, kwargs)
+        if region.shortcuts is None:
+            shortcuts.attach(region)
+            return self.__torch_function__(func, types, args, kwargs)  # type: ignore[no-untyped-call]
+        return dispatch(func, args, kwargs, region)
 
 
-private.only_inlined(Interceptor.__torch_function__)
-
-
-def _is_plain_view(op: TorchOp, args: Any) -> bool:
-    """Return True if an op that only moves values needs no plan, as is nearly always so."""
-    if not args or not isinstance(source := args[0], Tensor) or "one_dtype" in op.facts:
-        return False
-    if source.dtype in LOW:
-        return "repeat_values" not in op.facts or not source.requires_grad
-    return not is_master(private.owner_of(source))
-
-
-def _has_own_ops(types: Any) -> bool:
-    """Return True if an operand's class implements the op itself, so that its parts are not ours to cast."""
-    others = (kind for kind in types if not kind.__module__.startswith("torch.nested"))
-    return any(not issubclass(kind, Tensor) or private.runs_its_own_ops(kind) for kind in others)
+Interceptor.__torch_function__ = native.make_lookup(  # type: ignore[method-assign]
+    Interceptor, "run", shortcuts.NOT_OPS, (active.current, "shortcuts"), shortcuts.DEFAULTS
+)
+private.only_inlined(Interceptor.run)
 
 
 def _is_optimizer_arithmetic() -> bool:
     """Return True inside an optimizer's step, but not in its closure, which records gradients."""
-    return _optimizer_step.get() is not None and not torch.is_grad_enabled()
+    return optimizer_step.get() is not None and not torch.is_grad_enabled()
 
 
 def _native_autocast(region: Region | None) -> Any:
@@ -132,6 +97,13 @@ def _native_autocast(region: Region | None) -> Any:
     return Block(flags.overwrite, ((True, asked),) * len(own_flags))
 
 
+def _is_left_to_autocast(region: Region | None, func: Callable[..., Any]) -> TypeGuard[Region]:
+    """Return True for another library's op that runs under the flags which the block has set."""
+    if region is None or region.policy is None or describe(func) or not foreign.is_registered_op(func):
+        return False
+    return flags.changed_by_model(TORCH_FLOATS[region.policy.dtype]) is None
+
+
 def _run_foreign(
     func: Callable[..., Any],
     args: Any,
@@ -140,10 +112,15 @@ def _run_foreign(
     observers: tuple[Observer, ...],
 ) -> Any:
     """Run a call that is no op of amp's. Note its products, and the start and end of an optimizer's step."""
-    if func.__name__ == "__get__":  # an attribute, such as `.shape`
+    if describe(func) is None and foreign.only_inspects_or_creates(func):
+        shortcuts.NOT_OPS.add(func)
         return func(*args, **kwargs)
     if region is not None and region.is_idle and foreign.may_multiply(func):
         region.saw_op = True  # PyTorch's autocast casts it
+    if getattr(func, "__name__", "").startswith("_fused_"):  # an optimizer's kernel moves no version counter
+        weight_casts.forget_all()
+    elif _is_left_to_autocast(region, func):
+        shortcuts.Place(func, args, kwargs, region).leave_to_pytorch()
     with _native_autocast(region):
         if func in foreign.BACKWARD_PASSES:
             # An accelerator's backward would run on another thread, whose context has no observers.
@@ -155,10 +132,10 @@ def _run_foreign(
             return foreign.run_counting_products(func, args, kwargs, region, observers)
         result = func(*args, **kwargs)
     if func is private.OPEN_PROFILER_RANGE:
-        if args[0].startswith("Optimizer.step") and _optimizer_step.get() is None:
-            _optimizer_step.set(result)
-    elif func is private.CLOSE_PROFILER_RANGE and args[0] is _optimizer_step.get():
-        _optimizer_step.set(None)
+        if args[0].startswith("Optimizer.step") and optimizer_step.get() is None:
+            optimizer_step.set(result)
+    elif func is private.CLOSE_PROFILER_RANGE and args[0] is optimizer_step.get():
+        optimizer_step.set(None)
     return result
 
 
@@ -178,7 +155,7 @@ def intercept(undos: Undos) -> None:
     mode = present or Interceptor()
     user = object()
     undos.append(functools.partial(_leave, mode, user))
-    undos.assign(_optimizer_step, _optimizer_step.get())  # an interrupt can keep a step's range open
+    undos.assign(optimizer_step, optimizer_step.get())  # an interrupt can keep a step's range open
     mode.users.add(user)
     if present is None:
         private.push_function_mode(mode)

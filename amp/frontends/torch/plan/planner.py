@@ -1,20 +1,17 @@
 """Plans: the casts and the method by which a call runs in the precision that was decided.
 
 A plan is plain data, and is reused for each later call with the same signature. So it may depend only on what
-`signature_of` records.
+`intercept/shortcuts.py` reads of a call.
 """
 
 from __future__ import annotations
 
 import enum
-import functools
-from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
-from typing import Any, Final
+from typing import Final
 
 import torch
 from torch import Tensor
-from torch.nn import Parameter
 
 from amp.formats.recipes import Recipe
 from amp.formats.records import OpPrecision
@@ -25,20 +22,14 @@ from amp.frontends.torch.plan.bindings import operand_slots
 from amp.frontends.torch.plan.catalog import Role, TorchOp
 from amp.frontends.torch.plan.invocation import Invocation, Slot, tensor_slots
 from amp.frontends.torch.plan.routes import Graph, Method
-from amp.frontends.torch.private import owner_of
 from amp.frontends.torch.tensors import LOW, NUMPY_FLOATS, TORCH_FLOATS
-from amp.frontends.weights import is_master
 from amp.policy import vocabulary
-from amp.policy.active import Caster, Region
+from amp.policy.active import Region
 from amp.policy.decision import Decision
 from amp.support.dtypes import FLOAT32, DType
 
 _ARITHMETIC = vocabulary.having("arithmetic")
 _FILLS = vocabulary.having("fill")
-_SETTINGS = frozenset({bool, str, type(None), type(...), torch.dtype, torch.device, torch.memory_format})
-_SEQUENCES = frozenset({tuple, list, torch.Size})
-_LONGEST_SEQUENCE = 64
-_MOST_SIGNATURES = 4096
 
 
 class Conversion(enum.Enum):
@@ -89,53 +80,6 @@ def fit_of(number: float) -> str:
     if -256 <= number <= 256 and not number % 1:  # both formats hold these integers
         return NumberFit.EXACT
     return NumberFit.TOO_LARGE if abs(number) > 65504 else NumberFit.ROUNDED
-
-
-@functools.lru_cache(maxsize=64)
-def plans_of(caster: Caster) -> dict[Hashable, tuple[Plan | None, frozenset[str]]]:
-    """Return a caster's remembered plans by signature, each with the scoped entries that it matches.
-
-    A plan of None means that the call runs as it is."""
-    return {}
-
-
-def remember(caster: Caster, signature: Hashable, plan: Plan | None, matched: frozenset[str]) -> None:
-    """Keep a plan for the caster's later calls of this signature."""
-    known = plans_of(caster)
-    if len(known) >= _MOST_SIGNATURES:
-        known.clear()
-    known[signature] = plan, matched
-
-
-def signature_of(
-    signature: list[Any], values: Iterable[Any], with_layout: bool, sources: list[Tensor]
-) -> Hashable | None:
-    """Return a key of all that a plan depends on, or None for arguments that are not worth describing.
-
-    The key starts with what `signature` holds. `sources` gains each tensor, or the one that it is a view
-    of."""
-    for value in values:
-        kind = type(value)
-        if kind is Tensor or kind is Parameter:
-            sources.append(source := owner_of(value))
-            place, layout = value.is_cpu or value.device, with_layout and value.layout
-            signature.append((value.dtype, value.ndim, place, layout, is_master(source)))
-        elif kind in _SETTINGS:
-            signature.append(value)
-        elif kind is int or kind is float:
-            signature.append((kind, value and fit_of(value)))
-        elif kind in _SEQUENCES and len(value) <= _LONGEST_SEQUENCE:
-            if (inner := signature_of([list], value, with_layout, sources)) is None:
-                return None
-            signature.append(inner)
-        elif kind is slice:
-            signature.append(kind)
-        elif isinstance(value, Tensor):
-            sources.append(source := owner_of(value))
-            signature.append((kind, value.dtype, value.ndim, value.device, value.layout, is_master(source)))
-        else:
-            return None
-    return tuple(signature)
 
 
 def is_weight_update(frame: Frame | None, region: Region) -> bool:

@@ -13,7 +13,6 @@ from torch import Tensor
 from amp import kernels
 from amp.frontends.torch.run.zero_copy import array_of
 from amp.kernels.pointwise.twister import WORDS
-from amp.support.dtypes import NDArray
 
 # How the state of PyTorch's CPU generator begins. `left` is one more than the words that are not yet spent.
 _STATE = np.dtype([("seed", "u8"), ("left", "i4"), ("seeded", "i4"), ("next", "u8"), ("words", "u8", WORDS)])
@@ -48,16 +47,16 @@ def _vectors_agree() -> bool:
     return torch.equal(masks[:, 0], masks[:, 1]) and torch.equal(*states)
 
 
-def _fill(mask: Tensor, probability: float) -> NDArray:
-    """Set each element of the mask with this probability, and return the mask as an array."""
+def _fill(mask: Tensor, probability: float) -> Tensor:
+    """Set each element of the mask with this probability, and return the mask."""
     if mask.numel() >= _LEAST_VECTORISED and _vectors_agree():
         _draw_in_vectors(mask, probability, torch.default_generator)
     else:
         mask.bernoulli_(probability)
-    return array_of(mask)
+    return mask
 
 
-def kept_like(x: Tensor, p: float) -> NDArray:
+def kept_like(x: Tensor, p: float) -> Tensor:
     """Return which elements of `x` dropout keeps. PyTorch draws them in the order of memory."""
     return _fill(torch.empty_like(x, dtype=torch.bool), 1 - p)
 
@@ -67,13 +66,13 @@ def packed_mask_bytes(count: int) -> int:
     return count // 8 + 5
 
 
-def kept_bits(count: int, p: float) -> NDArray:
+def kept_bits(count: int, p: float) -> Tensor:
     """Return which of so many attention scores dropout keeps, packed into bits as `Attention` takes them."""
-    bits = array_of(torch.zeros(packed_mask_bytes(count), dtype=torch.uint8, device="cpu"))
+    bits = torch.zeros(packed_mask_bytes(count), dtype=torch.uint8, device="cpu")
     # PyTorch's other ways to draw cannot be split.
     piece = _DRAWS_AT_ONCE if count > _DRAWS_AT_ONCE and _vectors_agree() else count
     for start in range(0, count, piece):
         kept = _fill(torch.empty(min(piece, count - start), dtype=torch.bool, device="cpu"), 1 - p)
-        packed = np.packbits(kept, bitorder="little")
-        bits[start // 8 : start // 8 + len(packed)] = packed
+        packed = np.packbits(array_of(kept), bitorder="little")
+        array_of(bits)[start // 8 : start // 8 + len(packed)] = packed
     return bits

@@ -7,7 +7,7 @@ A weight's version counter shows most writes. These do not move it, and are caug
 | `weight.data = x`, or any other change of memory | Casts are filed under the address of the storage |
 | Through an alias that existed at the cast | A weight whose memory has other users is never kept |
 | Through `.data`, or by a collective | Patches, which see every thread while any cast is kept |
-| A fused optimizer; the replay of a CUDA graph | A step hook and a patch, which drop all casts |
+| A fused optimizer; the replay of a CUDA graph | A step hook, the mode and a patch, which drop all |
 """
 
 from __future__ import annotations
@@ -173,7 +173,8 @@ def _forget(*values: object) -> None:
                 cache.casts.pop(private.storage_address(tensor), None)
 
 
-def _forget_all(*_: object) -> None:
+def forget_all(*_: object) -> None:
+    """Drop every kept cast, on all threads."""
     if not is_dynamo_compiling():  # a compiled step moves the version counters
         for cache in tuple(_in_use):
             cache.casts.clear()
@@ -182,7 +183,7 @@ def _forget_all(*_: object) -> None:
 @functools.cache
 def _hook_optimizers() -> None:
     """Drop all casts after each optimizer step. The hook stays, as another thread may be running hooks."""
-    register_optimizer_step_post_hook(_forget_all)
+    register_optimizer_step_post_hook(forget_all)
 
 
 def _around(forget: Callable[..., None], function: Callable[..., Any]) -> Callable[..., Any]:
@@ -200,15 +201,16 @@ def _around(forget: Callable[..., None], function: Callable[..., Any]) -> Callab
 
 def _install(undos: Undos) -> None:
     """Patch the ways of writing to a weight that leave its version counter alone."""
-    data: Any = Tensor.data
-    patch(undos, Tensor, "data", property(_around(_forget, data.__get__), _around(_forget, data.__set__)))
-    patch(undos, torch.cuda.CUDAGraph, "replay", _around(_forget_all, torch.cuda.CUDAGraph.replay))
+    patch(undos, Tensor, "data", _DATA)
+    patch(undos, torch.cuda.CUDAGraph, "replay", _around(forget_all, torch.cuda.CUDAGraph.replay))
     if torch.distributed.is_available():
         group = torch.distributed.ProcessGroup
         for name in filter(vars(group).__contains__, _COLLECTIVES):
             patch(undos, group, name, _around(_forget, getattr(group, name)))
 
 
+_data: Any = Tensor.data
+_DATA = property(_around(_forget, _data.__get__), _around(_forget, _data.__set__))
 _patches = SharedPatches(_install)
-for _function in (_forget, _forget_all):
+for _function in (_forget, forget_all):
     private.only_inlined(_function)

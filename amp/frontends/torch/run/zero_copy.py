@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import os
 import sys
 from collections.abc import Callable, Iterable
@@ -62,6 +63,14 @@ def recompute_on_same_kernels(needed_pytorch_ops: bool, recompute: Callable[...,
         return recompute(*args)
 
 
+# Functions that run no Python, and give all that `can_share_memory` depends on besides its tensors.
+PROBES = (
+    *private.WHO_NEEDS_PYTORCH_OPS,
+    _repeats_pytorch_ops.get,
+    functools.partial(globals().get, "_enabled"),
+)
+
+
 def can_share_memory(tensors: Iterable[Tensor]) -> bool:
     """Return True if kernels may read these tensors' memory, and nothing needs to see PyTorch's own op."""
     if not _enabled or private.needs_pytorch_ops() or _repeats_pytorch_ops.get():
@@ -111,10 +120,29 @@ def _allocate(shape: tuple[int, ...], dtype: DType, strides: tuple[int, ...] | N
     return array
 
 
+def allocator_like(tensor: Tensor) -> Callable[[], Tensor]:
+    """Return a function that allocates a tensor of this one's shape, strides and dtype."""
+    allocate = functools.partial(
+        torch.empty_strided, tuple(tensor.shape), tensor.stride(), dtype=tensor.dtype, device=_CPU
+    )
+    size = tensor.nbytes
+
+    def allocate_huge() -> Tensor:
+        advise_huge_pages((fresh := allocate()).data_ptr(), size)
+        return fresh
+
+    return allocate if size < LEAST_HUGE else allocate_huge
+
+
+def is_tensor_memory(whole: NDArray) -> bool:
+    """Return True if an array that is no view shows a tensor's memory."""
+    return isinstance(whole.base, _Memory)
+
+
 def tensor_of(array: NDArray) -> Tensor:
     """Return an array that a primitive has made as a tensor that is no view, on a storage of PyTorch's."""
     whole = owner(array)
-    if not isinstance(whole.base, _Memory):  # NumPy made it, so it is small
+    if not is_tensor_memory(whole):  # NumPy made it, so it is small
         whole = _allocate(array.shape, array.dtype, None)
         whole[...], array = array, whole
     tensor: Tensor = whole.base.tensor

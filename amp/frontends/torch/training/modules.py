@@ -24,6 +24,13 @@ from amp.frontends.weights import UPDATES, WeightSettings, require_ties_kept, wa
 from amp.support.warnings import WeightsWarning, warn_once
 
 _DECORATION = "_amp_decoration"
+# Each `Decoration`, and each optimizer whose weights the scaler has marked.
+_markers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+
+
+def has_marks() -> bool:
+    """Return True if any model or optimizer that is alive has marked weights."""
+    return bool(_markers)
 
 
 def _same(first: Any, second: Any) -> bool:
@@ -45,7 +52,7 @@ class Decoration:
         self._module = weakref.ref(module)
         self.is_root = is_root
         self.updates: dict[str, str] = {}  # by the name of each of its own lowered parameters
-        vars(module)[_DECORATION] = self
+        vars(module)[_DECORATION] = _markers[id(self)] = self
 
     def __getstate__(self) -> dict[str, Any]:
         module = self._module()
@@ -204,6 +211,7 @@ def widen_gradients(optimizer: Any, parameters: Sequence[Any]) -> None:
                 WeightsWarning,
             )
         ddp.convert(due, torch.float32, None)
+        _markers[id(optimizer)] = optimizer
         for each in due:
             _mark(each, "master")
     optimizers.widen_state(optimizer)
