@@ -116,7 +116,7 @@ class Arena:
             far_end.close()  # so that a contender's crash ends the wait
         self._pipes[label].send(request)
         answer = self._pipes[label].recv()
-        time.sleep(_BLAS_SETTLE_SECONDS if "numpy" in module else _SETTLE_SECONDS)
+        time.sleep(_BLAS_SETTLE_SECONDS if "numpy" in label + module else _SETTLE_SECONDS)
         return answer
 
     def race(

@@ -1,7 +1,7 @@
 """Speed of amp's kernels and training steps against NumPy, PyTorch and JAX, where they are installed.
 
-python benchmarks/run.py [models] [compiled] [kernels] [steps] [profiles] [scaling]
-                         [--json FILE] [--chart FILE.svg]
+python benchmarks/run.py [models] [compiled] [serving] [host] [products] [kernels] [steps] [profiles]
+                         [scaling] [--json FILE] [--chart FILE.svg]
 """
 
 from __future__ import annotations
@@ -54,6 +54,48 @@ def compiled() -> Iterator[Race]:
     )
 
 
+def serving() -> Iterator[Race]:
+    entries = {"torch fp32": entry("serving")}
+    entries |= {
+        f"torch+amp {short} weights": entry("serving", dtype=dtype, caster="amp", stored=True)
+        for short, dtype in LOW.items()
+    }
+    entries["torch bf16 weights"] = entry("serving", dtype="bfloat16", stored=True)
+    entries["torch+amp bf16"] = entry("serving", dtype="bfloat16", caster="amp")
+    entries["torch bf16"] = entry("serving", dtype="bfloat16", caster="torch")
+    return ((name, name, entries) for name in workloads.SERVED if importlib.util.find_spec("transformers"))
+
+
+def host() -> Iterator[Race]:
+    entries = {
+        label: entry("serving", dtype="bfloat16", caster=caster)
+        for label, caster in (("torch bf16", "torch"), ("torch+amp bf16", "amp"))
+    }
+    if importlib.util.find_spec("transformers"):
+        yield "tiny llama", "tiny llama", entries
+
+
+def products() -> Iterator[Race]:
+    """The three products of a linear layer, and a square one. Speeds are shares of the fp32 peak."""
+    contenders = {
+        "amp peak fp32": ("peak", "float32"),
+        "amp peak bf16": ("peak", "bfloat16"),
+        "torch mkl fp32": ("mkl", "float32"),
+        "numpy openblas fp32": ("openblas", "float32"),
+        "torch onednn fp32": ("onednn", "float32"),
+        "torch onednn bf16": ("onednn", "bfloat16"),
+        "amp fp32": ("amp", "float32"),
+        **{f"amp {short}": ("amp", dtype) for short, dtype in LOW.items()},
+    }
+    cases = ("NT", 512, 768, 3072), ("NN", 512, 3072, 768), ("TN", 3072, 512, 768), ("NN", 2048, 2048, 2048)
+    for layouts, *shape in cases:
+        entries = {
+            label: ("contenders.with_products", {"library": library, "dtype": dtype, "shape": shape})
+            for label, (library, dtype) in contenders.items()
+        }
+        yield f"{layouts} {'x'.join(map(str, shape))}", layouts, entries
+
+
 def kernels() -> Iterator[Race]:
     for power in (18, 25):
         for case, dtypes in (("narrow", LOW), ("widen", LOW), ("unscale", {"fp32": "float32"})):
@@ -62,12 +104,6 @@ def kernels() -> Iterator[Race]:
                     name: entry(name, dtype=dtype, shape=(2**power,)) for name in ("torch", "numpy", "amp")
                 }
                 yield f"{case} {short} 2^{power}", case, libraries
-    for shape in [(512, 512, 512), (1024, 1024, 1024), (2048, 2048, 2048), (8, 4096, 4096)]:
-        wide = {
-            f"{name} fp32": entry(name, dtype="float32", shape=shape) for name in ("numpy", "torch", "amp")
-        }
-        low = {f"amp {short}": entry("amp", dtype=dtype, shape=shape) for short, dtype in LOW.items()}
-        yield f"gemm {'x'.join(map(str, shape))}", "gemm", wide | low
     yield (
         f"{workloads.SMALL_OPS} small adds",
         "small op",
@@ -123,7 +159,8 @@ def print_means(section: str, races: dict[str, Any]) -> None:
 
 
 def main() -> None:
-    sections = {each.__name__: each for each in (models, compiled, kernels, steps, profiles, scaling)}
+    every = models, compiled, serving, host, products, kernels, steps, profiles, scaling
+    sections = {each.__name__: each for each in every}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("sections", nargs="*", default=list(sections), help="which to run; all by default")
     parser.add_argument("--threads", type=int, default=2)
@@ -131,6 +168,7 @@ def main() -> None:
     parser.add_argument(
         "--skip", action="append", default=[], help='a contender to leave out, such as "torch fp16"'
     )
+    parser.add_argument("--only", default="", help="run only the cases whose title has this text")
     parser.add_argument("--json", type=Path, help="also write the results here")
     parser.add_argument("--chart", type=Path, help="draw the steps as an SVG file")
     options = parser.parse_args()
@@ -145,6 +183,8 @@ def main() -> None:
     for section in options.sections:
         arena, report[section] = Arena(), {}
         for title, case, entries in sections[section]():
+            if options.only not in title:
+                continue
             present = {
                 label: each
                 for label, each in entries.items()

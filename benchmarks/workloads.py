@@ -8,6 +8,9 @@ import numpy as np
 
 NAMES = ("mlp", "cnn", "gpt")
 REAL_NAMES = ("llama", "bert", "bert dropout", "resnet")  # of real_models.py
+SERVED = ("wide llama", "smollm2", "minilm 1x16", "minilm 32x128")  # of contenders/with_serving.py
+ENCODED = {"minilm 1x16": (1, 16), "minilm 32x128": (32, 128)}
+PROMPT, NEW_TOKENS = 16, 24
 VOCABULARY, WIDTH, HEADS, CONTEXT = 256, 256, 4, 128
 # So small that hundreds of steps on one batch do not drive the gradients into the subnormals.
 LEARNING_RATE = 1e-5

@@ -57,5 +57,4 @@ def prepare(case: str, **settings: Any) -> Callable[[], Any]:
         "narrow": lambda: amp.cast(wide[0], dtype),
         "widen": lambda: amp.cast(low[0], "float32"),
         "unscale": lambda: amp.check_finite_and_unscale(wide, workloads.BARELY_A_SCALE),
-        "gemm": lambda: amp.matmul(*low),
     }[case]

@@ -225,5 +225,4 @@ def prepare(
         "narrow": lambda: wide[0].astype(dtype),
         "widen": lambda: low[0].astype(np.float32),
         "unscale": lambda: np.isfinite(np.multiply(wide[0], 1 / workloads.BARELY_A_SCALE, out=wide[0])).all(),
-        "gemm": lambda: low[0] @ low[1],
     }[case]

@@ -86,5 +86,4 @@ def prepare(case: str, **settings: Any) -> Callable[[], Any]:
         "narrow": lambda: wide[0].to(dtype),
         "widen": lambda: low[0].float(),
         "unscale": lambda: torch._amp_foreach_non_finite_check_and_unscale_(wide, found, inverse),
-        "gemm": lambda: low[0] @ low[1],
     }[case]
