@@ -47,7 +47,7 @@ class MatMul(NamedTuple):
             return out.reshape((*a.shape[:-1], *b.shape[1:])), saved
         return out[..., 0, :] if a.ndim == 1 else out, saved
 
-    def saved(self, request: Request, a: NDArray, b: NDArray, bias: NDArray | None) -> Saved:
+    def saved(self, request: Request, a: NDArray, b: NDArray, bias: NDArray | None = None) -> Saved:
         """Return what backward needs: each factor only if the other has a gradient, and the shapes."""
         left = a.shape if a.ndim > 1 and b.ndim > 2 else (math.prod(a.shape[:-1]), a.shape[-1])
         right = b.shape if b.ndim > 1 else (len(b), 1)

@@ -233,6 +233,22 @@ def test_attention_with_grouped_queries_masks_and_dropout(masking, heads, p):
         assert_near(ours, exact)
 
 
+@pytest.mark.parametrize("queries", [1, 3])
+@pytest.mark.parametrize("heads", [(6, 6), (2, 2), (2, 3)])
+@pytest.mark.parametrize("masking", ["none", "causal", "padding", "added"])
+def test_attention_of_few_queries_to_part_of_a_cache(masking, heads, queries):
+    q = torch.randn(2, queries, 6, 40).half().transpose(1, 2)
+    k, v = (torch.randn(2, count, 300, 40).half()[:, :, :77] for count in heads)
+    mask = {"padding": torch.rand(2, 1, 1, 77) < 0.7, "added": torch.randn(6, queries, 77).half()}.get(
+        masking
+    )
+    options = {"is_causal": masking == "causal", "enable_gqa": True}
+    with amp.auto_cast():
+        result = attend(q, k, v, mask, **options)
+    exact_mask = mask.double() if masking == "added" else mask
+    assert_near(result, attend(q.double(), k.double(), v.double(), exact_mask, **options))
+
+
 def test_attention_with_dropout_never_holds_the_score_matrix():
     q, scores = torch.randn(1, 1, 4096, 8).half().requires_grad_(), 4096 * 4096
     with torch.profiler.profile(profile_memory=True) as profile:
