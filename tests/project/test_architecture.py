@@ -60,7 +60,8 @@ def test_a_linear_passes_through_few_files_once_each(amp_kernels):
             layer(x), layer(x)
         finally:
             sys.setprofile(None)
+    running = ["run/executor.py", "run/bound.py", "run/replay.py"]
     assert stacks == [
-        ["intercept/mode.py", "intercept/dispatch.py", "run/executor.py"],
-        ["intercept/mode.py", "run/executor.py"],
+        ["intercept/mode.py", "intercept/dispatch.py", *running],
+        running,
     ]
