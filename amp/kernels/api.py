@@ -13,6 +13,7 @@ from amp.kernels.pointwise.elementwise import (
     copy_into,
     elementwise,
     keep_mask,
+    prepare_elementwise,
     reshape,
 )
 from amp.kernels.pointwise.twister import draw_bernoulli

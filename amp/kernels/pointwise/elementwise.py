@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import threading
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -196,7 +197,7 @@ def _loadable(operand: Any) -> NDArray:
     """Return the operand as an array of a dtype that kernels can load."""
     if type(operand) is np.ndarray and operand.dtype in _LOADABLE:
         return operand
-    if type(operand) is float and abs(operand) <= LARGEST[FLOAT32]:
+    if type(operand) in (float, int) and abs(operand) <= LARGEST[FLOAT32]:
         return constant(operand) if operand else np.array(operand, FLOAT32)  # the cache has one zero only
     with np.errstate(over="ignore"):
         return np.asarray(operand, FLOAT32)
@@ -234,6 +235,24 @@ def elementwise(name: str, dtype: DType, *operands: Any, out: NDArray | None = N
     launch = _kernels.get(name) or _build(name)
     launch(walk.tasks, 0, walk.axes, out, *operands, *_PADDING[len(operands)], walk.size, walk.span)
     return out
+
+
+def prepare_elementwise(name: str, dtype: DType, *examples: Any) -> Callable[..., NDArray]:
+    """Return `elementwise` as a function of numbers, and of arrays that are laid out like the examples."""
+    layouts = [(each.shape, each.strides, each.itemsize) for each in map(_loadable, examples)]
+    full, strides, axes, size, span, tasks = _walk(dtype.itemsize, None, *layouts)
+    launch, rest = _kernels.get(name) or _build(name), (*_PADDING[len(examples)], size, span)
+    numbers = [position for position, each in enumerate(examples) if not isinstance(each, np.ndarray)]
+
+    def run(*given: Any) -> NDArray:
+        operands = list(given)
+        for position in numbers:
+            operands[position] = _loadable(given[position])
+        out = memory.empty(full, dtype, strides)
+        launch(tasks, 0, axes, out, *operands, *rest)
+        return out
+
+    return run
 
 
 def _in_numpy(name: str, dtype: DType, operands: tuple[Any, ...], out: NDArray | None) -> NDArray:

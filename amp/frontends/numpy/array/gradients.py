@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -17,6 +18,10 @@ from amp.support.warnings import ScalerWarning, warn_once
 
 # By id, every `Array` that was made in fp16. Any may be a view of a gradient, or have one as its view.
 float16_arrays: weakref.WeakValueDictionary[int, Marked] = weakref.WeakValueDictionary()
+# As `bytes(size)`, which would first clear them.
+_empty_bytes = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_char_p, ctypes.c_ssize_t)(
+    ("PyBytes_FromStringAndSize", ctypes.pythonapi)
+)
 
 
 def can_widen(gradient: Any) -> bool:
@@ -34,7 +39,7 @@ def widen_in_place(gradient: Any) -> NDArray:
     narrow = unmarked(gradient)
     by_columns = gradient.flags.fnc
     gradient.former_base = gradient.base  # views reach the 16-bit memory through this object
-    np.ndarray.__setstate__(gradient, (1, gradient.shape, FLOAT32, by_columns, bytes(4 * gradient.size)))
+    np.ndarray.__setstate__(gradient, (1, gradient.shape, FLOAT32, by_columns, _empty_bytes(None, 4 * gradient.size)))
     return kernels.copy_into(unmarked(gradient), narrow)
 
 
