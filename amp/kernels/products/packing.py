@@ -41,7 +41,7 @@ from amp.kernels.native.language import (
 )
 from amp.kernels.native.tile import TILE
 
-# Rows that a packing loop asks for ahead of itself: the hardware does not prefetch across a long stride.
+# Rows that a packing or storing loop asks for ahead of itself: the hardware does not prefetch across a long stride.
 # Short rows pass too quickly for so few to cover the wait.
 _AHEAD = 4
 _AHEAD_OF_SHORT = 16
@@ -260,6 +260,7 @@ def _store_whole(
                     lambda: plain.value,
                 )
             )
+            prefetch(known, builder.add(offset(row_step, lanes), builder.mul(row_step, INT64(_AHEAD))))
             known.store(offset(row_step, lanes), rounded(known, value, known_grid, value.like(0.0)))
 
     return for_each_case(out, grid, PLAIN_CASES, emit)

@@ -16,19 +16,19 @@ from amp.support.dtypes import NDArray
 
 STRIP_ROWS = 96
 _MOST_ROWS = 576
-_MOST_COLUMNS = 384
+# A thread keeps up to `_MOST_KEPT` floats of the right operand packed from task to task. With fewer than
+# `_LEAST_KEPT_COLUMNS`, that would not repay packing the left operand more often.
 if TILE_COLUMNS > LANES:
     # A wide tile streams its panels from the second-level cache, half of which a slice of them may fill.
+    _MOST_COLUMNS, _LEAST_KEPT_COLUMNS = 384, 128
     _DEPTH = _PANEL_DEPTH = min(512, SECOND_CACHE // (2 * 4 * _MOST_COLUMNS))
     _MOST_KEPT = min(3 * SECOND_CACHE // (4 * 4), 3 << 17)
 else:
     # A narrow tile's panel and rows share half of the first level. Rows that come packed as panels take a
     # whole cache line for each step. The tile is slow enough for kept panels to come from the third level.
+    _MOST_COLUMNS, _LEAST_KEPT_COLUMNS = 768, 256
     _DEPTH, _PANEL_DEPTH = (FIRST_CACHE // (2 * 4 * (LANES + rows)) for rows in (TILE_ROWS, LANES))
-    _MOST_KEPT = 1 << 18
-# `_MOST_KEPT` floats of the right operand stay packed from task to task. These are the fewest columns for
-# which that repays packing the left operand more often.
-_LEAST_KEPT_COLUMNS = 128
+    _MOST_KEPT = 3 << 17
 # With few rows, slices of a column-major right operand follow its columns, as (depth, columns).
 _ALONG_COLUMNS = 512, 64
 # Multiply-adds below which a second thread costs more than it saves.
