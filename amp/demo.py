@@ -26,7 +26,7 @@ from amp.support.dtypes import NDArray
 from amp.support.files import MEGABYTE, read_text
 
 BYTES = 256
-CONTEXT = 32
+CONTEXT = 16
 WIDTH = 128
 HEADS = 4
 LAYERS = 2

@@ -52,7 +52,7 @@ def demo(
     recipe: options.Recipe = None,
     keep_16bit: options.Keep16Bit = None,
     policy: options.PolicyFile = None,
-    steps: Annotated[int, typer.Option(min=1, help="Training steps in each of the two runs.")] = 100,
+    steps: Annotated[int, typer.Option(min=1, help="Training steps in each of the two runs.")] = 220,
     text: Annotated[
         Path | None, typer.Option(help="Train on this text file, not on Python's reference.")
     ] = None,
