@@ -42,6 +42,16 @@ class Launched(NamedTuple):
     arrays: tuple[NDArray, ...]
 
 
+class Constants(NamedTuple):
+    """The last arguments of a body that several kernels share, which each kernel fixes."""
+
+    number: int = 0
+    emit: Callable[[Any], list[Any]] = lambda builder: []
+
+
+_NO_CONSTANTS = Constants()
+
+
 def _scratch(threads: int, floats: int) -> NDArray:
     """Return a row of at least `floats` of scratch memory for each thread."""
     if floats > _KEPT_SCRATCH:
@@ -79,6 +89,7 @@ def _unpack_and_call(context: Any, name: Any, job: Any, task: Any, worker: Any, 
             arguments.append(word(position, ir.DoubleType() if kind == types.float64 else INT64))
         if kernel.takes_previous:
             arguments.append(previous)
+        arguments += kernel.constants.emit(builder)
         return builder.zext(kernel.function.emit_call(context, builder, arguments)[0].is_error, INT64)
 
     return types.int64(name, job, task, worker, previous), generate
@@ -93,15 +104,18 @@ class Kernel:
     """
 
     def __init__(
-        self, body: Callable[..., None], name: str = "", *, streaming: bool = False, routines: Routines = ()
-    ) -> None:
-        self.name = name or body.__name__.strip("_")
-        self.function = KernelFunction(body, f"{self.name}_body", always_inline=True)
+        self, body: Callable[..., None] | KernelFunction, name: str = "", *, streaming: bool = False,
+        routines: Routines = (), constants: Constants = _NO_CONSTANTS,
+    ) -> None:  # fmt: skip
+        if not isinstance(body, KernelFunction):
+            name = name or body.__name__.strip("_")
+            body = KernelFunction(body, f"{name}_body", always_inline=True)
+        self.name, self.function, self.constants = name, body, constants
         self.streaming = streaming
         self.routines = routines
         self.parameters = self.function.parameters[2:]
         self.takes_previous = self.function.annotations[-1] == "Previous"
-        self.given = self.parameters[: len(self.parameters) - self.takes_previous]
+        self.given = self.parameters[: len(self.parameters) - self.takes_previous - constants.number]
         self.arrays = sum(not isinstance(kind, types.Number) for kind in self.parameters)
         codes = "".join("d" if kind == types.float64 else "q" for kind in self.given[self.arrays :])
         self._pack = struct.Struct("q" * pool.NUMBERS + codes).pack

@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import functools
 import math
-import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
+from llvmlite import ir
+from numba import types
 
 from amp.kernels import memory, settings
 from amp.kernels.layout import ceil_div, dense_strides, memory_order
-from amp.kernels.native.functions import inline
+from amp.kernels.native.buffers import VECTOR, Access, choose
+from amp.kernels.native.functions import KernelFunction, inline
 from amp.kernels.native.host import LANES
-from amp.kernels.native.kernel import Launch, kernel, streaming_kernel
+from amp.kernels.native.kernel import Constants, Kernel, Launch, kernel
+from amp.kernels.native.lanes import FLOATS, INT64, Lanes
 from amp.kernels.native.language import (
     NOTHING,
     Buffer,
@@ -24,7 +27,7 @@ from amp.kernels.native.language import (
     at_least,
     full,
     get,
-    lanewise,
+    ir_function,
     load,
     prefetch,
     put,
@@ -48,7 +51,7 @@ _FLAT = [
     for scalars in range(1 << _OPERANDS)
 ]
 _kernels: dict[str, Launch] = {}
-_building = threading.Lock()
+_FORMULA_TYPE = ir.FunctionType(FLOATS, [FLOATS] * _OPERANDS)
 
 
 @functools.partial(inline, always=True)
@@ -70,61 +73,86 @@ def _offsets(axes: Ints, row: int, column: int) -> tuple[int, int, int, int, int
     return out, a, b, c, d
 
 
-def _build(name: str) -> Launch:
-    """Create the kernel of the named formula, and return its launch function."""
+@ir_function(VECTOR)
+def _evaluate(formula: Any, x: Lanes, y: Lanes, z: Lanes, w: Lanes) -> Any:
+    function = x.builder.inttoptr(formula, _FORMULA_TYPE.as_pointer())
+    return x.builder.call(function, [each.value for each in (x, y, z, w)])
+
+
+@ir_function(types.none)
+def _write(out: Access, index: Any, value: Lanes, count: Any, step: Any, computes: Any) -> None:
+    """Write a result, which a saturating device clamps if it was computed and not only moved."""
+    where = out, index, value, count, step
+    is_computed = out.builder.icmp_signed("!=", computes, INT64(0))
+    choose(out.builder, is_computed, lambda: store(*where), lambda: put(*where))
+
+
+def _apply_formula(
+    task: int, scratch: Floats, axes: Ints, out: Buffer, a: Buffer, b: Buffer, c: Buffer, d: Buffer,
+    size: int, span: int, formula: int, arity: int, computes: int,
+) -> None:  # fmt: skip
+    width, out_step = get(axes, 0), get(axes, 1)
+    a_step = get(axes, 2)
+    b_step = get(axes, 3)
+    c_step = get(axes, 4)
+    d_step = get(axes, 5)
+    in_runs = out_step == 1 and 0 <= a_step | b_step | c_step | d_step <= 1
+    position = task * span
+    end = min(size, (task + 1) * span)
+    while position < end:
+        row, column = divmod(position, width)
+        count = min(width - column, end - position)
+        position += count
+        out_at, a_at, b_at, c_at, d_at = _offsets(axes, row, column)
+        x = y = z = w = full(0.0)
+        start = 0
+        while start < count:  # an operand that is constant along the row loads once
+            if a_step or not start:
+                x = load(a, a_at + start * a_step, count - start, a_step)
+            if arity > 1 and (b_step or not start):
+                y = load(b, b_at + start * b_step, count - start, b_step)
+            if arity > 2 and (c_step or not start):
+                z = load(c, c_at + start * c_step, count - start, c_step)
+            if arity > 3 and (d_step or not start):
+                w = load(d, d_at + start * d_step, count - start, d_step)
+            value = _evaluate(formula, x, y, z, w)
+            _write(out, out_at + start * out_step, value, count - start, out_step, computes)
+            start += LANES
+            while in_runs and start + LANES <= count:  # whole vectors, with nothing to check
+                if a_step:
+                    prefetch(a, a_at + start + _AHEAD)
+                    x = load(a, a_at + start)
+                if arity > 1 and b_step:
+                    prefetch(b, b_at + start + _AHEAD)
+                    y = load(b, b_at + start)
+                if arity > 2 and c_step:
+                    z = load(c, c_at + start)
+                if arity > 3 and d_step:
+                    w = load(d, d_at + start)
+                _write(out, out_at + start, _evaluate(formula, x, y, z, w), LANES, 1, computes)
+                start += LANES
+
+
+# Numba types the loop once for all formulas, and LLVM inlines each into a copy of it.
+_LOOP = KernelFunction(_apply_formula, always_inline=True)
+
+
+def _emit_formula(name: str, caller: Any) -> list[Any]:
+    """Emit a function for the named formula, and return the last three arguments of `_apply_formula`."""
     formula, computes = FORMULAS[name]
     arity = len(parameters(formula))
-    evaluate = lanewise(lambda *operands: formula(*operands[:arity]))
-    write = store if computes else put
+    function = ir.Function(caller.module, _FORMULA_TYPE, caller.module.get_unique_name("formula"))
+    function.linkage = "internal"
+    function.attributes.add("alwaysinline")
+    builder = ir.IRBuilder(function.append_basic_block())
+    builder.ret(formula(*(Lanes(builder, each) for each in function.args[:arity])).value)
+    return [caller.ptrtoint(function, INT64), INT64(arity), INT64(int(computes))]
 
-    def body(
-        task: int, scratch: Floats, axes: Ints, out: Buffer, a: Buffer, b: Buffer, c: Buffer, d: Buffer,
-        size: int, span: int,
-    ) -> None:  # fmt: skip
-        width, out_step = get(axes, 0), get(axes, 1)
-        a_step = get(axes, 2)
-        b_step = get(axes, 3)
-        c_step = get(axes, 4)
-        d_step = get(axes, 5)
-        in_runs = out_step == 1 and 0 <= a_step | b_step | c_step | d_step <= 1
-        position = task * span
-        end = min(size, (task + 1) * span)
-        while position < end:
-            row, column = divmod(position, width)
-            count = min(width - column, end - position)
-            position += count
-            out_at, a_at, b_at, c_at, d_at = _offsets(axes, row, column)
-            x = y = z = w = full(0.0)
-            start = 0
-            while start < count:  # an operand that is constant along the row loads once
-                if a_step or not start:
-                    x = load(a, a_at + start * a_step, count - start, a_step)
-                if arity > 1 and (b_step or not start):
-                    y = load(b, b_at + start * b_step, count - start, b_step)
-                if arity > 2 and (c_step or not start):
-                    z = load(c, c_at + start * c_step, count - start, c_step)
-                if arity > 3 and (d_step or not start):
-                    w = load(d, d_at + start * d_step, count - start, d_step)
-                write(out, out_at + start * out_step, evaluate(x, y, z, w), count - start, out_step)
-                start += LANES
-                while in_runs and start + LANES <= count:  # whole vectors, with nothing to check
-                    if a_step:
-                        prefetch(a, a_at + start + _AHEAD)
-                        x = load(a, a_at + start)
-                    if arity > 1 and b_step:
-                        prefetch(b, b_at + start + _AHEAD)
-                        y = load(b, b_at + start)
-                    if arity > 2 and c_step:
-                        z = load(c, c_at + start)
-                    if arity > 3 and d_step:
-                        w = load(d, d_at + start)
-                    write(out, out_at + start, evaluate(x, y, z, w), LANES)
-                    start += LANES
 
-    with _building:
-        if name not in _kernels:
-            _kernels[name] = streaming_kernel(body, name)
-    return _kernels[name]
+def _build(name: str) -> Launch:
+    """Create the kernel of the named formula, and return its launch function."""
+    constants = Constants(3, functools.partial(_emit_formula, name))
+    return _kernels.setdefault(name, Kernel(_LOOP, name, streaming=True, constants=constants).launch)
 
 
 Layout = tuple[tuple[int, ...], tuple[int, ...], int]  # shape, strides and item size

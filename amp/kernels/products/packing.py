@@ -41,7 +41,7 @@ from amp.kernels.native.language import (
 )
 from amp.kernels.native.tile import TILE
 
-# Rows that a packing or storing loop asks for ahead of itself: the hardware does not prefetch across a long stride.
+# Rows that these loops ask for ahead of themselves: the hardware does not prefetch across a long stride.
 # Short rows pass too quickly for so few to cover the wait.
 _AHEAD = 4
 _AHEAD_OF_SHORT = 16

@@ -30,7 +30,7 @@ _QUIET.run(np.seterr, all="ignore")
 
 def compute(region: Region, ufunc: Any, inputs: tuple[Any, ...]) -> NDArray | None:
     """Return the result of the ufunc, or None, with nothing done, if the call needs the dispatcher."""
-    kind = region.caster(), ufunc
+    kind: tuple[Any, ...] = region.caster(), ufunc
     for each in inputs:
         if isinstance(each, np.ndarray):
             kind += type(each), each.dtype, each.shape, each.strides, each.flags.aligned

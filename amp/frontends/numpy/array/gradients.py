@@ -39,7 +39,9 @@ def widen_in_place(gradient: Any) -> NDArray:
     narrow = unmarked(gradient)
     by_columns = gradient.flags.fnc
     gradient.former_base = gradient.base  # views reach the 16-bit memory through this object
-    np.ndarray.__setstate__(gradient, (1, gradient.shape, FLOAT32, by_columns, _empty_bytes(None, 4 * gradient.size)))
+    np.ndarray.__setstate__(
+        gradient, (1, gradient.shape, FLOAT32, by_columns, _empty_bytes(None, 4 * gradient.size))
+    )
     return kernels.copy_into(unmarked(gradient), narrow)
 
 
