@@ -235,3 +235,33 @@ def test_calls_keep_no_reference_to_their_arguments(amp_kernels):
         gone = weakref.ref(x)
         del x
         assert counts[0] == counts[1] and gone() is None
+
+
+def test_a_call_where_autocast_is_off_settles_nothing_for_a_lookup_elsewhere():
+    table, same_row = torch.ones(3, 2, dtype=BFLOAT, requires_grad=True), torch.zeros(1000, dtype=torch.long)
+    with amp.auto_cast(dtype="bfloat16", custom_black_list={"erf"}):  # a policy with no shortcuts yet
+        with torch.autocast("cpu", enabled=False):
+            table[same_row]
+        table[same_row].backward(torch.ones(1000, 2, dtype=BFLOAT))
+    assert table.grad[0].tolist() == [1000, 1000]  # a sum in bf16 stops at 256
+
+
+@pytest.mark.filterwarnings("ignore:.*saturat")
+def test_a_call_where_autocast_is_off_settles_nothing_for_a_saturating_cast_elsewhere():
+    x = torch.full((2,), 1e6)
+    with amp.auto_cast(device="npu-910", custom_black_list={"erf"}):
+        with torch.autocast("cpu", enabled=False):
+            assert x.half().isinf().all()
+        assert x.half().tolist() == [65504, 65504]
+
+
+def test_a_view_of_a_master_is_read_as_one_after_its_model_is_gone():
+    layer, h = nn.Linear(4, 4), torch.ones(4, 4).half()
+    amp.decorate(layer, level="O2")
+    weight = layer.weight
+    del layer
+    gc.collect()
+    with amp.auto_cast(level="O2", custom_black_list={"erf"}):
+        for _ in range(WARM_UP):
+            assert (h * torch.ones(4, 4, requires_grad=True).T).dtype is torch.float32
+        assert (h * weight.T).dtype is HALF

@@ -26,7 +26,7 @@ from amp.frontends.torch.plan.planner import Plan, fit_of, is_exporting, is_weig
 from amp.frontends.torch.run.executor import runner_of
 from amp.frontends.torch.run.lookups import may_repeat
 from amp.frontends.torch.tensors import LOW
-from amp.frontends.torch.training.modules import has_marks
+from amp.frontends.torch.training.modules import has_ever_marked
 from amp.frontends.weights import UPDATES, is_master, masters_override
 from amp.policy import active, entries
 from amp.policy.active import Caster, Region
@@ -111,7 +111,7 @@ def table_of(caster: Caster, names_device: bool, finds_masters: bool) -> _Table:
 
 def attach(region: Region) -> None:
     """Give a region that casts its shortcuts, from its first op on."""
-    region.shortcuts = table_of(region.caster(), region.profile is not None, has_marks())
+    region.shortcuts = table_of(region.caster(), region.profile is not None, has_ever_marked())
 
 
 def find_masters_from_now() -> None:
@@ -140,7 +140,7 @@ class Place:
         self._has_masters = any(is_master(private.owner_of(each)) for each in tensors)
         if region.shortcuts is None:
             attach(region)
-        if self._has_masters and not region.shortcuts.finds_masters:  # its model is gone, or it was unpickled
+        if self._has_masters and not region.shortcuts.finds_masters:  # a weight unpickled by itself
             find_masters_from_now()
         readers, row = region.shortcuts[function]
         if (signature := native.signature(readers, (), args, kwargs)) is None:
@@ -179,7 +179,8 @@ class Place:
         if self._has_masters:
             is_settled = False
         elif op.role in (Role.VIEW, Role.CAST) and "one_dtype" not in op.facts:
-            is_settled = plan is None or _only_moves(call)
+            was_decided = caster is not None or not call.operands
+            is_settled = was_decided and (plan is None or _only_moves(call))
         else:
             is_settled = plan is None and not is_scoped and _holds_always(call, decision, caster)
         run = self._function if plan is None or is_settled else runner_of(plan, self._function).as_function()

@@ -26,11 +26,17 @@ from amp.support.warnings import WeightsWarning, warn_once
 _DECORATION = "_amp_decoration"
 # Each `Decoration`, and each optimizer whose weights the scaler has marked.
 _markers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+_has_ever_marked = False
 
 
 def has_marks() -> bool:
     """Return True if any model or optimizer that is alive has marked weights."""
     return bool(_markers)
+
+
+def has_ever_marked() -> bool:
+    """Return True if a marked weight may be alive: it can outlive its model."""
+    return _has_ever_marked  # a weak reference to the weight itself would make `swap_tensors` refuse it
 
 
 def _same(first: Any, second: Any) -> bool:
@@ -95,7 +101,8 @@ class Decoration:
 
 def _mark(parameter: Tensor, updates: str) -> None:
     """Record on a parameter how it is updated."""
-    vars(parameter)[UPDATES] = updates
+    global _has_ever_marked
+    vars(parameter)[UPDATES], _has_ever_marked = updates, True
     if updates != "master":
         optimizers.install_step_hook()
 
