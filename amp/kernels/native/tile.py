@@ -44,6 +44,7 @@ class Tile(NamedTuple):
     rows: int  # each also takes an integer register, of which x86 has few, so a large tile grows in width
     columns: int
     dot_rows: int  # of the tile for few rows, which keeps a whole vector for each of its sums
+    most_dot_rows: int  # beyond these, packing beats converting the matrix again for each `dot_rows`
     pairs: Pairs | None = None
 
 
@@ -51,11 +52,11 @@ class Tile(NamedTuple):
 TILES = {
     # AMD's cores, which alone have SSE4a, issue a product of pairs as often as an fp32 multiply-add. By
     # published timings Intel's take four times as long, and are faster without it.
-    "avx512-bf16": Tile("avx512bf16 avx512f avx sse4a", 6, 64, 4, Pairs(_narrow_two, _multiply_pairs)),
-    "avx512": Tile("avx512f avx", 6, 64, 4),
-    "avx": Tile("avx", 6, 16, 1),
-    "neon": Tile("neon", 6, 16, 1),
-    "sse2": Tile("", 2, 16, 1),
+    "avx512-bf16": Tile("avx512bf16 avx512f avx sse4a", 6, 64, 4, 48, Pairs(_narrow_two, _multiply_pairs)),
+    "avx512": Tile("avx512f avx", 6, 64, 4, 48),
+    "avx": Tile("avx", 6, 16, 1, 6),
+    "neon": Tile("neon", 6, 16, 1, 6),
+    "sse2": Tile("", 2, 16, 1, 6),
 }
 TILE = next(tile for tile in TILES.values() if set(tile.needs.split()) <= host.FEATURES)
 TILE_ROWS, TILE_COLUMNS, DOT_ROWS = TILE.rows, TILE.columns, TILE.dot_rows  # kernels read only plain numbers

@@ -48,8 +48,7 @@ from amp.kernels.products.packing import (
 )
 from amp.support.dtypes import NDArray
 
-# The most rows that are faster here than on the tile, if the matrix is column-major and if it is row-major.
-MOST_ROWS_BY_COLUMNS, MOST_ROWS_BY_ROWS = 48, 12
+MOST_ROWS_BY_ROWS = 12  # that are faster here than on the tile, if the matrix is row-major
 LINES = 4  # columns or rows of the matrix that are read side by side
 STEP = 2 * LANES  # packed rows are padded with zeros to a multiple of this
 _AHEAD = 4096  # elements of the matrix that are asked for ahead of their use
@@ -316,7 +315,7 @@ def suits(a: NDArray, b: NDArray) -> bool:
     """Return whether the product of two matrices is faster here than on the tile."""
     m, k, n = map(int, (*a.shape, b.shape[1]))
     if b.strides[0] == b.itemsize and k > 1:  # each thread keeps all of `a` in its second-level cache
-        return m <= MOST_ROWS_BY_COLUMNS and k >= STEP and 4 * m * k <= SECOND_CACHE
+        return m <= TILE.most_dot_rows and k >= STEP and 4 * m * k <= SECOND_CACHE
     return m <= MOST_ROWS_BY_ROWS and n >= LANES
 
 
