@@ -77,7 +77,9 @@ def test_a_product_reaches_its_kernel_in_a_few_calls(trains, amp_kernels):
 
 
 @pytest.mark.parametrize("build", [llama, normed_mlp, conv_net])
-def test_an_eager_step_on_an_accelerator_makes_few_more_python_calls_than_under_autocast(build):
+def test_an_eager_step_on_an_accelerator_makes_few_more_python_calls_than_under_autocast(build, monkeypatch):
+    # While a decorated model of another test is alive, every call of a module runs amp's hooks.
+    monkeypatch.setattr("amp.frontends.torch.training.modules._markers", {})
     model, x = build()
     with FakeTensorMode():
         model, x = on_fake_cuda(model).eval(), torch.empty(x.shape, dtype=x.dtype, device="cuda")
