@@ -99,9 +99,9 @@ sys.unraisablehook = lambda _: None  # Python drops an interrupt that lands in a
 step()
 step()
 points = run(None)[1]
-assert points > COUNT, points
+assert points > COUNT // 2, points  # so that none is tried more than twice
 interrupts = 0
-for point in random.Random(0).sample(range(1, points + 1), points):
+for point in random.Random(0).sample(range(1, points + 1), points) * 2:
     if point % 20 == 0:
         time.sleep(0.005)  # so that the workers fall asleep, and have to be woken
     interrupts += run(point)[0]
