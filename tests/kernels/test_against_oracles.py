@@ -56,7 +56,9 @@ def test_gemm(m, n, k, left, right, dtype, batch, data):
     assert_rounds_to(kernels.matmul(a, b, dtype, bias=bias), expected)
 
 
-@pytest.mark.parametrize(("m", "k", "n"), [(1, 2041, 515), (12, 1026, 1030), (5, 515, 2055), (47, 96, 1029)])
+@pytest.mark.parametrize(
+    ("m", "k", "n"), [(1, 2041, 515), (12, 1026, 1030), (5, 515, 2055), (7, 515, 2055), (47, 96, 1029)]
+)
 @pytest.mark.parametrize(("stored", "dtype"), [(FP32, FP16), (FP16, FP16), (FP32, BF16), (BF16, BF16)])
 def test_gemm_of_few_rows(m, k, n, stored, dtype):
     a, b, bias = randn(k, m, dtype=dtype).T, randn(k, n + 3, dtype=stored)[:, 3:], randn(n, dtype=dtype)

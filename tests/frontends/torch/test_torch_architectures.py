@@ -1,12 +1,12 @@
 """Other people's models: gradients as near to fp32's as under `torch.autocast`, and every FLOP counted."""
 
 import math
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 from architectures import ARCHITECTURES, build
 from gradient_errors import Passes, seed_everything
+from helpers import on_new_thread
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -42,8 +42,7 @@ def test_a_gradient_that_is_a_tenth_too_large_is_caught_though_the_loss_is_right
         return (query * 1.1).astype(query.dtype), *others
 
     monkeypatch.setattr(Attention, "backward", faulty)
-    with ThreadPoolExecutor(1) as pool:  # this thread may replay launches that it recorded without the fault
-        caught = pool.submit(passes_of("LlamaForCausalLM").too_far_from_fp32, **settings).result()
+    caught = on_new_thread(passes_of("LlamaForCausalLM").too_far_from_fp32, **settings)
     assert {f"model.layers.{layer}.self_attn.q_proj.weight" for layer in range(2)} <= caught.keys()
     assert "loss" not in caught
 

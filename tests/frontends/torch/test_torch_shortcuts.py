@@ -11,11 +11,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 from fake_cuda_steps import conv_net, cuda_autocast, llama, normed_mlp, on_fake_cuda
+from helpers import on_new_thread
 from primitive_cases import CASES
 from torch import nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 import amp
+from amp.frontends.torch.intercept.shortcuts import table_of
 
 PACKAGE = str(Path(amp.__file__).parent)
 HALF, BFLOAT = torch.float16, torch.bfloat16
@@ -101,12 +103,6 @@ def results_and_gradients(name, seed):
     return result, untaped, *torch.autograd.grad(result, inputs, torch.randn_like(result))
 
 
-def on_new_thread(function, *arguments):
-    """A thread has replays of its own, so its first call runs the primitive's Python."""
-    with ThreadPoolExecutor(1) as pool:
-        return pool.submit(function, *arguments).result()
-
-
 @pytest.mark.parametrize("name", CASES)
 def test_a_replay_on_new_values_gives_the_bits_of_a_first_call(name, amp_kernels):
     expected = on_new_thread(results_and_gradients, name, 100)
@@ -187,7 +183,9 @@ def test_the_same_call_follows_the_module_that_makes_it():
     assert seen == [HALF, torch.float32] * WARM_UP
 
 
-def test_a_weight_that_becomes_a_master_inside_a_block_is_read_as_one():
+def test_a_weight_that_becomes_a_master_inside_a_block_is_read_as_one(monkeypatch):
+    monkeypatch.setattr("amp.frontends.torch.training.modules._has_ever_marked", False)
+    table_of.cache_clear()  # as in a process that has had no masters
     layer, h = nn.Linear(4, 4), torch.ones(4, 4).half()
     with amp.auto_cast(level="O2"):
         for _ in range(WARM_UP):
