@@ -10,6 +10,7 @@ from typing import Annotated
 import typer
 
 from amp.policy.policy import Policy
+from amp.support.dtypes import as_float_dtype
 
 Device = Annotated[
     str | None, typer.Option("--device", help="A profile from `amp devices`, or a profile file.")
@@ -67,15 +68,17 @@ class PolicyOptions:
         white = added.custom_white_list
         black = added.custom_black_list
         kept = added.keep_16bit
+        dtype = base.dtype if self.dtype is None else as_float_dtype(self.dtype)
         policy = Policy(
             device=base.device if device is None else device,
-            dtype=base.dtype if self.dtype is None else self.dtype,
+            dtype=dtype,
             level=base.level if self.level is None else self.level,
             custom_white_list=(base.custom_white_list - black) | white,
             custom_black_list=(base.custom_black_list - white - kept) | black,
             use_promote=base.use_promote,
             recipe=base.recipe if self.recipe is None else self.recipe,
             keep_16bit=(base.keep_16bit - black) | kept,
+            loss_scale=base.loss_scale if dtype == base.dtype else None,  # a scale suits one dtype's range
         )
         if kept and policy.recipe is None:
             raise ValueError("--keep-16bit leaves layers out of a recipe, and there is none; add --recipe")

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from dataclasses import fields, replace
 from typing import Any
 
+from amp.casting.context import as_policy
 from amp.frontends.protocol import parameters_of
 from amp.scaling.rule import ScaleRule, ScaleState
 from amp.scaling.scaler import LossScaler
@@ -44,7 +45,7 @@ _ARGUMENTS = {
     **dict.fromkeys(("init_loss_scaling", "init_scale"), "scale"),
     "decr_every_n_nan_or_inf": "backoff_interval",
     "use_dynamic_loss_scaling": "dynamic",
-    **{name: name for name in ("device", "min_scale", "max_scale")},
+    **{name: name for name in ("device", "policy", "min_scale", "max_scale")},
 }
 
 
@@ -66,6 +67,14 @@ def _settings(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         given_as[name] = key
         if value is not None:
             settings[name] = value
+    if "policy" in settings:
+        if "scale" in settings:
+            raise TypeError(
+                f"GradScaler got both policy and {given_as['scale']}, and each gives the starting scale; "
+                "pass one"
+            )
+        if (scale := as_policy(settings.pop("policy")).loss_scale) is not None:
+            settings["scale"] = scale
     return settings
 
 
@@ -83,7 +92,8 @@ class GradScaler(LossScaler):
     PyTorch's form: `GradScaler(device, init_scale=65536.0, growth_factor=2.0, backoff_factor=0.5,
     growth_interval=2000, enabled=True)`, or the same without `device`.
 
-    Both take `min_scale=1.0`, `max_scale` and `device`, whose check applies to plain arrays.
+    Both take `min_scale=1.0`, `max_scale` and `device`, whose check applies to plain arrays. In place of a
+    starting scale they take `policy`, a `Policy` or its file, and start from its `loss_scale` if it has one.
     """
 
     _defaults: Mapping[str, Any] = {}
@@ -97,7 +107,8 @@ class GradScaler(LossScaler):
         state = ScaleState(**_part(ScaleState, settings))
         rule = ScaleRule(**_part(ScaleRule, settings))
         if "scale" not in given:
-            state = ScaleState(min(max(state.scale, rule.min_scale), rule.max_scale))
+            least = rule.min_scale if "min_scale" in given else state.scale
+            state = ScaleState(min(max(state.scale, least), rule.max_scale))
         elif state.scale > rule.max_scale or ("min_scale" in given and state.scale < rule.min_scale):
             raise ValueError(
                 f"the initial scale {state.scale:g} is outside min_scale {rule.min_scale:g} "

@@ -94,8 +94,10 @@ def to_megatron(policy: Policy | PathLike, *, widen: bool = False) -> Translatio
         raise ValueError(
             f'Megatron trains {recipe.name} in bfloat16 only; give the policy dtype = "bfloat16"'
         )
-    dtype_flag = "--bf16" if policy.dtype == BFLOAT16 else "--fp16"
-    notes = [f"run Megatron with {dtype_flag} {terms['flags']} --te-precision-config-file FILE"]
+    dtype_flags = "--bf16" if policy.dtype == BFLOAT16 else "--fp16"
+    if policy.dtype != BFLOAT16 and policy.loss_scale is not None:  # Megatron's scale moves only in fp16
+        dtype_flags += f" --initial-loss-scale {policy.loss_scale}"
+    notes = [f"run Megatron with {dtype_flags} {terms['flags']} --te-precision-config-file FILE"]
     if (layout := _layout_of(_scope_globs(policy))) is None:
         own = rules_of(policy)
         rules = [

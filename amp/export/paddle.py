@@ -55,6 +55,8 @@ def to_paddle(policy: Policy | PathLike, *, widen: bool = False, shares: Shares 
         )
     if policy.level == "O2":
         notes.append(f"for 16-bit weights, call paddle.amp.decorate(level='O2', dtype='{policy.dtype}')")
+    if policy.loss_scale is not None:
+        notes.append(f"start from paddle.amp.GradScaler(init_loss_scaling={policy.loss_scale})")
     settings = {
         "custom_white_list": sorted(name for name, wanted in changes.items() if wanted == Behaviour.WHITE),
         "custom_black_list": sorted(

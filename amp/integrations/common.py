@@ -32,14 +32,18 @@ class TrainerScaler(GradScaler):
     watcher's policy and the histories of delayed scaling."""
 
     def __init__(self, policy: Policy, settings: dict[str, Any] | None = None) -> None:
-        """Scale only for fp16. At a fixed scale of 1, a step with inf or NaN is still skipped."""
+        """Scale for fp16, and where the policy has a scale. A starting scale in `settings` beats that one.
+
+        At a fixed scale of 1, a step with inf or NaN is still skipped."""
         if not isinstance(settings, Mapping | None):
             raise TypeError(
                 "scaler= takes a dict of GradScaler's keywords, such as {'init_scale': 1024}, "
                 f"not a {type(settings).__name__}"
             )
         fixed = {"init_scale": 1.0, "use_dynamic_loss_scaling": False}
-        needs_scale = policy.dtype == FLOAT16 and policy.level != "O0"
+        if policy.loss_scale is not None:
+            self._defaults = {"scale": policy.loss_scale}
+        needs_scale = (policy.dtype == FLOAT16 and policy.level != "O0") or policy.loss_scale not in (None, 1)
         super().__init__(**(settings or ({} if needs_scale else fixed)))
         self.optimizers: list[Any] = []  # those that may share one backward pass
         self.models: list[Any] = []

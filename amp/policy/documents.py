@@ -13,7 +13,6 @@ from typing import Any
 from amp.support.files import PathLike
 from amp.support.messages import unknown
 
-FORMAT_VERSION = 2  # of policy and profile files. 2 added recipes, and profiles that extend another
 _TYPE_NAMES = {str: "a string in quotes", list: "a list in brackets", dict: "a table", bool: "true or false"}
 _MOST_KEY_PARTS = 8
 _DEEP_KEY = re.compile(rf"(?:\.[^.=,\n]*+){{{_MOST_KEY_PARTS}}}")
@@ -30,7 +29,7 @@ _STRING_OR_COMMENT = re.compile(
 
 @contextmanager
 def parsing(
-    text: str, path: PathLike, kind: str, keys: Collection[str], newest: int = FORMAT_VERSION
+    text: str, path: PathLike, kind: str, keys: Collection[str], newest: int
 ) -> Iterator[dict[str, Any]]:
     """Yield the top table of a file's text. Any error that the block raises about it names the file."""
     with naming_file(kind, path):

@@ -17,9 +17,11 @@ from amp.policy.vocabulary import OPS
 from amp.support.dtypes import FLOAT16, FLOAT32, LOW, DType, as_dtype, as_float_dtype, as_low_dtype
 from amp.support.files import PathLike, read_text, write_text
 from amp.support.messages import printable
+from amp.support.scales import as_scale
 
 LEVELS = ("O0", "OD", "O1", "O2")
 _LISTS = ("custom_white_list", "custom_black_list", "keep_16bit")
+_FORMAT_VERSION = 3  # 2 added recipes, and 3 the loss scale
 
 
 @dataclass(frozen=True, init=False, repr=False)
@@ -34,6 +36,7 @@ class Policy:
     use_promote: bool
     recipe: str | None = None  # the name of a built-in recipe, or the absolute path of a user's file
     keep_16bit: frozenset[str] = frozenset()
+    loss_scale: float | None = field(default=None, compare=False)  # what a `GradScaler` starts from
     quantisation: Recipe | None = field(default=None, init=False)  # what `recipe` said when it was read
 
     def __init__(
@@ -47,6 +50,7 @@ class Policy:
         *,
         recipe: PathLike | Recipe | None = None,
         keep_16bit: Iterable[str] | None = None,
+        loss_scale: float | None = None,
     ) -> None:
         white = entries.normalise(custom_white_list, "custom_white_list")
         black = entries.normalise(custom_black_list, "custom_black_list")
@@ -74,16 +78,19 @@ class Policy:
             use_promote=bool(use_promote),
             recipe=quantisation and quantisation.source,
             keep_16bit=kept,
+            loss_scale=None if loss_scale is None else as_scale(loss_scale, "loss_scale"),
             quantisation=quantisation,
         )
         if profile is not None:
             self.require_support(profile)
 
     def __repr__(self) -> str:
-        shown = {key: value for key, value in self._settings().items() if value not in (None, [])}
+        settings = {**self._settings(), "loss_scale": self.loss_scale}
+        shown = {key: value for key, value in settings.items() if value not in (None, [])}
         return f"Policy({', '.join(f'{key}={value!r}' for key, value in shown.items())})"
 
     def _settings(self) -> dict[str, Any]:
+        """Return, as plain data, the arguments that decide what runs in which precision."""
         lists = {key: sorted(getattr(self, key)) for key in _LISTS}
         plain = {"device": self.device, "dtype": self.dtype.name, "level": self.level}
         return {**plain, "use_promote": self.use_promote, "recipe": self.recipe, **lists}
@@ -146,9 +153,10 @@ class Policy:
         document = tomlkit.document()
         for line in header.splitlines():
             document.add(tomlkit.comment(printable(line)))
-        settings = self._settings()
+        settings = {**self._settings(), "loss_scale": self.loss_scale}
         has_recipe = self.recipe is not None or bool(self.keep_16bit)
-        document["format_version"] = documents.FORMAT_VERSION if has_recipe else 1  # the oldest that holds it
+        oldest_that_holds_it = 3 if self.loss_scale is not None else 2 if has_recipe else 1
+        document["format_version"] = oldest_that_holds_it
         if not has_recipe:
             del settings["keep_16bit"]
         for key in ("device", "recipe"):
@@ -177,7 +185,7 @@ class Policy:
 @functools.lru_cache(maxsize=32)  # a training loop names the same file on every step
 def _parse(text: str, path: str, folder: Path) -> Policy:
     keys = [each.name for each in fields(Policy) if each.init]
-    with documents.parsing(text, path, "policy file", keys) as document:
+    with documents.parsing(text, path, "policy file", keys, _FORMAT_VERSION) as document:
         device, recipe = (documents.field(document, key, str, None) for key in ("device", "recipe"))
         return Policy(
             device and documents.beside(folder, device),
@@ -188,6 +196,7 @@ def _parse(text: str, path: str, folder: Path) -> Policy:
             documents.field(document, "use_promote", bool, True),
             recipe=recipe and documents.beside(folder, recipe),
             keep_16bit=documents.field(document, "keep_16bit", list, None),
+            loss_scale=document.get("loss_scale"),
         )
 
 

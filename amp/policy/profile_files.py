@@ -15,6 +15,7 @@ from amp.support.dtypes import CASTABLE, DType, as_float_dtype, as_low_dtype
 from amp.support.files import read_text
 from amp.support.messages import unknown
 
+_FORMAT_VERSION = 2  # which added recipes, and profiles that extend another
 _KEYS = (
     *("name", "description", "aliases", "extends", "hardware", "dtypes", "overflow", "recipes"),
     *("lists", "missing_kernels", "arithmetic", "sources"),
@@ -153,7 +154,7 @@ def _named_files(text: str, path: Path) -> tuple[str | None, tuple[str, ...]]:
     """Return the profile that this one extends, and its recipes.
 
     Those may change while this text does not."""
-    with documents.parsing(text, path, "profile file", _KEYS) as document:
+    with documents.parsing(text, path, "profile file", _KEYS, _FORMAT_VERSION) as document:
         parent = documents.field(document, "extends", str, None)
         names = documents.field(document, "recipes", list, [])
         return (
@@ -164,7 +165,7 @@ def _named_files(text: str, path: Path) -> tuple[str | None, tuple[str, ...]]:
 
 @functools.lru_cache(maxsize=64)  # by its text: two saves can share a size and a timestamp
 def _parse(text: str, path: Path, source: str, base: Profile, own_recipes: tuple[Recipe, ...]) -> Profile:
-    with documents.parsing(text, path, "profile file", _KEYS) as document:
+    with documents.parsing(text, path, "profile file", _KEYS, _FORMAT_VERSION) as document:
         lists = documents.section(document, "lists", _LISTS)
         white, black, black_at_o2 = (_ops(lists, key, getattr(base, key)) for key in _LISTS)
         if both := sorted(white & (black | black_at_o2)):

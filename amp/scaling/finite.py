@@ -10,9 +10,9 @@ import numpy as np
 from amp.frontends.protocol import by_frontend
 from amp.policy import active, devices, status
 from amp.scaling.ranks import any_rank
-from amp.scaling.rule import as_scale
 from amp.support.files import PathLike
 from amp.support.nests import leaves
+from amp.support.scales import as_scale
 
 
 def status_is_clean(device: PathLike | None) -> bool:

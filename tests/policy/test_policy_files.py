@@ -80,7 +80,7 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(folder, name, resave):
 
 
 BAD_ANYWHERE = [
-    (b"format_version = 3\nfuture_key = 1", "version 3 is newer"),
+    (b"format_version = 4\nfuture_key = 1", "version 4 is newer"),
     (b'format_version = "1"', "whole number"),
     (b"dtipe = 1", "unknown key 'dtipe'; did you mean 'dtype"),
     (b"format_version = 1\nFormat_Version = 1", "appears twice"),
@@ -96,12 +96,15 @@ BAD_ANYWHERE = [
     (b"#" * (2**20 + 1), "over the limit of 1 MB"),
 ]
 BAD_POLICIES = [
+    (b'loss_scale = "1024"', "loss_scale must be a number"),
+    (b"loss_scale = inf", "loss_scale must be positive and finite"),
     (b'custom_black_list = "gelu"', "must be a list in brackets"),
     (b'custom_black_list = ["geluu"]', "did you mean 'gelu'"),
     (b'use_promote = "no"', "true or false"),
     (b'device = "xpu2"\ndtype = "bf16"', "no bfloat16"),
 ]
 BAD_PROFILES = [
+    (b"format_version = 3", "version 3 is newer"),
     (b'name = "x"', "no 16-bit dtype"),
     *[
         (b'dtypes = ["fp16"]\n' + line, cause)
