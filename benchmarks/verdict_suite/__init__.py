@@ -1,0 +1,1 @@
+"""Small models that 16 bits harm or leave healthy, and the measurement that tells which."""
