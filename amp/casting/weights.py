@@ -6,13 +6,14 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+from amp.frontends.paths import Paths
 from amp.frontends.protocol import by_frontend, frontend_of, same_values
 from amp.frontends.weights import WeightSettings, masters_override, warn_of_overflow
 from amp.policy.documents import choice
 from amp.policy.policy import Policy
 from amp.support.blocks import assigned
 from amp.support.dtypes import BFLOAT16, CASTABLE, FLOAT32, LOW, DType, as_float_dtype
-from amp.support.messages import refuse_paddle
+from amp.support.messages import refuse_paddle, unknown
 from amp.support.nests import leaves
 
 
@@ -31,7 +32,7 @@ def decorate(
     """At O2, make ops inside `auto_cast` read the models' weights in 16 bits. Other levels change nothing.
 
     The parameters stay in fp32, as their own master weights, and trainable 16-bit ones become fp32.
-    Norm layers are left out, and so are `excluded_layers` (modules or classes) with their children.
+    Norm layers are left out, and so are `excluded_layers` (modules, classes or paths) with their children.
     With `master_weight=False` the weights are stored in 16 bits; with `updates="stochastic"` too, and each
     update is rounded at random. If this raises, nothing has changed.
     Returns `models`, or `(models, optimizers)`.
@@ -42,7 +43,7 @@ def decorate(
     settings = WeightSettings(policy.dtype, updates, bool(master_grad), saved_as)
     model_list = _models(models, "decorate")
     optimizer_list = _each(optimizers, "param_groups", "optimizers must be an optimizer or a list of them")
-    excluded = _each(excluded_layers, "named_modules", "excluded_layers must hold modules or module classes")
+    excluded = _excluded(excluded_layers, model_list)
     optimizers_of = by_frontend(optimizer_list)
     if policy.level == "O2":
         jobs = {
@@ -119,9 +120,29 @@ def _models(given: Any, caller: str) -> list[Any]:
     return models
 
 
+def _excluded(given: Any, models: list[Any]) -> list[Any]:
+    """Return the modules and classes in `excluded_layers`. A path counts in each model that has it."""
+    items = _items(given)
+    others = [item for item in items if not isinstance(item, str)]
+    found = _each(
+        others, "named_modules", "excluded_layers must hold modules, module classes or module paths"
+    )
+    named = [pair for model in models for pair in (*Paths(model).modules, *model.named_modules())]
+    for path in (item for item in items if isinstance(item, str)):
+        if not (modules := [module for name, module in named if name == path]):
+            paths = (name for name, _ in named if name)
+            raise unknown("module path", path, paths, "excluded_layers takes those of named_modules().")
+        found += modules
+    return found
+
+
+def _items(given: Any) -> list[Any]:
+    return list(given) if isinstance(given, set | frozenset) else list(leaves(given))
+
+
 def _each(given: Any, attribute: str, requirement: str) -> list[Any]:
     """Return the items of a nest or a set, or raise `requirement` if one lacks the attribute."""
-    items = list(given) if isinstance(given, set | frozenset) else list(leaves(given))
+    items = _items(given)
     refuse_paddle(*items)
     for item in items:
         if not hasattr(item, attribute):

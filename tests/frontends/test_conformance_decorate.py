@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from adapters import ADAPTERS
 from helpers import BF16, FP16, FP32, assert_same_bits
 
 import amp
@@ -90,7 +91,17 @@ def test_a_weight_loaded_or_edited_afterwards_beats_its_master(end):
     assert layer.weight.item() == 4
 
 
-@pytest.mark.parametrize("excluded", [lambda head: head, type, lambda head: (type(head),)])
+@pytest.mark.parametrize(
+    "excluded",
+    [
+        lambda head: head,
+        type,
+        lambda head: (type(head),),
+        lambda _: "1",
+        lambda _: {"1.0"},
+        lambda x: [x, "2"],
+    ],
+)
 def test_excluded_layers_keep_their_children_and_tied_weights_in_fp32(end, excluded):
     class Head(end.nn.Sequential):
         pass
@@ -101,9 +112,33 @@ def test_excluded_layers_keep_their_children_and_tied_weights_in_fp32(end, exclu
     assert dtypes(end, model) == {"0.weight": FP16, "1.0.weight": FP32}
 
 
+def test_an_excluded_path_holds_in_each_model_that_has_it(end):
+    models = [end.nn.Sequential(*(end.nn.Linear(2, 2) for _ in range(depth))) for depth in (1, 2, 11)]
+    amp.decorate(models, level="O2", excluded_layers=["1", "10"])
+    kept = [[name for name, dtype in dtypes(end, model).items() if dtype == FP32] for model in models]
+    assert kept == [[], ["1.weight"], ["1.weight", "10.weight"]]
+
+
+@pytest.mark.parametrize("level", ["O1", "O2"])
+def test_an_unknown_excluded_path_is_refused_with_the_nearest(end, level):
+    model = end.nn.Module()
+    model.body, model.head = end.nn.Linear(2, 2), end.nn.Linear(2, 2)
+    with pytest.raises(ValueError, match=r"unknown module path 'haed'; did you mean 'head'\?"):
+        amp.decorate(model, level=level, excluded_layers=["body", "haed"])
+    assert set(dtypes(end, model).values()) == {FP32}
+
+
+@pytest.mark.parametrize("path", ["1", "module.1"])
+def test_an_excluded_path_may_leave_a_wrapper_out(path):
+    end = ADAPTERS["torch"]()
+    model = end.nn.Sequential(end.nn.Linear(2, 2), end.nn.Linear(2, 2))
+    amp.decorate(end.nn.DataParallel(model), level="O2", excluded_layers=path)
+    assert dtypes(end, model) == {"0.weight": FP16, "1.weight": FP32}
+
+
 @pytest.mark.parametrize(
     "arguments",
-    [{"save_dtype": "int8"}, {"dtype": "fp32"}, {"optimizers": "sgd"}, {"excluded_layers": ["0"]}],
+    [{"save_dtype": "int8"}, {"dtype": "fp32"}, {"optimizers": "sgd"}, {"excluded_layers": [0]}],
     ids=str,
 )
 def test_a_bad_argument_leaves_the_model_as_it_was(end, arguments):
