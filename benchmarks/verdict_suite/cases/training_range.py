@@ -41,7 +41,7 @@ class Prices(nn.Module):
         return 20_000 * self.net(x).float()
 
 
-@harmed(FP16, ("linear", "net.2"), ("cast", ""))
+@harmed(FP16, ("linear", "net.*"), ("cast", ""))
 def loss_in_currency() -> Training:
     """A squared error of prices near 20,000 sends back gradients that overflow even with no loss scale."""
 
@@ -105,8 +105,8 @@ def fine_tuning_bf16_weights() -> Training:
         x, label = classes()
         return x + torch.tensor([1.0, -1.0, 0.5, 0.0, -0.5, 0.5, 0.0, 0.0]), label
 
-    model = fitted(mlp(8, 64, 4), classes, class_loss, steps=60, rate=2e-2)
-    return Training(model, shifted, class_loss, steps=250, rate=6e-4, stores_16_bits=True)
+    model = fitted(mlp(8, 64, 4), classes, class_loss, steps=80, rate=5e-2)
+    return Training(model, shifted, class_loss, steps=300, rate=1e-3, stores_16_bits=True)
 
 
 @harmed(FP16, ("update", "*"))
