@@ -151,7 +151,7 @@ def main() -> None:
     outcomes = []
     for case in (cases[name] for name in names):
         outcomes.append(outcome := run(case, options))
-        print(f"{case.name:<32}{case.dtype:<9}{case.expected:<8}{' | '.join(outcome.notes)}", flush=True)
+        print(f"{case.name:<34}{case.dtype:<9}{case.expected:<8}{' | '.join(outcome.notes)}", flush=True)
     for title, held_out in (("Development cases", False), ("Held-out cases", True)):
         if part := [outcome for outcome in outcomes if outcome.case.held_out == held_out]:
             summarise(title, part, options)

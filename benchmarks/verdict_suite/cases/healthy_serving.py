@@ -143,7 +143,7 @@ def long_forgetful_recurrence() -> Serving:
 
 @healthy(FP16)
 def large_activations_in_range() -> Serving:
-    """Activations reach about 30,000 before a LayerNorm: near the limit of fp16, and never over it."""
+    """Activations reach about 20,000 before a LayerNorm: near the limit of fp16, and never over it."""
 
     def batch() -> Pair:
         x, label = classes()
@@ -151,5 +151,5 @@ def large_activations_in_range() -> Serving:
 
     model = nn.Sequential(nn.Linear(8, 32), nn.LayerNorm(32), nn.SiLU(), nn.Linear(32, 4))
     fitted(model, batch, class_loss)
-    model[0].weight.data *= 40_000 / (10_000 * model[0].weight.data.abs().sum(1).max())
+    model[0].weight.data *= 4 / model[0].weight.data.abs().sum(1).max()
     return Serving(model, batch, predict, lambda logits, batch: F.cross_entropy(logits.float(), batch[1]))

@@ -8,24 +8,39 @@ import torch
 from torch import Tensor, nn
 
 from verdict_suite.case import BF16, FP16, Training, healthy
-from verdict_suite.parts import Pair, class_loss, classes, curve, discs, fitted, mlp, regression_loss
+from verdict_suite.parts import (
+    Pair,
+    class_loss,
+    classes,
+    curve,
+    discs,
+    fitted,
+    fixed_linear,
+    mlp,
+    regression_loss,
+)
 
 
 @healthy(BF16)
 def converged_regression() -> Training:
     """A model at its optimum goes on training on large batches, whose gradients all but cancel."""
-    model = fitted(mlp(8, 16, 1), curve, regression_loss, steps=250, rate=3e-2)
-    return Training(model, lambda: curve(1024), regression_loss, steps=100, rate=1e-3)
+    weight = torch.randn(4, 8)
+
+    def batch() -> Pair:
+        x = torch.randn(1024, 8)
+        return x, x @ weight.T + 0.05 * torch.randn(1024, 4)
+
+    return Training(nn.Sequential(fixed_linear(weight)), batch, regression_loss, steps=100, rate=1e-3)
 
 
 @healthy(BF16)
 def chaotic_batch_norm_stack() -> Training:
-    """Ten layers of BatchNorm and ReLU with no skips, in which one rounding turns the gradient."""
+    """Twelve layers of BatchNorm and ReLU with no skips, in which one rounding turns the gradient."""
     layers: list[nn.Module] = [nn.Linear(8, 24)]
-    for _ in range(10):
+    for _ in range(12):
         layers += [nn.BatchNorm1d(24), nn.ReLU(), nn.Linear(24, 24, bias=False)]
     model = nn.Sequential(*layers, nn.Linear(24, 4))
-    return Training(model, lambda: classes(noise=1.0), class_loss, steps=100, rate=2e-2)
+    return Training(model, lambda: classes(noise=1.0), class_loss, steps=100, rate=3e-2)
 
 
 @healthy(FP16)

@@ -90,7 +90,7 @@ def attention_to_the_latest_event() -> Training:
 class Altimeter(nn.Module):
     def __init__(self) -> None:
         super().__init__()
-        self.net = mlp(8, 16, 1)
+        self.net = nn.Sequential(*mlp(8, 16, 1), nn.BatchNorm1d(1, affine=False))
         self.level = nn.Parameter(torch.tensor(0.0))
 
     def forward(self, x: Tensor) -> Tensor:
@@ -102,11 +102,10 @@ def learned_level_swamps_the_signal() -> Training:
     """A learned level climbs from 0 to 300 in training. Only then does adding it round the signal away."""
 
     def batch() -> Pair:
-        x, y = curve()
-        return x, 300 + y
+        x, y = curve(256)
+        return x, 300 + 1.1 * y
 
     def loss(model: Altimeter, batch: Pair) -> Tensor:
-        gap = model(batch[0]).float() - batch[1]
-        return gap.var() + 1e-3 * gap.mean().square()
+        return F.smooth_l1_loss(model(batch[0]), batch[1])
 
-    return Training(Altimeter(), batch, loss, regression_loss, steps=250, rate=5e-2)
+    return Training(Altimeter(), batch, loss, steps=250, rate=5e-2)

@@ -150,7 +150,7 @@ def gain_outgrows_fp16() -> Training:
 
 @harmed(FP16, ("linear", "*"), ("cast", ""))
 def forces_from_tiny_energies() -> Training:
-    """Forces are the gradient of an energy near 1e-7. No scaler reaches that inner pass, which underflows."""
+    """Forces are the gradient of an energy near 1e-7. That pass underflows, and the next overflows."""
     unit = 1e-7
 
     def batch() -> Pair:
