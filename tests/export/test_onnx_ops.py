@@ -61,6 +61,16 @@ def test_a_white_op_rounds_its_operands_first(function, tmp_path):
         assert (out.item() == 0) == cancels
 
 
+def test_attention_clamps_and_rounds_its_mask(tmp_path):
+    zeros, v = np.zeros((3, 1), FP32), np.array([[0], [1]], FP32)
+    mask = np.array([[4096, 4097], [-1e9, -2e9], [-np.inf, -1e9]], FP32)
+    amp.export.to_onnx(
+        lambda m: F.scaled_dot_product_attention(zeros, zeros[:2], v, m), mask, tmp_path / "m.onnx"
+    )
+    (out,) = ReferenceEvaluator(str(tmp_path / "m.onnx")).run(None, {"input": mask})
+    assert out.ravel().tolist() == [0.5, 0.5, 1]
+
+
 def scale_one_half(x):
     left, right = (x[:, :18] * 1).chunk(2, 1)
     left *= 3

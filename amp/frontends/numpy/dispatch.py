@@ -25,21 +25,27 @@ from amp.kernels.settings import Saturation
 from amp.policy import active
 from amp.policy.active import Region
 from amp.policy.decision import Decision, for_shapes, uncast
-from amp.policy.vocabulary import OPS
+from amp.policy.vocabulary import OPS, having
 from amp.primitives.histories import history_or_warn
-from amp.support.dtypes import FLOAT32, FLOAT64, FLOATS, LOW, DType, NDArray, as_float_dtype
+from amp.support.dtypes import FLOAT32, FLOAT64, FLOATS, LARGEST, LOW, DType, NDArray, as_float_dtype
 
 # An operand's role, one letter each in `NumpyOp.roles`, whose last letter covers any further operands.
 VALUE = "v"  # counts in the decision, and is cast down to it
 MATRIX = "m"  # like VALUE, but the kernel can round it while packing, which saves the copy
 WEIGHT = "w"  # a float that neither counts nor is lowered
 INDEX = "i"  # passed as it is
+# A device's kernel takes one dtype, so under a policy a float in these roles counts and is cast like a VALUE.
+TARGET = "t"  # a loss's target or weight, and otherwise a WEIGHT
+LABEL = "l"  # otherwise an INDEX
+MASK = "k"  # likewise. Its finite values are first clamped to the dtype's range
+_OTHERWISE = {TARGET: WEIGHT, LABEL: INDEX, MASK: INDEX}
 
 # The names in the vocabulary that this front end can run on tensors.
 REGISTRY: set[str] = set()
 
 _USUAL_OPERANDS = 8  # an op holds the roles of this many ready
-_COUNTED = VALUE + MATRIX
+_COUNTED = VALUE + MATRIX + TARGET + LABEL + MASK
+_KEEP_SCALARS = having("arithmetic") | having("fill")
 _SCALARS = (bool, int, float, np.generic)
 _outside = functools.lru_cache(maxsize=256)(lambda dtypes: uncast(dtypes, "auto_cast is off"))
 
@@ -65,7 +71,9 @@ class NumpyOp:
     ) -> None:
         self.name = name
         self.define = define
-        self.roles = roles.ljust(_USUAL_OPERANDS, roles[-1])
+        roles = roles.ljust(_USUAL_OPERANDS, roles[-1])
+        self.roles = "".join(_OTHERWISE.get(role, role) for role in roles)
+        self._roles_under_policy = {place: role for place, role in enumerate(roles) if role in _OTHERWISE}
         self.integers = integers or view  # whether integer operands give an integer result, or fp32
         self.view = view
         if for_tensors:  # the others serve `Array` alone, and have no gradient
@@ -88,6 +96,8 @@ class NumpyOp:
             frame = key_path or frame
 
         # Decide the precision.
+        if self._roles_under_policy and region is not None and region.policy is not None:
+            roles = self._count_under_policy(values, roles, counted, masters, region.policy.dtype)
         dtypes: Any = _scalar_dtypes(values, roles) if FLOATS.isdisjoint(counted) else tuple(counted)
         if region is None or region.policy is None:
             decision, saturates = _outside(dtypes) if dtype is None else _named_dtype(dtype), False
@@ -137,6 +147,22 @@ class NumpyOp:
             return output
         return self._report(call, operands, values, output, places, saturated, options)
 
+    def _count_under_policy(
+        self, values: list[Any], roles: str, counted: list[Any], masters: list[int], low: DType
+    ) -> str:
+        """Return the roles with targets and masks that are floats among them, and add those to `counted`.
+
+        One in float64, which is NumPy's default, becomes fp32 in `values` unless the op runs in float64."""
+        given = list(roles)
+        for position, value in enumerate(values):
+            if position in self._roles_under_policy and type(value) is np.ndarray and value.dtype in FLOATS:
+                given[position] = self._roles_under_policy[position]
+                if value.dtype == FLOAT64 and FLOAT64 not in counted:
+                    value = values[position] = kernels.cast(value, FLOAT32)
+                if value.ndim:
+                    counted.append(low if position in masters else value.dtype)
+        return "".join(given)
+
     def _refine(self, values: list[Any], dtype: object, decision: Decision) -> Decision:
         """Apply a dtype that the call names, and take a recipe away from shapes that do not fit it."""
         if dtype is not None:
@@ -167,7 +193,11 @@ class NumpyOp:
                 # An activation is kept for backward, so it is worth a copy that halves it.
                 is_kept = type(parents[position]) is Node and call.decision.recipe is None
                 kernel_rounds = role == MATRIX and (position in masters or not is_kept)
-                values[position] = _cast_operand(value, target, lower=role != WEIGHT and not kernel_rounds)
+                if role == MASK and target in LOW:
+                    values[position] = kernels.elementwise("clamp_finite", target, value, LARGEST[target])
+                else:
+                    lower = is_rounded(self.name, role, value.ndim, call.decision) and not kernel_rounds
+                    values[position] = _cast_operand(value, target, lower)
         result, backward = self.define(call, *values, **options)
         from_master = masters and selects and self.name not in ("cast", "copy") and result.dtype == FLOAT32
         if from_master and not np.may_share_memory(result, values[0]):
@@ -306,6 +336,15 @@ def _scalar_dtypes(values: list[Any], roles: str) -> tuple[DType, ...]:
     return ()
 
 
+def is_rounded(op: str, role: str, ndim: int, decision: Decision) -> bool:
+    """Return whether a float operand in this role, with so many axes, is rounded for an op in 16 bits.
+
+    As on PyTorch, a policy spares a 0-d value only in arithmetic and as a fill."""
+    if decision.rule == "uncast":
+        return role in (VALUE, MATRIX) and ndim > 0
+    return role in _COUNTED and (ndim > 0 or op not in _KEEP_SCALARS)
+
+
 def _cast_operand(value: NDArray, target: DType, lower: bool) -> NDArray:
     """Return an operand in a dtype that the kernel for `target` can read, and in 16 bits if `lower` is set.
 
@@ -314,7 +353,7 @@ def _cast_operand(value: NDArray, target: DType, lower: bool) -> NDArray:
         return kernels.cast(value, target)
     if value.dtype == FLOAT64 or value.dtype not in FLOATS:
         return kernels.cast(value, FLOAT32)
-    return kernels.cast(value, target) if lower and value.ndim and target in LOW else value
+    return kernels.cast(value, target) if lower and target in LOW else value
 
 
 def op(

@@ -104,6 +104,9 @@ def _rule(value: Formula, *gradients: Formula, computes: bool = True) -> Element
 RULES: dict[str, ElementwiseRule] = {
     "copy": _rule(lambda x: x, computes=False),
     "round": _rule(lambda x: x),
+    "clamp_finite": _rule(
+        lambda x, limit: np.where((abs(x) > limit) & (abs(x) < math.inf), _sign(x) * limit, x), computes=False
+    ),
     "neg": _rule(lambda x: -x, lambda g: -g),
     "abs": _rule(lambda x: abs(x), lambda g, x: g * _sign(x)),
     "square": _rule(lambda x: x * x, lambda g, x: 2 * g * x),

@@ -48,7 +48,7 @@ def _conv_transpose(
     return builder("ConvTranspose", *operands, pads=[*padding, *cropped], output_padding=added, **filters)
 
 
-@lowers("attention", roles="vvvi")
+@lowers("attention", roles="vvvk")
 def _attention(
     builder: Builder,
     q: Value,

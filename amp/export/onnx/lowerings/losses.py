@@ -44,7 +44,7 @@ def _reduce_loss(terms: Value, reduction: str, count: Any) -> Value:
     return _total(terms) if reduction == "sum" else _total(terms) / count
 
 
-@lowers("mse_loss", "l1_loss", "smooth_l1", "kl_div", "bce", "bce_with_logits", roles="vw")
+@lowers("mse_loss", "l1_loss", "smooth_l1", "kl_div", "bce", "bce_with_logits", roles="vt")
 def _pointwise_loss(
     builder: Builder,
     x: Value,
@@ -74,7 +74,7 @@ def _label_losses(
     return -builder("Squeeze", chosen, [axis]) * own, ignored, builder("Where", ignored, 0, own)
 
 
-@lowers("nll_loss", roles="viw")
+@lowers("nll_loss", roles="vit")
 def _nll_loss(
     builder: Builder, x: Value, target: Value, weight: Value | None, ignore_index: int, reduction: str
 ) -> Value:
@@ -82,7 +82,7 @@ def _nll_loss(
     return _reduce_loss(builder("Where", ignored, 0, terms), reduction, _total(weights))
 
 
-@lowers("cross_entropy", roles="viw")
+@lowers("cross_entropy", roles="vlt")
 def _cross_entropy(
     builder: Builder,
     x: Value,

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from amp.export.onnx.graph import BOOL, Graph, Value
 from amp.frontends.events import Event
-from amp.frontends.numpy.dispatch import INDEX, VALUE
-from amp.support.dtypes import FLOAT32, FLOAT64, FLOATS, LOW, DType, NDArray
+from amp.frontends.numpy.dispatch import INDEX, LABEL, MASK, VALUE, is_rounded
+from amp.support.dtypes import FLOAT32, FLOAT64, FLOATS, LARGEST, LOW, DType, NDArray
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,13 @@ def _fits(value: Value, dtype: DType) -> bool:
         return bool(value.constant.astype(dtype).astype(FLOAT64) == value.constant.astype(FLOAT64))
 
 
+def _clamp_finite(mask: Value, limit: float) -> Value:
+    """Return the mask in fp32, with its finite values clamped to the limit."""
+    graph, wide = mask.graph, mask.to(FLOAT32)
+    clamped = graph.node("Where", abs(wide) < math.inf, graph.node("Clip", wide, -limit, limit), wide)
+    return replace(clamped, shape=mask.shape)
+
+
 def lower(graph: Graph, event: Event, operands: list[Any], options: dict[str, Any], result: NDArray) -> Value:
     """Add one traced op to the graph, with the casts that its decision implies."""
     if event.op not in TABLE:
@@ -69,10 +77,15 @@ def lower(graph: Graph, event: Event, operands: list[Any], options: dict[str, An
     dtype = result.dtype
     cast: dict[int, Value] = {}
     for place, (operand, role) in enumerate(zip(operands, roles, strict=False)):
-        if operand is not None and role != INDEX:
-            value = operand if isinstance(operand, Value) else graph.constant(operand)
-            is_narrowed = role == VALUE and value.shape and value.dtype in FLOATS and dtype in LOW
-            cast[place] = value.to(dtype) if is_narrowed else value
+        if operand is None or role == INDEX or (role in (LABEL, MASK) and operand.dtype not in FLOATS):
+            continue
+        value = operand if isinstance(operand, Value) else graph.constant(operand)
+        is_wider = (
+            isinstance(operand, Value | np.ndarray) and value.dtype in FLOATS - {dtype} and dtype in LOW
+        )
+        if is_wider and is_rounded(event.op, role, len(value.shape), event.decision):
+            value = (_clamp_finite(value, LARGEST[dtype]) if role == MASK else value).to(dtype)
+        cast[place] = value
     widened = dtype in LOW and not (native and all(_fits(value, dtype) for value in cast.values()))
     prepared = [
         cast[place].to(FLOAT32 if widened else dtype) if place in cast else operand

@@ -13,7 +13,7 @@ from amp.primitives.attention import Attention
 from amp.support.dtypes import NDArray
 
 
-@op("attention", "vvvi")
+@op("attention", "vvvk")
 def _attention(
     call: Call,
     q: NDArray,

@@ -17,7 +17,7 @@ from amp.frontends.numpy.tape import Saving
 from amp.primitives.base import Request, rounded, wide, widened
 from amp.primitives.losses import CrossEntropy, classes_last, classes_second, labelled, picked, reduced
 from amp.primitives.pointwise import Elementwise
-from amp.support.dtypes import FLOATS, NDArray
+from amp.support.dtypes import FLOATS, DType, NDArray
 from amp.support.messages import unknown
 
 
@@ -71,7 +71,7 @@ def _pointwise_loss(name: str) -> NumpyOp:
 
         return loss, Saving(backward, (weight, *saved))
 
-    return NumpyOp(name, define, "vww")
+    return NumpyOp(name, define, "vt")
 
 
 _mse, _l1, _smooth_l1, _kl_div, _bce, _bce_with_logits = map(
@@ -125,7 +125,7 @@ def binary_cross_entropy_with_logits(
     )
 
 
-@op("nll_loss", "viw")
+@op("nll_loss", "vit")
 def _nll_loss(
     call: Call, x: NDArray, target: NDArray, weight: NDArray | None, ignore_index: int, reduction: str
 ) -> Result:
@@ -157,7 +157,7 @@ def nll_loss(
 
 
 def _soft_cross_entropy(
-    call: Call, rows: NDArray, shares: NDArray, slope: Any, reduction: str, count: float
+    call: Call, rows: NDArray, shares: NDArray, slope: Any, target_dtype: DType, reduction: str, count: float
 ) -> Result:
     """Compute cross-entropy with a weight, `shares`, for every class of every row.
 
@@ -172,12 +172,13 @@ def _soft_cross_entropy(
         with np.errstate(all="ignore"):
             share = np.asarray(-widened(gradient) / divisor)[..., None]
             by_x = kernels.softmax_backward(logs, (share * shares).astype(dtype), rows.dtype, True)
-            return classes_second(by_x), classes_second(share * logs * slope) if call.needs[1] else None
+            by_target = classes_second(rounded(share * logs * slope, target_dtype)) if call.needs[1] else None
+            return classes_second(by_x), by_target
 
     return loss, Saving(backward, (rows, shares, slope))
 
 
-@op("cross_entropy", "viw")
+@op("cross_entropy", "vlt")
 def _cross_entropy(
     call: Call,
     x: NDArray,
@@ -198,11 +199,13 @@ def _cross_entropy(
         if is_distribution:
             shares = (widened(classes_last("cross_entropy", target)) * kept + spread) * class_weights
             count = math.prod(rows.shape[:-1])
-            return _soft_cross_entropy(call, rows, shares, class_weights * kept, reduction, count)
+            return _soft_cross_entropy(
+                call, rows, shares, class_weights * kept, target.dtype, reduction, count
+            )
         labels, counts, weights = labelled(rows, target, weight, ignore_index)
         given = np.where(np.arange(classes) == labels[..., None], kept, 0) + spread
         shares = (given * class_weights * counts[..., None]).astype(weights.dtype)
-        return _soft_cross_entropy(call, rows, shares, 0, reduction, weights.sum())
+        return _soft_cross_entropy(call, rows, shares, 0, x.dtype, reduction, weights.sum())
 
 
 def cross_entropy(

@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 from amp.frontends.torch import private
 from amp.frontends.torch.compiled import custom_ops, dynamo, planning, setting
 from amp.frontends.torch.compiled.planning import NO_SINGLE_GRAPH, PLANS, Treatment
+from amp.frontends.torch.plan.invocation import replaced, taken
 from amp.frontends.torch.plan.planner import NumberFit, Plan, fit_of
 from amp.frontends.torch.plan.routes import Method
 from amp.frontends.torch.run import fallback
@@ -92,9 +93,28 @@ def _run(plan: Plan, function: Callable[..., Any], args: Sequence[Any], kwargs: 
     if "compare_with_result" in plan.op.facts and plan.dtype in LOW and args and args[0].requires_grad:
         args = [custom_ops.force_rounding(args[0].to(plan.dtype)), *args[1:]]
     if plan.primitive_operands:
+        args, kwargs = fallback.converted_arguments(plan, plan.before_primitive, args, kwargs, None)
         result = custom_ops.run_primitive(plan, args, kwargs)
         if result is not None:
             return result
+    if not plan.forces_rounding:
+        return _run_on_pytorch(plan, function, args, kwargs)
+    args, kwargs = fallback.converted_arguments(plan, plan.conversions, args, kwargs, None)
+    stored = [_stored(each) for each in taken(args, kwargs, plan.operands)]
+    result = _run_on_pytorch(plan, function, *replaced(args, kwargs, zip(plan.operands, stored, strict=True)))
+    return tuple(_stored(each) for each in result) if type(result) is tuple else _stored(result)
+
+
+def _stored(value: Any) -> Any:
+    """Return a plain 16-bit tensor really stored, with its gradient, as a device's product reads them."""
+    is_plain = type(value) in (Tensor, torch.nn.Parameter) and value.dtype in LOW
+    return custom_ops.force_rounding(value) if is_plain else value
+
+
+def _run_on_pytorch(
+    plan: Plan, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
+) -> Any:
     if plan.method is Method.EMULATED:
-        return custom_ops.run_rounded(plan, function, *fallback.converted_arguments(plan, args, kwargs, None))
+        args, kwargs = fallback.converted_arguments(plan, plan.conversions, args, kwargs, None)
+        return custom_ops.run_rounded(plan, function, args, kwargs)
     return fallback.run_on_pytorch(plan, function, args, kwargs)

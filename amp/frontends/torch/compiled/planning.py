@@ -175,6 +175,8 @@ def plan_for(function: Callable[..., Any], descriptions: Any, named_descriptions
         return "" if op.role in (Role.VIEW, Role.CAST) else decided_on, ""
     if private.in_function_transform() or not kernels_enabled():
         plan = replace(plan, primitive_operands=())
+    if private.in_function_transform():  # which cannot differentiate a custom op
+        plan = replace(plan, forces_rounding=False)
     name = _plan_names.setdefault(plan, f"plan_{len(_plan_names)}")
     setattr(PLANS, name, plan)
     return decided_on, name

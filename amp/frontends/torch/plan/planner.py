@@ -18,7 +18,7 @@ from amp.formats.records import OpPrecision
 from amp.frontends.paths import Frame, is_inference
 from amp.frontends.torch import private
 from amp.frontends.torch.plan import routes
-from amp.frontends.torch.plan.bindings import operand_slots
+from amp.frontends.torch.plan.bindings import BINDINGS, operand_slots
 from amp.frontends.torch.plan.catalog import Role, TorchOp
 from amp.frontends.torch.plan.invocation import Invocation, Slot, tensor_slots
 from amp.frontends.torch.plan.routes import Graph, Method
@@ -45,6 +45,7 @@ class Conversion(enum.Enum):
 
 
 Conversions = dict[Slot, Conversion]
+_ROUNDINGS = Conversion.CAST, Conversion.FILL
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,6 +66,10 @@ class Plan:
     # Where each operand of amp's primitive stands, or None if it is absent. With these, tensors that allow it
     # go to the primitive, and `method` and `conversions` are for the rest.
     primitive_operands: tuple[Slot | None, ...] = ()
+    # The conversions that round an operand which the primitive would read whole, such as attention's mask.
+    before_primitive: tuple[tuple[Slot, Conversion], ...] = ()
+    # For a compiled 16-bit product that computes in fp32. A compiler would skip the roundings around it.
+    forces_rounding: bool = False
 
 
 class NumberFit:
@@ -112,6 +117,11 @@ def make_plan(call: Invocation, decision: Decision, low: DType, graph: Graph = G
     conversions = _conversions(call, dtype)
     if graph is Graph.EAGER and routes.is_on_accelerator(call):
         conversions = _with_fewer_copies(call, dtype, conversions)
+    primitive_operands = operand_slots(call) if tries_primitive else ()
+    unrounded = (
+        primitive_operands[BINDINGS[op.spelling].cast :] if primitive_operands and dtype in LOW else ()
+    )
+    is_compiled_low = graph is Graph.COMPILED and dtype in LOW
     plan = Plan(
         op,
         dtype,
@@ -124,10 +134,14 @@ def make_plan(call: Invocation, decision: Decision, low: DType, graph: Graph = G
         low=TORCH_FLOATS[low],
         statistics=_updated_statistics(call),
         gradient_rule=_gradient_rule(call) if method is Method.EMULATED else None,
-        primitive_operands=operand_slots(call) if tries_primitive else (),
+        primitive_operands=primitive_operands,
+        before_primitive=tuple(
+            (slot, each) for slot, each in conversions.items() if slot in unrounded and each in _ROUNDINGS
+        ),
+        forces_rounding=is_compiled_low and op.is_product and method is not Method.NATIVE,
     )
     has_work = plan.conversions or plan.masters or plan.statistics or plan.primitive_operands
-    stores_operand = graph is Graph.COMPILED and dtype in LOW and "compare_with_result" in op.facts
+    stores_operand = is_compiled_low and "compare_with_result" in op.facts
     return plan if method is not Method.NATIVE or has_work or stores_operand else None
 
 

@@ -53,6 +53,11 @@ class _Runner:
         if plan.masters:
             with private.without_native_autocast():
                 args, kwargs = fallback.with_masters_rounded(plan, args, kwargs, saturation)
+        if plan.before_primitive:
+            with private.without_native_autocast():
+                args, kwargs = fallback.converted_arguments(
+                    plan, plan.before_primitive, args, kwargs, saturation
+                )
         if slots:
             with private.without_function_modes():
                 try:

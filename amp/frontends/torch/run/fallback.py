@@ -102,7 +102,7 @@ def run_on_pytorch(
 ) -> Any:  # fmt: skip
     """Convert the arguments, and run the call by the plan's method. Dynamo traces this function too."""
     if plan.conversions:
-        args, kwargs = converted_arguments(plan, args, kwargs, saturation)
+        args, kwargs = converted_arguments(plan, plan.conversions, args, kwargs, saturation)
     method = plan.method
     if plan.statistics:
         return run_guarding_statistics(function, args, kwargs, plan.statistics)
@@ -151,12 +151,13 @@ def composite_arguments(args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Se
 def _run_lookup(plan: Plan, call: Invocation, saturation: TensorSaturation | None) -> Any:
     """Run an op that picks values from its first operand, and cast only the values that it picks."""
     source, *others = call.operands
+    if call.op.spelling == "embedding_bag":  # which weighs its rows
+        others = [each.to(source.dtype) for each in others]
     if source.dtype in LOW and source.requires_grad and torch.is_grad_enabled() and may_repeat(call):
         if is_plain_embedding(call):
             return apply_embedding(source, call.args[0], call.kwargs.get("padding_idx"), plan.dtype)
         source = source.float()
-    if call.op.spelling == "embedding_bag":  # which weighs its rows
-        others = [each.to(source.dtype) for each in others]
+        others = list(map(widened, others))
     result = call.run([source, *others])
     if not isinstance(result, Tensor) or not result.is_floating_point():
         return rounded(result, plan.dtype) if call.op.computes else result
@@ -167,11 +168,12 @@ def _run_lookup(plan: Plan, call: Invocation, saturation: TensorSaturation | Non
 
 
 def converted_arguments(
-    plan: Plan, args: Sequence[Any], kwargs: dict[str, Any], saturation: TensorSaturation | None
-) -> tuple[list[Any], dict[str, Any]]:
-    """Return the arguments with the plan's conversions applied."""
+    plan: Plan, conversions: Sequence[tuple[Slot, Conversion]], args: Sequence[Any], kwargs: dict[str, Any],
+    saturation: TensorSaturation | None,
+) -> tuple[list[Any], dict[str, Any]]:  # fmt: skip
+    """Return the arguments with these of the plan's conversions applied. A second rounding does nothing."""
     changes: list[tuple[Slot, Any]] = []
-    for slot, conversion in plan.conversions:
+    for slot, conversion in conversions:
         if conversion is _DTYPE:
             changes.append((slot, plan.dtype))
             continue
