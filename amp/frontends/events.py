@@ -52,6 +52,14 @@ def ignore(event: Event) -> None:
     """Observe nothing, at little cost. As under any observer, compiled code runs eagerly."""
 
 
+def follows_casts(recipients: Iterable[Observer]) -> bool:
+    """Return whether an observer asks for the casts to 16 bits that a PyTorch model writes itself.
+
+    Others get no event for them: models cast only where dtypes differ, so the events would depend on the
+    policy."""
+    return any(getattr(each, "follows_casts", False) for each in recipients)
+
+
 def observe(observer: Observer) -> Block:
     """Send every op of this thread or task to `observer`. Run forward and backward inside the block."""
     return Block(_start_observing, observer)

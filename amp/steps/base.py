@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import copy
 import functools
+import itertools
 import math
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from typing import Any, NamedTuple
+from contextlib import ExitStack, contextmanager
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from amp.casting.context import auto_cast
-from amp.frontends.events import Observer, observe
+from amp.frontends.events import Observer, ignore, observe
 from amp.frontends.protocol import find_frontend
 from amp.policy import active, status
 from amp.policy.policy import Policy
@@ -24,6 +25,7 @@ from amp.steps.live import LiveState
 from amp.steps.protocol import LivePass, LossFunction, Outcome, Start
 from amp.steps.sandbox import Sandbox
 from amp.steps.state import Snapshot, save_random_state
+from amp.steps.training import Checkpoint, Learner
 from amp.support.dtypes import DType
 from amp.support.warnings import OverflowWarning, UnusedPolicyWarning
 
@@ -38,17 +40,18 @@ class RunSettings(NamedTuple):
     exact: bool
     jitter: Jitter | None
     logits: Sequence[Any]  # of each step of a generation, for this run to follow
+    checkpoint: Checkpoint | None
 
 
 class BaseStep(ABC):
-    """The base of all steps. A subclass supplies `paths` and `_run`."""
+    """The base of all steps. A subclass supplies `paths`, `weights`, `_run` and `_learner`."""
 
     part: str
     path_hint: str
     location = "cpu"
-    roots: Sequence[str] = ()
     own_policy: Policy | None = None
     stored_in: DType | None = None
+    is_decorated = False
     is_servable = False
     has_tape = True
     takes_scaler = False
@@ -66,6 +69,7 @@ class BaseStep(ABC):
             )
         self.model = model
         self.loss_fn = loss_fn
+        self.roots: set[str] = set()
         self._root = root
         self._blocks: dict[Policy | None, auto_cast] = {}
         self._live = LiveState(model, loss_fn)
@@ -77,6 +81,10 @@ class BaseStep(ABC):
     @abstractmethod
     def _run(self, batch: Any, settings: RunSettings) -> Outcome:
         """Run one batch, inside the sandbox and under the observer."""
+
+    @abstractmethod
+    def _learner(self, optimizer: Any, undos: ExitStack) -> Learner:
+        """Return the model ready to train in fp32, inside the sandbox."""
 
     @functools.cached_property
     def _sandbox(self) -> Sandbox:
@@ -96,17 +104,52 @@ class BaseStep(ABC):
         start: Start | None = None,
         exact: bool = False,
         jitter: Jitter | None = None,
+        checkpoint: Checkpoint | None = None,
     ) -> Outcome:
         """Run one batch without a trace, as `Step.run` describes."""
-        with _set_aside(), self._sandbox.isolated(batch) as generators:
+        with self._apart(batch) as generators:
             if start is not None:
                 start.random()
             logits = () if start is None else start.logits
             before = save_random_state(generators)
             with observe(observer):
-                outcome = self._run(batch, RunSettings(policy, scale, exact, jitter, logits))
-            logits = outcome.results if outcome.generated else ()
+                outcome = self._run(batch, RunSettings(policy, scale, exact, jitter, logits, checkpoint))
+            logits = outcome.results[: outcome.generated]
             return outcome._replace(start=Start(before, logits), end=Start(save_random_state(generators)))
+
+    def train(self, batches: Sequence[Any], optimizer: Any, goes_on: Callable[[int, Learner], bool]) -> None:
+        """Train without a trace, as `Step.train` describes."""
+        with self._apart(batches, optimizer), observe(ignore), ExitStack() as undos:
+            learner = self._learner(optimizer, undos)
+            for step, batch in enumerate(itertools.cycle(batches)):
+                if not goes_on(step, learner):
+                    return
+                with self._sandbox.restoring(batch):
+                    learner.update(batch)
+
+    def rounded_weights(self) -> dict[str, DType]:
+        return {}
+
+    def halved(self) -> Self:
+        return self
+
+    def is_finite_in_float64(self, batch: Any) -> bool:
+        return False
+
+    @contextmanager
+    def _apart(self, batch: Any, optimizer: Any = None) -> Iterator[list[Any]]:
+        """Enter the sandbox, and suspend the caller's `auto_cast`, status flag, scalers and warnings."""
+        with (
+            status.set_aside(),
+            histories.set_aside(),
+            active.resumed(None),
+            warnings.catch_warnings(),
+            np.errstate(all="ignore"),
+            self._sandbox.isolated(batch, optimizer) as generators,
+        ):
+            warnings.simplefilter("ignore", OverflowWarning)  # the report says these
+            warnings.simplefilter("ignore", UnusedPolicyWarning)
+            yield generators
 
     @contextmanager
     def _casting(self, policy: Policy | None) -> Iterator[active.Region]:
@@ -130,21 +173,6 @@ class BaseStep(ABC):
         self._live.learn(snapshot)
         finite = math.isfinite(loss if isinstance(loss, float) else loss.item())
         return LivePass(returned, finite, getattr(loss, "requires_grad", True))
-
-
-@contextmanager
-def _set_aside() -> Iterator[None]:
-    """Suspend the caller's `auto_cast`, status flag, scalers and warnings of overflow."""
-    with (
-        status.set_aside(),
-        histories.set_aside(),
-        active.resumed(None),
-        warnings.catch_warnings(),
-        np.errstate(all="ignore"),
-    ):
-        warnings.simplefilter("ignore", OverflowWarning)  # the report says these
-        warnings.simplefilter("ignore", UnusedPolicyWarning)
-        yield
 
 
 def own_copy(batch: Any) -> Any:

@@ -9,8 +9,9 @@ import numpy as np
 
 from amp.frontends.protocol import frontend_of
 from amp.steps.modules import ModuleStep
-from amp.steps.programs import ProgramStep, weight_sizes
+from amp.steps.programs import ProgramStep
 from amp.steps.protocol import Backward, LossFunction, Step
+from amp.steps.training import float_leaves
 from amp.support.messages import refuse_paddle
 from amp.support.nests import leaves
 
@@ -43,7 +44,7 @@ def _is_module(model: Any) -> bool:
     if hasattr(model, "named_modules"):
         return True
     is_nest = isinstance(model, Mapping | list | tuple | np.ndarray)
-    if is_nest and weight_sizes(model):
+    if is_nest and float_leaves(model):
         return False
     refuse_paddle(model, *(leaves(model) if is_nest else ()))
     kind = type(model).__name__

@@ -7,7 +7,7 @@ from collections.abc import Callable, MutableMapping, Sequence
 from typing import Any
 
 from amp.frontends.protocol import frontend_of
-from amp.steps.outputs import is_float, values_of
+from amp.steps.outputs import Outputs, is_float, values_of
 from amp.support.dtypes import NDArray
 
 
@@ -17,7 +17,7 @@ class Steering:
     Left alone, one near tie would change every later token, and no later op could be compared."""
 
     def __init__(self, path: Sequence[NDArray]) -> None:
-        self.logits: list[NDArray] = []  # the model's own, call by call
+        self.results: Outputs = []  # the model's own, call by call
         self._path, self._depth = path, 0
 
     def attach(self, model: Any) -> None:
@@ -38,15 +38,15 @@ class Steering:
 
         return steered
 
-    def _steer(self, result: Any) -> Any:
+    def _steer(self, result: Any, name: str = "of each call") -> Any:
         """Record the logits in a result, and return it with those of fp32 in their place."""
         if isinstance(result, MutableMapping) and is_float(result.get("logits")):
-            result["logits"] = self._steer(result["logits"])
+            result["logits"] = self._steer(result["logits"], "logits")
         elif type(result) in (list, tuple) and result and is_float(result[0]):
             return type(result)([self._steer(result[0]), *result[1:]])
         elif is_float(result) and (own := values_of(result)) is not None:
-            step = len(self.logits)
-            self.logits.append(own)
+            step = len(self.results)
+            self.results.append((name, own))
             if step < len(self._path) and self._path[step].shape == own.shape:
                 return frontend_of(result).from_numpy(self._path[step].copy(), result)
         return result

@@ -2,28 +2,31 @@
 
 from __future__ import annotations
 
+import copy
+import functools
 import math
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
 from amp.casting.binding import policy_of
 from amp.casting.weights import lowered_parameters
-from amp.frontends.paths import Paths
+from amp.frontends.paths import Paths, module_listener, running
 from amp.frontends.protocol import find_frontend, frontend_of
 from amp.frontends.values import source_at
 from amp.frontends.weights import UPDATES, masters_override
 from amp.policy import entries, status
 from amp.policy.policy import Policy, all_in_fp32
 from amp.steps import outputs
-from amp.steps.base import BaseStep, RunSettings, loss_in
+from amp.steps.base import BaseStep, RunSettings, loss_in, own_copy
 from amp.steps.generation import Steering
-from amp.steps.jitter import jittered
+from amp.steps.jitter import Jitter, jittered
 from amp.steps.protocol import Backward, LossFunction, Outcome
+from amp.steps.training import Learner, ModuleLearner, Weights
 from amp.support.blocks import assigned
-from amp.support.dtypes import FLOAT32, FLOAT64, LOW, DType
+from amp.support.dtypes import BFLOAT16, CASTABLE, FLOAT32, FLOAT64, FLOATS, LOW, DType, NDArray
 from amp.support.nests import map_leaves
 
 _INFER = "or pass inference=True (--inference) to judge the outputs alone"
@@ -40,20 +43,45 @@ class ModuleStep(BaseStep):
         self._frontend = frontend = frontend_of(model)
         self._backward = backward
         weights = list(model.parameters())
-        self._is_decorated = any(hasattr(each, UPDATES) for each in weights)
+        self.is_decorated = any(hasattr(each, UPDATES) for each in weights)
         self.location = frontend.location(weights[0]) if weights else "cpu"
         self.stored_in = next((dtype for dtype in map(frontend.dtype, weights) if dtype in LOW), None)
-        self.own_policy = policy_of(inner := frontend.unwrap(model))
+        self.own_policy = policy_of(frontend.unwrap(model))
         self.is_servable = backward is Backward.INFERENCE
         if backward is Backward.TAPE and not any(each.requires_grad for each in weights):
             raise ValueError(f"the model has no parameter that requires a gradient; unfreeze some, {_INFER}")
-        is_seq2seq = getattr(getattr(inner, "config", None), "is_encoder_decoder", False)
-        if self.is_servable and is_seq2seq and hasattr(inner, "get_encoder"):
-            encoder = inner.get_encoder()  # transformers' generate() runs it before it calls the model
-            self.roots = [path for path, module in Paths(inner).modules if module is encoder and path]
+        self._is_halved = False
+
+    @functools.cached_property
+    def _paths(self) -> Paths:
+        return Paths(self.model)
 
     def paths(self) -> list[str]:
-        return [path for path, _ in Paths(self.model).modules]
+        return [path for path, _ in self._paths.modules]
+
+    def _trained(self) -> dict[str, Any]:
+        """Return the parameters that require a gradient, each under its first name."""
+        named = reversed(self._frontend.named_parameters(self._frontend.unwrap(self.model)))
+        names = {id(each): name for name, each in named}
+        trained = (each for each in self.model.parameters() if each.requires_grad)
+        return {names.get(id(each), str(at)): each for at, each in enumerate(trained)}
+
+    def weights(self) -> Weights:
+        return {name: self._frontend.to_numpy(each) for name, each in self._trained().items()}
+
+    def rounded_weights(self) -> dict[str, DType]:
+        """An undecorated fp16 weight is not among them, as the scaler makes a master of it."""
+        dtypes = {name: (each, self._frontend.dtype(each)) for name, each in self._trained().items()}
+        return {
+            name: dtype
+            for name, (each, dtype) in dtypes.items()
+            if dtype in LOW and getattr(each, UPDATES, "nearest" if dtype == BFLOAT16 else "") == "nearest"
+        }
+
+    def halved(self) -> Self:
+        twin = copy.copy(self)
+        twin._is_halved = True
+        return twin
 
     def _weights(self) -> list[Any]:
         """Return the parameters and buffers, or raise if a lazy module has none yet."""
@@ -65,32 +93,57 @@ class ModuleStep(BaseStep):
         with ExitStack() as undos:
             if self._backward is not Backward.ABSENT:  # a watched pass is replayed in the caller's mode
                 undos.enter_context(self._frontend.grad_mode(self._backward is Backward.TAPE))
+                undos.enter_context(assigned(module_listener, self._noting_roots(module_listener.get())))
+            for tensor, values in settings.checkpoint.values if settings.checkpoint else ():
+                self._substitute(undos, [tensor], functools.partial(self._stored_like, values))
             if settings.exact:
                 batch, settings = self._read_in_fp32(undos, batch, settings)
-            elif settings.policy and settings.policy.level == "O2":
-                batch = self._read_in_16_bits(undos, batch, settings.policy)
+            else:
+                self._jitter(undos, settings.jitter)
+                if settings.policy and settings.policy.level == "O2":
+                    batch = self._read_in_16_bits(undos, batch, settings.policy)
             if self._backward is Backward.INFERENCE:
                 return self._infer(batch, settings)
-            return self._train(undos, batch, settings)
+            return self._differentiate(undos, batch, settings)
+
+    def _noting_roots(self, listener: Callable[[Any], None] | None) -> Callable[[Any], None]:
+        """Return a module listener that also adds to `roots`."""
+
+        def note(module: Any) -> None:
+            if running.get() is None and (path := self._paths.by_id.get(id(module))):
+                self.roots.add(path)
+            if listener is not None:
+                listener(module)
+
+        return note
+
+    def _stored_like(self, values: NDArray, tensor: Any) -> Any:
+        """Return a copy of the values, as a tensor with the dtype and the device of another."""
+        own = self._frontend.dtype(tensor) if outputs.is_float(tensor) else values.dtype
+        return self._frontend.from_numpy(values.astype(own, "K"), tensor)
 
     def _substitute(self, undos: ExitStack, tensors: Iterable[Any], change: Callable[[Any], Any]) -> None:
         """Give each tensor what `change` makes of its values, until the run ends."""
         for each in tensors:
             undos.callback(self._frontend.substitute(each, change(each)))
 
+    def _jitter(self, undos: ExitStack, jitter: Jitter | None) -> None:
+        """Move the weights by the noise, if there is any, until the run ends."""
+        frontend = self._frontend
+        if jitter is not None:
+            self._substitute(
+                undos,
+                (each for each in self.model.parameters() if frontend.dtype(each) in CASTABLE),
+                lambda each: frontend.from_numpy(jittered(frontend.to_numpy(each), jitter), each),
+            )
+
     def _read_in_fp32(self, undos: ExitStack, batch: Any, settings: RunSettings) -> tuple[Any, RunSettings]:
-        """Widen the weights, and jitter the matrices if asked. Returns the batch and settings to run with."""
-        frontend, jitter = self._frontend, settings.jitter
+        """Widen the weights, and jitter them if asked. Returns the batch and settings to run with."""
+        frontend = self._frontend
         undos.enter_context(assigned(masters_override, frozenset()))
         narrow = [each for each in self._weights() if frontend.dtype(each) in LOW]
         self._substitute(undos, narrow, lambda each: frontend.cast(each, FLOAT32))
-        if jitter is not None:
-            matrices = [x for x in self.model.parameters() if x.ndim > 1 and frontend.dtype(x) == FLOAT32]
-            self._substitute(
-                undos,
-                matrices,
-                lambda each: frontend.from_numpy(jittered(frontend.to_numpy(each), jitter), each),
-            )
+        self._jitter(undos, settings.jitter)
         if not self.is_servable:
             return batch, settings
         if self.stored_in is not None:  # a model that is written for 16-bit weights may call .half() itself
@@ -99,37 +152,38 @@ class ModuleStep(BaseStep):
 
     def _read_in_16_bits(self, undos: ExitStack, batch: Any, policy: Policy) -> Any:
         """Imitate O2 on a plain model: read weights as masters, or cast them to serve. Returns the batch."""
-        if self.stored_in is not None or self._is_decorated or self._backward is Backward.ABSENT:
+        if self.stored_in is not None or self.is_decorated or self._backward is Backward.ABSENT:
             return batch
         if not self.is_servable:
             masters = frozenset(map(id, lowered_parameters([self.model], [])))
             undos.enter_context(assigned(masters_override, masters))
             return batch
-        # For serving they are stored in 16 bits, and fed so.
+        everything = [*self.model.parameters(), *self.model.buffers()]
         globs = [glob for op, glob in map(entries.split, policy.custom_black_list) if op == entries.ANY_OP]
-        modules = Paths(self.model).modules
-        kept = [module for path, module in modules if any(entries.covers(glob, path) for glob in globs)]
-        lowered = lowered_parameters([self.model], kept)
+        kept = [each for path, each in self._paths.modules if any(entries.covers(x, path) for x in globs)]
+        lowered = everything if self._is_halved else lowered_parameters([self.model], kept)
         self._substitute(undos, lowered, lambda each: _recast(each, [FLOAT32], policy.dtype))
-        return _recast(batch, [FLOAT32], policy.dtype)
+        return _recast(batch, [FLOAT32], policy.dtype) if self._is_halved else batch
 
     def _infer(self, batch: Any, settings: RunSettings) -> Outcome:
-        """Run the model and return its outputs, or the logits of each step if it generates tokens."""
+        """Run the model and return its outputs, after those of each call if it generates tokens."""
         steering = Steering(settings.logits)
         steering.attach(self.model)
         with self._casting(settings.policy):
             returned = self.loss_fn(self.model, batch)
             found = outputs.collect(returned)  # a generator runs only now
         outputs.require_some(found, returned)
-        generates = settings.logits or (found.tokens and len(steering.logits) > bool(found.floats))
-        if not generates:
+        has_tokens = any(array.dtype not in FLOATS for _, array in found)
+        if not (settings.logits or (has_tokens and len(steering.results) > 1)):
             return outputs.as_outcome(found)
-        return outputs.as_outcome(outputs.collect({"logits": steering.logits}))._replace(generated=True)
+        outcome, calls = outputs.as_outcome([*steering.results, *found]), len(steering.results)
+        rows = [at for at, (_, each) in enumerate(steering.results) if outputs.has_rows(each)]
+        return outcome._replace(maybe_logits=rows, generated=calls)
 
-    def _train(self, undos: ExitStack, batch: Any, settings: RunSettings) -> Outcome:
+    def _differentiate(self, undos: ExitStack, batch: Any, settings: RunSettings) -> Outcome:
         """Compute the loss and, if the step has a tape, its scaled gradients. No weight is updated."""
         frontend, differentiates = self._frontend, self._backward is Backward.TAPE
-        trained = [each for each in self.model.parameters() if each.requires_grad]
+        trained = self._trained()
         with self._casting(settings.policy):
             loss = self.loss_fn(self.model, batch)
             loss = self._checked(loss) if differentiates else loss_in(loss)
@@ -145,12 +199,21 @@ class ModuleStep(BaseStep):
             leaf.grad = None
         scale = settings.scale()
         frontend.scale(loss, scale, status.FoundInf).backward()
-        gradients = [None if each.grad is None else frontend.to_numpy(each.grad) for each in trained]
+        gradients = [None if x.grad is None else frontend.to_numpy(x.grad) for x in trained.values()]
         if all(each is None for each in gradients):
             raise ValueError(
                 "the loss has no gradient for any parameter of the model; compute it from `model`"
             )
-        return outcome._replace(results=gradients, scale=scale)
+        return outcome._replace(results=gradients, names=list(trained), scale=scale)
+
+    def _learner(self, optimizer: Any, undos: ExitStack) -> Learner:
+        def loss_of(batch: Any) -> Any:
+            with self._casting(None):
+                return self._checked(self.loss_fn(self.model, own_copy(batch)))
+
+        undos.enter_context(self._frontend.grad_mode(True))
+        undos.enter_context(assigned(masters_override, frozenset()))
+        return ModuleLearner(self.model, self._trained(), optimizer, loss_of, undos)
 
     def _checked(self, loss: Any) -> Any:
         """Return the loss, or raise if it cannot be differentiated."""

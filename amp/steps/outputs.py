@@ -1,9 +1,10 @@
-"""What an inference step returns, as arrays that can be compared."""
+"""What an inference step returns, as named arrays that can be compared."""
 
 from __future__ import annotations
 
 import dataclasses
 import math
+import re
 from types import SimpleNamespace
 from typing import Any
 
@@ -11,25 +12,17 @@ import numpy as np
 
 from amp import kernels
 from amp.frontends.protocol import find_frontend
-from amp.steps.protocol import Backward, Outcome, Results
+from amp.steps.protocol import Backward, Outcome
 from amp.support.dtypes import FLOAT32, FLOATS, LOW, NDArray
 from amp.support.nests import map_with_paths
 
 _LOGIT_NAMES = ("logits", "scores")
+_MOST_CHANNELS = 4  # an array with a last axis this short, and two more, is taken for an image
+_SAMPLES = (np.uint8, np.int8, np.int16, np.uint16)  # with many levels, these are pixels or sound, not labels
+_FEWEST_LEVELS = 64
+_POSITIONS = re.compile(r"(^|\.)\d+(\.\d+)*$")
 
-
-@dataclasses.dataclass
-class Outputs:
-    """Copies of the leaves of a nest."""
-
-    floats: list[NDArray] = dataclasses.field(default_factory=list)
-    tokens: list[NDArray] = dataclasses.field(default_factory=list)  # integers, flags and words
-    logits: list[int] = dataclasses.field(default_factory=list)  # positions among the floats
-
-    @property
-    def results(self) -> Results:
-        """Return the floats, or the tokens if there are no floats."""
-        return [*(self.floats or self.tokens)]
+Outputs = list[tuple[str, NDArray]]  # copies of the leaves of a nest, with their key paths
 
 
 def is_float(value: Any) -> bool:
@@ -37,17 +30,18 @@ def is_float(value: Any) -> bool:
     return hasattr(value, "shape") and "float" in str(getattr(value, "dtype", ""))
 
 
-def _named_leaves(nest: Any) -> list[tuple[str, Any]]:
-    """Return each leaf with the innermost key or field that leads to it, looking into dataclasses too."""
+def _leaves_with_paths(nest: Any) -> list[tuple[str, Any]]:
+    """Return each leaf with its key path, looking into dataclasses too."""
     found = []
 
     def note(path: str, leaf: Any) -> None:
         if dataclasses.is_dataclass(leaf) and not isinstance(leaf, type):
-            map_with_paths(note, {each.name: getattr(leaf, each.name) for each in dataclasses.fields(leaf)})
+            fields = {each.name: getattr(leaf, each.name) for each in dataclasses.fields(leaf)}
+            map_with_paths(note, fields, path)
         elif isinstance(leaf, SimpleNamespace):
-            map_with_paths(note, vars(leaf))
+            map_with_paths(note, vars(leaf), path)
         else:
-            found.append((next((key for key in reversed(path.split(".")) if not key.isdigit()), ""), leaf))
+            found.append((path, leaf))
 
     map_with_paths(note, nest)
     return found
@@ -68,35 +62,52 @@ def values_of(leaf: Any) -> NDArray | None:
 
 
 def collect(nest: Any) -> Outputs:
-    """Copy the leaves of a nest, and mark the logits: those named so, or else the first floats with rows."""
-    outputs, has_names = Outputs(), False
-    for name, leaf in _named_leaves(nest):
+    """Copy the leaves of a nest. The numbers of one list, as `tolist()` gives them, become one array."""
+    found: Outputs = []
+    numbers: dict[tuple[str, bool], list[NDArray]] = {}
+    for path, leaf in _leaves_with_paths(nest):
         if (array := values_of(leaf)) is None:
             continue
-        if array.dtype not in FLOATS:
-            outputs.tokens.append(array)
-            continue
-        has_names |= bool(name)
-        is_first = not has_names and not outputs.logits
-        if array.ndim > 1 and array.shape[-1] > 1 and (is_first or name.endswith(_LOGIT_NAMES)):
-            outputs.logits.append(len(outputs.floats))
-        outputs.floats.append(array)
-    return outputs
+        if array.dtype in _SAMPLES and array.size and int(array.max()) - int(array.min()) >= _FEWEST_LEVELS:
+            array = array.astype(FLOAT32)
+        if array.ndim or not _POSITIONS.search(path):
+            found.append((path, array))
+        else:
+            numbers.setdefault((_POSITIONS.sub("", path), array.dtype in FLOATS), []).append(array)
+    return found + [(path, np.stack(arrays)) for (path, _), arrays in numbers.items()]
 
 
 def require_some(found: Outputs, returned: Any) -> None:
     """Raise if a function returned nothing that can be compared."""
-    if not found.results:
+    if not found:
         raise TypeError(
             f"the function returned {type(returned).__name__}, with nothing to compare; return tensors, "
             "numbers or text, alone or in any nest of dicts, lists, tuples and dataclasses"
         )
 
 
+def has_rows(array: NDArray) -> bool:
+    """Return whether an array is shaped as logits are, with a row of classes for each position."""
+    return array.ndim in (2, 3) and array.shape[-1] > (1 if array.ndim == 2 else _MOST_CHANNELS)
+
+
 def as_outcome(outputs: Outputs) -> Outcome:
     """Return the outcome of a run that gave these outputs. Logits may hold the -inf of a banned token."""
+    floats = {at: (_POSITIONS.sub("", path), x) for at, (path, x) in enumerate(outputs) if x.dtype in FLOATS}
+    with_rows = {at: name for at, (name, array) in floats.items() if has_rows(array)}
+    logits = [at for at, name in with_rows.items() if name.endswith(_LOGIT_NAMES)]
+    maybe_logits = logits if any(name for name, _ in floats.values()) else list(with_rows)[:1]
+    # Where fp32 has the -inf of a mask too, it is no fault. Where it has none, the distance is infinite.
     finite = all(
-        bool(np.all(array < math.inf) if position in outputs.logits else np.isfinite(array).all())
-        for position, array in enumerate(outputs.floats)
+        bool(np.all(array < math.inf) if at in with_rows else np.isfinite(array).all())
+        for at, (_, array) in floats.items()
     )
-    return Outcome(math.nan, outputs.results, Backward.INFERENCE, finite, logits=outputs.logits)
+    return Outcome(
+        math.nan,
+        [array for _, array in outputs],
+        Backward.INFERENCE,
+        finite,
+        names=[path for path, _ in outputs],
+        logits=logits,
+        maybe_logits=maybe_logits,
+    )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import math
+from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,7 @@ from amp.steps import outputs
 from amp.steps.base import BaseStep, RunSettings
 from amp.steps.jitter import jittered
 from amp.steps.protocol import Backward, LossFunction, Outcome
+from amp.steps.training import Learner, ProgramLearner, Weights, float_leaves
 from amp.support.dtypes import FLOAT32, FLOAT64, LOW, NDArray
 from amp.support.nests import leaves, map_leaves, map_with_paths
 from amp.support.warnings import InputWarning, warn_once
@@ -40,18 +42,6 @@ class _TrialScaler(GradScaler):
         return True
 
 
-def weight_sizes(nest: Any) -> dict[str, int]:
-    """Return the size of each float array in the nest, by its key path."""
-    sizes: dict[str, int] = {}
-
-    def note(path: str, leaf: Any) -> None:
-        if isinstance(leaf, np.ndarray) and float_array(leaf) is not None:
-            sizes[path] = leaf.size
-
-    map_with_paths(note, nest)
-    return sizes
-
-
 class ProgramStep(BaseStep):
     """A nest of weights, judged by the gradients that the function returns, or by its loss or outputs."""
 
@@ -62,20 +52,45 @@ class ProgramStep(BaseStep):
     def __init__(self, weights: Any, loss_fn: LossFunction, *, inference: bool) -> None:
         super().__init__(weights, loss_fn, None)
         self._infers = inference
-        self._sizes = weight_sizes(weights)
+        self._sizes = {path: each.size for path, each in float_leaves(weights).items()}
         self.takes_scaler = not inference and _has_parameter(loss_fn, "scaler")
-        self._had_overflowed: dict[
-            int, bool
-        ] = {}  # by the id of each `FoundInf` of the function's own scalers
+        self._had_overflowed: dict[int, bool] = {}  # by the id of each `FoundInf` of its own scalers
 
     def paths(self) -> list[str]:
         return list(self._sizes)
+
+    def weights(self) -> Weights:
+        return float_leaves(self.model)
+
+    def _call(self, weights: Any, batch: Any, scaler: GradScaler) -> Any:
+        return self.loss_fn(weights, batch, **({"scaler": scaler} if self.takes_scaler else {}))
+
+    def _learner(self, optimizer: Any, undos: ExitStack) -> Learner:
+        def gradients_of(weights: Any, batch: Any) -> Any:
+            with self._casting(None):
+                returned = self._call(asarray(map_leaves(_own_array, weights)), batch, _TrialScaler(1.0))
+            if not isinstance(returned, tuple | list) or len(returned) != 2 or returned[1] is None:
+                raise ValueError(
+                    "steps= and optimizer= need gradients; make loss_fn return (loss, gradients)"
+                )
+            return map_leaves(_own_array, returned[1])
+
+        weights = self._copy_of_weights(RunSettings(None, float, True, None, (), None))
+        return ProgramLearner(map_leaves(_own_array, weights), optimizer, gradients_of)
+
+    def is_finite_in_float64(self, batch: Any) -> bool:
+        found = (*leaves(self.model), *leaves(batch))
+        if not any(getattr(each, "dtype", None) == FLOAT64 for each in found):
+            return False
+        with self._apart(batch), self._casting(None):
+            returned = self._call(map_leaves(_own_array, self.model), batch, _TrialScaler(1.0))
+            return outputs.as_outcome(outputs.collect(returned)).finite
 
     def _run(self, batch: Any, settings: RunSettings) -> Outcome:
         weights = self._copy_of_weights(settings)
         scaler = _TrialScaler(settings.scale())
         with self._casting(settings.policy):
-            returned = self.loss_fn(weights, batch, **({"scaler": scaler} if self.takes_scaler else {}))
+            returned = self._call(weights, batch, scaler)
             if self._infers:
                 found = outputs.collect(returned)  # a generator runs only now
                 outputs.require_some(found, returned)
@@ -89,22 +104,27 @@ class ProgramStep(BaseStep):
         loss, gradients = _as_loss(returned[0]), self._as_gradients(returned[1])
         if gradients is None:
             return Outcome(loss, [np.array(loss, FLOAT64)], Backward.ABSENT, math.isfinite(loss))
-        outcome = Outcome(loss, [*gradients], Backward.UNSCALED, math.isfinite(loss), scaler.get_scale())
-        return outcome._replace(found_inf=scaler.found_overflow)
+        outcome = Outcome(loss, [*gradients.values()], Backward.UNSCALED, math.isfinite(loss))
+        return outcome._replace(
+            scale=scaler.get_scale(), names=list(gradients), found_inf=scaler.found_overflow
+        )
 
     def _copy_of_weights(self, settings: RunSettings) -> Any:
         """Return the weights as new `Array`s, which the function may update in place."""
         copies: dict[int, Any] = {}  # tied weights stay tied
+        trained = dict(settings.checkpoint.values) if settings.checkpoint else {}
 
-        def copy(leaf: Any) -> Any:
+        def copy(path: str, leaf: Any) -> Any:
             if isinstance(leaf, np.ndarray) and id(leaf) not in copies:
                 made = np.array(leaf, FLOAT32 if settings.exact and leaf.dtype in LOW else None, subok=True)
-                if settings.jitter is not None and made.ndim > 1 and made.dtype.kind == "f":
+                if path in trained:
+                    made[...] = trained[path]
+                if settings.jitter is not None and made.dtype.kind == "f":
                     made = jittered(np.asarray(made), settings.jitter)
                 copies[id(leaf)] = made
             return copies.get(id(leaf), leaf)
 
-        return asarray(map_leaves(copy, self.model))
+        return asarray(map_with_paths(copy, self.model))
 
     def _reset_own_scalers(self, is_exact: bool) -> None:
         """Make the scalers that the function keeps for itself forget what overflowed in this run."""
@@ -118,20 +138,28 @@ class ProgramStep(BaseStep):
                 InputWarning,
             )
 
-    def _as_gradients(self, nest: Any) -> list[NDArray] | None:
-        """Return fp32 copies of the gradients, as the function may fill the same buffers in each call."""
+    def _as_gradients(self, nest: Any) -> dict[str, NDArray] | None:
+        """Return fp32 copies of the gradients by key path, as the function may reuse its buffers."""
         if nest is None:
             return None
-        gradients = []
-        for leaf in leaves(nest):
+        gradients = {}
+
+        def note(path: str, leaf: Any) -> None:
             if not isinstance(leaf, np.ndarray | np.generic | float):
                 raise TypeError(f"{_RETURNS}; a gradient is a NumPy array, not a {type(leaf).__name__}")
             if (array := float_array(np.asarray(leaf))) is not None:
-                gradients.append(kernels.copy(array, FLOAT32))
+                gradients[path] = kernels.copy(array, FLOAT32)
+
+        map_with_paths(note, nest)
         possible = {*self._sizes.values(), sum(self._sizes.values())}
-        if not any(each.size in possible for each in gradients):
+        if not any(each.size in possible for each in gradients.values()):
             raise ValueError(f"{_RETURNS}, but nothing in its second value has the size of a weight")
         return gradients
+
+
+def _own_array(leaf: Any) -> Any:
+    """Return a plain copy of an array, and any other leaf as it is."""
+    return np.array(leaf) if isinstance(leaf, np.ndarray) else leaf
 
 
 def _has_parameter(function: LossFunction, name: str) -> bool:

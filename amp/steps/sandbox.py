@@ -23,8 +23,10 @@ class Sandbox:
         self._values.add(Holders(), Holders(), [*weights, *others], [], to_host=True)
 
     @contextmanager
-    def isolated(self, batch: Any) -> Iterator[list[Any]]:
-        """Run the block with no gradients and on one rank, and undo it. Yields the generators in reach."""
+    def isolated(self, batch: Any, optimizer: Any = None) -> Iterator[list[Any]]:
+        """Run the block with no gradients and on one rank, and undo it. Yields the generators in reach.
+
+        The optimizer's state is restored however large it is."""
         main, snapshot = self._inventory, Snapshot()
         of_batch = Inventory([batch], known=main.modules)
         with ExitStack() as undos:
@@ -45,7 +47,19 @@ class Sandbox:
                 isolate(inventory)
 
             snapshot.add(main.owned, main.loose, [], main.generators)
+            if optimizer is not None:
+                own = Inventory([optimizer])
+                tensors = [each for each in all_tensors(own) if id(each) not in main.owned_tensors]
+                snapshot.add(own.owned, own.loose, tensors, own.generators, to_host=True)
             enter(of_batch)
             isolate(main)
             with on_new_modules([*main.modules, *of_batch.modules], enter):
                 yield [*main.generators, *of_batch.generators]
+
+    @contextmanager
+    def restoring(self, batch: Any) -> Iterator[None]:
+        """Inside `isolated`, undo what the block does to a batch that will be used again."""
+        snapshot = Snapshot()
+        snapshot.add_all(Inventory([batch], known=self._inventory.modules))
+        yield
+        snapshot.restore(random_state=False)

@@ -12,17 +12,32 @@ from amp.steps.factory import make_step
 from amp.steps.protocol import LossFunction
 from amp.support.files import PathLike
 from amp.support.warnings import InputWarning, warn
-from amp.tuning.analysis import layers, serving
+from amp.tuning.analysis import layers, precision, serving
 from amp.tuning.analysis.evaluator import Evaluator
 from amp.tuning.analysis.findings import examine
+from amp.tuning.analysis.harm import harms
 from amp.tuning.analysis.scales import USUAL_SCALE, first_scale
 from amp.tuning.arguments import Progress, batch_list, positive_or_none, silent
 from amp.tuning.replay.comparison import Comparison
 from amp.tuning.replay.replayer import Reference, Replayer
 from amp.tuning.report.diagnosis import Report
+from amp.tuning.search.cures import SEARCHED_KINDS, explain
+from amp.tuning.search.greedy import Search
+from amp.tuning.search.trials import TrialRunner
+from amp.tuning.training import Training, step_count
 
 SERVING_BATCHES = 4  # on which the model is also tried with no autocast
+_SEARCHED_CASES = 4  # of those that went wrong, on which a cure is sought and replayed
+_MOST_TRIALS = 24
 _SAME_SCALE = 16.0  # a scaler's own ups and downs span this much, and change no verdict
+
+
+def evaluator_for(
+    model: Any, loss_fn: LossFunction, batches: Iterable[Any], tolerance: float | None, inference: bool
+) -> Evaluator:
+    """Check the arguments that `diagnose` and `tune` share, and return what judges their step."""
+    tolerance = positive_or_none("tolerance", tolerance)
+    return Evaluator(Replayer(make_step(model, loss_fn, inference=inference), batch_list(batches)), tolerance)
 
 
 def policy_under_test(evaluator: Evaluator, given: Policy | PathLike | None) -> Policy:
@@ -35,7 +50,7 @@ def policy_under_test(evaluator: Evaluator, given: Policy | PathLike | None) -> 
 
 
 def add_serving_advice(report: Report, evaluator: Evaluator, references: Iterable[Reference]) -> None:
-    """For inference, add what to do with the model when it is loaded in 16 bits with no autocast."""
+    """For inference, add what to do with the model when it is cast to 16 bits and has no autocast."""
     is_untested = any(each.kind == "uncast" for each in report.findings)
     if report.policy.recipe or is_untested or not evaluator.replayer.step.is_servable:
         return
@@ -48,39 +63,64 @@ def add_serving_advice(report: Report, evaluator: Evaluator, references: Iterabl
 def _compare_at_settled_scale(
     evaluator: Evaluator, reference: Reference, policy: Policy, scale: float
 ) -> Comparison:
-    """Return the run at the scale that a dynamic scaler would settle on, going down or up."""
+    """Return the run at the scale that a dynamic scaler would settle on, going down or up.
+
+    It takes thousands of steps to climb, so it is given that chance only while the gradients are of use."""
     comparison = evaluator.settle(reference, policy, scale)
-    if comparison.scale < scale or comparison.error <= comparison.tolerance.for_one_op:
+    least, harmed = comparison.tolerance.for_one_op, harms(comparison)
+    if comparison.scale < scale or (comparison.error <= least and not harmed):
         return comparison
-    underflows = any(each.kind == "underflow" and each.harmful for each in examine(comparison))
-    return evaluator.grow(reference, comparison) if underflows else comparison
+    if any(each.part.kind == "vanished" or each.error > 1 / 2 for each in harmed):
+        return comparison
+    return evaluator.grow(reference, comparison) if precision.underflows(comparison, least) else comparison
 
 
-def _fill_report(report: Report, evaluator: Evaluator, progress: Progress, *, settle: bool) -> list[float]:
-    """Fill the report, starting at its loss scale, and return the scale at which each batch ran."""
-    scales = [report.loss_scale]
-    served: list[Reference] = []
-    batches = len(evaluator.replayer.batches)
-    for batch in range(batches):
-        progress(f"diagnosing on {report.policy.profile.name}", batch, batches)
-        reference = evaluator.replayer.reference(batch, report.policy)
-        run = _compare_at_settled_scale if settle else Evaluator.compare
-        comparison = run(evaluator, reference, replace(report.policy, recipe=None), scales[-1])
-        findings, measured = examine(comparison), None
-        if report.policy.recipe is not None:  # what 16 bits alone break comes first
-            measure = layers.settle_and_measure if settle else layers.measure
-            comparison, measured = measure(evaluator, reference, report.policy, comparison)
-            if not any(each.harmful for each in findings):
-                findings = examine(comparison)
-        report.add(comparison, findings, measured)
-        scales.append(comparison.scale)
-        if evaluator.replayer.step.is_servable:
-            # The batches that went wrong come first.
-            served.insert(len(served) if comparison.is_accurate else 0, reference)
-            del served[SERVING_BATCHES:]
-        del reference, comparison  # before the next batch's gradients are made
-    add_serving_advice(report, evaluator, served)
-    return scales[1:]
+class _Diagnosis:
+    """Runs the cases one at a time, and gathers them into a report."""
+
+    def __init__(self, evaluator: Evaluator, policy: Policy, scale: float, progress: Progress) -> None:
+        self.report = Report(policy, scale, math.nan)
+        self.scales: list[float] = []  # at which each case ran
+        self._evaluator, self._progress = evaluator, progress
+        self._served: list[Reference] = []
+        self._harmed: dict[int, tuple[float, object]] = {}  # by case: its scale, and what went wrong first
+
+    def add(self, cases: range, *, settle: bool) -> None:
+        """Judge these cases, each from the loss scale that the one before it left."""
+        evaluator, report = self._evaluator, self.report
+        for case in cases:
+            self._progress(f"diagnosing on {report.policy.profile.name}", case, len(evaluator.replayer.cases))
+            reference = evaluator.replayer.reference(case, report.policy)
+            run = _compare_at_settled_scale if settle else Evaluator.compare
+            comparison = run(evaluator, reference, replace(report.policy, recipe=None), report.loss_scale)
+            findings, measured = examine(comparison), None
+            harm = next((each for each in findings if each.harmful), None)
+            if harm is not None and harm.kind in SEARCHED_KINDS:
+                self._harmed[case] = comparison.scale, (harm.kind, harm.op, harm.module)
+            if report.policy.recipe is not None:  # what 16 bits alone break comes first
+                measure = layers.settle_and_measure if settle else layers.measure
+                comparison, measured = measure(evaluator, reference, report.policy, comparison)
+                findings = findings if harm else examine(comparison)
+            report.add(comparison, findings, measured)
+            self.scales.append(comparison.scale)
+            if evaluator.replayer.step.is_servable:
+                self._served.insert(0 if harm else len(self._served), reference)
+                del self._served[SERVING_BATCHES:]
+            del reference, comparison  # before the next case's gradients are made
+
+    def finish(self) -> None:
+        """Add the advice on serving, and search for a cure on a few of the cases that went wrong."""
+        add_serving_advice(self.report, self._evaluator, self._served)
+        if not self._harmed:
+            return
+        unlike = {fault: case for case, (_, fault) in reversed(self._harmed.items())}
+        ranked = dict.fromkeys([min(self._harmed), max(self._harmed), *unlike.values(), *self._harmed])
+        cases = sorted(list(ranked)[:_SEARCHED_CASES])
+        base = replace(self.report.policy, recipe=None)
+        runner = TrialRunner(self._evaluator, base, self._progress, cases)
+        search = Search(runner, base, _MOST_TRIALS, scale=min(self._harmed[case][0] for case in cases))
+        search.run(lower=False)
+        explain(self.report, search)
 
 
 def _remark_on_scale(report: Report, start: float) -> None:
@@ -106,36 +146,46 @@ def diagnose(
     loss_scale: float | None = None,
     tolerance: float | None = None,
     inference: bool = False,
+    optimizer: Any = None,
+    steps: int | None = None,
     progress: Progress = silent,
 ) -> Report:
     """Run each batch's step in fp32 and under `policy`, and report what 16 bits break and what cures it.
 
     `loss_fn(model, batch)` returns the loss. Without a `loss_scale`, the step is judged where a dynamic
-    scaler would settle. A gradient error over `tolerance` counts as harm; the default depends on the
-    dtype and on the model's own sensitivity, and does not excuse one op's gross error. The model's weights,
-    buffers and gradients, and the random state, are left as they were.
+    scaler would settle. Each weight's gradient is judged against its own noise. A `tolerance` is a fixed
+    limit for the error of all together. A cure is offered only once it has been replayed. The model's
+    weights, buffers and gradients, and the random state, are left as they were.
+
+    With `steps`, a copy is trained in fp32 by `optimizer`, or else by Adam, and judged along the way. The
+    optimizer is left as it was too.
 
     Under a policy with a recipe, `.layers` ranks the layers by the error that it causes.
 
     With `inference`, the function returns any nest of outputs, or what `generate()` gives. Nothing is
-    differentiated, and the outputs are judged.
+    differentiated, and each output is judged: floats less their offset, and ids, masks and labels too.
 
     `model` may also be a nest of NumPy weights. `loss_fn` then returns the loss, which is judged in the
     gradients' place, or `(loss, gradients)`. `loss_scale` reaches hand-written gradients only through a
     third parameter named `scaler`, which is given a `GradScaler` at that scale.
     """
     loss_scale = positive_or_none("loss_scale", loss_scale)
-    tolerance = positive_or_none("tolerance", tolerance)
-    evaluator = Evaluator(
-        Replayer(make_step(model, loss_fn, inference=inference), batch_list(batches)), tolerance
-    )
+    evaluator = evaluator_for(model, loss_fn, batches, tolerance, inference)
+    replayer, settles = evaluator.replayer, loss_scale is None
+    steps = step_count(steps, optimizer, len(replayer.batches), inference)
     tested = policy_under_test(evaluator, policy)
-    start = loss_scale or first_scale(tested.dtype)
-    report = Report(tested, start, math.nan)
-    scales = _fill_report(report, evaluator, progress, settle=loss_scale is None)
-    if max(scales) > _SAME_SCALE * min(scales):  # the first batches may underflow where it has settled
-        report = Report(tested, min(scales), math.nan)
-        _fill_report(report, evaluator, progress, settle=False)
+    start, first_cases = loss_scale or first_scale(tested), range(len(replayer.batches))
+    diagnosis = _Diagnosis(evaluator, tested, start, progress)
+    diagnosis.add(first_cases, settle=settles)
+    if max(scales := diagnosis.scales) > _SAME_SCALE * min(
+        scales
+    ):  # the first may underflow where it settles
+        diagnosis = _Diagnosis(evaluator, tested, min(scales), progress)
+        diagnosis.add(first_cases, settle=False)
+    training = Training(replayer, optimizer, steps, progress)
+    diagnosis.add(range(len(first_cases), len(replayer.cases)), settle=settles)
+    diagnosis.finish()
+    training.add_to(report := diagnosis.report)
     if loss_scale is None and report.backward.takes_scale:
         _remark_on_scale(report, start)
     if loss_scale not in (None, report.loss_scale, USUAL_SCALE):

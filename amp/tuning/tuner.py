@@ -10,21 +10,22 @@ from typing import Any
 
 from amp.export.targets import ExportTarget, target_named
 from amp.policy.policy import Policy
-from amp.steps.factory import make_step
 from amp.steps.protocol import LossFunction
-from amp.support.dtypes import BFLOAT16
 from amp.support.files import PathLike
 from amp.support.warnings import TuningWarning, warn
-from amp.tuning.analysis.evaluator import Evaluator
-from amp.tuning.analysis.findings import LEAST_SHARE, can_switch_to_bfloat16, percent, recipe_name
-from amp.tuning.arguments import Progress, batch_list, positive_or_none, silent
-from amp.tuning.diagnosis import SERVING_BATCHES, add_serving_advice, policy_under_test
-from amp.tuning.replay.replayer import Replayer
+from amp.tuning.analysis.findings import LEAST_SHARE, recipe_name
+from amp.tuning.analysis.harm import percent
+from amp.tuning.analysis.scales import first_scale
+from amp.tuning.analysis.serving import o2_setup
+from amp.tuning.arguments import Progress, positive_or_none, silent
+from amp.tuning.diagnosis import SERVING_BATCHES, add_serving_advice, evaluator_for, policy_under_test
 from amp.tuning.report.diagnosis import Report
 from amp.tuning.report.tuning import Tuning
+from amp.tuning.search.cures import explain, try_bfloat16
 from amp.tuning.search.greedy import Search
 from amp.tuning.search.tiers import RecipeSearch
 from amp.tuning.search.trials import Trial, TrialRunner
+from amp.tuning.training import Training, step_count
 
 _FEWEST_TRIALS = 4  # the policy as given, one cure, all in fp32, and the replay
 
@@ -39,6 +40,8 @@ def _why_it_failed(search: Search, last: Trial, after: Report) -> str:
     """Return the failure message for a search between 16 bits and fp32."""
     if search.first.share_is_too_small and search.first.comparisons[0].exact.finite:
         return _why_untested(after)
+    if lost := [each for each in after.findings if each.kind == "updates" and each.harmful]:
+        return f"No policy will do while {lost[0].message}; {lost[0].cure.text}."
     goal = f"the tolerance of {last.tolerance.value:g}"
     if last.passes:
         goal += f" with {LEAST_SHARE:.0%} or more of matrix FLOPs in 16 bits"
@@ -57,40 +60,42 @@ def _why_it_failed(search: Search, last: Trial, after: Report) -> str:
     return f"{opening} meets {goal}.{cause}"
 
 
-def _try_bfloat16(search: Search) -> list[str]:
-    """Return a remark that recommends bf16, if overflow is the fault and bf16 passes."""
-    base, runner = search.base, search.runner
-    is_about_range = search.first.overflows and search.first.is_finite_in_fp32
-    can_switch = can_switch_to_bfloat16(base) and runner.evaluator.replayer.step.stored_in is None
-    if not (is_about_range and can_switch and runner.count < search.max_trials):
-        return []
-    policy = replace(base, dtype=BFLOAT16)
-    if search.target is not None:
-        policy = search.target.as_run(policy, {site.op for site in search.sites})[0]
-    trial = runner.run(policy, 1.0)
-    if not trial.passes or trial.share_is_too_small:
-        return []
-    figures = f"{trial.share:.1%} of matrix FLOPs and an error of {percent(trial.error)}"
-    return [f"bfloat16 passes, with {figures}. Tune again with dtype bfloat16 (--dtype bfloat16)."]
+def _with_scale(trial: Trial, policy: Policy) -> Policy:
+    """Return the policy with the trial's loss scale, if it has a use for one."""
+    is_needless = trial.scale == first_scale(replace(policy, loss_scale=None)) == 1
+    takes_scale = trial.comparisons[0].exact.backward.takes_scale
+    return replace(policy, loss_scale=trial.scale if takes_scale and not is_needless else None)
 
 
-def _search_op_lists(search: Search, lower: bool) -> Tuning:
+def _search_op_lists(search: Search, lower: bool, training: Training) -> Tuning:
     """Search between 16 bits and fp32, and return the result. Its trial is left in `search.best`."""
     runner, first = search.runner, search.first
     before = first.report()
     add_serving_advice(before, runner.evaluator, itertools.islice(runner.references(), SERVING_BATCHES))
-    if first.is_finite_in_fp32 and not first.share_is_too_small:
+    remarks = list(before.remarks)
+    is_searched = first.is_finite_in_fp32 and not first.share_is_too_small
+    if is_searched:
         search.run(lower)
     found, reasons = search.policy(search.suspected)
     last = search.best
     if found != last.policy or any(each.scale != last.scale for each in last.comparisons):
         last = search.best = runner.run(found, last.scale)
     after = last.report()
-    ok = last.passes and not last.share_is_too_small
+    in_bfloat16 = None if last.passes and after.ok else try_bfloat16(search)
+    if is_searched and not before.ok:
+        explain(before, search, in_bfloat16)
+    if in_bfloat16:
+        figures = f"{in_bfloat16.share:.1%} of matrix FLOPs and an error of {percent(in_bfloat16.error)}"
+        remarks.insert(
+            0, f"bfloat16 passes, with {figures}. Tune again with dtype bfloat16 (--dtype bfloat16)."
+        )
+    training.add_to(before)
+    training.add_to(after)
+    ok = last.passes and after.ok
     failure = "" if ok else _why_it_failed(search, last, after)
-    remarks = [] if ok else _try_bfloat16(search)
+    step = runner.evaluator.replayer.step
     return Tuning(
-        policy=found,
+        policy=_with_scale(last, found),
         loss_scale=last.scale,
         gradient_error=after.gradient_error,
         low_precision_share=last.share,
@@ -102,7 +107,9 @@ def _search_op_lists(search: Search, lower: bool) -> Tuning:
         least_error=search.least_error,
         failure=failure,
         target=None if search.target is None else search.target.name,
-        remarks=(*remarks, *before.remarks),
+        remarks=tuple(remarks),
+        is_for_module=step.has_tape,
+        setup=o2_setup(step, found),
     )
 
 
@@ -125,19 +132,22 @@ def _why_the_recipe_failed(search: RecipeSearch, last: Trial, share: float | Non
     return f"No policy was found that meets {goal} with {LEAST_SHARE:.0%} or more of matrix FLOPs in {name}."
 
 
-def _with_recipe(plain: Tuning, search: RecipeSearch, share: float | None) -> Tuning:
+def _with_recipe(plain: Tuning, search: RecipeSearch, share: float | None, training: Training) -> Tuning:
     """Choose the layers that take the recipe, and return the result."""
     last, reasons = search.run(share)
     after = last.report()
+    training.add_to(after)
     failure = _why_the_recipe_failed(search, last, share)
+    if share is not None and not failure:  # the share was given in place of a tolerance
+        after.findings = [replace(each, harmful=False) for each in after.findings]
     return replace(
         plain,
-        policy=last.policy,
+        policy=_with_scale(last, last.policy),
         loss_scale=last.scale,
         gradient_error=after.gradient_error,
         low_precision_share=last.share,
         trials=search.runner.count,
-        ok=not failure,
+        ok=not failure and after.ok,
         reasons={**reasons, **plain.reasons},
         before=search.whole.report(),
         after=after,
@@ -176,11 +186,13 @@ def tune(
     inference: bool = False,
     target: str | None = None,
     share: float | None = None,
+    optimizer: Any = None,
+    steps: int | None = None,
     progress: Progress = silent,
 ) -> Tuning:
-    """Search for list entries under which every batch is free of overflow and within `tolerance`.
+    """Search for list entries under which every batch is healthy, as `diagnose` judges it.
 
-    They are added to `policy`, with headroom, at the least cost in 16-bit matrix FLOPs.
+    They are added to `policy`, with headroom and a loss scale, at the least cost in 16-bit matrix FLOPs.
 
     If the policy has a recipe, the most FLOPs that the tolerance allows take it, and the other layers go
     on `keep_16bit`. With `share`, at least that share of matrix FLOPs takes it, at the least error.
@@ -189,24 +201,23 @@ def tune(
     only policies that it can express are tried, as it will run them. If no policy will do, it warns, and
     the result's `.ok` is False. The model, in whichever mode it is, and the random state are left as they
     were. The other arguments are as for `diagnose`."""
-    tolerance = positive_or_none("tolerance", tolerance)
     share = positive_or_none("share", share)
     if share is not None and share > 1:
         raise ValueError(f"share is a fraction of the matrix FLOPs, such as 0.75, not {share:g}")
     if operator.index(max_trials) < _FEWEST_TRIALS:
         raise ValueError(f"max_trials must be at least {_FEWEST_TRIALS}, not {max_trials}")
     destination: ExportTarget | None = None if target is None else target_named(target)
-    evaluator = Evaluator(
-        Replayer(make_step(model, loss_fn, inference=inference), batch_list(batches)), tolerance
-    )
+    evaluator = evaluator_for(model, loss_fn, batches, tolerance, inference)
+    steps = step_count(steps, optimizer, len(evaluator.replayer.batches), inference)
     base = policy_under_test(evaluator, policy)
     _require_settings(base, share, destination, max_trials)
+    training = Training(evaluator.replayer, optimizer, steps, progress)
     runner = TrialRunner(evaluator, base, progress)
     plain_trials = max_trials if base.recipe is None else max_trials // 2
     search = Search(runner, replace(base, recipe=None), plain_trials, destination)
-    result = _search_op_lists(search, lower)
+    result = _search_op_lists(search, lower, training)
     if result.ok and base.recipe is not None:
-        result = _with_recipe(result, RecipeSearch(runner, search.best, base, max_trials), share)
+        result = _with_recipe(result, RecipeSearch(runner, search.best, base, max_trials), share, training)
     if not result.ok:
         warn(result.verdict, TuningWarning)
     return result

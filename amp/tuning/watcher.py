@@ -21,6 +21,7 @@ from amp.tuning.arguments import silent
 from amp.tuning.replay.comparison import Site
 from amp.tuning.replay.replayer import Replayer, UnrepeatableStep
 from amp.tuning.report.diagnosis import Report
+from amp.tuning.search.cures import explain
 from amp.tuning.search.greedy import Search
 from amp.tuning.search.trials import TrialRunner
 
@@ -116,8 +117,10 @@ class Watcher:
                 base = replayer.resolve(self.policy)
                 search = Search(TrialRunner(Evaluator(replayer, None), base, silent), base, _MOST_TRIALS)
                 report = search.first.report()
-                if self.cure and report.culprit is not None and report.culprit.kind == "overflow":
+                is_known = bool(self._streak and self.reports) and self.reports[-1].verdict == report.verdict
+                if report.culprit and report.culprit.kind == "overflow" and (self.cure or not is_known):
                     search.cure_overflows()
+                    explain(report, search)
         except UnrepeatableStep as error:  # training goes on, as it would with no watcher
             if not self._streak:
                 fault = "the device saturated" if finite else "the loss is inf or NaN"
@@ -129,14 +132,14 @@ class Watcher:
             self._harmless |= dict.fromkeys(saturated, step + _TRUSTED_STEPS)
             return None, None
         cure, best = None, search.best
-        if best is not search.first and not best.overflows and best.is_accurate:
+        if self.cure and best is not search.first and best.is_healthy:
             reasons = search.policy(search.suspected)[1]
             cure = _CureMessage(
                 sorted(best.policy.custom_black_list - base.custom_black_list),
                 sorted(best.policy.custom_white_list),
                 {entry: f"step {step}: {reason}" for entry, reason in reasons.items()},
             )
-        if cure is None and self._streak and self.reports and self.reports[-1].verdict == report.verdict:
+        if cure is None and is_known:
             return None, None
         self.reports.append(report)
         del self.reports[_MOST_REPORTS // 2 : len(self.reports) - _MOST_REPORTS // 2]

@@ -2,22 +2,24 @@
 
 from __future__ import annotations
 
-import math
-
 from amp.policy.policy import Policy
 from amp.steps.jitter import Jitter
+from amp.steps.protocol import Backward
 from amp.support.dtypes import BFLOAT16, FLOAT16, LARGEST
+from amp.tuning.analysis.harm import GRADIENT_TOLERANCE, harms
 from amp.tuning.analysis.overflow import harmful_origins, is_skipped
 from amp.tuning.analysis.scales import SCALES, highest_scale
 from amp.tuning.replay.comparison import Comparison, Tolerance, paired
+from amp.tuning.replay.distance import WHOLE
 from amp.tuning.replay.replayer import Reference, Replayer, Scale
 from amp.tuning.replay.trace import Trace
 
-# docs/diagnose.md has the measurements behind these.
-GRADIENT_TOLERANCES = {FLOAT16: 0.1, BFLOAT16: 0.3}
+# docs/verdicts.md has the measurements behind these.
+RECIPE_GRADIENT_TOLERANCE = 0.3
 OUTPUT_TOLERANCES = {FLOAT16: 0.02, BFLOAT16: 0.1}  # and of a loss that has no gradients
-_CONTROL_RUNS = 3  # at most. One can miss the few values that sit at a kink or a near tie
-_MAX_SENSITIVITY_RATIO = 30.0  # times the sensitivity: no other control run would come near
+# The seed and size of each control run. An opposite pair shows how far the loss swings by chance.
+_CONTROLS = ((0, 1), (1, 4), (1, -4))
+_NEARBY = 2, 4
 _FALLBACK_BACKOFF = 16.0  # when nothing that was measured explains an overflow
 
 
@@ -27,21 +29,30 @@ class Evaluator:
     def __init__(self, replayer: Replayer, tolerance: float | None) -> None:
         self.replayer, self._tolerance = replayer, tolerance
 
+    def halved(self) -> Evaluator:
+        """Return an evaluator that runs the model as after `.half()`, and takes this one's references."""
+        return Evaluator(self.replayer.halved(), self._tolerance)
+
     def compare(self, reference: Reference, policy: Policy, scale: Scale) -> Comparison:
-        """Run a batch under the policy, and measure the model's sensitivity if the error is too large."""
-        defaults = GRADIENT_TOLERANCES if reference.run.backward.has_gradients else OUTPUT_TOLERANCES
-        default = defaults[policy.dtype if policy.recipe is None else BFLOAT16]
-        tolerance = Tolerance(self._tolerance or default, is_default=self._tolerance is None)
-        comparison = self.replayer.compare(reference, policy, scale, tolerance)
-        is_in_doubt = tolerance.is_default and tolerance.value < comparison.error < math.inf
-        if is_in_doubt and comparison.exact.finite:
-            for draw in range(_CONTROL_RUNS):
-                if comparison.error <= comparison.allowed_error:
-                    break
-                measured = self.replayer.sensitivity(reference, Jitter(policy.dtype, draw))
-                comparison.sensitivity = max(measured, comparison.sensitivity or 0.0)
-                if comparison.error - tolerance.value > _MAX_SENSITIVITY_RATIO * comparison.sensitivity:
-                    break
+        """Run a case under the policy, and measure the model's sensitivity while its gradients seem harmed.
+
+        Sensitivity excuses no output, since whoever serves the model gets that output."""
+        backward, has_recipe = reference.run.backward, policy.recipe is not None
+        default = OUTPUT_TOLERANCES[BFLOAT16 if has_recipe else policy.dtype]
+        if backward.has_gradients:
+            default = RECIPE_GRADIENT_TOLERANCE if has_recipe else GRADIENT_TOLERANCE
+        comparison = self.replayer.compare(reference, policy, scale, Tolerance(default, self._tolerance))
+        if backward is Backward.INFERENCE or not (comparison.exact.finite and comparison.finite):
+            return comparison
+        for draw in (*_CONTROLS, None):
+            found = harms(comparison)
+            if not found or (self._tolerance and any(each.part == WHOLE for each in found)):
+                break
+            if draw is not None:
+                comparison.controls.append(self.replayer.control(reference, Jitter(policy.dtype, *draw)))
+            elif backward.has_gradients and not has_recipe:
+                nearby = Jitter(policy.dtype, *_NEARBY)
+                comparison.repeated = self.replayer.repeat_nearby(reference, comparison, nearby)
         return comparison
 
     def settle(self, reference: Reference, policy: Policy, ceiling: float) -> Comparison:

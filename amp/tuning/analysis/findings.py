@@ -1,36 +1,51 @@
-"""What a comparison shows to be wrong, and what cures it."""
+"""What a comparison shows to be wrong, and at which op."""
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from amp.policy.policy import Policy
 from amp.steps.protocol import Backward
-from amp.support.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, SHORT_NAMES
+from amp.support.dtypes import BFLOAT16, FLOAT16, FLOAT64, SHORT_NAMES
 from amp.support.messages import place, printable
 from amp.tuning.analysis import overflow, precision
-from amp.tuning.analysis.globs import entry_for
-from amp.tuning.analysis.scales import fit_scale
+from amp.tuning.analysis.globs import family
+from amp.tuning.analysis.harm import harms, percent
+from amp.tuning.analysis.precision import PrecisionLoss
 from amp.tuning.replay.comparison import Comparison, Pair, Site, peak
 
 HEADROOM = 4.0
 EITHER_PHASE = "forward or backward"  # of an op in a program whose passes amp cannot tell apart
-Kind = Literal["fp32", "overflow", "underflow", "precision", "drift", "recipe", "uncast", "headroom"]
+Kind = Literal[
+    "fp32", "overflow", "underflow", "precision", "drift", "updates", "recipe", "uncast", "headroom"
+]
 LEAST_SHARE = 0.1  # of matrix FLOPs in 16 bits: below it, a run says nothing about mixed precision
-_ROUNDS_FP32 = "the device rounds fp32 operands too"
+_WHOLE_STEP = Site("step", None)
 
 
 @dataclass(frozen=True)
 class Cure:
-    """What to change for a finding. Unlike the policy that `tune` returns, it has not been replayed."""
+    """What to change for a finding. Entries, a scale and bf16 are offered only once a replay has passed."""
 
-    kind: Literal["entry", "loss_scale", "bfloat16", "tune", "none"]
+    kind: Literal["entry", "loss_scale", "bfloat16", "master_weights", "tune", "none"]
     text: str
     entries: tuple[str, ...] = ()  # for the custom black list
     loss_scale: float | None = None
+
+
+_UNSEARCHED = Cure("tune", "amp.tune searches for the ops to keep in fp32, and for a loss scale")
+
+
+class Remedy(NamedTuple):
+    """What a trial that passed had changed. It shows which suspects are causes."""
+
+    listed: Collection[Site]
+    widened: Collection[Site]  # all that no longer give 16 bits, such as the ops that follow those
+    scale: float
 
 
 @dataclass(frozen=True)
@@ -47,19 +62,21 @@ class Finding:
     harmful: bool  # False for a warning
     message: str
     cure: Cure
+    step: int = 0  # of training, before that batch
 
     def __str__(self) -> str:
-        return f"{self.kind}, {place(self.op, self.module)}, {self.phase}: {self.message}"
+        where = "" if self.kind == "drift" else f", {place(self.op, self.module)}, {self.phase}"
+        return f"{self.kind}{where}: {self.message}"
+
+    @property
+    def when(self) -> str:
+        """Return the batch, and how far training had come."""
+        return f"batch {self.batch}" + (f" after step {self.step}" if self.step else "")
 
 
 def number(value: float) -> str:
     """Format a magnitude for a report."""
     return f"{value:,.0f}" if 1000 <= abs(value) < 1e9 else f"{value:.3g}"
-
-
-def percent(share: float) -> str:
-    """Format a share or an error for a report."""
-    return f"{share:.2%}" if math.isfinite(share) else "not finite"
 
 
 def recipe_name(policy: Policy) -> str | None:
@@ -70,38 +87,10 @@ def can_switch_to_bfloat16(policy: Policy) -> bool:
     return policy.dtype == FLOAT16 and BFLOAT16 in policy.profile.dtypes
 
 
-def _cure_by_rescaling(cause: str) -> Cure:
-    """Return the advice for values that no policy can keep in range."""
-    return Cure("none", f"no list entry helps, as {cause}; rescale the values in the model")
-
-
-def _cure_by_entries(comparison: Comparison, pairs: Iterable[Pair], *, of_range: bool = True) -> Cure:
-    """Return the cure that puts these ops on the black list, or bf16 where that is the better way."""
-    pairs = list(pairs)
-    has_bf16 = of_range and can_switch_to_bfloat16(comparison.policy)
-    listed = tuple(dict.fromkeys(entry_for(pair.site) for pair in pairs if pair.listable))
-    cost = sum(pair.low.flops for pair in set(pairs) if pair.listable) / (comparison.total_flops or 1)
-    if has_bf16 and (not listed or (cost > 0.5 and len(listed) > 8)):
-        return Cure("bfloat16", 'use dtype="bfloat16", which has the range of fp32')
-    if not listed:
-        return _cure_by_rescaling("the policy does not cast it" if pairs[0].stores_low else _ROUNDS_FP32)
-    shown = ", ".join(map(repr, listed[:3]))
-    more = f" and {len(listed) - 3} more" if len(listed) > 3 else ""
-    alternative = ", or use bfloat16" if has_bf16 else ""
-    return Cure("entry", f"add {shown}{more} to custom_black_list{alternative}", listed)
-
-
-def _cure_by_scale(comparison: Comparison, pair: Pair) -> Cure:
-    """Return the cure for a gradient out of range: another loss scale, with entries if it needs them."""
-    fit = fit_scale([comparison], comparison.tolerance.for_one_op)
-    if pair not in (*fit.too_large, *fit.too_small) and fit.scale != comparison.scale:
-        found = " (a dynamic GradScaler gets there by skipping steps)" if fit.scale < comparison.scale else ""
-        return Cure("loss_scale", f"use a loss scale of {fit.scale:.0f}{found}", loss_scale=fit.scale)
-    cure = _cure_by_entries(comparison, [pair, *fit.too_large, *fit.too_small])
-    if cure.kind != "entry":
-        return cure
-    text = f"no loss scale alone cures it: at a scale of {fit.scale:.0f}, {cure.text}"
-    return Cure("entry", text, cure.entries, fit.scale)
+def _finding(
+    comparison: Comparison, kind: Kind, site: Site, phase: str, message: str, cure: Cure = _UNSEARCHED
+) -> Finding:
+    return Finding(kind, *site, phase, 0.0, None, comparison.batch, True, message, cure, comparison.step)
 
 
 class _Examination:
@@ -113,20 +102,10 @@ class _Examination:
         self.limit = f"{self.name}'s limit of {number(comparison.limit)}"
 
     def finding(
-        self, kind: Kind, pair: Pair, phase: str, magnitude: float, message: str, cure: Cure
+        self, kind: Kind, pair: Pair, phase: str, magnitude: float, message: str, harmful: bool = True
     ) -> Finding:
-        return Finding(
-            kind=kind,
-            op=pair.op,
-            module=pair.site.module,
-            phase=phase,
-            magnitude=magnitude,
-            source=pair.exact.source,
-            batch=self.comparison.batch,
-            harmful=kind != "headroom",
-            message=message,
-            cure=cure,
-        )
+        found = _finding(self.comparison, kind, pair.site, phase, message)
+        return replace(found, magnitude=magnitude, source=pair.exact.source, harmful=harmful)
 
     def phase(self, pair: Pair, unless_known: str = EITHER_PHASE) -> str:
         """Return the pass that an op belongs to.
@@ -139,13 +118,6 @@ class _Examination:
             return unless_known
         return "forward" if exact.trace.records.index(pair.exact) <= exact.loss_position else "backward"
 
-    def with_scaling_hint(self, cure: Cure, phase: str) -> Cure:
-        """Add to a cure how to let amp try loss scales, if a function's gradients take none."""
-        backward = self.comparison.exact.backward
-        if backward is not Backward.UNSCALED or phase == "forward":
-            return cure
-        return replace(cure, text=f"{cure.text}. {backward.why_unscaled}")
-
     def forward_overflows(self) -> Iterator[Finding]:
         comparison = self.comparison
         # If the loss is wrong, the first overflow came before it.
@@ -154,23 +126,14 @@ class _Examination:
             pair = origin.pair
             if pair.magnitude > comparison.limit:
                 what = "its result" if pair.magnitude == peak(pair.exact.outputs) else "an operand"
+                what = "its derivative, which the loss takes," if pair.low.is_derivative else what
                 message = f"{what} reaches {number(pair.magnitude)} in fp32, past {self.limit}"
                 if pair.low.saturated:
                     message += "; the device saturates it, so no inf shows"
-                cure = _cure_by_entries(comparison, origin.pairs)
-                rounds_fp32 = comparison.policy.profile.arithmetic.get((pair.kind, FLOAT32)) == "float16"
-                if rounds_fp32 and cure.kind == "entry" and peak(pair.exact.operands) > comparison.limit:
-                    cure = _cure_by_rescaling(_ROUNDS_FP32)
             else:
                 message = f"it gives inf or NaN, unlike in fp32, from operands rounded to {self.name}"
-                cure = _cure_by_entries(
-                    comparison, [pair, *precision.upstream_low_precision_ops(comparison, pair)]
-                )
             magnitude = max(pair.magnitude, peak(pair.exact.outputs))
-            phase = self.phase(pair, presumed)
-            yield self.finding(
-                "overflow", pair, phase, magnitude, message, self.with_scaling_hint(cure, phase)
-            )
+            yield self.finding("overflow", pair, self.phase(pair, presumed), magnitude, message)
             presumed = EITHER_PHASE
 
     def backward_overflow(self, predicted: bool) -> Iterator[Finding]:
@@ -184,60 +147,69 @@ class _Examination:
                 f"a gradient of {number(magnitude)} in fp32, times the scale of {comparison.scale:.10g}, "
                 f"{'would pass' if predicted else 'passes'} {self.limit}"
             )
-            cure = _cure_by_scale(comparison, pair)
         else:
             message = f"its gradient is inf or NaN, unlike in fp32, from operands rounded to {self.name}"
-            cure = _cure_by_entries(
-                comparison, [pair, *precision.upstream_low_precision_ops(comparison, pair)]
-            )
-        yield self.finding("overflow", pair, "backward", magnitude, message, cure)
+        yield self.finding("overflow", pair, "backward", magnitude, message)
 
-    def underflow(self, harmful: bool) -> Iterator[Finding]:
+    def underflow(self, errors: dict[Pair, float], harmful: bool) -> Iterator[Finding]:
+        """Yield one finding for these ops, at the first whose gradient is held in 16 bits."""
         comparison = self.comparison
-        errors = precision.underflows(comparison, comparison.tolerance.for_one_op if harmful else 0.1)
-        if not (affected := list(errors)):
+        if not errors:
             return
-        pair = next((each for each in affected if each.kind != "view"), affected[0])
+        pair = min(errors, key=lambda each: (not each.listable, each.kind == "view"))
         magnitude = min(each.peak for each in pair.narrow_gradients if each.peak)
         message = (
             f"its gradient is at most {number(magnitude)} in fp32; at a scale of {comparison.scale:.10g}, "
             f"{self.name} flushes {precision.flushed_share(comparison, pair):.0%} of its nonzero values, "
             f"for an error of {errors[pair]:.0%}"
         )
-        if len(affected) > 1:
-            message += f" ({len(affected)} ops are affected)"
-        cure = _cure_by_scale(comparison, pair)
-        yield replace(self.finding("underflow", pair, "backward", magnitude, message, cure), harmful=harmful)
+        if len(errors) > 1:
+            message += f" ({len(errors)} ops are affected)"
+        yield self.finding("underflow", pair, "backward", magnitude, message, harmful)
 
-    def lost_precision(self) -> Iterator[Finding]:
-        for loss in precision.precision_losses(self.comparison):
-            pair = loss.cause
-            magnitude = precision.flushed_operand(self.comparison, pair) or peak(pair.exact.results)
-            tiny = bool(magnitude < self.comparison.format.smallest_normal)
-            shown = "its" if loss.magnifier is pair else f"{place(*loss.magnifier.site)} magnifies that: its"
-            message = (
-                f"it rounds values of up to {number(magnitude)} to {self.name}, and {shown} "
-                f"{'result' if loss.phase == 'forward' else 'gradient'} is {min(loss.error, 100):.0%} off"
-            )
-            cure = _cure_by_entries(self.comparison, loss.cure, of_range=tiny)
-            phase = self.phase(pair)
-            cure = self.with_scaling_hint(cure, phase) if tiny else cure
-            yield self.finding("underflow" if tiny else "precision", pair, phase, magnitude, message, cure)
+    def lost_precision(self, loss: PrecisionLoss, pair: Pair, harmful: bool) -> Finding:
+        """Return the finding that the rounding of `pair` is behind a loss."""
+        magnitude = precision.flushed_operand(self.comparison, pair) or peak(pair.exact.results)
+        tiny = bool(magnitude < self.comparison.format.smallest_normal)
+        shown = "its" if loss.magnifier is pair else f"{place(*loss.magnifier.site)} magnifies that: its"
+        message = (
+            f"{'the model casts' if pair.op == 'cast' else 'it rounds'} values of up to {number(magnitude)} "
+            f"to {self.name}, and {shown} {'result' if loss.phase == 'forward' else 'gradient'} is "
+            f"{100 * min(loss.error, 9.99):.3g}% off{' its spread' if loss.is_centred else ''}"
+        )
+        kind: Kind = "underflow" if tiny else "precision"
+        return self.finding(kind, pair, self.phase(pair), magnitude, message, harmful)
 
-    def drift(self) -> Iterator[Finding]:
-        """Yield a finding for an error that no single op explains."""
+    def causes(self, remedy: Remedy | None) -> list[Finding]:
+        """Return what harms a run that has no overflow. With a remedy, only what that has changed counts."""
         comparison = self.comparison
-        if comparison.pairs:
-            pair = max(comparison.pairs, key=lambda each: (each.listable, each.error))
-            same, positions = comparison.distance.agreement
-            harm = (
-                f"the top token differs at {positions - same} of {positions} positions"
-                if comparison.loses_tokens
-                else f"the {comparison.exact.backward.measure} is {percent(comparison.error)}"
-            )
-            message = f"{harm} and no single op explains it; this one's result is the furthest from fp32"
-            cure = Cure("tune", "amp.tune searches for the ops to keep in fp32")
-            yield self.finding("drift", pair, self.phase(pair), peak(pair.exact.outputs), message, cure)
+        flushed = precision.underflows(comparison, comparison.tolerance.for_one_op)
+        if remedy is not None and remedy.scale <= comparison.scale:
+            is_changed = any(each.site in remedy.widened for each in flushed)
+            flushed = flushed if is_changed else {}
+        losses = precision.precision_losses(comparison)
+        found = [self.lost_precision(*each, harmful=True) for each in _borne_out(losses, remedy)]
+        found = [*found, *self.underflow(flushed, harmful=True)] or [*self._by_elimination(losses, remedy)]
+        harm = next((each.text for each in harms(comparison)), None)
+        if not found:
+            message = f"{harm or 'an op is far off'}, and no single op causes that"
+            return [_finding(comparison, "drift", _WHOLE_STEP, "forward", message)]
+        return [replace(each, message=f"{each.message}. So {harm}") if harm else each for each in found]
+
+    def _by_elimination(self, losses: list[PrecisionLoss], remedy: Remedy | None) -> Iterator[Finding]:
+        """Yield the one op that a remedy lists, or else a suspect that follows its ops into fp32."""
+        if remedy is None:
+            return
+        listed = [pair for pair in self.comparison.pairs if pair.site in remedy.listed]
+        if len({pair.site if pair.low.flops else family(pair.site) for pair in listed}) == 1:
+            pair = max(listed, key=lambda each: each.centred_error)
+            magnitude = peak(pair.exact.results)
+            message = f"it rounds values of up to {number(magnitude)} to {self.name}, which need more digits"
+            yield self.finding("precision", pair, self.phase(pair), magnitude, message)
+            return
+        followers = ((loss, x) for loss in losses for x in loss.suspects if x.site in remedy.widened)
+        for loss, pair in itertools.islice(followers, 1):
+            yield self.lost_precision(loss, pair, harmful=True)
 
     def headroom(self) -> Iterator[Finding]:
         """Yield warnings for values that come near the dtype's limit."""
@@ -247,25 +219,39 @@ class _Examination:
             if comparison.limit / HEADROOM < pair.magnitude <= comparison.limit:
                 load = pair.magnitude / comparison.limit
                 message = f"it reaches {number(pair.magnitude)}, {load:.0%} of {self.limit}"
-                cure = _cure_by_entries(comparison, origin.pairs)
-                phase = self.phase(pair)
-                yield self.finding("headroom", pair, phase, pair.magnitude, message, cure)
+                yield self.finding("headroom", pair, self.phase(pair), pair.magnitude, message, harmful=False)
+
+
+def _borne_out(losses: list[PrecisionLoss], remedy: Remedy | None) -> list[tuple[PrecisionLoss, Pair]]:
+    """Return the losses with their causes: casts that the remedy has undone, or suspects that it lists."""
+    if remedy is None:
+        return [(loss, loss.suspects[0]) for loss in losses]
+    found = []
+    for loss in losses:
+        listed = [each for each in loss.suspects if each.site in remedy.listed]
+        casts = [each for each in loss.suspects if each.op == "cast" and each.site in remedy.widened]
+        found += [(loss, each) for each in (listed or casts)[:1]]
+    return found
 
 
 def fp32_failure(comparison: Comparison) -> Finding:
     """Return the finding for a step that is not finite in fp32 either."""
-    cure = Cure("none", "no precision setting cures it; fix the model or the data")
-    site = Site("loss", None)
-    source = None
-    magnitude = math.inf
+    site, source = Site("loss", None), None
     phase = "backward" if math.isfinite(comparison.exact.loss) else "forward"
     if origin := overflow.fp32_origin(comparison):
         record, phase = origin
-        site = Site(*record.key[:2])
-        source = record.source
+        site, source = Site(*record.key[:2]), record.source
     result = "an output" if comparison.exact.backward is Backward.INFERENCE else "the loss"
     message = f"{result if phase == 'forward' else 'a gradient'} is inf or NaN in fp32 as well"
-    return Finding("fp32", *site, phase, magnitude, source, comparison.batch, True, message, cure)
+    way_out = "no precision setting cures it; fix the model or the data"
+    if comparison.exact.needs_float64:
+        message += ". It is finite in float64, as the program is written, but amp narrows float64 to fp32"
+        way_out = (
+            "use constants that fp32 holds, such as 1 - 1e-7 for 1 - 1e-15, or convert the values that need "
+            "more with .astype(np.float64), which amp leaves alone"
+        )
+    finding = _finding(comparison, "fp32", site, phase, message, Cure("none", way_out))
+    return replace(finding, magnitude=math.inf, source=source)
 
 
 def _tested_flops(comparison: Comparison) -> int:
@@ -294,7 +280,7 @@ def _why_uncast(comparison: Comparison) -> tuple[Site, str | None, str, str]:
         ((op, _),) = unseen.most_common(1)
         return Site(op, None), None, f"amp cannot see into {op}", "cast its operands where the model calls it"
     if not wide:
-        return Site("step", None), None, "amp saw no op", "compute the result from the model that is passed"
+        return _WHOLE_STEP, None, "amp saw no op", "compute the result from the model that is passed"
     pair = max(wide, key=lambda each: each.low.flops)
     cause = pair.low.decision.reason
     way_out = "use a level and lists that run matrix products in 16 bits"
@@ -321,8 +307,9 @@ def _uncast_finding(comparison: Comparison) -> Finding:
         amount = "no matrix product" if comparison.total_flops else "nothing"
     name = recipe_name(comparison.policy) or comparison.policy.dtype.name
     message = f"{amount} ran in {name}, so this run does not test mixed precision: {cause}"
-    cure = Cure("none", way_out)
-    return Finding("uncast", *site, "forward", 0.0, source, comparison.batch, True, message, cure)
+    return replace(
+        _finding(comparison, "uncast", site, "forward", message, Cure("none", way_out)), source=source
+    )
 
 
 def attribute_drift(layer: Site, findings: list[Finding], comparison: Comparison) -> list[Finding]:
@@ -332,25 +319,25 @@ def attribute_drift(layer: Site, findings: list[Finding], comparison: Comparison
         f"under {recipe_name(comparison.policy)} the {comparison.exact.backward.measure} is "
         f"{percent(comparison.error)}, and this layer is estimated to cause the largest part"
     )
-    cure = Cure("tune", f"amp.tune finds the layers for keep_16bit, such as {entry_for(layer)!r}")
-    magnitude = peak(pair.exact.outputs)
-    finding = _Examination(comparison).finding("recipe", pair, "forward", magnitude, message, cure)
-    return [finding if each.kind == "drift" else each for each in findings]
+    cure = Cure("tune", "amp.tune finds the layers for keep_16bit")
+    finding = _Examination(comparison).finding("recipe", pair, "forward", peak(pair.exact.outputs), message)
+    return [replace(finding, cure=cure) if each.kind == "drift" else each for each in findings]
 
 
-def examine(comparison: Comparison) -> list[Finding]:
+def examine(comparison: Comparison, remedy: Remedy | None = None) -> list[Finding]:
     """Return the findings of one batch, causes before their effects."""
     if not comparison.exact.finite:
         return [fp32_failure(comparison)]
     examination = _Examination(comparison)
     found = list(examination.forward_overflows())
     found += examination.backward_overflow(predicted=bool(found))
-    inaccurate = not found and (not comparison.is_accurate or precision.suffers_underflow(comparison))
-    if not found:
-        found += examination.lost_precision()
-    found += examination.underflow(harmful=inaccurate)
-    if inaccurate and not found:
-        found += examination.drift()
+    if not found and not precision.is_sound(comparison):
+        found = examination.causes(remedy)
+    elif not found:
+        gross = precision.gross_losses(comparison)
+        found = [examination.lost_precision(each, each.suspects[0], harmful=False) for each in gross]
+    if not any(each.kind == "underflow" for each in found):
+        found += examination.underflow(precision.underflows(comparison, precision.NOTABLE_UNDERFLOW), False)
     if share_is_too_small(comparison):
         found.append(_uncast_finding(comparison))
     return [*found, *examination.headroom()]

@@ -137,12 +137,13 @@ def _summarise_reasons(reasons: list[Reason]) -> str:
     )
 
 
-def widen_past_roots(entry: str, roots: Iterable[str]) -> str:
-    """Rewrite an entry so that it also matches when one of `roots` is called by itself."""
+def _from_any_root(entry: str, site: Site, roots: Collection[str]) -> str:
+    """Rewrite an entry so that it also matches the site in a block that has no `model=`.
+
+    There a path starts at the outermost module that was called, which may be one of `roots`."""
     op, glob = entries.split(entry)
-    return next(
-        (f"{op}@*{glob.removeprefix(root + '.')}" for root in roots if glob.startswith(root + ".")), entry
-    )
+    depths = [path.count(".") + 1 for path in _ancestors(site.module or "") if path in roots]
+    return f"{op}@*{'.'.join(glob.split('.')[max(depths) :])}" if depths and glob else entry
 
 
 def with_black(
@@ -154,7 +155,8 @@ def with_black(
     the modules that may be called by themselves."""
     black: dict[str, list[Site]] = {}
     for entry, members in merged(reasons, sites).items():
-        black.setdefault(widen_past_roots(entry, roots), []).extend(members)
+        for site in members:
+            black.setdefault(_from_any_root(entry, site, roots), []).append(site)
     notes = {
         entry: _summarise_reasons([reasons[site] for site in members]) for entry, members in black.items()
     }

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from amp.policy.vocabulary import having
 from amp.steps.protocol import Backward
+from amp.tuning.analysis.harm import harms
 from amp.tuning.replay.comparison import Comparison, Pair, finite, peak
 from amp.tuning.replay.trace import Record
 
@@ -104,7 +105,10 @@ def forward_origins(comparison: Comparison, headroom: float = 1.0) -> list[Origi
 
 def _overflow_is_harmless(comparison: Comparison, origin: Origin) -> bool:
     """Return whether the loss and the gradients came out right in spite of this infinity."""
-    is_right = comparison.has_same_loss and comparison.is_accurate
+    is_right = comparison.has_same_loss and not harms(comparison)
+    decisions = [gap for part, gap in comparison.distance.parts.items() if part.kind == "decision"]
+    if any(gap.error > 1 / 2 for gap in decisions):  # so few may differ by chance, but hardly beside an inf
+        return False
     if comparison.exact.backward is Backward.ABSENT:
         # One number can be right by chance: collapsed activations still score about log(classes).
         products = [pair for pair in comparison.pairs if pair.low.flops]

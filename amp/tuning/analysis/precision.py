@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -11,13 +12,15 @@ from amp.debugging.summary import Summary
 from amp.policy.vocabulary import having
 from amp.steps.protocol import Backward
 from amp.support.dtypes import LOW, NDArray
-from amp.tuning.replay.comparison import Comparison, Pair, energy, peak
+from amp.tuning.analysis.harm import harms, is_strained
+from amp.tuning.replay.comparison import Comparison, Pair, energy, peak, sample_error
+from amp.tuning.replay.distance import FEWEST_VALUES
 
-_MAGNIFIED = 8.0  # an ordinary op grows the error of its operands by far less
+NOTABLE_UNDERFLOW = 0.1  # the error of one op's gradient that is worth a warning
 _MOST_STEPS = 32
-_GROSSLY_MAGNIFIED = 50.0  # beyond any op of the models that docs/diagnose.md lists as healthy
-_LARGE_OP_ERROR = 0.1  # a tensor that is so far off is damaged, whatever the rest of the step is like
-_SEVERE_OP_ERROR = 0.3  # more than a few values that flip at a steep slope can account for
+_MAGNIFIED = 8.0  # an ordinary op grows the error of its operands by far less
+_GROSSLY_MAGNIFIED = 50.0  # beyond any op of the models that docs/verdicts.md lists as healthy
+_DAMAGED = 0.3  # a result that is so far off does harm, whatever the step's results are like
 _KEEPS_OFFSET = having("keeps_offset")
 _SELECTS = having("selects")
 _KINKED = having("kinked")  # a gradient that flips across a kink is no fault of the op
@@ -53,13 +56,13 @@ def flushed_share(comparison: Comparison, pair: Pair) -> float:
 
 
 class PrecisionLoss(NamedTuple):
-    """An op, `cause`, whose rounding grew into a large `error` in a later op, `magnifier`."""
+    """An op, `magnifier`, whose result or gradient is much further off than what it was given."""
 
-    cause: Pair
     magnifier: Pair
     phase: str
     error: float
-    cure: list[Pair]
+    suspects: list[Pair]  # the ops whose rounding may be behind it, the likeliest first
+    is_centred: bool = False  # whether the error is relative to the values' spread
 
 
 def upstream_low_precision_ops(comparison: Comparison, pair: Pair) -> list[Pair]:
@@ -76,14 +79,16 @@ def upstream_low_precision_ops(comparison: Comparison, pair: Pair) -> list[Pair]
         for earlier in comparison.producers(current):
             before = peak(earlier.exact.outputs)
             alike = before < tiny if size < tiny else before > size / 2 and current.op in _KEEPS_OFFSET
-            if earlier in seen or earlier.error <= comparison.format.eps / 64 or not (searching or alike):
+            is_wanted = searching or alike or earlier.op == "cast"
+            if earlier in seen or earlier.error <= comparison.format.eps / 64 or not is_wanted:
                 continue
             seen.add(earlier)
             rounds = earlier.listable and (earlier.is_forced_low or earlier.op not in _SELECTS)
-            if rounds:
+            if rounds or earlier.op == "cast":
                 found[earlier] = None
             pending.append((earlier, not rounds))
-    return sorted(found, key=lambda each: (peak(each.exact.outputs) >= tiny, -_growth(each)))
+    sizes = {each: peak(each.exact.outputs) for each in found}
+    return sorted(found, key=lambda each: (sizes[each] >= tiny, -_growth(each), -sizes[each]))
 
 
 def _growth(pair: Pair) -> float:
@@ -108,22 +113,50 @@ def _ops_to_blame(comparison: Comparison, pair: Pair) -> list[Pair]:
 
 
 def precision_losses(comparison: Comparison) -> list[PrecisionLoss]:
-    """Return the ops whose lost digits do harm, the worst first."""
-    tolerance = comparison.tolerance
+    """Return the ops at which a run's harm may have arisen, the likeliest first."""
+    damaging = damaging_losses(comparison)
+    # A recipe's rounding dwarfs that of 16 bits, which the same step without it shows.
+    if comparison.recipe_flops or not harms(comparison):
+        return damaging
+    least = max(comparison.tolerance.for_one_op, comparison.tolerance.value / 4)
+    used = _ops_feeding_loss(comparison)
+    losses = [*_forward_losses(comparison, least), *_backward_losses(comparison, least)]
+    return damaging + sorted(
+        (each for each in losses if each.magnifier in used and each.suspects),
+        key=lambda each: (each.phase != "forward", -min(each.error, 1.0)),
+    )
+
+
+def damaging_losses(comparison: Comparison) -> list[PrecisionLoss]:
+    """Return the gross losses that do harm even if the results pass, as those of a fresh model may.
+
+    A small difference of large values is off by no more than they are, and is often only added back."""
+    limit, is_trimmed = max(_DAMAGED, comparison.tolerance.value), comparison.has_other_choices
+    return [
+        loss
+        for loss in gross_losses(comparison)
+        if (pair := loss.magnifier).op not in _KEEPS_OFFSET or is_strained(comparison)
+        if sample_error(pair.low.outputs, pair.exact.outputs, trimmed=is_trimmed) > limit
+    ]
+
+
+def gross_losses(comparison: Comparison) -> list[PrecisionLoss]:
+    """Return the ops that magnify their operands' error grossly, which is worth a warning at least."""
     if comparison.recipe_flops:
-        return []  # its rounding dwarfs that of 16 bits, which the same step without it shows
-    if not comparison.is_accurate:
-        commensurate = min(comparison.error / 4, _LARGE_OP_ERROR) if tolerance.is_default else 0.0
-        return _magnified(comparison, max(tolerance.for_one_op, commensurate), _MAGNIFIED)
-    if not tolerance.is_default:
         return []
-    if comparison.error > tolerance.for_one_op:
-        return _magnified(comparison, tolerance.for_one_op, _GROSSLY_MAGNIFIED)
-    # It has left no mark yet, as when a fresh model makes no use of its rotary angles. It will leave one.
-    losses = _magnified(comparison, _SEVERE_OP_ERROR, _GROSSLY_MAGNIFIED)
+    least, tiny = comparison.tolerance.for_one_op, comparison.format.smallest_normal
+    losses = [
+        each
+        for each in _magnified(comparison, least, _GROSSLY_MAGNIFIED)
+        if each.suspects and peak(each.magnifier.exact.outputs) > tiny
+    ]
     used = _ops_feeding_loss(comparison) if losses else set()
-    tiny = comparison.format.smallest_normal
-    return [each for each in losses if each.magnifier in used and peak(each.magnifier.exact.outputs) > tiny]
+    return sorted((each for each in losses if each.magnifier in used), key=lambda each: -each.error)
+
+
+def is_sound(comparison: Comparison) -> bool:
+    """Return whether no result is harmed, and no op's is damaged."""
+    return not harms(comparison) and not damaging_losses(comparison)
 
 
 def _ops_feeding_loss(comparison: Comparison) -> set[Pair]:
@@ -144,41 +177,79 @@ def underflows(comparison: Comparison, least: float) -> dict[Pair, float]:
     return {pair: error for pair, error in errors.items() if error > threshold}
 
 
-def suffers_underflow(comparison: Comparison) -> bool:
-    """Return whether underflow accounts for an error that the tolerance would let pass as rounding."""
-    least = comparison.tolerance.for_one_op
-    most = comparison.tolerance.value
-    return least < comparison.error <= most and bool(underflows(comparison, max(least, comparison.error / 2)))
+def _flips(comparison: Comparison) -> float:
+    """Return the error that kinks give a gradient.
 
-
-def is_sound(comparison: Comparison) -> bool:
-    """Return whether the run is within the tolerance, and no single op or underflow has damaged it."""
-    return comparison.is_accurate and not precision_losses(comparison) and not suffers_underflow(comparison)
-
-
-def _magnified(comparison: Comparison, tolerance: float, factor: float) -> list[PrecisionLoss]:
-    """Return the ops whose error is over `tolerance`, and over `factor` times that of their operands."""
-    rounding = float(comparison.format.eps) / 2
-    scale = np.array([comparison.scale])
-    losses = []
-    # Rounding flips about one value in 1/eps across a kink. Samples miss those few, until a product spreads
-    # them over its whole result as an error near the root of eps.
+    Rounding flips about one value in 1/eps across a kink. Samples miss those few, until a product spreads
+    them over its whole result as an error near the root of eps."""
     has_kinks = any(pair.op in _KINKED for pair in comparison.pairs)
-    flips = math.sqrt(comparison.format.eps) / 2 if has_kinks else 0.0
+    return math.sqrt(comparison.format.eps) / 2 if has_kinks else 0.0
+
+
+def _computes(pair: Pair) -> bool:
+    """Return whether the op can magnify an error. One that picks values only follows another choice."""
+    flips = pair.low.is_derivative and pair.op in _KINKED
+    picks = pair.kind == "view" or pair.op in _SELECTS
+    has_values = any(each.size >= FEWEST_VALUES for each in pair.low.outputs)
+    return pair.paired and has_values and not (pair.overflowed or picks or flips)
+
+
+def _magnified(comparison: Comparison, least: float, factor: float) -> Iterator[PrecisionLoss]:
+    """Yield the ops whose error is over `least`, and over `factor` times that of their operands."""
+    floor = float(comparison.format.eps) / 2
+    if comparison.exact.backward is Backward.UNSCALED:  # any op may be part of the backward pass
+        floor = max(floor, _flips(comparison))
     for pair in comparison.pairs:
-        given = max([rounding, *(each.error for each in comparison.producers(pair))])
-        if not pair.paired or pair.overflowed or given > 1:
+        if pair.error > max(least, factor * floor) and _computes(pair):
+            given = max([floor, *(each.error for each in comparison.producers(pair))])
+            if pair.error > factor * given and given <= 1:
+                yield PrecisionLoss(pair, "forward", pair.error, _ops_to_blame(comparison, pair))
+
+
+def _forward_losses(comparison: Comparison, least: float) -> Iterator[PrecisionLoss]:
+    """Yield the magnifiers, and the ops that round away the spread of values around a large offset.
+
+    Calls of one op that feed each other, as those of a running sum do, count as one."""
+    yield from _magnified(comparison, least, _MAGNIFIED)
+    entering: dict[Pair, float] = {}  # the error that came in from other ops
+    for pair in comparison.pairs:
+        producers = comparison.producers(pair)
+        given = (entering[x] if x.site == pair.site else x.centred_error for x in producers)
+        entering[pair] = max([float(comparison.format.eps) / 2, *given])
+        error = pair.centred_error if pair.stores_low and (_computes(pair) or pair.op == "cast") else 0.0
+        if pair.op == "cast" and _changes_whole_numbers(pair):
+            yield PrecisionLoss(pair, "forward", pair.error, [pair])
+        elif error > max(least, _MAGNIFIED * entering[pair]) and (pair.listable or pair.op == "cast"):
+            yield PrecisionLoss(pair, "forward", error, [pair], is_centred=error > 2 * pair.error)
+
+
+def _changes_whole_numbers(cast: Pair) -> bool:
+    """Return whether a cast has turned ids or positions into others, however near."""
+    before, after = cast.exact.outputs[0].sample, cast.low.outputs[0].sample
+    return np.array_equal(before, before.round()) and bool(
+        (before != after.astype(before.dtype))[before > 0].any()
+    )
+
+
+def _backward_losses(comparison: Comparison, least: float) -> Iterator[PrecisionLoss]:
+    """Yield the ops that pass on a gradient which is much further off, or much smaller, than they got."""
+    floor = max(float(comparison.format.eps) / 2, _flips(comparison))
+    scale = np.array([comparison.scale])
+    for pair in comparison.backward if comparison.finite else ():
+        if not pair.paired or pair.op in _KINKED or pair.kind == "view":
             continue
-        if comparison.exact.backward is Backward.UNSCALED:
-            given = max(given, flips)  # any op may be part of the backward pass
-        phase, error = "forward", pair.error
-        is_clear = error <= max(tolerance, factor * given)
-        if is_clear and not comparison.is_accurate and pair.op not in _KINKED and comparison.finite:
-            received, error = pair.gradient_errors()
-            phase = "backward"
-            given = max(given, received, flips)
-            if error > tolerance and gradient_underflow(comparison, pair, scale) > error / 4:
-                continue  # underflow has a finding of its own
-        if error > max(tolerance, factor * given) and (blamed := _ops_to_blame(comparison, pair)):
-            losses.append(PrecisionLoss(blamed[0], pair, phase, error, blamed))
-    return sorted(losses, key=lambda loss: (loss.phase != "forward", -loss.error))
+        received, error = pair.gradient_errors()
+        given = max([floor, received, *(each.error for each in comparison.producers(pair))])
+        kept_in, kept_out = (
+            peak(low[:1]) / (peak(exact[:1]) or math.inf)
+            for low, exact in (
+                (pair.low.incoming, pair.exact.incoming),
+                (pair.low.outgoing, pair.exact.outgoing),
+            )
+        )
+        vanishes = bool(peak(pair.exact.outgoing[:1])) and kept_out * _MAGNIFIED < kept_in
+        is_underflow = error > least and gradient_underflow(comparison, pair, scale) > error / 4
+        if (vanishes or error > max(least, _MAGNIFIED * given)) and not is_underflow:
+            own = [pair] if vanishes and pair.listable else []
+            suspects = list(dict.fromkeys([*own, *_ops_to_blame(comparison, pair)]))
+            yield PrecisionLoss(pair, "backward", error, suspects)

@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from amp.support.dtypes import FLOAT16, DType
+from amp.policy.policy import Policy
+from amp.support.dtypes import FLOAT16
 from amp.tuning.analysis.precision import gradient_underflow
 from amp.tuning.replay.comparison import Comparison, Pair, peak
 
@@ -16,6 +17,7 @@ SCALES = 2.0 ** np.arange(25)
 USUAL_SCALE = 65536.0
 # The largest gradient varies far more between batches and dropout masks than the largest activation.
 GRADIENT_HEADROOM = 32.0
+_LEAST_HEADROOM = 2.0
 
 
 class ScaleFit(NamedTuple):
@@ -26,9 +28,9 @@ class ScaleFit(NamedTuple):
     too_small: list[Pair]
 
 
-def first_scale(dtype: DType) -> float:
+def first_scale(policy: Policy) -> float:
     """Return the loss scale that training starts from. bf16 has the range of fp32, and needs none."""
-    return USUAL_SCALE if dtype == FLOAT16 else 1.0
+    return policy.loss_scale or (USUAL_SCALE if policy.dtype == FLOAT16 else 1.0)
 
 
 def highest_scale(pairs: Iterable[Pair], limit: float) -> float:
@@ -40,32 +42,28 @@ def highest_scale(pairs: Iterable[Pair], limit: float) -> float:
     return float(np.clip(fitting, SCALES[0], SCALES[-1]))
 
 
-def fit_scale(comparisons: Sequence[Comparison], tolerance: float | None) -> ScaleFit:
-    """Return the scale that leaves the fewest FLOPs in need of fp32.
+def fit_scale(comparisons: Sequence[Comparison], most_underflow: float) -> ScaleFit:
+    """Return the scale that leaves the fewest FLOPs in need of fp32, and among those one with headroom.
 
-    Without a tolerance, underflow is accepted."""
+    Underflow comes before headroom: it is silent, while a scaler skips an overflow and comes down."""
     if not comparisons[0].exact.backward.takes_scale:
         return ScaleFit(1.0, [], [])
     rows = []
-    costs = np.zeros(len(SCALES))
-    underflows = np.zeros(len(SCALES))
-    crowding = np.zeros(len(SCALES))
+    costs, crowded, unavoidable = np.zeros((3, len(SCALES)))
     for comparison in comparisons:
         for pair in comparison.backward:
             load = peak(pair.narrow_gradients) * SCALES / comparison.limit
-            large = load * GRADIENT_HEADROOM > 1
-            small = np.zeros(len(SCALES), bool)
-            if tolerance is not None:
-                errors = gradient_underflow(comparison, pair, SCALES)
-                small = errors > tolerance / 2
-                underflows += errors > tolerance / 8
+            lacks_headroom = load * GRADIENT_HEADROOM > 1
+            large = (load * _LEAST_HEADROOM > 1) | lacks_headroom[0]  # a scaler cannot go below 1
+            small = gradient_underflow(comparison, pair, SCALES) > most_underflow
             if pair.listable:
                 rows.append((pair, large, small))
                 costs += (pair.low.flops + 1) * (large | small)
+                crowded += lacks_headroom & ~lacks_headroom[0]
             elif pair.rounds_operands and not pair.is_low:  # the device rounds these whatever the lists say
-                crowding += large
-    usual = first_scale(comparisons[0].policy.dtype)
-    best = np.lexsort((np.abs(np.log2(SCALES / usual)), underflows, costs, crowding))[0]
+                unavoidable += lacks_headroom
+    usual = first_scale(comparisons[0].policy)
+    best = np.lexsort((np.abs(np.log2(SCALES / usual)), crowded, costs, unavoidable))[0]
     return ScaleFit(
         float(SCALES[best]),
         [pair for pair, large, _ in rows if large[best]],

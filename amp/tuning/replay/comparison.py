@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import ml_dtypes
@@ -20,10 +20,8 @@ from amp.tuning.replay.distance import Distance
 from amp.tuning.replay.trace import Record, Trace
 
 NOT_FINITE = 1e30  # stands in for the error of values that are not finite
-# A step rounds weights, activations and gradients, where the control run rounds only the weights.
-_SENSITIVITIES = 4.0
 _NOTICEABLE = 0.01
-_CHANCE_TIES = 3  # so many near ties may flip in any batch
+_OUTLIERS = 0.1  # the share of a sample that may follow a choice which rounding turned
 
 
 class Site(NamedTuple):
@@ -42,6 +40,7 @@ class Run(NamedTuple):
     finite: bool
     backward: Backward = Backward.TAPE
     scale: float = 1.0
+    needs_float64: bool = False  # whether it fails only because amp narrows float64 to fp32
 
 
 def peak(summaries: Sequence[Summary]) -> float:
@@ -54,8 +53,17 @@ def finite(summaries: Sequence[Summary]) -> bool:
     return all(each.finite for each in summaries)
 
 
-def sample_error(found: Sequence[Summary], exact: Sequence[Summary], scale: float = 1.0) -> float:
-    """Estimate the first tensor's relative L2 error from its sample, leaving out masks' fills."""
+def sample_error(
+    found: Sequence[Summary],
+    exact: Sequence[Summary],
+    scale: float = 1.0,
+    *,
+    centred: bool = False,
+    trimmed: bool = False,
+) -> float:
+    """Estimate the first tensor's relative L2 error from its sample, leaving out masks' fills.
+
+    If `centred`, it is relative to the values' spread. If `trimmed`, the worst few errors are left out."""
     if not found or not exact or found[0].shape != exact[0].shape:
         return 0.0
     with np.errstate(all="ignore"):
@@ -65,7 +73,12 @@ def sample_error(found: Sequence[Summary], exact: Sequence[Summary], scale: floa
             kept = np.isfinite(theirs) & (np.abs(ours) * scale != LARGEST[found[0].dtype])
             ours, theirs = ours[kept], theirs[kept]
         gap = ours - theirs
-        error = math.sqrt(float(gap @ gap) / (energy(exact[0], float(theirs @ theirs)) or math.inf))
+        if trimmed:
+            gap = np.sort(np.abs(gap))[: math.ceil((1 - _OUTLIERS) * len(gap))]
+        norm = energy(exact[0], float(theirs @ theirs))
+        if centred and theirs.size:
+            norm = float(theirs.var()) * theirs.size + norm - float(theirs @ theirs)
+        error = math.sqrt(float(gap @ gap) / (norm or math.inf))
     return error if math.isfinite(error) else NOT_FINITE
 
 
@@ -83,6 +96,7 @@ class Pair:
         self.low = low
         self.exact = exact or low
         self.paired = exact is not None
+        self.inherited = 0.0  # the error of a cast's operand, which is its own reference
         self._scale = scale
         self.site = Site(*low.key[:2])
         self.op = self.site.op
@@ -122,7 +136,12 @@ class Pair:
     @functools.cached_property
     def error(self) -> float:
         """Return the relative error of the op's result."""
-        return sample_error(self.low.outputs, self.exact.outputs)
+        return max(self.inherited, sample_error(self.low.outputs, self.exact.outputs))
+
+    @functools.cached_property
+    def centred_error(self) -> float:
+        """Return the error of the op's result, relative to its spread."""
+        return max(self.error, sample_error(self.low.outputs, self.exact.outputs, centred=True))
 
     def gradient_errors(self) -> tuple[float, float]:
         """Return the errors of the gradient that the op receives, and of the one it passes on."""
@@ -146,33 +165,65 @@ class Pair:
 def paired(low: Trace, exact: Trace, scale: float) -> list[Pair]:
     """Pair each op of the policy's run with the same op of the fp32 run."""
     twins = {record.key: record for record in exact.records}
-    return [Pair(each, twins.get(each.key), scale) for each in low.records]
+    pairs: list[Pair] = []
+    for record in low.records:
+        if record.op == "cast":
+            pairs.append(Pair(record, replace(record, outputs=record.operands), scale))
+            pairs[-1].inherited = max((pairs[at].error for at in record.producers), default=0.0)
+        else:
+            pairs.append(Pair(record, twins.get(record.key), scale))
+    return pairs
 
 
 class Tolerance(NamedTuple):
-    """The error that a step may have. One that the user gave replaces all other rules."""
+    """The error that a step's results may have."""
 
-    value: float
-    is_default: bool
+    default: float
+    given: float | None = None  # a fixed limit for the results as a whole
+
+    @property
+    def value(self) -> float:
+        return self.given or self.default
+
+    @property
+    def is_default(self) -> bool:
+        return self.given is None
+
+    @property
+    def for_each_part(self) -> float:
+        """Return the limit for one weight's gradient or one output. A given tolerance can only raise it."""
+        return max(self.default, self.value)
 
     @property
     def for_one_op(self) -> float:
-        """Return the error that a single op may cause, which by default is far less than the step's."""
-        return _NOTICEABLE if self.is_default else self.value
+        """Return the least error that is worth tracing to one op."""
+        return self.given or _NOTICEABLE
+
+
+class Control(NamedTuple):
+    """A run in fp32 whose weights were moved by noise of the size of some roundings."""
+
+    roundings: int
+    loss: float
+    distance: Distance
 
 
 @dataclass
 class Comparison:
     """One batch under a policy, `low`, beside the same batch in fp32, `exact`."""
 
+    case: int  # its position among the replayer's cases
     batch: int
+    step: int  # of training, before it
     exact: Run
     low: Run
     policy: Policy
     distance: Distance  # of the gradients; where there are none, of the loss or the outputs
     tolerance: Tolerance
     device_error: float | None = None  # of the device's own fp32, where that is the reference
-    sensitivity: float | None = None  # how far fp32's results move when the weights do, by one rounding
+    fp32_noise: Mapping[str, float] = field(default_factory=dict)  # of each weight's gradient
+    controls: list[Control] = field(default_factory=list)  # made only while the results are in doubt
+    repeated: Distance | None = None  # with the weights of both runs moved alike, if that doubt remained
 
     def __post_init__(self) -> None:
         self.scale = self.low.scale
@@ -191,26 +242,21 @@ class Comparison:
         return self.low.finite and math.isfinite(self.error)
 
     @property
-    def allowed_error(self) -> float:
-        return self.tolerance.value + _SENSITIVITIES * (self.sensitivity or 0.0)
+    def has_other_choices(self) -> bool:
+        """Return whether some op, such as a router's `topk`, chose other ids or flags than in fp32."""
+        return self.low.trace.choices != self.exact.trace.choices
 
-    @property
-    def loses_tokens(self) -> bool:
-        """Return whether the top token differs from fp32's too often.
+    def rounding_noise(self, weight: str) -> float:
+        """Return the error that rounding in backward gives a weight's gradient: fp32's own, scaled up.
 
-        Logits with a large common offset can be close to fp32's, and still in another order."""
-        same, positions = self.distance.agreement
-        return self.tolerance.is_default and positions - same > max(_CHANCE_TIES, positions / 3)
-
-    @property
-    def is_accurate(self) -> bool:
-        return self.finite and self.error <= self.allowed_error and not self.loses_tokens
+        It is large where terms cancel, as for a bias whose true gradient is zero."""
+        return self.fp32_noise.get(weight, 0.0) * float(self.format.eps / np.finfo(np.float32).eps)
 
     @property
     def has_same_loss(self) -> bool:
-        if self.exact.backward is Backward.INFERENCE:
-            return self.is_accurate
-        return math.isclose(self.low.loss, self.exact.loss, rel_tol=self.tolerance.for_one_op)
+        """Return whether the loss is nearly fp32's. An inference run has none to differ."""
+        low, exact = self.low.loss, self.exact.loss
+        return math.isnan(exact) or math.isclose(low, exact, rel_tol=self.tolerance.for_one_op)
 
     @functools.cached_property
     def recipe_flops(self) -> int:

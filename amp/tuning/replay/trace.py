@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import weakref
+import zlib
 from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from amp.debugging.summary import Summary, float_array, summarise, summarise_all
 from amp.frontends.events import Event
@@ -13,7 +17,9 @@ from amp.frontends.values import Source
 from amp.policy import status
 from amp.policy.decision import Decision
 from amp.policy.vocabulary import having
+from amp.steps.outputs import values_of
 from amp.steps.protocol import Backward, Outcome
+from amp.support.dtypes import FLOAT64, LOW
 from amp.support.messages import source_lines
 
 Key = tuple[str, str | None, int]  # an op, its module, and how often the two have run before
@@ -43,6 +49,7 @@ class Record:
     outgoing: list[Summary] = field(default_factory=list)  # the operands' gradients
     saturated_backward: bool = False
     is_gradient: bool = False  # a hand-written op on scaled gradients, which has no backward of its own
+    is_derivative: bool = False  # the op's backward, which the loss itself has run
     given_fp32: bool = False  # whether every operand of a matrix product was fp32 before the policy's cast
 
     @property
@@ -62,25 +69,31 @@ class Record:
 class Trace:
     """An observer that keeps a `Record` of each op. In the fp32 run it adds weights and source lines."""
 
+    follows_casts = True
+
     def __init__(self, *, reference: bool) -> None:
         self.records: list[Record] = []
         self.backward_order: list[int] = []
         self.scaled: dict[Key, ScaledValues] = {}  # only a program has such ops
         self.unseen_flops: Counter[str] = Counter()  # by the op that hides them
+        self.choices = 0  # a checksum of the ids and flags that ops have computed from floats
+        self.has_loss = False  # set between the passes: a backward op before that is part of the loss
         self._reference = reference
         # By id, the operands that no op made. A weight is measured once, however many tokens are generated.
         self._constants: dict[int, tuple[weakref.ref[Any], list[Summary]]] = {}
-        self._seen: Counter[tuple[str, str | None]] = Counter()
-        self._by_call: dict[int, int] = {}
+        self._seen: Counter[tuple[str, str | None, bool]] = Counter()
+        self._by_call: dict[int, int] = {}  # the position of each call's record
+        self._makers: dict[int, int] = {}  # that too, and for a cast that has none, that of what it copies
+        self._derivatives: list[int] = []
         self._outputs: dict[tuple[int, int], Summary] = {}  # by the call and the position that name them
 
     def __call__(self, event: Event) -> None:
         if event.unseen_flops:
             self.unseen_flops[event.op] += event.unseen_flops
         if event.phase == "forward":
-            self._forward(event)
+            (self._cast if event.op == "cast" else self._forward)(event)
         elif (position := self._by_call.get(event.call)) is not None:
-            self._backward(event, position)
+            (self._backward if self.has_loss else self._derivative)(event, position)
 
     def ends(self) -> list[int]:
         """Return the positions of the ops whose results no other op was seen to read."""
@@ -89,7 +102,7 @@ class Trace:
 
     def _position_of(self, source: Source | None) -> int | None:
         """Return the position of the op that made a value, or None if this run did not make it."""
-        return None if source is None else self._by_call.get(source.call)
+        return None if source is None else self._makers.get(source.call)
 
     def loss_position(self, outcome: Outcome) -> int | None:
         """Return the position of the op that ends the forward pass, if that is known."""
@@ -146,12 +159,42 @@ class Trace:
                 operands += self._measure_constant(tensor)
         return operands
 
+    def _producers(self, event: Event) -> list[int]:
+        """Return the ops that made the operands.
+
+        The tape sums the derivatives that a loss takes out of sight, so that is found by its shape."""
+        found = []
+        for tensor, source in zip(event.inputs, event.sources, strict=False):
+            position = self._position_of(source)
+            is_weight = getattr(tensor, "is_leaf", False) and tensor.requires_grad
+            for at in reversed(self._derivatives) if position is None and not is_weight else ():
+                if any(each.shape == getattr(tensor, "shape", None) for each in self.records[at].outputs):
+                    position = at
+                    break
+            found += [] if position is None else [position]
+        return found
+
+    def _add(
+        self, event: Event, producers: list[int], operands: list[Summary], outputs: list[Summary]
+    ) -> Record:
+        """Append a record. Derivatives are counted from -1 down, so that each pairs with its like."""
+        is_derivative = event.phase == "backward"
+        count = self._seen[event.op, event.module, is_derivative]
+        self._seen[event.op, event.module, is_derivative] += 1
+        key = event.op, event.module, ~count if is_derivative else count
+        source = next(iter(source_lines()), None) if self._reference or event.op == "cast" else None
+        record = Record(
+            key, event.decision, event.flops, event.saturated, producers, operands, outputs, source
+        )
+        record.is_derivative = is_derivative
+        self.records.append(record)
+        return record
+
     def _forward(self, event: Event) -> None:
-        producers = [position for position in map(self._position_of, event.sources) if position is not None]
-        operands = self._operands(event)
-        position, outputs = len(self.records), []
+        producers, operands, outputs = self._producers(event), self._operands(event), []
         for index, tensor in enumerate(event.outputs):
             if (array := float_array(tensor)) is None:
+                self._note_choice(tensor)
                 continue
             if event.op in _REARRANGES and producers and operands:
                 summary = operands[0]
@@ -159,18 +202,43 @@ class Trace:
                 summary = summarise(array, finite_part=self._reference)
             outputs.append(summary)
             self._outputs[event.call, index] = summary
-        if not outputs:
+        if outputs:
+            self._by_call[event.call] = self._makers[event.call] = len(self.records)
+            record = self._add(event, producers, operands, outputs)
+            record.given_fp32 = bool(event.flops) and all(_is_wide(each) for each in event.inputs)
+
+    def _note_choice(self, tensor: Any) -> None:
+        if "int" in str(tensor.dtype) or "bool" in str(tensor.dtype):
+            with contextlib.suppress(TypeError, RuntimeError):  # it may have no NumPy form
+                self.choices = zlib.crc32(np.ascontiguousarray(values_of(tensor)).data, self.choices)
+
+    def _cast(self, event: Event) -> None:
+        """Record the model's own cast to 16 bits, with the values before it as its operand.
+
+        The fp32 run has no such op. Any other cast only passes its operand on."""
+        source, result = event.sources[0], float_array(event.outputs[0])
+        known = self._outputs.get(source[:2]) if source and source.is_whole else None
+        if self._reference or result is None or result.dtype not in LOW:
+            if (position := self._position_of(source)) is not None:
+                self._makers[event.call] = position
+            if known:
+                self._outputs[event.call, 0] = known
             return
-        site = event.op, event.module
-        source = next(iter(source_lines()), None) if self._reference else None
-        key = (*site, self._seen[site])
-        self._seen[site] += 1
-        self._by_call[event.call] = position
-        record = Record(
-            key, event.decision, event.flops, event.saturated, producers, operands, outputs, source
+        before = float_array(event.inputs[0])
+        before = np.asarray(values_of(event.inputs[0]), FLOAT64) if before is None else before
+        self._makers[event.call] = len(self.records)
+        self._outputs[event.call, 0] = summary = summarise(result)
+        self._add(event, self._producers(event), [summarise(before, finite_part=True)], [summary])
+
+    def _derivative(self, event: Event, position: int) -> None:
+        """Record an op's backward inside the loss as one more forward op, fed by the derivative before it."""
+        operands, outputs = (
+            summarise_all(x, finite_part=self._reference) for x in (event.inputs, event.outputs)
         )
-        record.given_fp32 = bool(event.flops) and all(_is_wide(each) for each in event.inputs)
-        self.records.append(record)
+        if outputs:
+            record = self._add(event, [position, *self._derivatives[-1:]], operands, outputs)
+            record.source = self.records[position].source
+            self._derivatives.append(len(self.records) - 1)
 
     def _backward(self, event: Event, position: int) -> None:
         record = self.records[position]

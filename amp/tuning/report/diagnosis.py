@@ -17,7 +17,8 @@ from amp.steps.protocol import Backward
 from amp.support.dtypes import SHORT_NAMES
 from amp.support.files import PathLike, write_text
 from amp.support.messages import place, printable
-from amp.tuning.analysis.findings import EITHER_PHASE, Finding, attribute_drift, number, percent, recipe_name
+from amp.tuning.analysis.findings import EITHER_PHASE, Finding, attribute_drift, number, recipe_name
+from amp.tuning.analysis.harm import percent
 from amp.tuning.analysis.layers import Layer
 from amp.tuning.replay.comparison import Comparison, Pair, Site
 from amp.tuning.replay.distance import Agreement
@@ -30,7 +31,7 @@ _NO_PROOF = "A few steps rank layers. They do not prove that training converges:
 _KINDS = {"conv": "convolutions", "matmul": "matrix products"}
 _FORMATS = {"tf32": "TF32", "hf32": "HF32"}
 _HEADLINES = {"fp32": "fp32 fails too", "precision": "Precision is lost"}
-_ORDER = ("fp32", "overflow", "precision", "underflow", "drift", "recipe", "uncast", "headroom")
+_ORDER = ("fp32", "overflow", "precision", "underflow", "updates", "drift", "recipe", "uncast", "headroom")
 
 
 def _format_of(pair: Pair) -> str:
@@ -51,7 +52,7 @@ def _distinct(findings: list[Finding]) -> list[Finding]:
     )
     for each in ranked:
         kind = "overflow" if each.kind == "headroom" else each.kind  # an overflow needs no warning as well
-        is_general = kind in ("drift", "recipe", "uncast") or each.cure.kind == "loss_scale"
+        is_general = kind in ("drift", "recipe", "uncast") or (kind, each.phase) == ("underflow", "backward")
         phase = "forward" if each.phase == EITHER_PHASE else each.phase
         distinct.setdefault(kind if is_general else (kind, each.op, each.module, phase), each)
     return list(distinct.values())
@@ -77,6 +78,8 @@ class Report:
     remarks: list[str] = field(default_factory=list)
     keep_in_fp32: tuple[str, ...] = ()  # modules, for a model that is loaded in 16 bits with no autocast
     step: int | None = None  # at which a watcher met the fault
+    steps: int = 0  # for which a copy was trained
+    lost_updates: dict[str, float] = field(default_factory=dict)  # the share, of each 16-bit weight
     _layers: dict[Site, Layer] = field(default_factory=dict, init=False)
 
     @property
@@ -87,22 +90,26 @@ class Report:
     @property
     def ok(self) -> bool:
         """Return whether nothing does harm. There may still be warnings among the findings."""
-        within = all(batch.error <= batch.allowed_error for batch in self.batches)
-        return within and self._first_harm is None
+        return self._first_harm is None
+
+    @property
+    def _first_batches(self) -> list[BatchResult]:
+        """Return the results at the model's own weights, which the headline figures are taken over."""
+        return [batch for batch in self.batches if not batch.step]
 
     @property
     def gradient_error(self) -> float:
         """Return the relative L2 error of all gradients, as the median over batches.
 
         It is inf where they are not finite, and NaN where there are none."""
-        return statistics.median(batch.gradient_error for batch in self.batches)
+        return statistics.median(batch.gradient_error for batch in self._first_batches)
 
     @property
     def loss_error(self) -> float:
         """Return the loss's relative error, as the median over batches; NaN in inference."""
         if self.backward is Backward.INFERENCE:
             return math.nan
-        return statistics.median(batch.loss_error for batch in self.batches)
+        return statistics.median(batch.loss_error for batch in self._first_batches)
 
     @property
     def output_error(self) -> float:
@@ -118,7 +125,7 @@ class Report:
     @property
     def error(self) -> float:
         """Return the error that the tolerance applies to: of the gradients, the loss or the outputs."""
-        return statistics.median(batch.error for batch in self.batches)
+        return statistics.median(batch.error for batch in self._first_batches)
 
     @property
     def total_flops(self) -> int:
@@ -178,22 +185,22 @@ class Report:
     def verdict(self) -> str:
         """Return the verdict in one line."""
         if (first := self._first_harm) is None:
-            return f"No harmful overflow; the {self.backward.measure} is {percent(self.error)}"
+            return f"No harm found; the {self.backward.measure} is {percent(self.error)}"
         if first.kind == "uncast":
             share, name = self._tested
             return f"Not tested: {share:.1%} of matrix FLOPs ran in {name}"
         if first.kind in ("drift", "recipe"):
-            over = [batch.allowed_error for batch in self.batches if batch.error > batch.allowed_error]
-            if not over:
-                return "No harmful overflow, but the top token often differs from fp32's"
-            return f"No harmful overflow, but a batch's {self.backward.measure} is over {over[0]:.2%}"
+            harmed = next((batch.harmed[0] for batch in self.batches if batch.harmed), "precision is lost")
+            return f"No single op is at fault, but {harmed}"
+        if first.kind == "updates":
+            return f"Updates are lost: {first.message.partition(',')[0]}"
         what = _HEADLINES.get(first.kind, first.kind.title())
         return f"{what}: {place(first.op, first.module)}, {first.phase}"
 
     @property
     def setting(self) -> str:
         """Return the device, formats, level, loss scale and batches that were run."""
-        policy, count = self.policy, len(self.batches)
+        policy, count = self.policy, len(self._first_batches)
         scaling = {
             Backward.ABSENT: "no gradients",
             Backward.INFERENCE: "inference",
@@ -202,6 +209,8 @@ class Report:
         extent = "1 batch" if count == 1 else f"{count} batches"
         if self.step is not None:
             extent = f"step {self.step}"
+        elif self.steps:
+            extent += f", {self.steps:,} steps of training"
         formats = " with ".join(filter(None, [policy.dtype.name, self._recipe]))
         return f"{printable(policy.profile.name)}, {formats}, {policy.level}, {scaling}, {extent}"
 
@@ -237,7 +246,7 @@ class Report:
 
     def _note_on_sensitivity(self) -> Iterator[str]:
         excused = [batch for batch in self.batches if self.tolerance < batch.error <= batch.allowed_error]
-        if excused and self.ok:
+        if excused and self.ok and self.backward is not Backward.INFERENCE:
             worst = max(excused, key=lambda batch: batch.error)
             yield (
                 f"A batch's {self.backward.measure} of {percent(worst.error)} is the model's own "
@@ -267,6 +276,9 @@ class Report:
         value = "" if first.kind == "uncast" else number(first.magnitude)
         return device, self.verdict, value, *figures, first.cure.text
 
+    def add_findings(self, findings: list[Finding]) -> None:
+        self.findings = _distinct([*self.findings, *findings])
+
     def add(
         self, comparison: Comparison, findings: list[Finding], layers: Mapping[Site, Layer] | None = None
     ) -> None:
@@ -275,7 +287,7 @@ class Report:
             for site, layer in layers.items():
                 self._layers.setdefault(site, Layer()).add(layer)
             findings = attribute_drift(max(layers, key=lambda site: layers[site].blame), findings, comparison)
-        self.findings = _distinct([*self.findings, *findings])
+        self.add_findings(findings)
         self.backward = comparison.exact.backward
         self.loss_scale = comparison.scale
         self.tolerance = comparison.tolerance.value
@@ -321,6 +333,8 @@ class Report:
             "recipe_share": self.recipe_share,
             "layers": [row._asdict() for row in self.layers],
             "unseen_flops": dict(self.unseen_flops),
+            "steps": self.steps,
+            "lost_updates": self.lost_updates,
             "keep_in_fp32": list(self.keep_in_fp32),
             "notes": self.notes,
             "findings": [asdict(each) for each in self.findings],
@@ -337,13 +351,21 @@ class Report:
 
         write_text(path, render([self]))
 
+    def findings_with_cures(self) -> list[tuple[Finding, str]]:
+        """Return each finding with its cure's text, which is empty where an earlier finding has the same."""
+        firsts = {each.cure.text: each for each in reversed(self.findings)}
+        return [(each, each.cure.text if firsts[each.cure.text] is each else "") for each in self.findings]
+
     def __repr__(self) -> str:
         lines = [self.verdict, f"({self.setting})"]
-        for each in self.findings[:_SHOWN]:
+        for each, cure in self.findings_with_cures()[:_SHOWN]:
             lines += ["", ("" if each.harmful else "warning: ") + str(each)]
-            if each.source:
-                lines.append(f"  at {printable(each.source)}, batch {each.batch}")
-            lines.append(f"  cure: {each.cure.text}")
+            if each.source or each.step:
+                lines.append(
+                    f"  at {printable(each.source)}, {each.when}" if each.source else f"  in {each.when}"
+                )
+            if cure:
+                lines.append(f"  cure: {cure}")
         if len(self.findings) > _SHOWN:
             lines += ["", f"and {len(self.findings) - _SHOWN} more findings"]
         if layers := self.layers:

@@ -25,22 +25,33 @@ def banner(level: str, verdict: str, ok: bool, *details: Html) -> Html:
     return tag("header", tag(level, verdict), *details, class_="good" if ok else "bad")
 
 
-def _finding(finding: Finding) -> Html:
+def _sentence(finding: Finding) -> str:
+    """Return the message as a sentence. One that starts with a weight's name keeps its case."""
+    first = finding.message[0] if finding.kind == "updates" else finding.message[0].upper()
+    return f"{first}{finding.message[1:]}."
+
+
+def _finding(finding: Finding, cure: str) -> Html:
     """Return the list item of one finding."""
     label = tag("span", finding.kind, class_="label " + ("bad" if finding.harmful else "near"))
-    where = [tag("p", f"{finding.source}, batch {finding.batch}", class_="note")] if finding.source else []
+    where = tag("p", ", ".join(filter(None, [finding.source, finding.when])), class_="note")
+    op = (
+        []
+        if finding.kind == "drift"
+        else [tag("code", place(finding.op, finding.module)), f", {finding.phase}"]
+    )
     return tag(
         "li",
-        tag("p", label, tag("code", place(finding.op, finding.module)), f", {finding.phase}"),
-        tag("p", finding.message[0].upper() + finding.message[1:] + "."),
-        tag("p", tag("b", "Cure: "), finding.cure.text),
-        *where,
+        tag("p", label, *op),
+        tag("p", _sentence(finding)),
+        *([tag("p", tag("b", "Cure: "), cure)] if cure else []),
+        where,
     )
 
 
 def _findings(report: Report) -> list[Html]:
     """Return a report's list of findings, with the later ones folded."""
-    items = [_finding(each) for each in report.findings]
+    items = [_finding(*each) for each in report.findings_with_cures()]
     parts = [tag("h3", "Findings"), tag("ul", *items[:_OPEN_FINDINGS])] if items else []
     if rest := items[_OPEN_FINDINGS:]:
         parts.append(folded(f"{len(rest)} more", tag("ul", *rest)))

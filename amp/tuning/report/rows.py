@@ -9,9 +9,10 @@ from typing import NamedTuple
 import numpy as np
 
 from amp.support.messages import place
-from amp.tuning.analysis.findings import percent
+from amp.tuning.analysis.harm import allowed_error, harms, percent, sensitivity
 from amp.tuning.replay.comparison import Comparison, Pair, peak
 
+_MOST_HARMS = 16
 _MASK_FILL = 1e9  # masks add minus this, or the dtype's lowest value
 
 
@@ -26,6 +27,9 @@ class BatchResult:
     allowed_error: float = math.inf
     sensitivity: float | None = None  # fp32's own error when the weights move by a rounding, if measured
     device_error: float | None = None  # of the device's own fp32, where that is the reference
+    batch: int = 0
+    step: int = 0  # of training, before it
+    harmed: tuple[str, ...] = ()  # a phrase on each of the worst-harmed gradients, outputs and decisions
 
     @classmethod
     def of(cls, comparison: Comparison) -> BatchResult:
@@ -34,9 +38,12 @@ class BatchResult:
             loss=comparison.low.loss,
             gradient_error=comparison.error if comparison.exact.backward.has_gradients else math.nan,
             error=comparison.error,
-            allowed_error=comparison.allowed_error,
-            sensitivity=comparison.sensitivity,
+            allowed_error=allowed_error(comparison),
+            sensitivity=sensitivity(comparison),
             device_error=comparison.device_error,
+            batch=comparison.batch,
+            step=comparison.step,
+            harmed=tuple(each.text for each in harms(comparison)[:_MOST_HARMS]),
         )
 
     @property

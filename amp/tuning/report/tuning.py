@@ -11,7 +11,8 @@ from amp.steps.protocol import Backward
 from amp.support.dtypes import BFLOAT16
 from amp.support.files import PathLike, write_text
 from amp.support.messages import printable
-from amp.tuning.analysis.findings import percent, recipe_name
+from amp.tuning.analysis.findings import recipe_name
+from amp.tuning.analysis.harm import percent
 from amp.tuning.report import charts
 from amp.tuning.report.diagnosis import FORMAT_VERSION, Report
 from amp.tuning.report.markup import Html, folded, table, tag
@@ -36,7 +37,7 @@ class Tuning:
     gradient_error: float  # relative L2 over all gradients, the median over batches; NaN if there are none
     low_precision_share: float  # of matrix FLOPs
     trials: int
-    ok: bool  # whether the last replay was free of overflow, within the tolerance, and mostly in 16 bits
+    ok: bool  # whether `after` is, and its values have headroom
     reasons: dict[str, str]  # of each entry that was added
     before: Report  # of the policy as given
     after: Report  # of the last replay
@@ -46,6 +47,8 @@ class Tuning:
     remarks: tuple[str, ...] = ()
     curve: tuple[Point, ...] = ()  # under a recipe: the error at each share that was run
     is_accurate: bool = True  # False where `share` was met only past the default tolerance
+    is_for_module: bool = True  # False for a nest of weights
+    setup: str = ""  # a call that the replays imitated, and that the user has yet to make
 
     @property
     def recipe_share(self) -> float:
@@ -93,16 +96,17 @@ class Tuning:
 
     @property
     def advice(self) -> str:
-        """Return how to start training, or serving, under the policy."""
-        if self.after.backward is Backward.INFERENCE:
-            return (
-                "Serve it under amp.apply(model, policy), or inside amp.auto_cast(policy=policy, model=model)"
-            )
-        if self.after.backward.takes_scale and self.loss_scale == 1 and self.policy.dtype == BFLOAT16:
-            return "bfloat16 needs no loss scale here"
-        if not self.after.backward.takes_scale:
-            return f"amp applied no loss scale. {self.after.backward.why_unscaled}"
-        return f"Start from GradScaler(init_loss_scaling={self.loss_scale:.0f})"
+        """Return how to run the policy as it was verified."""
+        backward, policy = self.after.backward, self.policy
+        block = f"amp.auto_cast(policy=policy{', model=model' if self.is_for_module else ''})"
+        setup = f"Call {self.setup}. " if self.setup else ""
+        if backward is Backward.INFERENCE:
+            return f"{setup}Serve it inside {block}"
+        if not backward.takes_scale:
+            return f"{setup}Run it inside {block}. amp applied no loss scale. {backward.why_unscaled}"
+        if self.loss_scale == 1 and policy.dtype == BFLOAT16:
+            return f"{setup}Train inside {block}. bfloat16 needs no loss scale here"
+        return f"{setup}Train inside {block}, with GradScaler(init_loss_scaling={self.loss_scale:.0f})"
 
     @property
     def notes(self) -> list[str]:

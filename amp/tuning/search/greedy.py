@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 from dataclasses import replace
 
@@ -13,7 +14,8 @@ from amp.support.messages import place
 from amp.tuning.analysis import overflow, precision
 from amp.tuning.analysis.findings import HEADROOM, number
 from amp.tuning.analysis.globs import Reason, by_family, family, with_black
-from amp.tuning.analysis.scales import USUAL_SCALE, first_scale, fit_scale
+from amp.tuning.analysis.harm import harms, severity
+from amp.tuning.analysis.scales import SCALES, USUAL_SCALE, first_scale, fit_scale
 from amp.tuning.replay.comparison import Pair, Site, peak
 from amp.tuning.search.trials import Trial, TrialRunner
 
@@ -32,8 +34,14 @@ class Search:
     `first` is the trial of the policy as given, and `best` that of the policy found so far."""
 
     def __init__(
-        self, runner: TrialRunner, base: Policy, max_trials: int, target: ExportTarget | None = None
+        self,
+        runner: TrialRunner,
+        base: Policy,
+        max_trials: int,
+        target: ExportTarget | None = None,
+        scale: float | None = None,
     ) -> None:
+        """Run the policy as given: at `scale`, or else where a dynamic scaler settles."""
         self.runner = runner
         self.base = base
         self.max_trials = max_trials
@@ -43,8 +51,11 @@ class Search:
         self.whitelisted: dict[str, str] = {}
         self.least_error: float | None = None  # with every op in fp32, if that was tried
         self.ran_out = False  # whether trials were lacking for something that was left to try
-        self._heeds_underflow = False
-        self.first = self.best = runner.run(base, first_scale(base.dtype), settle=True)
+        self._most_underflow = precision.NOTABLE_UNDERFLOW
+        self.first = self.best = runner.run(base, scale or first_scale(base), settle=scale is None)
+        harmed = (each.part for comparison in self.first.comparisons for each in harms(comparison))
+        self._harmed_outputs = {part for part in harmed if part.kind in ("output", "decision")}
+        self._highest_scale = math.inf
         self.sites = self.best.sites()
         self._flops = self.best.flops()
 
@@ -93,17 +104,19 @@ class Search:
             for pair in broken:
                 reason = Reason("its rounding makes {} give inf or NaN", (place(*pair.site),))
                 self._suspect([pair, *precision.upstream_low_precision_ops(comparison, pair)], reason)
-            if not trial.overflows and not trial.is_accurate:
-                self._heeds_underflow |= not comparison.is_accurate or precision.suffers_underflow(comparison)
+            if not trial.overflows and not precision.is_sound(comparison):
+                self._most_underflow = tolerance / 2
                 for loss in precision.precision_losses(comparison):
                     details = place(*loss.magnifier.site), f"{min(loss.error, 100):.0%}"
-                    reason = Reason("its rounding puts {} {} off", details)
-                    self._suspect(loss.cure, reason)
-        fit = fit_scale(trial.comparisons, tolerance if self._heeds_underflow else None)
+                    self._suspect(loss.suspects, Reason("its rounding puts {} {} off", details))
+        fit = fit_scale(trial.comparisons, self._most_underflow)
+        if trial.passes and fit.scale > SCALES[0]:  # a scaler that comes down gives what headroom it lacks
+            return fit.scale
         for pair in fit.too_large:
             largest = number(peak(pair.narrow_gradients))
             self.needed.setdefault(pair.site, Reason("its gradient reaches {}", (largest,)))
-        self._suspect(fit.too_small, Reason("its gradient underflows"))
+        if not trial.overflows and not trial.is_accurate:
+            self._suspect(fit.too_small, Reason("its gradient underflows"))
         return fit.scale
 
     def _extend_to_siblings(self, trial: Trial) -> None:
@@ -136,17 +149,40 @@ class Search:
     def _follow_diagnosis(self) -> None:
         """Put in fp32 what each trial blames, until one passes or nothing new is blamed."""
         for _ in range(min(_GUIDED_ROUNDS, self.max_trials - 2 - self.runner.count)):
-            scale = self._learn(self.best)
-            if (self.policy(self.suspected)[0], scale) == (self.best.policy, self.best.scale):
+            best, needed, suspected = self.best, dict(self.needed), dict(self.suspected)
+            scale = min(self._learn(best), self._scale_that_fits(best))
+            if (self.policy(self.suspected)[0], scale) == (best.policy, best.scale):
                 return
-            self.best = self._try(self.suspected, scale)
-            if self.best.passes:
+            trial = self._try(self.suspected, scale)
+            if not (trial.passes or best.overflows or best.demands or _is_progress(best, trial)):
+                self.needed, self.suspected = needed, suspected  # they were not the cause
                 return
+            self.best = trial
+            if trial.passes:
+                return
+
+    def _scale_that_fits(self, trial: Trial) -> float:
+        """Return the highest loss scale that is known to be of use.
+
+        No observer sees the backward of a derivative inside the loss, so there a scaler has to find it."""
+        hides_gradients = any(pair.low.is_derivative for pair in trial.pairs)
+        is_skipped = any(not x.finite and x.low.finite for x in trial.comparisons)
+        if hides_gradients and is_skipped and self.has_trials_left:
+            settled = self.runner.run(trial.policy, trial.scale, settle=True)
+            if not settled.overflows:
+                self._highest_scale = max(settled.scale / 2, SCALES[0])
+        return self._highest_scale
 
     def _fall_back(self) -> None:
-        """Put every site in fp32. If even that misses the tolerance, no list meets it.
+        """Put in fp32 the ops with no FLOPs, then the products, then all. If that fails too, no list will do.
 
-        Ops that follow their operands need no entry, unless something else feeds them 16-bit values."""
+        Ops that follow their operands need no entry beside the products, unless fed 16 bits by another."""
+        free = {site: _UNTESTED for site in self.sites if not self._flops[site]}
+        if free.keys() - self.suspected.keys() and self.runner.count < self.max_trials - 3:
+            trial = self._try(chosen := {**free, **self.suspected}, self.best.scale)
+            if trial.passes and not trial.share_is_too_small:
+                self.best, self.suspected = trial, chosen
+                return
         everything = {**{site: _UNTESTED for site, forced in self.sites.items() if forced}, **self.suspected}
         trial = self._try(everything, self.best.scale)
         if not trial.passes and (left := trial.sites().keys() - everything.keys() - self.needed.keys()):
@@ -160,6 +196,19 @@ class Search:
         elif (trial.overflows, 2 * trial.error) < (self.best.overflows, self.best.error):
             self.best = trial
             self.suspected = {**dict.fromkeys(everything, _LAST_RESORT), **self.suspected}
+
+    def _keeps_the_cure(self, trial: Trial) -> bool:
+        """Return whether a trial with fewer entries passes, with the harmed outputs well within their limit.
+
+        A list that is pruned until they only just pass would fail on the next batch."""
+
+        def worst(trial: Trial) -> float:
+            gaps = (
+                each.distance.parts.get(part) for each in trial.comparisons for part in self._harmed_outputs
+            )
+            return max((gap.error for gap in gaps if gap), default=0.0)
+
+        return trial.passes and worst(trial) <= max(trial.tolerance.for_each_part / 2, 2 * worst(self.best))
 
     def _drop_followers(self) -> None:
         """Drop the entries of ops that take their operands' dtype, once those are all fp32."""
@@ -185,19 +234,26 @@ class Search:
             self._explain(free, _SEARCHED)  # the policy as given failed
         elif not groups and any(self.suspected[site] == _UNTESTED for site in free):
             groups = [free]
+        narrow = None  # a choice that passed with little margin
         while groups and self.has_trials_left:
             group = max(groups, key=self._cost)
             groups.remove(group)
             rest = {site: reason for site, reason in self.suspected.items() if site not in group}
             if len(self.policy(rest)[1]) > max(_MOST_ENTRIES, len(self.policy(self.suspected)[1])):
                 self._explain(group, _UNSPLIT)
-            elif (trial := self._try(rest, self.best.scale)).passes:
+                continue
+            trial = self._try(rest, self.best.scale)
+            if trial.passes and not trial.share_is_too_small:
+                narrow = trial, rest
+            if self._keeps_the_cure(trial):
                 self.best, self.suspected = trial, rest
             elif self._can_split(group) and not self._has_one_diagnosis(group):
                 groups += _split(group)
             else:
                 self._explain(group, _SEARCHED if len(group) == 1 else _SEARCHED_TOGETHER)
         self.ran_out |= bool(groups)
+        if self.best.share_is_too_small and narrow is not None:  # better than no mixed precision at all
+            self.best, self.suspected = narrow
 
     def _cost(self, group: list[Site]) -> tuple[int, int]:
         """Return what keeping the group in fp32 costs: its FLOPs, and then its size."""
@@ -234,12 +290,20 @@ class Search:
             base = self.base
             self.base = replace(base, custom_white_list=base.custom_white_list | {op})
             trial = self.runner.run(self.policy(self.suspected)[0], self.best.scale)
-            keeps_scale = fit_scale(trial.comparisons, None).scale >= min(trial.scale, USUAL_SCALE)
+            keeps_scale = fit_scale(trial.comparisons, self._most_underflow).scale >= min(
+                trial.scale, USUAL_SCALE
+            )
             if trial.passes and keeps_scale and op in trial.policy.custom_white_list:
                 self.best = trial
                 self.whitelisted[op] = "safe in 16 bits on these batches"
             else:
                 self.base = base
+
+
+def _is_progress(before: Trial, after: Trial) -> bool:
+    """Return whether a trial that fails is clearly less harmed than the one before it."""
+    old, new = (sum(map(severity, each.comparisons)) for each in (before, after))
+    return new < 0.9 * old or (not old and not new and not before.passes)
 
 
 def _split(sites: list[Site]) -> list[list[Site]]:

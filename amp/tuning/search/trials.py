@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import statistics
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from amp.policy.policy import Policy
@@ -34,7 +34,7 @@ def _why_fp32(magnitude: float, limit: float) -> Reason:
 
 @dataclass
 class Trial:
-    """Every batch under one policy. It passes with no overflow, enough headroom and a small error."""
+    """Every case under one policy. With no overflow or harm it is healthy, and with headroom it passes."""
 
     policy: Policy
     comparisons: list[Comparison]
@@ -53,23 +53,19 @@ class Trial:
         self.overflows = any(map(overflow.is_skipped, self.comparisons))
         for comparison in self.comparisons:
             self._note_overflows(comparison)
-        self.is_accurate = self._is_accurate()
-        self.passes = not self.overflows and not self.demands and self.is_accurate
+        self.is_accurate = all(map(precision.is_sound, self.comparisons))
+        self.is_healthy = self.is_accurate and not self.overflows
+        self.passes = self.is_healthy and not self.demands
         self.share_is_too_small = any(map(share_is_too_small, self.comparisons))
 
     @property
     def is_finite_in_fp32(self) -> bool:
         return all(each.exact.finite for each in self.comparisons)
 
-    def _is_accurate(self) -> bool:
-        if not self.tolerance.is_default:
-            return self.error <= self.tolerance.value
-        return all(map(precision.is_sound, self.comparisons))
-
     def _note_overflows(self, comparison: Comparison) -> None:
         """Record which sites of one batch overflow or come near the limit."""
+        self.overflows |= bool(overflow.harmful_origins(comparison))
         for origin in overflow.harmful_origins(comparison, HEADROOM):
-            self.overflows |= origin.pair.overflowed
             for pair in origin.pairs:
                 if pair.listable:
                     self.demands.setdefault(pair.site, _why_fp32(pair.magnitude, comparison.limit))
@@ -91,6 +87,10 @@ class Trial:
         """Return each 16-bit site that an entry can name, with whether a list or the level forced that."""
         return {pair.site: pair.is_forced_low for pair in self.pairs if pair.listable}
 
+    def low_sites(self) -> set[Site]:
+        """Return each site that computes in 16 bits or gives them, the model's own casts among them."""
+        return {pair.site for pair in self.pairs if pair.is_low or pair.stores_low}
+
     def flops(self) -> Counter[Site]:
         """Return the matrix FLOPs of each site."""
         totals: Counter[Site] = Counter()
@@ -106,14 +106,17 @@ def _with_results(reference: Reference, results: Results) -> Reference:
 class TrialRunner:
     """Runs trials, and counts them."""
 
-    def __init__(self, evaluator: Evaluator, policy: Policy, progress: Progress) -> None:
+    def __init__(
+        self, evaluator: Evaluator, policy: Policy, progress: Progress, cases: Sequence[int] | None = None
+    ) -> None:
+        """Run these cases in fp32, by default all of them."""
         self.evaluator, self.count = evaluator, 0
-        self._policy, self._progress = policy, progress
+        self._progress = progress
         self._references: list[Reference] = []
-        kept, batches = 0, len(evaluator.replayer.batches)
-        for batch in range(batches):
-            progress("fp32 reference", batch, batches)
-            reference = evaluator.replayer.reference(batch, policy)
+        kept, cases = 0, cases or range(len(evaluator.replayer.cases))
+        for done, case in enumerate(cases):
+            progress("fp32 reference", done, len(cases))
+            reference = evaluator.replayer.reference(case, policy)
             kept += sum(each.nbytes for each in reference.outcome.results if each is not None)
             self._references.append(reference if kept <= _KEPT_BYTES else _with_results(reference, []))
 
@@ -126,8 +129,8 @@ class TrialRunner:
     def _next_trial(self) -> Iterator[Reference]:
         """Count a new trial, and yield the references while reporting progress."""
         self.count += 1
-        for reference in self.references():
-            self._progress(f"trial {self.count}", reference.batch, len(self._references))
+        for done, reference in enumerate(self.references()):
+            self._progress(f"trial {self.count}", done, len(self._references))
             yield reference
 
     def measure(self, policy: Policy, plain: Trial) -> Trial:

@@ -33,6 +33,16 @@ from amp.support.dtypes import BFLOAT16, FLOAT32, widest
 _QUANTISED = vocabulary.having("quantised")
 
 
+def report_narrowing(source: Any, result: Any, region: Region) -> None:
+    """Tell the observers of a cast that the model wrote, if it rounded floats or integers to 16 bits."""
+    is_narrowing = isinstance(source, Tensor) and getattr(result, "dtype", None) in LOW - {source.dtype}
+    if is_narrowing and source.dtype is not torch.bool:
+        decision = uncast((NUMPY_FLOATS[result.dtype],), "the model casts it")
+        with torch.no_grad():
+            reporter = Reporter("cast", decision, region, running.get())
+            reporter.forward([source], [result], [locate(source), locate(result)])
+
+
 def dispatch(function: Callable[..., Any], args: Any, kwargs: dict[str, Any], region: Region) -> Any:
     """Decide an op under the region's policy, leave a shortcut for the next call like it, and run it."""
     op, policy = describe(function), region.policy

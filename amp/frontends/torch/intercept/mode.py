@@ -14,7 +14,12 @@ from amp.frontends import events
 from amp.frontends.events import Observer
 from amp.frontends.torch import native, private
 from amp.frontends.torch.intercept import flags, foreign, shortcuts
-from amp.frontends.torch.intercept.dispatch import dispatch, run_observed, wake_at_mixed_product
+from amp.frontends.torch.intercept.dispatch import (
+    dispatch,
+    report_narrowing,
+    run_observed,
+    wake_at_mixed_product,
+)
 from amp.frontends.torch.intercept.shortcuts import optimizer_step
 from amp.frontends.torch.plan.catalog import Role, describe
 from amp.frontends.torch.plan.invocation import Invocation
@@ -66,7 +71,10 @@ class Interceptor(TorchFunctionMode):
         if region.shortcuts is None:
             shortcuts.attach(region)
             return self.__torch_function__(func, types, args, kwargs)  # type: ignore[no-untyped-call]
-        return dispatch(func, args, kwargs, region)
+        result = dispatch(func, args, kwargs, region)
+        if observers and op.role is Role.CAST and args and events.follows_casts(observers):
+            report_narrowing(args[0], result, region)
+        return result
 
 
 Interceptor.__torch_function__ = native.make_lookup(  # type: ignore[method-assign]
