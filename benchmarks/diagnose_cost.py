@@ -79,7 +79,7 @@ def seconds(frontend: str, name: str) -> dict[str, float]:
     """The median of a few interleaved runs, after one that compiles."""
     runs = contenders(frontend, name)
     times: dict[str, list[float]] = {key: [] for key in runs}
-    for _ in range((REPEATS if name in workloads.NAMES else 3) + 1):
+    for _ in range(REPEATS + 1):
         for key, run in runs.items():
             start = time.perf_counter()
             run()

@@ -1,7 +1,8 @@
-"""What `diagnose` finds in pretrained models that are known to train well: the evidence for its defaults.
+"""What `diagnose` finds in pretrained models that are known to work in 16 bits: the evidence for its rules.
 
-Each runs two small batches in training mode, under `gpu`. `noise` is how far one batch's fp32 gradient is
-from the mean of the two, on the scale of the errors. It downloads 2 GB of models and takes a few minutes.
+Six run two small batches in training mode, under `gpu`. `noise` is how far one batch's fp32 gradient is from
+the mean of the two, on the scale of the errors. Four text encoders run in inference. It downloads 3 GB of
+models and takes a few minutes.
 """
 
 from __future__ import annotations
@@ -26,6 +27,12 @@ MODELS = {
     "facebook/wav2vec2-base-960h": "CTC",
     "openai/whisper-tiny": "SpeechSeq2Seq",
 }
+ENCODERS = (
+    "sentence-transformers/all-MiniLM-L6-v2",
+    "intfloat/e5-small-v2",
+    "distilbert/distilbert-base-uncased",
+    "google-bert/bert-base-uncased",
+)
 
 
 def photographs(index: int) -> torch.Tensor:
@@ -64,6 +71,21 @@ def build(name: str) -> tuple[Any, Any, list[dict[str, Any]]]:
     return model.train(), lambda model, batch: model(**batch).loss, [batch(0), batch(1)]
 
 
+def build_encoder(name: str) -> tuple[Any, Any, list[dict[str, Any]]]:
+    """An encoder that gives its hidden states, an embedding of each text, and each text's nearest other."""
+
+    def encode(model: Any, batch: dict[str, Any]) -> dict[str, torch.Tensor]:
+        hidden = model(**batch).last_hidden_state
+        embeddings = torch.nn.functional.normalize((hidden * batch["attention_mask"][..., None]).sum(1))
+        nearest = (embeddings @ embeddings.T).topk(2).indices[:, 1]
+        return {"hidden": hidden, "embeddings": embeddings, "nearest": nearest}
+
+    batch = transformers.AutoTokenizer.from_pretrained(name)(
+        list(BUILT_IN), padding=True, return_tensors="pt"
+    )
+    return transformers.AutoModel.from_pretrained(name, dtype=torch.float32).eval(), encode, [dict(batch)]
+
+
 def noise(model: Any, loss_fn: Any, batches: list[Any]) -> float:
     weights = [each for each in model.parameters() if each.requires_grad]
     first, second = (
@@ -77,21 +99,21 @@ def noise(model: Any, loss_fn: Any, batches: list[Any]) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", default=list(MODELS), help="some of the models")
+    parser.add_argument("names", nargs="*", default=[*MODELS, *ENCODERS], help="some of the models")
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     for name in parser.parse_args().names:
-        subject = build(name)
-        print(f"{name}: noise {noise(*subject):.0%}", flush=True)
+        serves = name in ENCODERS
+        subject = build_encoder(name) if serves else build(name)
+        print(name if serves else f"{name}: noise {noise(*subject):.0%}", flush=True)
         for dtype in ("float16", "bfloat16"):
-            report = amp.diagnose(*subject, policy=amp.Policy("gpu", dtype))
+            report = amp.diagnose(*subject, policy=amp.Policy("gpu", dtype), inference=serves)
             worst = max(report.batches, key=lambda batch: batch.error)
             control = "" if worst.sensitivity is None else f", sensitivity {worst.sensitivity:.1%}"
             verdict = "healthy" if report.ok else report.verdict
-            print(
-                f"  {dtype}: error {worst.error:.1%}{control}, scale {report.loss_scale:.0f}: {verdict}",
-                flush=True,
-            )
+            part = max(batch.worst_part_error for batch in report.batches)
+            errors = f"error {worst.error:.1%}{control}, worst part {part:.1%}"
+            print(f"  {dtype}: {errors}, scale {report.loss_scale:.0f}: {verdict}", flush=True)
 
 
 if __name__ == "__main__":

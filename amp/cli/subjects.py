@@ -10,7 +10,7 @@ import types
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 import typer
 import webencodings
@@ -26,16 +26,21 @@ Target = Annotated[
     str,
     typer.Argument(
         metavar="FILE.py:FUNCTION|hf:NAME",
-        help="A function that returns (model, loss_fn, batches), where the model is a module or a nest of "
-        "NumPy weights. The file is run. Or a Hugging Face model, by its hub name or its folder.",
+        help="A function that returns (model, loss_fn, batches), and an optimizer if you like. The model is "
+        "a module or a nest of NumPy weights. The file is run. Or a Hugging Face model, by its hub name or "
+        "its folder.",
     ),
 ]
 Tolerance = Annotated[
     float | None,
     typer.Option(
-        help="The largest acceptable relative error of the gradients, or else of the loss or the outputs. "
-        "The default depends on the dtype, and on how sensitive the model is in fp32."
+        help="A fixed limit for the relative error of all gradients, or else of the loss or the outputs. "
+        "Each weight and each output is also judged by itself."
     ),
+]
+Steps = Annotated[
+    int | None,
+    typer.Option(help="Also train a copy for this many steps, cycling the batches, and judge along the way."),
 ]
 Inference = Annotated[
     bool, typer.Option("--inference", help="Judge the function's outputs, with no loss and no gradients.")
@@ -51,6 +56,15 @@ RemoteCode = Annotated[
 Html = Annotated[Path | None, typer.Option("--html", help="Also write the report as one HTML page.")]
 
 _LARGEST_SOURCE = 16 * MEGABYTE
+
+
+class Subject(NamedTuple):
+    """What a file's function returns."""
+
+    model: Any
+    loss_fn: Any
+    batches: Any
+    optimizer: Any = None
 
 
 def require_writable(*paths: Path | None, target: str) -> None:
@@ -79,8 +93,8 @@ def _parse(path: Path) -> ast.Module:
         raise ValueError(f"{path} is not valid Python: {error}") from None
 
 
-def _load(path: Path, name: str) -> tuple[Any, Any, Any]:
-    """Run the file, and return the model, loss function and batches that its function `name` builds."""
+def _load(path: Path, name: str) -> tuple[Any, ...]:
+    """Run the file, and return what its function `name` builds."""
     code = compile(_parse(path), str(path), "exec", dont_inherit=True)
     module = types.ModuleType(path.stem if path.stem not in sys.modules else f"_{path.stem}_for_amp")
     module.__file__ = str(path)
@@ -93,11 +107,13 @@ def _load(path: Path, name: str) -> tuple[Any, Any, Any]:
         ]
         raise ValueError(f"{path}: {unknown('function', name, own) if own else 'it defines no function'}")
     made = function()
-    if not isinstance(made, tuple | list) or len(made) != 3:
+    if not isinstance(made, tuple | list) or len(made) not in (3, 4):
         size = f" of {len(made)}" if isinstance(made, tuple | list) else ""
-        raise TypeError(f"{name}() must return (model, loss_fn, batches), not a {type(made).__name__}{size}")
-    model, loss_fn, batches = made
-    return model, loss_fn, batches
+        raise TypeError(
+            f"{name}() must return (model, loss_fn, batches), not a {type(made).__name__}{size}. "
+            "An optimizer may follow them"
+        )
+    return tuple(made)
 
 
 def token_multiple(policy: Policy) -> int:
@@ -122,17 +138,17 @@ def chosen(policy: Policy, *, has_settings: bool) -> Iterator[Policy | None]:
 
 
 @contextmanager
-def loaded(
-    target: str, request: hub.HubOptions
-) -> Iterator[tuple[Any, Any, Any, Callable[[str, int, int], None]]]:
-    """Yield the model, the loss function and the batches of `target`, and a progress bar's callback.
+def loaded(target: str, request: hub.HubOptions) -> Iterator[tuple[Subject, Callable[[str, int, int], None]]]:
+    """Yield the subject that `target` names, and a progress bar's callback.
 
     What the user's code prints goes to standard error, and what it raises is reported with its line."""
     file, _, name = target.rpartition(":")
     path = Path(file).expanduser()
     arguments = sys.argv
     if target.startswith(hub.PREFIX):
-        load = functools.partial(hub.load, target.removeprefix(hub.PREFIX), request)
+        load: Callable[[], tuple[Any, ...]] = functools.partial(
+            hub.load, target.removeprefix(hub.PREFIX), request
+        )
     elif not file or not name.isidentifier():
         raise ValueError(f"expected FILE.py:FUNCTION, as in model.py:build, or hf:NAME, not {target!r}")
     elif request.texts or request.images or request.trust_remote_code:
@@ -142,14 +158,14 @@ def loaded(
     sys.argv = [str(path)]  # a script that parses its own options must not see ours
     try:
         with redirect_stdout(sys.stderr):
-            subject = load()
+            subject = Subject(*load())
             with progress() as bars:
                 task = bars.add_task("starting", total=None)
 
                 def advance(activity: str, done: int, total: int) -> None:
                     bars.update(task, description=activity, completed=done, total=total)
 
-                yield (*subject, advance)
+                yield subject, advance
     except (Exception, SystemExit) as error:
         frames = [each for each in traceback.extract_tb(error.__traceback__) if each.filename == str(path)]
         if frames:

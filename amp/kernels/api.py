@@ -22,6 +22,7 @@ from amp.kernels.products.gemm import matmul, scaled_matmul, two_batch_axes
 from amp.kernels.quantising.groups import from_bytes, quantise
 from amp.kernels.quantising.hadamard import rotate
 from amp.kernels.rows.channels import blend_statistics, channel_affine, channel_sums
+from amp.kernels.rows.distances import row_distances
 from amp.kernels.rows.lookup import sum_by_index
 from amp.kernels.rows.planes import normalise_planes, normalise_planes_backward
 from amp.kernels.rows.probabilities import (

@@ -36,7 +36,7 @@ class RunSettings(NamedTuple):
     """The arguments of `Step.run` that differ by the kind of step."""
 
     policy: Policy | None
-    scale: Callable[[], float]
+    scale: Callable[[], float] | None
     exact: bool
     jitter: Jitter | None
     logits: Sequence[Any]  # of each step of a generation, for this run to follow
@@ -100,7 +100,7 @@ class BaseStep(ABC):
         *,
         policy: Policy | None,
         observer: Observer,
-        scale: Callable[[], float],
+        scale: Callable[[], float] | None,
         start: Start | None = None,
         exact: bool = False,
         jitter: Jitter | None = None,

@@ -46,11 +46,14 @@ class ModuleStep(BaseStep):
         self.is_decorated = any(hasattr(each, UPDATES) for each in weights)
         self.location = frontend.location(weights[0]) if weights else "cpu"
         self.stored_in = next((dtype for dtype in map(frontend.dtype, weights) if dtype in LOW), None)
-        self.own_policy = policy_of(frontend.unwrap(model))
+        self.own_policy = policy_of(inner := frontend.unwrap(model))
         self.is_servable = backward is Backward.INFERENCE
         if backward is Backward.TAPE and not any(each.requires_grad for each in weights):
             raise ValueError(f"the model has no parameter that requires a gradient; unfreeze some, {_INFER}")
         self._is_halved = False
+        is_seq2seq = getattr(getattr(inner, "config", None), "is_encoder_decoder", False)
+        if self.is_servable and is_seq2seq and hasattr(inner, "get_encoder"):
+            self._note_root(inner.get_encoder())  # transformers' generate() runs it before it calls the model
 
     @functools.cached_property
     def _paths(self) -> Paths:
@@ -106,12 +109,16 @@ class ModuleStep(BaseStep):
                 return self._infer(batch, settings)
             return self._differentiate(undos, batch, settings)
 
+    def _note_root(self, module: Any) -> None:
+        if path := self._paths.by_id.get(id(module)):
+            self.roots.add(path)
+
     def _noting_roots(self, listener: Callable[[Any], None] | None) -> Callable[[Any], None]:
         """Return a module listener that also adds to `roots`."""
 
         def note(module: Any) -> None:
-            if running.get() is None and (path := self._paths.by_id.get(id(module))):
-                self.roots.add(path)
+            if running.get() is None:
+                self._note_root(module)
             if listener is not None:
                 listener(module)
 
@@ -192,7 +199,7 @@ class ModuleStep(BaseStep):
         outcome = Outcome(
             value, [np.array(value, FLOAT64)], self._backward, math.isfinite(value), 1.0, source
         )
-        if not differentiates:
+        if not differentiates or settings.scale is None:
             return outcome
         for leaf in frontend.leaves_of(loss):  # also those that the sandbox could not find
             undos.callback(setattr, leaf, "grad", leaf.grad)

@@ -75,7 +75,7 @@ class ProgramStep(BaseStep):
                 )
             return map_leaves(_own_array, returned[1])
 
-        weights = self._copy_of_weights(RunSettings(None, float, True, None, (), None))
+        weights = self._copy_of_weights(RunSettings(None, None, True, None, (), None))
         return ProgramLearner(map_leaves(_own_array, weights), optimizer, gradients_of)
 
     def is_finite_in_float64(self, batch: Any) -> bool:
@@ -88,7 +88,7 @@ class ProgramStep(BaseStep):
 
     def _run(self, batch: Any, settings: RunSettings) -> Outcome:
         weights = self._copy_of_weights(settings)
-        scaler = _TrialScaler(settings.scale())
+        scaler = _TrialScaler(settings.scale() if settings.scale else 1.0)
         with self._casting(settings.policy):
             returned = self._call(weights, batch, scaler)
             if self._infers:

@@ -112,7 +112,7 @@ class Step(Protocol):
         *,
         policy: Policy | None,
         observer: Observer,
-        scale: Callable[[], float],
+        scale: Callable[[], float] | None,
         start: Start | None = None,
         exact: bool = False,
         jitter: Jitter | None = None,
@@ -120,8 +120,9 @@ class Step(Protocol):
     ) -> Outcome:
         """Run one batch, and leave no trace in the model, the batch, or anything else that it reaches.
 
-        `scale` is asked as late as it can be: after the forward pass, if there is a tape. With `exact` the
-        weights are read in fp32, and `policy` serves only to give a device's own fp32 arithmetic."""
+        `scale` is asked as late as it can be: after the forward pass, if there is a tape. Without it a
+        tape's backward pass is left out. With `exact` the weights are read in fp32, and `policy` serves only
+        to give a device's own fp32 arithmetic."""
 
     def train(self, batches: Sequence[Any], optimizer: Any, goes_on: Callable[[int, Learner], bool]) -> None:
         """Train in fp32, cycling the batches, and leave no trace. With no optimizer it uses Adam.

@@ -19,7 +19,8 @@ from amp.support.warnings import OverflowWarning, warn
 from amp.tuning.analysis.evaluator import Evaluator
 from amp.tuning.arguments import silent
 from amp.tuning.replay.comparison import Site
-from amp.tuning.replay.replayer import Replayer, UnrepeatableStep
+from amp.tuning.replay.repeats import UnrepeatableStep
+from amp.tuning.replay.replayer import Replayer
 from amp.tuning.report.diagnosis import Report
 from amp.tuning.search.cures import explain
 from amp.tuning.search.greedy import Search

@@ -128,7 +128,7 @@ def test_a_tuned_encoder_is_cured_in_generate_too(run, tmp_path, part):
 def test_texts_come_from_options_and_from_files_as_people_save_them(tmp_path, encoding):
     folder = save("T5ForConditionalGeneration", tmp_path).removeprefix("hf:")
     (tmp_path / "my samples.txt").write_bytes("the a\tof to on\r\n\r\n is in \r\n".encode(encoding))
-    _, _, (batch,) = hub.load(folder, hub.HubOptions(texts=(str(tmp_path / "my samples.txt"), "it for")))
+    _, _, (batch,), _ = hub.load(folder, hub.HubOptions(texts=(str(tmp_path / "my samples.txt"), "it for")))
     assert batch["input_ids"].tolist() == [[4, 5, 1], [10, 11, 1], [12, 13, 1]]
     assert batch["labels"][0, :4].tolist() == [9, 6, 8, 1]
 

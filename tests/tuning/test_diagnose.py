@@ -264,4 +264,4 @@ def test_flipped_relus_are_drift_and_no_single_ops_fault(frontend):
     k, (model, loss_fn, _) = planted.kit(frontend), build(frontend, dict.fromkeys(range(6), rectified))
     batch = tuple(k.tensor(randn(1024, planted.WIDTH, seed=seed)) for seed in (1, 2))
     report = amp.diagnose(model, loss_fn, [batch], policy=GPU, loss_scale=1024, tolerance=1e-3)
-    assert [each.kind for each in report.findings] == ["drift"]
+    assert [each.kind for each in report.findings] == ["drift"], report

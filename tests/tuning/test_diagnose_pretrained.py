@@ -66,6 +66,50 @@ def test_a_model_that_trains_well_is_healthy(name, dtype):
     assert report.ok and report.low_precision_share > 0.99, report
 
 
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_an_encoder_that_serves_well_is_healthy(dtype):
+    subject = importlib.import_module("healthy_models").build_encoder(
+        "sentence-transformers/all-MiniLM-L6-v2"
+    )
+    report = amp.diagnose(*subject, policy=amp.Policy("gpu", dtype), inference=True)
+    assert report.ok and "untrained" not in str(report), report
+
+
+@pytest.mark.slow
+def test_a_dead_layer_in_resnet_is_found_in_spite_of_its_sensitivity():
+    model, loss_fn, batches = importlib.import_module("healthy_models").build("microsoft/resnet-50")
+    block = model.resnet.encoder.stages[2].layers[3]
+    block.gate = torch.nn.Conv2d(1024, 1024, 1)
+    torch.nn.init.constant_(block.gate.bias, 12.0)
+    torch.nn.init.normal_(block.gate.weight, std=1e-3)
+    block.forward = lambda x, forward=block.forward: forward(x) * block.gate(x).sigmoid()
+    for dtype, is_dead in ((None, False), ("bfloat16", True)):
+        with amp.auto_cast(dtype is not None, dtype=dtype or "float16", device="gpu"):
+            loss = loss_fn(model, batches[0])
+        assert torch.autograd.grad(loss, block.gate.weight)[0].any() != is_dead
+    report = amp.diagnose(model, loss_fn, batches[:1], policy=amp.Policy("gpu", "bfloat16"))
+    finding = report.findings[0]
+    assert (finding.op, finding.module, finding.harmful) == (
+        "sigmoid",
+        "resnet.encoder.stages.2.layers.3",
+        True,
+    )
+    assert report.batches[0].sensitivity > 0.5 and finding.cure.entries == (f"sigmoid@{finding.module}",)
+
+
+def test_the_advice_on_t5_is_true_of_half_and_of_the_loader(t5):
+    model, _, batches = t5
+    batch, logits = batches[0], lambda model, batch: {"logits": model(**batch).logits}
+    report = amp.diagnose(model.eval(), logits, [batch], policy=amp.Policy("gpu"), inference=True)
+    assert "After model.half(), with no autocast, the model goes wrong" in report.notes[-1]
+    loaded = type(model).from_pretrained(model.name_or_path, dtype=torch.float16)
+    assert amp.diagnose(loaded, logits, [batch], inference=True).ok
+    with torch.no_grad():
+        exact = model(**batch).logits
+        with amp.auto_cast(device="gpu", custom_black_list=report.findings[0].cure.entries):
+            assert (model(**batch).logits - exact).norm() < 0.005 * exact.norm()
+
+
 @pytest.mark.slow
 def test_t5_tuned_in_one_line_generates_what_fp32_does(t5, tmp_path):
     name, path = "google/flan-t5-small", tmp_path / "policy.toml"

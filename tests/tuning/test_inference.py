@@ -58,7 +58,7 @@ def test_a_fault_is_named_and_cured(frontend, device, fault):
     assert result.ok and result.policy.custom_black_list == {"linear@blocks.2.fc"}
     low, exact = by_hand(model, batches[0], result.policy), by_hand(model, batches[0], None)
     assert np.linalg.norm(low - exact) < 0.005 * np.linalg.norm(exact) and result.output_error < 0.005
-    assert result.before.keep_in_fp32 == ("blocks.2.fc",) and "Keep these modules in fp32" in str(result)
+    assert result.before.keep_in_fp32 == ("blocks.2.fc",) and "To serve it from 16-bit weights" in str(result)
 
 
 def test_an_absorbed_overflow_does_no_harm(frontend):
@@ -102,7 +102,7 @@ def test_logits_whose_order_is_lost_are_harm_however_close_they_are(frontend):
     model = linear(kit(frontend), 0, bias=2000.0)
     batches = [(kit(frontend).tensor(randn(64, WIDTH)),)]
     report = amp.diagnose(model, outputs, batches, policy=amp.Policy("gpu", "bfloat16"), inference=True)
-    assert report.output_error < 0.01 and not report.ok and "top token" in report.verdict
+    assert report.output_error < 0.01 and not report.ok and report.top_token_agreement < 0.5
 
 
 def hand_written_norm(k, seed):

@@ -172,7 +172,7 @@ def test_a_gradient_that_flips_at_a_kink_is_not_blamed_on_a_later_product():
     exact, rounded = x @ w1, run_under(GPU, lambda p: x @ p[0][0], weights).astype(np.float64)
     b1[:4] = -(exact[0, :4] + rounded[0, :4]) / 2  # so that the two fall on either side of zero
     report = amp.diagnose(weights, loss_fn, [(x, y)], policy=GPU, tolerance=0.002)
-    assert [each.kind for each in report.findings] == ["drift"]
+    assert [(each.op, each.module, each.phase) for each in report.findings] == [("matmul", "0.0", "forward")]
 
 
 def test_a_scaler_of_the_functions_own_is_reported():

@@ -75,7 +75,8 @@ def mild_offset(k, seed):
 def test_the_defaults_find_each_planted_fault(frontend, fault, policy, kind):
     report = amp.diagnose(*build(frontend, {2: fault}), policy=policy)
     assert (report.findings[0].kind, report.findings[0].module[:8]) == (kind, "blocks.2")
-    assert report.ok == (fault is planted.faint)  # whose gradient is too small to matter
+    # These get a warning: one gradient is too small to move a weight, and the other is only 4% off.
+    assert report.ok == (fault in (planted.faint, mild_offset))
 
 
 @pytest.mark.parametrize("inference", [False, True])

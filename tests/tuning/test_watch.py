@@ -134,7 +134,9 @@ def test_a_fault_that_lasts_is_one_report_and_few_replays(frontend):
     with pytest.warns(RuntimeWarning):
         for step in range(200, 240):
             watcher(batch_at(step))
-    assert len(watcher.reports) == 1 and len(calls) == 40 + 7 * 3  # three runs after 0, 1, 2, 4... 32 steps
+    assert (
+        len(watcher.reports) == 1 and len(calls) == 40 + 7 * 3 + 1
+    )  # after 0, 1, 2, 4... steps, and the cure
 
 
 def test_what_loss_fn_returns_and_does_to_its_batch_is_kept(frontend):

@@ -42,6 +42,7 @@ def diagnose(
         float | None, typer.Option(help="What the loss is multiplied by. By default, where a scaler settles.")
     ] = None,
     tolerance: subjects.Tolerance = None,
+    steps: subjects.Steps = None,
     inference: subjects.Inference = False,
     text: subjects.Text = None,
     images: subjects.Images = None,
@@ -59,9 +60,9 @@ def diagnose(
     policies = dict.fromkeys(map(given.on, names))
     subjects.require_writable(html, target=target)
     multiple = max(map(subjects.token_multiple, policies))
-    request = hub.HubOptions(inference, tuple(text or ()), images, trust_remote_code, multiple)
+    request = hub.HubOptions(inference, tuple(text or ()), images, trust_remote_code, multiple, bool(steps))
     reports = []
-    with subjects.loaded(target, request) as (model, loss_fn, batches, progress):
+    with subjects.loaded(target, request) as ((model, loss_fn, batches, optimizer), progress):
         batches = batch_list(batches)  # a generator has to serve every device
         for each in policies:
             with subjects.chosen(each, has_settings=given.are_given) as tested:
@@ -73,6 +74,8 @@ def diagnose(
                     loss_scale=loss_scale,
                     tolerance=tolerance,
                     inference=inference,
+                    optimizer=None if inference else optimizer,
+                    steps=steps,
                     progress=progress,
                 )
             reports.append(report)

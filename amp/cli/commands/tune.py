@@ -38,6 +38,7 @@ def tune(
     framework: Annotated[
         str | None, typer.Option("--target", help="paddle or ascend: search only what that can express.")
     ] = None,
+    steps: subjects.Steps = None,
     inference: subjects.Inference = False,
     text: subjects.Text = None,
     images: subjects.Images = None,
@@ -57,10 +58,10 @@ def tune(
     if framework is not None:
         target_named(framework)  # before a model is loaded
     request = hub.HubOptions(
-        inference, tuple(text or ()), images, trust_remote_code, subjects.token_multiple(base)
+        inference, tuple(text or ()), images, trust_remote_code, subjects.token_multiple(base), bool(steps)
     )
     with (
-        subjects.loaded(target, request) as (model, loss_fn, batches, progress),
+        subjects.loaded(target, request) as ((model, loss_fn, batches, optimizer), progress),
         subjects.chosen(base, has_settings=given.are_given) as start,
         warnings.catch_warnings(),
     ):
@@ -76,6 +77,8 @@ def tune(
             inference=inference,
             target=framework,
             share=share,
+            optimizer=None if inference else optimizer,
+            steps=steps,
             progress=progress,
         )
     if as_json:

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from amp.cli.hub.tasks import Task
 
 PREFIX = "hf:"
+_FINE_TUNING_RATE = 5e-5  # that of transformers' Trainer
 _BATCH = 4
 
 
@@ -28,6 +29,7 @@ class HubOptions(NamedTuple):
     images: Path | None = None
     trust_remote_code: bool = False
     token_multiple: int = 1  # a recipe takes only some numbers of tokens
+    trains: bool = False
 
 
 def _refusal(name: str, cause: str, request: HubOptions, loader: str = "AutoModel") -> ValueError:
@@ -102,8 +104,8 @@ def _samples(name: str, task: Task, request: HubOptions) -> list[Any]:
     return samples.images(request.images)
 
 
-def load(name: str, request: HubOptions) -> tuple[Any, Any, list[Any]]:
-    """Return the model in fp32, the function to judge, and its batches."""
+def load(name: str, request: HubOptions) -> tuple[Any, Any, list[Any], Any]:
+    """Return the model in fp32, the function to judge, its batches, and an optimizer if it is to train."""
     if not name.strip():
         raise ValueError(f"{PREFIX} needs a hub name or a folder, as in {PREFIX}google/flan-t5-small")
     torch, transformers = (require(each, "hf", f"{PREFIX}NAME") for each in ("torch", "transformers"))
@@ -138,4 +140,6 @@ def load(name: str, request: HubOptions) -> tuple[Any, Any, list[Any]]:
         reader = tasks.Reader(processor, request.token_multiple)
         starts = range(0, len(given), _BATCH)
         batches = [task.make_batch(model, reader, given[start : start + _BATCH]) for start in starts]
-    return model.train(not request.inference), tasks.logits if request.inference else tasks.loss, batches
+    optimizer = torch.optim.AdamW(model.parameters(), _FINE_TUNING_RATE) if request.trains else None
+    function = tasks.logits if request.inference else tasks.loss
+    return model.train(not request.inference), function, batches, optimizer

@@ -44,6 +44,8 @@ class Evaluator:
         comparison = self.replayer.compare(reference, policy, scale, Tolerance(default, self._tolerance))
         if backward is Backward.INFERENCE or not (comparison.exact.finite and comparison.finite):
             return comparison
+        if harms(comparison):
+            comparison.fp32_noise = self.replayer.noise(reference)
         for draw in (*_CONTROLS, None):
             found = harms(comparison)
             if not found or (self._tolerance and any(each.part == WHOLE for each in found)):

@@ -14,7 +14,7 @@ from amp.support.dtypes import BFLOAT16, FLOAT16, FLOAT64, SHORT_NAMES
 from amp.support.messages import place, printable
 from amp.tuning.analysis import overflow, precision
 from amp.tuning.analysis.globs import family
-from amp.tuning.analysis.harm import harms, percent
+from amp.tuning.analysis.harm import harms, is_mended, percent
 from amp.tuning.analysis.precision import PrecisionLoss
 from amp.tuning.replay.comparison import Comparison, Pair, Site, peak
 
@@ -46,6 +46,7 @@ class Remedy(NamedTuple):
     listed: Collection[Site]
     widened: Collection[Site]  # all that no longer give 16 bits, such as the ops that follow those
     scale: float
+    run: Comparison  # of the same case
 
 
 @dataclass(frozen=True)
@@ -156,7 +157,7 @@ class _Examination:
         comparison = self.comparison
         if not errors:
             return
-        pair = min(errors, key=lambda each: (not each.listable, each.kind == "view"))
+        pair = min(errors, key=lambda each: (not each.listable, precision.only_picks(each)))
         magnitude = min(each.peak for each in pair.narrow_gradients if each.peak)
         message = (
             f"its gradient is at most {number(magnitude)} in fp32; at a scale of {comparison.scale:.10g}, "
@@ -198,7 +199,7 @@ class _Examination:
 
     def _by_elimination(self, losses: list[PrecisionLoss], remedy: Remedy | None) -> Iterator[Finding]:
         """Yield the one op that a remedy lists, or else a suspect that follows its ops into fp32."""
-        if remedy is None:
+        if remedy is None or not is_mended(self.comparison, remedy.run):
             return
         listed = [pair for pair in self.comparison.pairs if pair.site in remedy.listed]
         if len({pair.site if pair.low.flops else family(pair.site) for pair in listed}) == 1:

@@ -16,6 +16,8 @@ GRADIENT_TOLERANCE = 0.1
 NOISES = 4.0
 _MOST_VANISHED = 0.15  # of a weight's rows
 _WORSE_LOSS = 0.1
+_MENDED = 3.0
+_LEAST_LOSS = 2.0**-23  # fp32's own step at 1, under which a cross-entropy is only rounding
 _LOSS = Part("whole", "loss")
 
 
@@ -59,7 +61,7 @@ def allowed_error(comparison: Comparison) -> float:
 def _judge_part(comparison: Comparison, part: Part, gap: Gap) -> tuple[float, float, str]:
     """Return a part's error, its limit, and what to say if it is over that."""
     tolerance, name = comparison.tolerance.for_each_part, printable(part.name)
-    output = f"the output {name}".strip() if name[:1] not in "[." or not name else f"the output{name}"
+    output = f"the output {name!r}" if name else "the output"
     if part.kind == "decision":
         expected = CHANCE * gap.decisions
         limit = max(tolerance, (expected + 3 * math.sqrt(expected) + 1) / gap.decisions)
@@ -74,7 +76,7 @@ def _judge_part(comparison: Comparison, part: Part, gap: Gap) -> tuple[float, fl
     if is_noise or (gap.is_vector and part.kind == "gradient"):
         return gap.error, math.inf, ""
     if part.kind == "gradient":
-        limit = tolerance + NOISES * max(rounding, sensitivity(comparison, part) or 0.0)
+        limit = tolerance / gap.step + NOISES * max(rounding, sensitivity(comparison, part) or 0.0)
         return gap.error, limit, f"the gradient of {name} is {percent(gap.error)} off"
     # Where the weights' own noise also removes those rows, they are a unit that is nearly dead anyway.
     limit = _MOST_VANISHED + max(
@@ -91,8 +93,8 @@ def _loss_harm(comparison: Comparison) -> Harm | None:
     exact, low = comparison.exact.loss, comparison.low.loss
     pairs = zip(comparison.controls, comparison.controls[1:], strict=False)
     # Opposite noise moves a chaotic model's loss both ways, and one at its floor only up.
-    swings = [abs(a.loss - b.loss) / 2 for a, b in pairs if a.roundings == -b.roundings > 0]
-    limit = _WORSE_LOSS + max(swings, default=0.0) / (abs(exact) or math.inf)
+    swings = [abs(a.loss - b.loss) / a.roundings for a, b in pairs if a.roundings == -b.roundings > 0]
+    limit = _WORSE_LOSS + (max(swings, default=0.0) + _LEAST_LOSS) / (abs(exact) or math.inf)
     error = (low - exact) / (abs(exact) or math.inf)
     text = f"the loss is {low:.3g} where fp32 reaches {exact:.3g}"
     return Harm(_LOSS, error, limit, text) if error > limit else None
@@ -121,6 +123,21 @@ def harms(comparison: Comparison) -> list[Harm]:
         found.append(harm)
     found = [each for each in found if not _is_chance(comparison, each)]
     return sorted(found, key=lambda each: (each.part.kind != "vanished", -each.error / each.limit))
+
+
+def worst_part_error(comparison: Comparison) -> float:
+    """Return the largest error of a weight matrix's gradient or of an output, or NaN if none is judged."""
+    parts = (each for each in comparison.distance.parts.items() if each[0].kind in ("gradient", "output"))
+    judged = (_judge_part(comparison, *each) for each in parts)
+    return max((error for error, limit, _ in judged if limit < math.inf), default=math.nan)
+
+
+def is_mended(before: Comparison, after: Comparison) -> bool:
+    """Return whether the worst harm is far smaller in another run, and not merely under its limit."""
+    harm = next(iter(harms(before)), None)
+    if harm is not None and harm.part == _LOSS:
+        return _MENDED * (after.low.loss - after.exact.loss) <= before.low.loss - before.exact.loss
+    return harm is None or _MENDED * _error_of(harm.part, after.distance) <= harm.error
 
 
 def severity(comparison: Comparison) -> float:

@@ -17,7 +17,6 @@ from amp.support.dtypes import BFLOAT16, FLOAT32, NDArray
 from amp.tuning.analysis.evaluator import Evaluator
 from amp.tuning.analysis.overflow import is_skipped
 from amp.tuning.replay.comparison import Comparison, Site
-from amp.tuning.replay.distance import squares
 from amp.tuning.replay.replayer import Reference
 
 
@@ -52,6 +51,14 @@ class _ForwardValues(NamedTuple):
     weight: NDArray  # (in, out)
     error: NDArray
     positions: tuple[int, int]  # of the input and the weight among the operands
+
+
+def _squares(values: NDArray) -> float:
+    """Return the sum of the squares of a flat array."""
+    total = float(np.einsum("i,i", values, values))  # not BLAS, whose threads would compete with the step's
+    if 1e-25 < total < math.inf or not values.any():
+        return total
+    return float(np.square(values, dtype=np.float64).sum())  # the squares left fp32's range
 
 
 def _rows(tensor: Any) -> NDArray | None:
@@ -92,8 +99,8 @@ class _LayerMeter:
         for bias in map(_rows, (*event.inputs[:first], *event.inputs[first + 2 :])):
             exact += 0 if bias is None else bias
         error = result - exact
-        layer.lost += squares(error.ravel())
-        layer.energy += squares(exact.ravel())
+        layer.lost += _squares(error.ravel())
+        layer.energy += _squares(exact.ravel())
         if getattr(event.outputs[0], "requires_grad", False):
             self._open[event.call] = _ForwardValues(
                 kernels.copy(x, BFLOAT16), weight, kernels.cast(error, BFLOAT16), (first, first + 1)
@@ -103,13 +110,13 @@ class _LayerMeter:
         if (gradient := _rows(event.inputs[0])) is None:
             return
         x = kernels.cast(product.input, FLOAT32)
-        layer.passed_on += squares((gradient * kernels.cast(product.error, FLOAT32)).ravel())
+        layer.passed_on += _squares((gradient * kernels.cast(product.error, FLOAT32)).ravel())
         to_input, to_weight = (_rows(event.outputs[position]) for position in product.positions)
         if to_input is not None:
-            layer.passed_on += squares((x * (to_input - gradient @ product.weight.T)).ravel())
+            layer.passed_on += _squares((x * (to_input - gradient @ product.weight.T)).ravel())
         if to_weight is not None:
             exact = gradient.T @ x if event.op == "linear" else x.T @ gradient
-            layer.direct += squares((to_weight - exact).ravel())
+            layer.direct += _squares((to_weight - exact).ravel())
 
 
 def apportion(layers: Iterable[Layer], squared_error: float) -> None:
@@ -129,7 +136,7 @@ def measure(
     with observe(meter := _LayerMeter()):
         comparison = evaluator.compare(reference, policy, plain.scale)
     whole = sum(
-        squares(each.ravel())
+        _squares(each.ravel())
         for each in reference.outcome.results
         if each is not None and each.dtype.kind == "f"
     )

@@ -79,14 +79,14 @@ def upstream_low_precision_ops(comparison: Comparison, pair: Pair) -> list[Pair]
         for earlier in comparison.producers(current):
             before = peak(earlier.exact.outputs)
             alike = before < tiny if size < tiny else before > size / 2 and current.op in _KEEPS_OFFSET
-            is_wanted = searching or alike or earlier.op == "cast"
+            is_wanted = searching or alike or earlier.kind == "view"  # which a cast may be behind
             if earlier in seen or earlier.error <= comparison.format.eps / 64 or not is_wanted:
                 continue
             seen.add(earlier)
             rounds = earlier.listable and (earlier.is_forced_low or earlier.op not in _SELECTS)
             if rounds or earlier.op == "cast":
                 found[earlier] = None
-            pending.append((earlier, not rounds))
+            pending.append((earlier, (searching or alike) and not rounds))
     sizes = {each: peak(each.exact.outputs) for each in found}
     return sorted(found, key=lambda each: (sizes[each] >= tiny, -_growth(each), -sizes[each]))
 
@@ -186,12 +186,16 @@ def _flips(comparison: Comparison) -> float:
     return math.sqrt(comparison.format.eps) / 2 if has_kinks else 0.0
 
 
+def only_picks(pair: Pair) -> bool:
+    """Return whether the op moves or selects values, and computes none."""
+    return pair.kind == "view" or pair.op in _SELECTS
+
+
 def _computes(pair: Pair) -> bool:
     """Return whether the op can magnify an error. One that picks values only follows another choice."""
     flips = pair.low.is_derivative and pair.op in _KINKED
-    picks = pair.kind == "view" or pair.op in _SELECTS
     has_values = any(each.size >= FEWEST_VALUES for each in pair.low.outputs)
-    return pair.paired and has_values and not (pair.overflowed or picks or flips)
+    return pair.paired and has_values and not (pair.overflowed or only_picks(pair) or flips)
 
 
 def _magnified(comparison: Comparison, least: float, factor: float) -> Iterator[PrecisionLoss]:

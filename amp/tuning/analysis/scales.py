@@ -49,13 +49,15 @@ def fit_scale(comparisons: Sequence[Comparison], most_underflow: float) -> Scale
     if not comparisons[0].exact.backward.takes_scale:
         return ScaleFit(1.0, [], [])
     rows = []
-    costs, crowded, unavoidable = np.zeros((3, len(SCALES)))
+    costs, crowded, flushed, unavoidable = np.zeros((4, len(SCALES)))
     for comparison in comparisons:
         for pair in comparison.backward:
             load = peak(pair.narrow_gradients) * SCALES / comparison.limit
             lacks_headroom = load * GRADIENT_HEADROOM > 1
             large = (load * _LEAST_HEADROOM > 1) | lacks_headroom[0]  # a scaler cannot go below 1
-            small = gradient_underflow(comparison, pair, SCALES) > most_underflow
+            errors = gradient_underflow(comparison, pair, SCALES)
+            small = errors > most_underflow
+            flushed += np.round(errors, 2)
             if pair.listable:
                 rows.append((pair, large, small))
                 costs += (pair.low.flops + 1) * (large | small)
@@ -63,7 +65,7 @@ def fit_scale(comparisons: Sequence[Comparison], most_underflow: float) -> Scale
             elif pair.rounds_operands and not pair.is_low:  # the device rounds these whatever the lists say
                 unavoidable += lacks_headroom
     usual = first_scale(comparisons[0].policy)
-    best = np.lexsort((np.abs(np.log2(SCALES / usual)), crowded, costs, unavoidable))[0]
+    best = np.lexsort((np.abs(np.log2(SCALES / usual)), flushed, crowded, costs, unavoidable))[0]
     return ScaleFit(
         float(SCALES[best]),
         [pair for pair, large, _ in rows if large[best]],

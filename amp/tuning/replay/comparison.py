@@ -103,6 +103,7 @@ class Pair:
         self.kind = OPS[self.op].kind if self.op in OPS else None
         self.is_low = low.decision.dtype in LOW
         self.stores_low = any(each.dtype in LOW for each in low.results)
+        self.stores_low |= low.is_derivative and self.is_low  # which is widened only afterwards
         self.rounds_operands = self.is_low or low.decision.arithmetic == "float16"
         self.is_forced_low = self.is_low and low.decision.rule in ("white", "level")
         self.listable = self.is_low and low.decision.rule != "uncast" and self.op in OPS
@@ -221,7 +222,7 @@ class Comparison:
     distance: Distance  # of the gradients; where there are none, of the loss or the outputs
     tolerance: Tolerance
     device_error: float | None = None  # of the device's own fp32, where that is the reference
-    fp32_noise: Mapping[str, float] = field(default_factory=dict)  # of each weight's gradient
+    fp32_noise: Mapping[str, float] = field(default_factory=dict)  # of each weight's gradient, if in doubt
     controls: list[Control] = field(default_factory=list)  # made only while the results are in doubt
     repeated: Distance | None = None  # with the weights of both runs moved alike, if that doubt remained
 

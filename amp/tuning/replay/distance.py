@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -13,7 +13,6 @@ from amp.steps.protocol import Outcome
 from amp.steps.training import ADAM_EPSILON
 from amp.support.dtypes import FLOAT32, NDArray
 
-_CHUNK = 1 << 16
 _VANISHED = 0.1  # of a row's norm. Rounding moves a gradient, but does not shrink it
 FEWEST_VALUES = 8  # fewer can come near zero by chance, so of such a row only its being zero counts
 # Adam moves a weight with a smaller gradient by under a thousandth of its usual step, and SGD by less.
@@ -44,6 +43,7 @@ class Gap(NamedTuple):
     decisions: int = 0  # how many the share is taken of
     trimmed: float | None = None  # an output's error without its worst values
     is_vector: bool = False  # whether a gradient is that of a bias, a gain or a scalar
+    step: float = 1.0  # the share of its usual step that Adam takes on a gradient of that size
 
 
 WHOLE = Part("whole")
@@ -64,38 +64,10 @@ def relative(difference: float, norm: float) -> float:
     return math.sqrt(difference / norm) if difference else 0.0
 
 
-def squares(values: NDArray) -> float:
-    """Return the sum of the squares of a flat array."""
-    return float(_row_squares(values.reshape(1, -1))[0])
-
-
-def _row_squares(rows: NDArray) -> NDArray:
-    """Return the sum of the squares of each row, in float64."""
-    sums: NDArray = np.einsum("ij,ij->i", rows, rows)  # not BLAS, whose threads would compete with the step's
-    if not 1e-25 < sums.max(initial=0) < math.inf and rows.any():  # the squares left fp32's range
-        sums = np.square(rows, dtype=np.float64).sum(1)
-    return sums.astype(np.float64)
-
-
 def _as_rows(array: NDArray) -> NDArray:
     """Return a weight's gradient as a matrix, with a row for each output unit. A vector is one row."""
     lengths = [each for each in array.shape if each != 1]
     return array.reshape(lengths[0] if len(lengths) > 1 else 1, -1)
-
-
-def _compare_rows(found: NDArray, exact: NDArray, scale: float) -> Iterator[NDArray]:
-    """Yield, in pieces that stay in the cache, each row's squared error and norm, and whether it vanished."""
-    count = max(1, _CHUNK // max(1, exact.shape[1]))
-    least = _VANISHED**2 if exact.shape[1] >= FEWEST_VALUES else 0.0
-    for start in range(0, len(exact), count):
-        target = exact[start : start + count]
-        gap = kernels.cast(found[start : start + count], target.dtype) * (1 / scale)
-        gap -= target
-        errors, norms = _row_squares(gap), _row_squares(target)
-        vanished = (errors > norms / 2) & (norms > 0)
-        if vanished.any():
-            vanished &= _row_squares(gap + target) <= least * norms
-        yield np.stack([errors, norms, vanished])
 
 
 def of_gradients(found: Outcome, exact: Outcome, scale: float = 1.0) -> Distance:
@@ -108,15 +80,16 @@ def of_gradients(found: Outcome, exact: Outcome, scale: float = 1.0) -> Distance
         if present is None or not present.size:
             continue
         rows = [_as_rows(np.zeros(present.shape, FLOAT32) if x is None else x) for x in (ours, theirs)]
-        with np.errstate(all="ignore"):
-            errors, norms, vanished = np.concatenate(list(_compare_rows(rows[0], rows[1], scale)), 1)
+        errors, norms, kept = kernels.row_distances(rows[0], rows[1], 1 / scale)
         difference, norm = difference + errors.sum(), norm + norms.sum()
         if found.found_inf or not math.isfinite(difference):
             return Distance(math.inf)
         sizes = np.sqrt(norms / rows[1].shape[1])
         if name is not None and sizes.max() > _NEGLIGIBLE:
+            vanished = kept <= (_VANISHED**2 * norms if rows[1].shape[1] >= FEWEST_VALUES else 0.0)
             steps = sizes / (sizes + ADAM_EPSILON)  # as Adam would move each row
             is_vector = present.ndim < 2 or present.size == 1
-            parts[Part("gradient", name)] = Gap(relative(errors.sum(), norms.sum()), is_vector=is_vector)
+            error, step = relative(errors.sum(), norms.sum()), min(1.0, float(sizes.max()) / ADAM_EPSILON)
+            parts[Part("gradient", name)] = Gap(error, is_vector=is_vector, step=step)
             parts[Part("vanished", name)] = Gap(float(steps @ vanished / steps.sum()), is_vector=is_vector)
     return Distance(relative(difference, norm), parts)

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import copy
+import functools
 import math
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,26 +18,19 @@ from amp.policy import devices, entries
 from amp.policy.policy import Policy, all_in_fp32
 from amp.policy.vocabulary import OPS
 from amp.steps.jitter import Jitter
-from amp.steps.protocol import Backward, Outcome, Results, Start, Step
+from amp.steps.protocol import Backward, Outcome, Start, Step
 from amp.steps.training import Checkpoint
 from amp.support.dtypes import FLOAT32, LOW, NDArray
 from amp.support.files import PathLike
-from amp.support.messages import place, printable, unknown
+from amp.support.messages import place, unknown
 from amp.support.warnings import InputWarning, warn_once
 from amp.tuning.replay.comparison import Comparison, Control, Run, Tolerance
-from amp.tuning.replay.distance import Distance, Part, of_gradients
+from amp.tuning.replay.distance import Distance, of_gradients
 from amp.tuning.replay.output_distance import lone_values, of_outputs
+from amp.tuning.replay.repeats import repeat, shapes
 from amp.tuning.replay.trace import ProgramTrace, Trace
 
 Scale = float | Callable[[Trace], float]  # a loss scale, or a function that chooses it from the ops so far
-_PROBE_SCALE = 65536.0  # a power of two, so that in fp32 it changes no digit
-_UNEVEN_SCALE = 0.7  # which turns every rounding of a backward pass, and so shows fp32's own noise
-# It leaves room for an accelerator's atomic sums, and is a tenth of the least error that counts as harm.
-_REPEATS_WITHIN = 1e-3
-
-
-class UnrepeatableStep(ValueError):
-    """Two fp32 runs of one batch disagree, so no run can be compared with another."""
 
 
 class Case(NamedTuple):
@@ -60,7 +54,6 @@ class Reference:
     results_are_scaled: bool  # False if the function unscales its gradients itself
     device_fp32: Policy | None = None  # what gave the results, if the device's own fp32 is not exact
     device_error: float | None = None  # how far those are from exact fp32's
-    fp32_noise: dict[str, float] = field(default_factory=dict)  # of each weight's gradient
 
 
 class Replayer:
@@ -72,6 +65,7 @@ class Replayer:
         self.cases = [Case(batch) for batch in range(len(batches))]
         self._starts: dict[int, Start | None] = {}
         self._controls: dict[tuple[int, Jitter], Control] = {}
+        self._noise: dict[int, dict[str, float]] = {}
         self._lone_values: dict[str, dict[int, NDArray]] = {}  # by output and case
 
     def halved(self) -> Replayer:
@@ -136,61 +130,45 @@ class Replayer:
         _warn_if_not_fp32(trace)
         gradients = [each for each in outcome.results if each is not None and outcome.backward.has_gradients]
         finite = outcome.finite and kernels.all_finite(gradients)
-        is_scaled, noise = self._repeat(case, outcome, trace, finite)
         backward = outcome.backward
+        is_inexact = finite and bool(fp32_arithmetic(policy, (record.op for record in trace.records)))
+        # A tape's backward pass is repeated only once a result is in doubt, as most steps never are.
+        can_wait = backward is Backward.TAPE and finite and not is_inexact
+        waits = can_wait and self._repeats_forward(case, outcome)
+        is_scaled = not waits and self._repeat(case, outcome, trace, finite)
         if backward is Backward.UNSCALED and (is_scaled or trace.scaled):
             backward = Backward.SCALED
         for name, values in lone_values(outcome).items() if backward is Backward.INFERENCE else ():
             self._lone_values.setdefault(name, {})[case] = values
         needs_float64 = not finite and self.step.is_finite_in_float64(self.batches[self.cases[case].batch])
         run = Run(trace, outcome.loss, trace.loss_position(outcome), finite, backward, 1.0, needs_float64)
-        exact = Reference(case, run, outcome, is_scaled or backward is Backward.TAPE, fp32_noise=noise)
-        if not finite or not fp32_arithmetic(policy, (record.op for record in trace.records)):
+        exact = Reference(case, run, outcome, is_scaled or backward is Backward.TAPE)
+        if not is_inexact:
             return exact
         own = replace(exact, device_fp32=all_in_fp32(policy))
         own.outcome = outcome._replace(results=self.rerun(own).results)
         own.device_error = self._distance(own.outcome, outcome).error
         return own if math.isfinite(own.device_error) else exact
 
-    def _repeat(self, case: int, first: Outcome, trace: Trace, finite: bool) -> tuple[bool, dict[str, float]]:
-        """Run again at another scale, and raise if the runs disagree.
+    def _repeat(self, case: int, first: Outcome, trace: Trace, finite: bool = True) -> bool:
+        """Run again, note the noise of the gradients, and return whether hand-written ones are scaled."""
+        run = functools.partial(self._run_in_fp32, case, first.start)
+        found = repeat(run, first, trace, finite=finite, takes_scaler=self.step.takes_scaler)
+        self._noise[case] = found.noise
+        return found.is_scaled
 
-        Return whether hand-written gradients come out scaled, and the noise of each gradient. For a function
-        with a scaler the scale is high, which shows the trace which values are gradients."""
-        takes_scaler, has_tape = self.step.takes_scaler, first.backward is Backward.TAPE
-        if not (finite or takes_scaler):  # the step fails in fp32, and nothing will be compared
-            return False, {}
-        scale = _PROBE_SCALE if takes_scaler else _UNEVEN_SCALE if has_tape else 1.0
-        probe = self._new_trace(reference=True)
-        second = self._run_in_fp32(case, first.start, scale, probe if takes_scaler else None)
-        if takes_scaler:
-            trace.find_gradients(probe)
-        has_same_loss = not abs(second.loss - first.loss) > _REPEATS_WITHIN * abs(first.loss)
-        if not finite:
-            return first.backward.has_gradients, {}
-        for factor in ((scale,) if has_tape else dict.fromkeys((1.0, scale))) if has_same_loss else ():
-            if (apart := self._agreement(second, first, factor)) is not None:
-                return factor == _PROBE_SCALE and first.backward.has_gradients, _noise(first, apart)
-        probe = self._new_trace(reference=True)
-        third = self._run_in_fp32(case, first.start, trace=probe)
-        repeats = scale != 1 and self._agreement(third, first, 1.0) is not None
-        if repeats and has_tape and has_same_loss:  # a hook clips the gradients, or all of them are noise
-            return False, {}
-        if repeats and takes_scaler:
-            raise UnrepeatableStep(
-                "the gradients change with the loss scale by more than that factor; scale the loss's "
-                "gradient once, and call scaler.unscale_(gradients) before clipping or a weight decay"
-                if has_same_loss
-                else "the loss changes with the loss scale; return the loss unscaled"
-            )
-        raise UnrepeatableStep(_why_unrepeatable(first, second, trace, probe))
+    def _repeats_forward(self, case: int, first: Outcome) -> bool:
+        """Return whether a second forward pass gives the very same loss."""
+        batch, checkpoint = self.cases[case]
+        options: Any = {"start": first.start, "checkpoint": checkpoint, "exact": True}
+        second = self.step.run(self.batches[batch], policy=None, observer=ignore, scale=None, **options)
+        return second.loss == first.loss
 
-    def _agreement(self, second: Outcome, first: Outcome, factor: float) -> Distance | None:
-        """Return the distance between two fp32 runs, or None if they disagree."""
-        if _shapes(second.results) != _shapes(first.results):
-            return None
-        apart = self._distance(second, first, factor)
-        return apart if apart.error <= _REPEATS_WITHIN else None
+    def noise(self, reference: Reference) -> Mapping[str, float]:
+        """Return how far each weight's gradient moves with fp32's own rounding, or raise if it is random."""
+        if reference.case not in self._noise:
+            self._repeat(reference.case, reference.outcome, reference.run.trace)
+        return self._noise[reference.case]
 
     def rerun(self, reference: Reference, jitter: Jitter | None = None) -> Outcome:
         """Run a reference's case in its fp32 again, with the weights moved by `jitter`."""
@@ -203,7 +181,7 @@ class Replayer:
         scale = scale if exact.backward.takes_scale else 1.0
         found = self._run(reference.case, reference.outcome.start, scale, trace, policy=policy)
         if not self.step.has_tape and exact.backward is not Backward.INFERENCE:
-            if _shapes(found.results) != _shapes(reference.outcome.results):
+            if shapes(found.results) != shapes(reference.outcome.results):
                 raise ValueError(
                     "loss_fn returned other gradients under the policy than in fp32; return them all, "
                     "also when some overflowed"
@@ -212,9 +190,7 @@ class Replayer:
         run = Run(trace, found.loss, trace.loss_position(found), found.finite, exact.backward, found.scale)
         apart = self._distance(found, reference.outcome, found.scale if reference.results_are_scaled else 1.0)
         where = reference.case, case.batch, case.step
-        return Comparison(
-            *where, exact, run, policy, apart, tolerance, reference.device_error, reference.fp32_noise
-        )
+        return Comparison(*where, exact, run, policy, apart, tolerance, reference.device_error)
 
     def repeat_nearby(self, reference: Reference, comparison: Comparison, jitter: Jitter) -> Distance:
         """Return a comparison's distance again, with the weights of both its runs moved by `jitter`."""
@@ -233,37 +209,6 @@ class Replayer:
                 outcome, apart = reference.outcome, Distance(0.0)
             self._controls[key] = Control(jitter.roundings, outcome.loss, apart)
         return self._controls[key]
-
-
-def _noise(outcome: Outcome, repeated: Distance) -> dict[str, float]:
-    """Return how far each weight's gradient moves with fp32's own rounding. A negligible one is all noise."""
-    gaps = {name: repeated.parts.get(Part("gradient", name)) for name in outcome.names}
-    if outcome.backward is not Backward.TAPE:  # nothing was measured, and a vector's terms may cancel
-        return {name: math.inf if gap is None or gap.is_vector else 0.0 for name, gap in gaps.items()}
-    return {name: math.inf if gap is None else gap.error for name, gap in gaps.items()}
-
-
-def _shapes(results: Results) -> list[object]:
-    return [None if each is None else each.shape for each in results]
-
-
-def _why_unrepeatable(first: Outcome, second: Outcome, trace: Trace, other: Trace) -> str:
-    """Return the message for two fp32 runs that disagree, with the first op at which they part."""
-    what = "different gradients" if first.backward.has_gradients else "different outputs"
-    if abs(second.loss - first.loss) > 0:
-        what = f"the losses {first.loss:.6g} and {second.loss:.6g}"
-    opening = f"two fp32 runs of one batch gave {what}, so no run can be compared with another"
-    if (record := trace.first_difference(other)) is None:
-        return (
-            f"{opening}. Their ops agree, so look for noise or state in a gradient hook or after the last "
-            "op, and start hand-written gradients from zero in each call"
-        )
-    line = f" ({printable(record.source)})" if record.source else ""
-    return (
-        f"{opening}. They first differ at {place(record.op, record.module)}{line}, which most likely depends "
-        "on a generator that is unseeded or out of amp's reach, or on a counter, a clock or an iterator "
-        "outside the model. Keep such state, and a seeded generator, in the model or the batch"
-    )
 
 
 def _warn_if_not_fp32(trace: Trace) -> None:

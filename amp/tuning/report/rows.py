@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from amp.support.messages import place
-from amp.tuning.analysis.harm import allowed_error, harms, percent, sensitivity
+from amp.tuning.analysis.harm import allowed_error, harms, percent, sensitivity, worst_part_error
 from amp.tuning.replay.comparison import Comparison, Pair, peak
 
 _MOST_HARMS = 16
@@ -29,6 +29,7 @@ class BatchResult:
     device_error: float | None = None  # of the device's own fp32, where that is the reference
     batch: int = 0
     step: int = 0  # of training, before it
+    worst_part_error: float = math.nan  # of one weight matrix's gradient, or of one output less its offset
     harmed: tuple[str, ...] = ()  # a phrase on each of the worst-harmed gradients, outputs and decisions
 
     @classmethod
@@ -43,6 +44,7 @@ class BatchResult:
             device_error=comparison.device_error,
             batch=comparison.batch,
             step=comparison.step,
+            worst_part_error=worst_part_error(comparison),
             harmed=tuple(each.text for each in harms(comparison)[:_MOST_HARMS]),
         )
 

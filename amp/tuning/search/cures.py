@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import replace
 
 from amp.steps.protocol import Backward
@@ -91,9 +92,10 @@ def explain(report: Report, search: Search, in_bfloat16: Trial | None = None) ->
     backward = first.comparisons[0].exact.backward
     if is_cured:
         widened = first.low_sites() - best.low_sites()
-        remedy = Remedy({*search.needed, *search.suspected}, widened, best.scale)
-        causes = (x for each in first.comparisons for x in examine(each, remedy) if x.harmful)
-        if borne_out := [each for each in causes if each.kind in SEARCHED_KINDS]:
+        remedy = functools.partial(Remedy, {*search.needed, *search.suspected}, widened, best.scale)
+        runs = zip(first.comparisons, best.comparisons, strict=True)
+        causes = (each for before, after in runs for each in examine(before, remedy(after)))
+        if borne_out := [each for each in causes if each.harmful and each.kind in SEARCHED_KINDS]:
             guessed = SEARCHED_KINDS - {"overflow"}
             report.findings = [x for x in report.findings if not (x.harmful and x.kind in guessed)]
             report.add_findings(borne_out)

@@ -115,7 +115,7 @@ class Search:
         for pair in fit.too_large:
             largest = number(peak(pair.narrow_gradients))
             self.needed.setdefault(pair.site, Reason("its gradient reaches {}", (largest,)))
-        if not trial.overflows and not trial.is_accurate:
+        if not trial.overflows and not trial.is_accurate and fit.scale <= trial.scale:  # a scale comes first
             self._suspect(fit.too_small, Reason("its gradient underflows"))
         return fit.scale
 
