@@ -23,11 +23,11 @@ from amp.tuning.replay.replayer import Reference, Replayer
 from amp.tuning.report.diagnosis import Report
 from amp.tuning.search.cures import SEARCHED_KINDS, explain
 from amp.tuning.search.greedy import Search
-from amp.tuning.search.trials import TrialRunner
+from amp.tuning.search.trials import Trial, TrialRunner
 from amp.tuning.training import Training, step_count
 
 SERVING_BATCHES = 4  # on which the model is also tried with no autocast
-_SEARCHED_CASES = 4  # of those that went wrong, on which a cure is sought and replayed
+_SEARCHED_CASES = 4  # of those that went wrong, on which a cure is sought first
 _MOST_TRIALS = 24
 _SAME_SCALE = 16.0  # a scaler's own ups and downs span this much, and change no verdict
 
@@ -109,18 +109,32 @@ class _Diagnosis:
             del reference, comparison  # before the next case's gradients are made
 
     def finish(self) -> None:
-        """Add the advice on serving, and search for a cure on a few of the cases that went wrong."""
+        """Add the advice on serving, and a cure that holds in every case."""
         add_serving_advice(self.report, self._evaluator, self._served)
         if not self._harmed:
             return
         unlike = {fault: case for case, (_, fault) in reversed(self._harmed.items())}
         ranked = dict.fromkeys([min(self._harmed), max(self._harmed), *unlike.values(), *self._harmed])
-        cases = sorted(list(ranked)[:_SEARCHED_CASES])
+        cases = list(ranked)[:_SEARCHED_CASES]
         base = replace(self.report.policy, recipe=None)
-        runner = TrialRunner(self._evaluator, base, self._progress, cases)
-        search = Search(runner, base, _MOST_TRIALS, scale=min(self._harmed[case][0] for case in cases))
-        search.run(lower=False)
-        explain(self.report, search)
+        scale = min(self._harmed[case][0] for case in cases)
+        while True:
+            runner = TrialRunner(self._evaluator, base, self._progress, sorted(cases))
+            search = Search(runner, base, _MOST_TRIALS, scale=scale)
+            search.run(lower=False)
+            others = (
+                case for case in range(len(self.scales)) if case not in cases and search.best.is_healthy
+            )
+            if (uncured := next((x for x in others if not self._holds(search.best, x)), None)) is None:
+                return explain(self.report, search)
+            cases.append(uncured)
+
+    def _holds(self, trial: Trial, case: int) -> bool:
+        """Return whether a trial's policy and scale leave another case healthy, if fp32 does."""
+        self._progress("replaying the cure", case, len(self.scales))
+        reference = self._evaluator.replayer.reference(case, trial.policy)
+        comparison = self._evaluator.compare(reference, trial.policy, trial.scale)
+        return not reference.run.finite or Trial(trial.policy, [comparison]).is_healthy
 
 
 def _remark_on_scale(report: Report, start: float) -> None:
