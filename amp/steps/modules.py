@@ -151,11 +151,17 @@ class ModuleStep(BaseStep):
         narrow = [each for each in self._weights() if frontend.dtype(each) in LOW]
         self._substitute(undos, narrow, lambda each: frontend.cast(each, FLOAT32))
         self._jitter(undos, settings.jitter)
-        if not self.is_servable:
-            return batch, settings
-        if self.stored_in is not None:  # a model that is written for 16-bit weights may call .half() itself
-            settings = settings._replace(policy=settings.policy or all_in_fp32(Policy("cpu")))
-        return _recast(batch, LOW, FLOAT32), settings
+        return self._widened(batch), settings._replace(policy=settings.policy or self._fp32_policy)
+
+    def _widened(self, batch: Any) -> Any:
+        """Return the batch for an fp32 run. One for 16-bit weights may be in 16 bits itself."""
+        return _recast(batch, LOW, FLOAT32) if self.is_servable or self.stored_in is not None else batch
+
+    @property
+    def _fp32_policy(self) -> Policy | None:
+        """Return the policy of an fp32 run. A model that is written for 16-bit weights may cast by itself."""
+        is_written_so = self.stored_in is not None and (self.is_servable or not self.is_decorated)
+        return all_in_fp32(Policy("cpu")) if is_written_so else None
 
     def _read_in_16_bits(self, undos: ExitStack, batch: Any, policy: Policy) -> Any:
         """Imitate O2 on a plain model: read weights as masters, or cast them to serve. Returns the batch."""
@@ -214,9 +220,11 @@ class ModuleStep(BaseStep):
         return outcome._replace(results=gradients, names=list(trained), scale=scale)
 
     def _learner(self, optimizer: Any, undos: ExitStack) -> Learner:
+        policy = self._fp32_policy
+
         def loss_of(batch: Any) -> Any:
-            with self._casting(None):
-                return self._checked(self.loss_fn(self.model, own_copy(batch)))
+            with self._casting(policy):
+                return self._checked(self.loss_fn(self.model, self._widened(own_copy(batch))))
 
         undos.enter_context(self._frontend.grad_mode(True))
         undos.enter_context(assigned(masters_override, frozenset()))

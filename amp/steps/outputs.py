@@ -5,7 +5,8 @@ from __future__ import annotations
 import dataclasses
 import math
 import re
-from types import SimpleNamespace
+from enum import Enum
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -30,18 +31,24 @@ def is_float(value: Any) -> bool:
     return hasattr(value, "shape") and "float" in str(getattr(value, "dtype", ""))
 
 
+def _attributes(value: Any) -> dict[str, Any]:
+    """Return what an object holds, if it is a record of results: no tensor, module, function or cache."""
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return {each.name: getattr(value, each.name) for each in dataclasses.fields(value)}
+    is_machinery = callable(value) or isinstance(value, ModuleType | Enum) or "Cache" in type(value).__name__
+    return {} if is_machinery or hasattr(value, "dtype") else dict(getattr(value, "__dict__", {}))
+
+
 def _leaves_with_paths(nest: Any) -> list[tuple[str, Any]]:
-    """Return each leaf with its key path, looking into dataclasses too."""
-    found = []
+    """Return each leaf with its key path, looking into dataclasses and plain objects too."""
+    found, opened = [], {}
 
     def note(path: str, leaf: Any) -> None:
-        if dataclasses.is_dataclass(leaf) and not isinstance(leaf, type):
-            fields = {each.name: getattr(leaf, each.name) for each in dataclasses.fields(leaf)}
-            map_with_paths(note, fields, path)
-        elif isinstance(leaf, SimpleNamespace):
-            map_with_paths(note, vars(leaf), path)
-        else:
+        if not (attributes := _attributes(leaf)):
             found.append((path, leaf))
+        elif id(leaf) not in opened:
+            opened[id(leaf)] = leaf
+            map_with_paths(note, attributes, path)
 
     map_with_paths(note, nest)
     return found
@@ -53,6 +60,10 @@ def values_of(leaf: Any) -> NDArray | None:
         return np.array(leaf.split(), object)
     if isinstance(leaf, int | float):
         return np.array(leaf)
+    if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "OSU":
+        return leaf.astype(str).astype(object)
+    if getattr(leaf, "is_nested", False):
+        return np.concatenate([np.ravel(values_of(each)) for each in leaf.unbind()])  # type: ignore[arg-type]
     if not hasattr(leaf, "shape") or (frontend := find_frontend(leaf)) is None:
         return None
     array = np.asarray(frontend.to_numpy(leaf))
@@ -92,16 +103,13 @@ def has_rows(array: NDArray) -> bool:
 
 
 def as_outcome(outputs: Outputs) -> Outcome:
-    """Return the outcome of a run that gave these outputs. Logits may hold the -inf of a banned token."""
+    """Return the outcome of a run that gave these outputs."""
     floats = {at: (_POSITIONS.sub("", path), x) for at, (path, x) in enumerate(outputs) if x.dtype in FLOATS}
     with_rows = {at: name for at, (name, array) in floats.items() if has_rows(array)}
     logits = [at for at, name in with_rows.items() if name.endswith(_LOGIT_NAMES)]
     maybe_logits = logits if any(name for name, _ in floats.values()) else list(with_rows)[:1]
-    # Where fp32 has the -inf of a mask too, it is no fault. Where it has none, the distance is infinite.
-    finite = all(
-        bool(np.all(array < math.inf) if at in with_rows else np.isfinite(array).all())
-        for at, (_, array) in floats.items()
-    )
+    # The -inf of a mask is no fault. Where fp32 has none, the distance is infinite.
+    finite = all(bool(np.all(array < math.inf)) for _, array in floats.values())
     return Outcome(
         math.nan,
         [array for _, array in outputs],

@@ -69,20 +69,16 @@ class ModuleLearner:
     ) -> None:
         """Until `undos` is closed, the model's tensors and the optimizer's are stored in at least fp32."""
         self._frontend = frontend = frontend_of(model)
-        self._trained, self._optimizer, self._loss_of, self._undos = trained, optimizer, loss_of, undos
+        self._trained, self._loss_of, self._undos = trained, loss_of, undos
+        self._optimizers = _checked(optimizer, trained)
         self._adam = _Adam()
-        stepped = [] if optimizer is None else _checked_parameters(optimizer, trained)
+        stepped = (each for optimizer in self._optimizers for each in parameters_of(optimizer))
         self._leaves = {id(each): each for each in (*trained.values(), *stepped)}
         self._changing = {id(each): each for each in model.buffers()} | self._leaves
-        moments = leaves(list(getattr(optimizer, "state", {}).values()))
-        for each in {
-            id(each): each for each in (*model.parameters(), *self._changing.values(), *moments)
-        }.values():
+        moments = (moment for each in self._optimizers for moment in _prepare(each))
+        for each in {id(x): x for x in (*model.parameters(), *self._changing.values(), *moments)}.values():
             if hasattr(each, "requires_grad") and "float16" in str(each.dtype):
                 undos.callback(frontend.substitute(each, frontend.cast(each, FLOAT32)))
-        for group in getattr(optimizer, "param_groups", ()):
-            if not group.get("lr", True):  # a warm-up that has not begun
-                group["lr"] = group.get("initial_lr", group["lr"])
 
     def weights(self) -> Weights:
         return {name: self._frontend.to_numpy(each) for name, each in self._trained.items()}
@@ -91,13 +87,14 @@ class ModuleLearner:
         return Checkpoint(step, [(x, np.array(self._frontend.to_numpy(x))) for x in self._changing.values()])
 
     def update(self, batch: Any) -> None:
-        optimizer, frontend = self._optimizer, self._frontend
-        if optimizer is not None and "closure" in inspect.signature(optimizer.step).parameters:
-            optimizer.step(closure=lambda: self._differentiate(batch))
+        frontend, steps = self._frontend, [each.step for each in self._optimizers]
+        if len(steps) == 1 and "closure" in inspect.signature(steps[0]).parameters:
+            steps[0](closure=lambda: self._differentiate(batch))
             return
         self._differentiate(batch)
-        if optimizer is not None:
-            optimizer.step()
+        for step in steps:
+            step()
+        if steps:
             return
         with frontend.grad_mode(False):
             for name, each in self._trained.items():
@@ -118,17 +115,32 @@ class ModuleLearner:
         return loss
 
 
-def _checked_parameters(optimizer: Any, trained: Mapping[str, Any]) -> list[Any]:
-    """Return the optimizer's parameters, or raise if it is no optimizer of these weights."""
-    if isinstance(optimizer, type) or not hasattr(optimizer, "param_groups"):
-        raise TypeError(
-            f"optimizer must be an optimizer of the model's parameters, not {optimizer!r:.80}; "
-            "pass the one that you train with, or leave it out for Adam"
-        )
-    stepped = parameters_of(optimizer)
-    if set(map(id, stepped)).isdisjoint(map(id, trained.values())):
+def _checked(given: Any, trained: Mapping[str, Any]) -> list[Any]:
+    """Return the optimizer, or several, as a list. Raise if they are no optimizers of these weights."""
+    optimizers = list(leaves(given))
+    for each in optimizers:
+        if isinstance(each, type) or not hasattr(each, "param_groups"):
+            raise TypeError(
+                "optimizer must be an optimizer of the model's parameters, or a list of them, not "
+                f"{getattr(each, '__name__', type(each).__name__)}; pass the one that you train with, or "
+                "leave it out for Adam"
+            )
+    stepped = {id(parameter) for each in optimizers for parameter in parameters_of(each)}
+    if optimizers and stepped.isdisjoint(map(id, trained.values())):
         raise ValueError("the optimizer holds none of the model's parameters; pass the one that trains it")
-    return stepped
+    return optimizers
+
+
+def _prepare(optimizer: Any) -> list[Any]:
+    """Get an optimizer in a sandbox ready to step, and return what its state holds."""
+    states = list(getattr(optimizer, "state", {}).values())
+    for group in optimizer.param_groups:
+        if "lr" in group and not (states and group["lr"]):  # no scheduler runs, so a warm-up would never end
+            group["lr"] = max(group.get(key, 0) for key in ("lr", "initial_lr", "max_lr"))
+    for state in (each for each in states if isinstance(each, dict)):
+        # The sandbox cannot save a sparse tensor, but it puts the original back into the dict.
+        state |= {key: each.clone() for key, each in state.items() if getattr(each, "is_sparse", False)}
+    return list(leaves(states))
 
 
 class ProgramLearner:

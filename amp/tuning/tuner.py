@@ -40,6 +40,8 @@ def _why_it_failed(search: Search, last: Trial, after: Report) -> str:
     """Return the failure message for a search between 16 bits and fp32."""
     if search.first.share_is_too_small and search.first.comparisons[0].exact.finite:
         return _why_untested(after)
+    if (culprit := after.culprit) is not None and culprit.kind == "fp32":
+        return f"No policy was verified, since {after.verdict}: {culprit.message}; {culprit.cure.text}."
     if lost := [each for each in after.findings if each.kind == "updates" and each.harmful]:
         return f"No policy will do while {lost[0].message}; {lost[0].cure.text}."
     goal = f"the tolerance of {last.tolerance.value:g}"

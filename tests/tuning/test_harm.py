@@ -112,6 +112,11 @@ def test_tokens_that_take_another_expert_are_no_fault(inference):
     assert amp.diagnose(model, function, batches, policy=BF16, inference=inference).ok
 
 
+class Result:
+    def __init__(self, values):
+        self.values, self.itself = values, self
+
+
 def with_offsets(*offsets):
     model = mlp(8, 32, len(offsets))
     model[2].weight.data *= 10
@@ -126,6 +131,13 @@ def with_offsets(*offsets):
         ((1000.0,), lambda m, x: m(x)[:, 0].tolist(), 32),
         ((1000.0,), lambda m, x: m(x), 1),  # only the batches together show the spread
         ((1000.0, -2000.0, 0.0), lambda m, x: m(x), 32),
+        ((1000.0, -2000.0, 500.0, 100.0), lambda m, x: m(x), 2),
+        (
+            (1000.0,),
+            lambda m, x: (m(x).float()[:, 0])[: 31 + (m(x).dtype is torch.float32)],
+            32,
+        ),  # another length
+        ((1000.0,), lambda m, x: (x, Result(m(x))), 32),
         ((1000.0, 0.0), lambda m, x: m(x).float() * torch.tensor([1.0, 1000.0]), 32),  # beside a wide column
         ((1000.0,), lambda m, x: {"large": 1e4 * x, "small": m(x)}, 32),
     ],
@@ -164,6 +176,36 @@ def test_decisions_are_judged(function):
         tops = [served(model, lambda m, x: m(x).argmax(1), batches[0], each) for each in (BF16, None)]
         assert torch.equal(*tops) == is_healthy
         assert amp.diagnose(model, function, batches, policy=BF16, inference=True).ok == is_healthy
+
+
+@pytest.mark.parametrize("answer", [lambda ids: ids, lambda ids: np.array(list("abcde") * 40)[ids.numpy()]])
+def test_decisions_are_pooled_over_batches_of_one(answer):
+    for spread, is_healthy in ((0.05, False), (5.0, True)):
+        model, (queries,) = catalogue(spread)
+        subject = model, lambda m, x: answer(m(x).argmax(1)), queries[:24].split(1)
+        assert amp.diagnose(*subject, policy=BF16, inference=True).ok == is_healthy
+
+
+def test_a_ruined_column_beside_a_large_one():
+    def function(m, x):
+        out = m(x)
+        return torch.cat([1000 * out[:, :1], (out[:, 1:] + 1000) - 1000], 1)
+
+    report = amp.diagnose(with_offsets(0, 0, 0), function, [torch.randn(32, 8)], policy=BF16, inference=True)
+    assert cause(report) == ("precision", "add", None) and report.output_error < 0.01
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda m, x: (m(x), m(x)[:0].topk(3).indices, m(x)[:0]),
+        lambda m, x: m(x).flatten().masked_fill(x[:, :4].flatten() > 0, -torch.inf),
+        lambda m, x: m(x)[m(x) > 0],
+    ],
+)
+def test_empty_masked_and_selected_outputs_are_healthy(function):
+    batches = [torch.randn(500, 8) for _ in range(3)]
+    assert amp.diagnose(with_offsets(0, 0, 0, 0), function, batches, policy=BF16, inference=True).ok
 
 
 @pytest.mark.parametrize("answer", [lambda b, k: (b, k), lambda b, k: b[k], lambda b, k: int(k.sum())])

@@ -177,6 +177,39 @@ def test_masters_and_stochastic_rounding_lose_no_update(frontend, settings):
     assert report.ok and not report.lost_updates and stored(model.state_dict()) == before
 
 
+def test_a_warm_up_runs_at_its_peak_and_several_optimizers_all_step():
+    model, *_ = subject = build("torch", {})
+    plain = amp.diagnose(*subject, optimizer=optim("torch").SGD(model.parameters(), 0.1))
+    both = [optim("torch").SGD(part.parameters(), 0.1) for part in (model.blocks, model.head)]
+    optim("torch").lr_scheduler.LinearLR(both[0], 1e-3)
+    assert amp.diagnose(*subject, optimizer=both).batches[-1].fp32_loss == plain.batches[-1].fp32_loss
+
+
+def test_sparse_momentum_is_left_alone():
+    torch = kit("torch").ops
+    model = torch.nn.Sequential(torch.nn.Embedding(9, 8, sparse=True), torch.nn.Linear(8, 1))
+    subject = model, lambda m, ids: m(ids).square().mean(), [torch.arange(5)]
+    train(*subject, optimizer := torch.optim.SGD(model.parameters(), 0.1, momentum=0.9), 1)
+    before = optimizer.state[model[0].weight]["momentum_buffer"].to_dense()
+    amp.diagnose(*subject, optimizer=optimizer, steps=3)
+    assert torch.equal(optimizer.state[model[0].weight]["momentum_buffer"].to_dense(), before)
+
+
+def test_a_model_and_batches_in_bf16_can_be_judged():
+    model, loss_fn, batches = build("torch", {}, depth=1)
+    narrow = [[each.bfloat16() for each in batch] for batch in batches]
+    optimizer = optim("torch").Adam(model.bfloat16().parameters(), 1e-4)
+    assert (
+        amp.diagnose(model, loss_fn, narrow, policy=BF16, optimizer=optimizer).findings[0].kind == "updates"
+    )
+
+
+def test_training_that_diverges_is_not_blamed_on_16_bits(frontend):
+    model, *_ = subject = build(frontend, {})
+    with pytest.warns(UserWarning, match="training diverges in fp32"):
+        amp.tune(*subject, policy=BF16, optimizer=optim(frontend).SGD(model.parameters(), lr=1e6), steps=16)
+
+
 def test_weights_with_a_structure_do_not_look_untrained(frontend):
     model, loss_fn, batches = build(frontend, {}, depth=1)
     factors = np.geomspace(0.1, 3, WIDTH, dtype=np.float32)[:, None]

@@ -88,5 +88,5 @@ def locate(tensor: Any) -> Place | None:
         storage, start, strides = tensor.untyped_storage(), int(tensor.storage_offset()), tensor.stride()
         length = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, strides, strict=True))
         return Place(storage, start, start + int(length), (tensor.shape, strides))
-    except (RuntimeError, TypeError):  # sparse, nested and batched tensors show no storage
+    except (RuntimeError, TypeError, AttributeError):  # sparse, nested and batched tensors show no storage
         return Place(tensor, 0, 1, None)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+
 from amp.policy.policy import Policy
 from amp.steps.jitter import Jitter
 from amp.steps.protocol import Backward
@@ -10,7 +12,7 @@ from amp.tuning.analysis.harm import GRADIENT_TOLERANCE, harms
 from amp.tuning.analysis.overflow import harmful_origins, is_skipped
 from amp.tuning.analysis.scales import SCALES, highest_scale
 from amp.tuning.replay.comparison import Comparison, Tolerance, paired
-from amp.tuning.replay.distance import WHOLE
+from amp.tuning.replay.distance import WHOLE, Gap, Part
 from amp.tuning.replay.replayer import Reference, Replayer, Scale
 from amp.tuning.replay.trace import Trace
 
@@ -28,10 +30,23 @@ class Evaluator:
 
     def __init__(self, replayer: Replayer, tolerance: float | None) -> None:
         self.replayer, self._tolerance = replayer, tolerance
+        self._decisions: dict[Policy, dict[Part, dict[int, Gap]]] = {}  # the last key is the case
 
+    @functools.cached_property
     def halved(self) -> Evaluator:
         """Return an evaluator that runs the model as after `.half()`, and takes this one's references."""
         return Evaluator(self.replayer.halved(), self._tolerance)
+
+    def _pool_decisions(self, comparison: Comparison) -> None:
+        """Give the comparison the decisions of all cases under its policy. One batch may have too few."""
+        by_part = self._decisions.setdefault(comparison.policy, {})
+        pooled = {}
+        for part, gap in comparison.distance.parts.items():
+            if part.kind == "decision":
+                (gaps := by_part.setdefault(part, {}))[comparison.case] = gap
+                count = sum(each.decisions for each in gaps.values())
+                pooled[part] = Gap(sum(each.error * each.decisions for each in gaps.values()) / count, count)
+        comparison.all_decisions = pooled
 
     def compare(self, reference: Reference, policy: Policy, scale: Scale) -> Comparison:
         """Run a case under the policy, and measure the model's sensitivity while its gradients seem harmed.
@@ -42,6 +57,7 @@ class Evaluator:
         if backward.has_gradients:
             default = RECIPE_GRADIENT_TOLERANCE if has_recipe else GRADIENT_TOLERANCE
         comparison = self.replayer.compare(reference, policy, scale, Tolerance(default, self._tolerance))
+        self._pool_decisions(comparison)
         if backward is Backward.INFERENCE or not (comparison.exact.finite and comparison.finite):
             return comparison
         if harms(comparison):

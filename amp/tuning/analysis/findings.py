@@ -66,7 +66,7 @@ class Finding:
     step: int = 0  # of training, before that batch
 
     def __str__(self) -> str:
-        where = "" if self.kind == "drift" else f", {place(self.op, self.module)}, {self.phase}"
+        where = "" if self.kind in ("drift", "updates") else f", {place(self.op, self.module)}, {self.phase}"
         return f"{self.kind}{where}: {self.message}"
 
     @property
@@ -245,7 +245,10 @@ def fp32_failure(comparison: Comparison) -> Finding:
     result = "an output" if comparison.exact.backward is Backward.INFERENCE else "the loss"
     message = f"{result if phase == 'forward' else 'a gradient'} is inf or NaN in fp32 as well"
     way_out = "no precision setting cures it; fix the model or the data"
-    if comparison.exact.needs_float64:
+    if comparison.step:
+        message += f", once the copy has trained for {comparison.step} steps"
+        way_out = "training diverges in fp32; pass an optimizer with a lower rate, or fewer steps"
+    elif comparison.exact.needs_float64:
         message += ". It is finite in float64, as the program is written, but amp narrows float64 to fp32"
         way_out = (
             "use constants that fp32 holds, such as 1 - 1e-7 for 1 - 1e-15, or convert the values that need "

@@ -116,6 +116,8 @@ def harms(comparison: Comparison) -> list[Harm]:
         if has_recipe and part.kind != "vanished":
             continue
         error, limit, text = _judge_part(comparison, part, gap)
+        if 0 < error <= limit and part in comparison.all_decisions:
+            error, limit, text = _judge_part(comparison, part, comparison.all_decisions[part])
         if error > limit:
             found.append(Harm(part, error, limit, text))
     is_in_doubt = backward.has_gradients and not has_recipe and is_strained(comparison)

@@ -32,7 +32,7 @@ def without_autocast(evaluator: Evaluator, reference: Reference, policy: Policy)
     """Return a policy that imitates 16-bit weights with no autocast, and the run under it.
 
     That is O2 with no black list, but for the products that the model itself computes in fp32."""
-    evaluator = evaluator.halved()
+    evaluator = evaluator.halved
     plain = Policy(
         policy.device, evaluator.replayer.step.stored_in or policy.dtype, "O2", policy.profile.black_at_o2
     )
@@ -97,7 +97,7 @@ def advise(evaluator: Evaluator, references: Sequence[Reference], policy: Policy
     """Try the model as after `.half()`. If that breaks it, find a way to serve it that a replay passes."""
     step = evaluator.replayer.step
     plain, first = without_autocast(evaluator, references[0], policy)
-    comparisons = [first, *(evaluator.halved().compare(each, plain, 1.0) for each in references[1:])]
+    comparisons = [first, *(evaluator.halved.compare(each, plain, 1.0) for each in references[1:])]
     method = "half" if plain.dtype == FLOAT16 else plain.dtype.name
     opening = "As it is loaded" if step.stored_in else f"After model.{method}()"
     opening += ", with no autocast, the model"
@@ -130,5 +130,5 @@ def advise(evaluator: Evaluator, references: Sequence[Reference], policy: Policy
                 f"{percent(max(each.error for each in comparisons))}.",
             )
     return Advice(
-        (), f"{opening} Keeping a few modules in fp32 does not cure that; amp.tune searches further."
+        (), f"{opening} Keeping a few modules in fp32 does not cure that; serve it from fp32 weights."
     )

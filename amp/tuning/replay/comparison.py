@@ -16,7 +16,7 @@ from amp.policy.policy import Policy
 from amp.policy.vocabulary import OPS
 from amp.steps.protocol import Backward
 from amp.support.dtypes import FLOAT16, LARGEST, LOW
-from amp.tuning.replay.distance import Distance
+from amp.tuning.replay.distance import Distance, Gap, Part
 from amp.tuning.replay.trace import Record, Trace
 
 NOT_FINITE = 1e30  # stands in for the error of values that are not finite
@@ -225,6 +225,7 @@ class Comparison:
     fp32_noise: Mapping[str, float] = field(default_factory=dict)  # of each weight's gradient, if in doubt
     controls: list[Control] = field(default_factory=list)  # made only while the results are in doubt
     repeated: Distance | None = None  # with the weights of both runs moved alike, if that doubt remained
+    all_decisions: Mapping[Part, Gap] = field(default_factory=dict)  # of all cases so far under this policy
 
     def __post_init__(self) -> None:
         self.scale = self.low.scale

@@ -15,8 +15,14 @@ from amp.tuning.replay.distance import Agreement, Distance, Gap, Part, relative
 
 CHANCE = 0.05  # the share of decisions that are near ties, which any rounding may turn
 _MASKED = -LARGEST[FLOAT16]  # a mask's fill is its dtype's lowest value, or -inf
-_FEW = 8  # so many rows show a column's spread, and up to so many columns are each an output of their own
-_FEWEST_VALUES = 4  # that show a spread at all
+_FEWEST_ROWS = 4  # that show a spread
+_FEW = 8  # so many rows show that of one column, and so many decisions which answer is the usual one
+_MOST_COLUMNS = 32  # an output with more is one vector, and no table of quantities
+_WIDEST_KEPT = 1 << 13
+_FARTHEST_SHIFT = 4
+_SHIFTED = 0.1  # a shift leaves more error than this, and undoing it leaves less than this share of that
+_RUINED = 0.5
+_MOST_MATCHED = 1 << 26  # differences that are taken to pair up the rows of two selections
 _NO_SPREAD = 1e-6  # of the offset: such values are one constant, but for fp32's own rounding
 _NEAR_TIE = -math.log(0.8)  # in logits: the runner-up has four fifths of the probability
 
@@ -44,34 +50,77 @@ def _sums(gap: NDArray, centred: NDArray, exact: NDArray) -> _Sums:
     return _Sums(float(errors.sum()), float(trimmed), spread if spread > _NO_SPREAD**2 * whole else whole)
 
 
+def _with_shifts(sums: _Sums, gap: NDArray, exact: NDArray) -> _Sums:
+    """Lower the trimmed error if the rows are right but a few places off, as after a choice that turned."""
+    if len(exact) < _FEW or sums.trimmed < _SHIFTED**2 * sums.spread:
+        return sums
+    found, shifts = exact + gap, range(-_FARTHEST_SHIFT, _FARTHEST_SHIFT + 1)
+    nearest = np.min([np.square(np.roll(found, shift, 0) - exact).sum(1) for shift in shifts], 0)
+    trimmed = np.sort(nearest)[: math.ceil((1 - CHANCE) * len(exact))].sum()
+    return sums._replace(trimmed=trimmed) if trimmed < _SHIFTED**2 * sums.trimmed else sums
+
+
 def _float_sums(
     name: str, gap: NDArray, exact: NDArray, kept: NDArray, is_logits: bool, others: NDArray | None
 ) -> Iterator[tuple[str, _Sums]]:
-    """Yield the sums of an output, and of each column if it has few. All arrays are matrices.
+    """Yield the sums of an output, and of any column that its neighbours would hide. All are matrices.
 
     Logits lose each row's mean, which softmax ignores. Other outputs lose each column's, which no input
-    changes. `others` has the values of this output in all batches, if each has too few to show a spread."""
+    changes. `others` has this output's rows from all batches, if each has too few to show a spread."""
     rows, columns = exact.shape
     if is_logits:
         centred = (exact - _offset(exact, kept, 1)) * kept
         yield name, _sums((gap - _offset(gap, kept, 1)) * kept, centred, exact)
-    elif exact.size < _FEWEST_VALUES:
-        has_spread = others is not None and len(others) >= _FEWEST_VALUES
-        yield name, _sums(gap, others.std(0) if others is not None and has_spread else exact, exact)
+        return
+    if others is not None and others.shape[1] == columns and len(others) >= _FEWEST_ROWS:
+        rows, centred = len(others), np.nan_to_num(others.std(0)) * kept
+    elif exact.size >= _FEWEST_ROWS:
+        centred = (exact - _offset(exact, kept, 0 if rows >= _FEWEST_ROWS else None)) * kept
     else:
-        centred = (exact - _offset(exact, kept, 0 if rows >= _FEW else None)) * kept
-        yield name, _sums(gap, centred, exact)
-        for at in range(columns if 1 < columns <= _FEW <= rows else 0):
-            spread = exact[:, at].std()
-            if (
-                _FEW * spread < abs(exact[:, at].mean()) and 4 * spread < centred.std()
-            ):  # its neighbours hide it
-                yield f"{name}[..., {at}]", _sums(gap[:, at], centred[:, at], exact[:, at])
+        centred = exact
+    yield name, _with_shifts(_sums(gap, centred, exact), gap, exact)
+    if 1 < columns <= _MOST_COLUMNS and rows >= _FEW:
+        errors, spreads, sizes = (
+            np.sqrt(np.square(x, dtype=np.float64).mean(0)) for x in (gap, centred, exact)
+        )
+        usual = math.sqrt(np.square(spreads).mean())
+        has_offset = (sizes > _FEW * spreads) & (columns <= _FEW)
+        # The rest of a small column may be a tail, such as that of a probability, which nobody reads.
+        is_ruined = (errors > _RUINED * spreads) & (spreads > 1e-4 * usual)
+        for at in np.flatnonzero((4 * spreads < usual) & (has_offset | is_ruined)):
+            yield f"{name}[..., {at}]", _sums(gap[:, at], centred[:, at], exact[:, at])
+
+
+def _nearest(rows: NDArray, among: NDArray) -> NDArray:
+    """Return the squared distances of the rows, or of a sample, from their nearest among the others."""
+    chosen = rows[:: math.ceil(len(rows) * among.size / _MOST_MATCHED)].astype(np.float64)
+    return np.array([np.square(among - each).sum(1).min() for each in chosen])
+
+
+def _selection_sums(found: NDArray, exact: NDArray) -> _Sums | None:
+    """Return the sums of two selections of different lengths, with each row held against its nearest."""
+    axes = [
+        at for at, sizes in enumerate(zip(found.shape, exact.shape, strict=False)) if sizes[0] != sizes[1]
+    ]
+    if found.ndim != exact.ndim or len(axes) != 1 or min(found.shape[axes[0]], exact.shape[axes[0]]) < _FEW:
+        return None
+    found, exact = (np.moveaxis(x, axes[0], 0).reshape(x.shape[axes[0]], -1) for x in (found, exact))
+    if not found.size or not np.isfinite(exact).all():
+        return None
+    # What only one of them holds has no partner. The decision on their lengths judges that.
+    paired = (1 - CHANCE) * min(len(found), len(exact)) / max(len(found), len(exact))
+    distances = (np.sort(_nearest(*each)) for each in ((found, exact), (exact, found)))
+    error = len(exact) * max(each[: math.ceil(paired * len(each))].mean() for each in distances)
+    return _sums(np.sqrt([error]), exact - exact.mean(0), exact)
+
+
+def _as_matrix(array: NDArray) -> NDArray:
+    return array.reshape(-1, array.shape[-1] if array.ndim > 1 else 1)
 
 
 def _without_masks(found: NDArray, exact: NDArray) -> tuple[NDArray, NDArray, NDArray]:
     """Return both arrays as matrices with zeros where both hold a mask's fill, and where they do not."""
-    found, exact = (each.reshape(-1, each.shape[-1] if each.ndim > 1 else 1) for each in (found, exact))
+    found, exact = _as_matrix(found), _as_matrix(exact)
     if exact.min() > _MASKED:
         return found, exact, np.broadcast_to(True, exact.shape)
     is_other_fill = (found == _MASKED) | ((exact <= -1e9) & (found <= _MASKED))
@@ -87,7 +136,7 @@ def _id_columns(exact: NDArray) -> list[int]:
 
 def _is_ranking(ids: NDArray) -> bool:
     """Return whether each row lists distinct ids, as `topk` and `argsort` give them."""
-    return ids.dtype.kind in "iu" and ids.ndim > 0 and ids.shape[-1] > 2 and bool(np.diff(np.sort(ids)).all())
+    return ids.dtype.kind in "iu" and ids.size > 2 and ids.shape[-1] > 2 and bool(np.diff(np.sort(ids)).all())
 
 
 def _misplaced(found: NDArray, exact: NDArray) -> NDArray:
@@ -111,7 +160,9 @@ def _decisions(name: str, found: NDArray, exact: NDArray) -> Iterator[tuple[str,
     elif _is_ranking(exact) and found.dtype == exact.dtype:
         yield name, int(_misplaced(found, exact).sum()), exact.size
         yield f"{name}[..., 0]", int(np.sum(found[..., 0] != exact[..., 0])), exact[..., 0].size
-    elif exact.size:
+    elif exact.size < _FEW:
+        yield name, int(np.sum(found != exact)), exact.size
+    else:
         labels, counts = np.unique(exact, return_counts=True)
         usual = labels[counts.argmax()]
         yield name, int(np.sum(found != exact)), int(np.sum((found != usual) | (exact != usual)))
@@ -147,15 +198,15 @@ def _by_name(outcome: Outcome) -> dict[tuple[str, bool, int], tuple[int, NDArray
     return found
 
 
-def lone_values(outcome: Outcome) -> dict[str, NDArray]:
-    """Return the float outputs that have too few values to show their spread within one batch."""
-    outputs = _by_name(outcome).items()
-    return {key[0]: x.reshape(-1) for key, (_, x) in outputs if key[1] and 0 < x.size < _FEWEST_VALUES}
+def lone_rows(outcome: Outcome) -> dict[str, NDArray]:
+    """Return, as matrices, the float outputs that have too few rows to show their spread within one batch."""
+    matrices = {key[0]: _as_matrix(x) for key, (_, x) in _by_name(outcome).items() if key[1] and x.size}
+    return {name: x for name, x in matrices.items() if len(x) < _FEWEST_ROWS and x.shape[1] <= _WIDEST_KEPT}
 
 
 @np.errstate(all="ignore")
 def of_outputs(found: Outcome, exact: Outcome, all_batches: Mapping[str, NDArray] | None = None) -> Distance:
-    """Return the distance between two inference runs. `all_batches` has `lone_values`, a row a batch."""
+    """Return the distance between two inference runs. `all_batches` has the `lone_rows` of all."""
     ours, theirs = _by_name(found), _by_name(exact)
     floats: defaultdict[str, NDArray] = defaultdict(lambda: np.zeros(3))
     decisions: defaultdict[str, NDArray] = defaultdict(lambda: np.zeros(2, int))
@@ -166,10 +217,14 @@ def of_outputs(found: Outcome, exact: Outcome, all_batches: Mapping[str, NDArray
         if is_float and not np.all(low < math.inf):
             return Distance(math.inf)
         if not is_float or low.shape != wanted.shape:
-            for label, *counts in _decisions(name, low, wanted):
+            judged = list(_decisions(name, low, wanted))
+            for label, *counts in judged:
                 decisions[label] += counts
-            different, size = _resized(low, wanted) if low.shape != wanted.shape else (0, wanted.size)
-            tokens += size - (different or (low.shape == wanted.shape and np.sum(low != wanted))), size
+            size = max(judged[0][2], wanted.size if low.shape == wanted.shape else 0)
+            tokens += size - judged[0][1], size
+            if is_float and (sums := _selection_sums(low, wanted)):
+                floats[name] += sums
+                whole += sums.difference, np.square(wanted, dtype=np.float64).sum()
         elif wanted.size:
             if position in exact.maybe_logits:
                 agreement, lost = _top_tokens(low, wanted)
@@ -190,7 +245,7 @@ def of_outputs(found: Outcome, exact: Outcome, all_batches: Mapping[str, NDArray
         for name, (difference, trimmed, spread) in floats.items()
     }
     parts |= {Part("decision", name): Gap(k / n, int(n)) for name, (k, n) in decisions.items() if n}
-    if floats:
+    if whole[1] or whole[0] or (floats and not tokens[1]):
         return Distance(relative(*whole), parts, Agreement(*map(int, top)))
     return Distance(
         float(1 - tokens[0] / tokens[1]) if tokens[1] else 0.0, parts, Agreement(*map(int, tokens))

@@ -26,7 +26,7 @@ from amp.support.messages import place, unknown
 from amp.support.warnings import InputWarning, warn_once
 from amp.tuning.replay.comparison import Comparison, Control, Run, Tolerance
 from amp.tuning.replay.distance import Distance, of_gradients
-from amp.tuning.replay.output_distance import lone_values, of_outputs
+from amp.tuning.replay.output_distance import lone_rows, of_outputs
 from amp.tuning.replay.repeats import repeat, shapes
 from amp.tuning.replay.trace import ProgramTrace, Trace
 
@@ -66,7 +66,7 @@ class Replayer:
         self._starts: dict[int, Start | None] = {}
         self._controls: dict[tuple[int, Jitter], Control] = {}
         self._noise: dict[int, dict[str, float]] = {}
-        self._lone_values: dict[str, dict[int, NDArray]] = {}  # by output and case
+        self._lone_rows: dict[str, dict[int, NDArray]] = {}  # by output and case
 
     def halved(self) -> Replayer:
         """Return a replayer that runs the model as after `.half()`, and takes this one's references."""
@@ -113,8 +113,8 @@ class Replayer:
         """Return the distance between two outcomes of a case, of which the first bears a scale's factor."""
         if exact.backward is not Backward.INFERENCE:
             return of_gradients(found, exact, factor)
-        lone = {name: list(by_case.values()) for name, by_case in self._lone_values.items()}
-        alike = {name: np.stack(rows) for name, rows in lone.items() if len({x.size for x in rows}) == 1}
+        lone = {name: list(by_case.values()) for name, by_case in self._lone_rows.items()}
+        alike = {name: np.vstack(rows) for name, rows in lone.items() if len({x.shape[1] for x in rows}) == 1}
         return of_outputs(found, exact, alike)
 
     def reference(self, case: int, policy: Policy) -> Reference:
@@ -138,8 +138,8 @@ class Replayer:
         is_scaled = not waits and self._repeat(case, outcome, trace, finite)
         if backward is Backward.UNSCALED and (is_scaled or trace.scaled):
             backward = Backward.SCALED
-        for name, values in lone_values(outcome).items() if backward is Backward.INFERENCE else ():
-            self._lone_values.setdefault(name, {})[case] = values
+        for name, values in lone_rows(outcome).items() if backward is Backward.INFERENCE else ():
+            self._lone_rows.setdefault(name, {})[case] = values
         needs_float64 = not finite and self.step.is_finite_in_float64(self.batches[self.cases[case].batch])
         run = Run(trace, outcome.loss, trace.loss_position(outcome), finite, backward, 1.0, needs_float64)
         exact = Reference(case, run, outcome, is_scaled or backward is Backward.TAPE)

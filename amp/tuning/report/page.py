@@ -37,7 +37,7 @@ def _finding(finding: Finding, cure: str) -> Html:
     where = tag("p", ", ".join(filter(None, [finding.source, finding.when])), class_="note")
     op = (
         []
-        if finding.kind == "drift"
+        if finding.kind in ("drift", "updates")
         else [tag("code", place(finding.op, finding.module)), f", {finding.phase}"]
     )
     return tag(
