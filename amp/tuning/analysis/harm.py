@@ -5,19 +5,22 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
+from amp.policy.vocabulary import having
 from amp.steps.protocol import Backward
 from amp.support.messages import printable
 from amp.tuning.replay.comparison import Comparison
-from amp.tuning.replay.distance import WHOLE, Distance, Gap, Part
+from amp.tuning.replay.distance import FEWEST_VALUES, WHOLE, Distance, Gap, Part
 from amp.tuning.replay.output_distance import CHANCE
 
 GRADIENT_TOLERANCE = 0.1
+_VECTOR_TOLERANCE = 0.5
 # A step rounds weights, activations and gradients, where a control run moves only the weights.
 NOISES = 4.0
 _MOST_VANISHED = 0.15  # of a weight's rows
 _WORSE_LOSS = 0.1
 _MENDED = 3.0
-_LEAST_LOSS = 2.0**-23  # fp32's own step at 1, under which a cross-entropy is only rounding
+_FEW_NATS = 0.02  # a classifier that has its batches by heart has a loss near 0, whose ratio says nothing
+_IN_NATS = having("in_nats")
 _LOSS = Part("whole", "loss")
 
 
@@ -71,11 +74,14 @@ def _judge_part(comparison: Comparison, part: Part, gap: Gap) -> tuple[float, fl
         error = gap.error if gap.trimmed is None or not comparison.has_other_choices else gap.trimmed
         return error, tolerance, f"{output} is {percent(error)} off, measured against its spread"
     rounding = comparison.rounding_noise(part.name)
-    # A vector's gradient is a plain sum over the batch, whose terms often cancel. Only its vanishing counts.
-    is_noise = rounding > (GRADIENT_TOLERANCE if gap.is_vector else NOISES)
-    if is_noise or (gap.is_vector and part.kind == "gradient"):
+    # A vector's gradient is a plain sum over the batch, whose terms often cancel: a short one's by chance.
+    is_vector = gap.length is not None
+    is_short = gap.length is not None and gap.length < FEWEST_VALUES
+    is_short = is_short and (part.kind, gap.length) != ("vanished", 1)  # a scalar may be a gate that is stuck
+    if is_short or rounding > (GRADIENT_TOLERANCE if is_vector else NOISES):
         return gap.error, math.inf, ""
     if part.kind == "gradient":
+        tolerance = max(tolerance, _VECTOR_TOLERANCE * is_vector)
         limit = tolerance / gap.step + NOISES * max(rounding, sensitivity(comparison, part) or 0.0)
         return gap.error, limit, f"the gradient of {name} is {percent(gap.error)} off"
     # Where the weights' own noise also removes those rows, they are a unit that is nearly dead anyway.
@@ -94,7 +100,8 @@ def _loss_harm(comparison: Comparison) -> Harm | None:
     pairs = zip(comparison.controls, comparison.controls[1:], strict=False)
     # Opposite noise moves a chaotic model's loss both ways, and one at its floor only up.
     swings = [abs(a.loss - b.loss) / a.roundings for a, b in pairs if a.roundings == -b.roundings > 0]
-    limit = _WORSE_LOSS + (max(swings, default=0.0) + _LEAST_LOSS) / (abs(exact) or math.inf)
+    least = _FEW_NATS * any(pair.op in _IN_NATS for pair in comparison.pairs)
+    limit = _WORSE_LOSS + (max(swings, default=0.0) + least) / (abs(exact) or math.inf)
     error = (low - exact) / (abs(exact) or math.inf)
     text = f"the loss is {low:.3g} where fp32 reaches {exact:.3g}"
     return Harm(_LOSS, error, limit, text) if error > limit else None
@@ -130,7 +137,7 @@ def harms(comparison: Comparison) -> list[Harm]:
 def worst_part_error(comparison: Comparison) -> float:
     """Return the largest error of a weight matrix's gradient or of an output, or NaN if none is judged."""
     parts = (each for each in comparison.distance.parts.items() if each[0].kind in ("gradient", "output"))
-    judged = (_judge_part(comparison, *each) for each in parts)
+    judged = (_judge_part(comparison, part, gap) for part, gap in parts if gap.length is None)
     return max((error for error, limit, _ in judged if limit < math.inf), default=math.nan)
 
 

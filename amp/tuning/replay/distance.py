@@ -42,7 +42,7 @@ class Gap(NamedTuple):
     error: float  # relative L2, or else the share that differs or vanished
     decisions: int = 0  # how many the share is taken of
     trimmed: float | None = None  # an output's error without its worst values
-    is_vector: bool = False  # whether a gradient is that of a bias, a gain or a scalar
+    length: int | None = None  # of the gradient of a bias, a gain or a scalar; None for that of a matrix
     step: float = 1.0  # the share of its usual step that Adam takes on a gradient of that size
 
 
@@ -88,8 +88,8 @@ def of_gradients(found: Outcome, exact: Outcome, scale: float = 1.0) -> Distance
         if name is not None and sizes.max() > _NEGLIGIBLE:
             vanished = kept <= (_VANISHED**2 * norms if rows[1].shape[1] >= FEWEST_VALUES else 0.0)
             steps = sizes / (sizes + ADAM_EPSILON)  # as Adam would move each row
-            is_vector = present.ndim < 2 or present.size == 1
+            length = present.size if present.ndim < 2 or present.size == 1 else None
             error, step = relative(errors.sum(), norms.sum()), min(1.0, float(sizes.max()) / ADAM_EPSILON)
-            parts[Part("gradient", name)] = Gap(error, is_vector=is_vector, step=step)
-            parts[Part("vanished", name)] = Gap(float(steps @ vanished / steps.sum()), is_vector=is_vector)
+            parts[Part("gradient", name)] = Gap(error, length=length, step=step)
+            parts[Part("vanished", name)] = Gap(float(steps @ vanished / steps.sum()), length=length)
     return Distance(relative(difference, norm), parts)

@@ -81,7 +81,7 @@ def _noise(outcome: Outcome, repeated: Distance) -> dict[str, float]:
     """Return the noise of each weight's gradient. A negligible one is all noise."""
     gaps = {name: repeated.parts.get(Part("gradient", name)) for name in outcome.names}
     if outcome.backward is not Backward.TAPE:  # nothing was measured, and a vector's terms may cancel
-        return {name: math.inf if gap is None or gap.is_vector else 0.0 for name, gap in gaps.items()}
+        return {name: math.inf if gap is None or gap.length else 0.0 for name, gap in gaps.items()}
     return {name: math.inf if gap is None else gap.error for name, gap in gaps.items()}
 
 
