@@ -33,6 +33,13 @@ def uncalled():
 def doubles():
     return *build()[:2], [np.ones((2, 4))] * 3
 
+def late():
+    import amp
+    model, x = nn.Linear(1, 1), np.linspace(-1, 1, 64, dtype=np.float32)[:, None]
+    model.load_state_dict({{"weight": amp.tensor([[0.0]]), "bias": amp.tensor([950.0])}})
+    optimizer = amp.optim.Adam(model.parameters(), lr=1.0)
+    return model, lambda model, x: nn.functional.mse_loss(model(x), 1000 + x), [x], optimizer
+
 def failing():
     raise KeyError("weights")
 """
@@ -50,6 +57,14 @@ def run(capsys, tmp_path, monkeypatch):
         return exit.value.code, *capsys.readouterr()
 
     return run
+
+
+def test_steps_train_with_the_functions_optimizer(run):
+    assert run("diagnose", "odd.py:late", "--dtype", "bfloat16")[0] == 0
+    code, output, _ = run("diagnose", "odd.py:late", "--dtype", "bfloat16", "--steps", "200", "--json")
+    (report,) = json.loads(output)["reports"]
+    assert (code, report["steps"]) == (1, 200) and report["findings"][0]["step"] > 0
+    assert run("tune", "odd.py:late", "--dtype", "bfloat16", "--steps", "200")[0] == 1
 
 
 @pytest.mark.parametrize(

@@ -87,6 +87,12 @@ def test_each_task_is_diagnosed_with_no_script(run, tmp_path, images, architectu
     assert report["low_precision_share"] > 0.9 and (report["top_token_agreement"] is None) != inference
 
 
+def test_steps_fine_tune_a_copy(run, tmp_path):
+    code, out, _ = run("diagnose", save("LlamaForCausalLM", tmp_path), "--steps", "4", "--json")
+    first, *_, last = json.loads(out)["reports"][0]["batches"]
+    assert (code, first["step"], last["step"]) == (0, 0, 4) and "rate of 0.001" not in out
+
+
 def test_texts_are_padded_to_what_a_recipe_takes(run, tmp_path):
     options = "--recipe", "mxfp8", "--dtype", "bfloat16", "--text", "the of and", "--json"
     (report,) = json.loads(run("diagnose", save("LlamaForCausalLM", tmp_path), *options)[1])["reports"]

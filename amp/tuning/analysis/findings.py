@@ -232,7 +232,8 @@ def _borne_out(losses: list[PrecisionLoss], remedy: Remedy | None) -> list[tuple
         listed = [each for each in loss.suspects if each.site in remedy.listed]
         casts = [each for each in loss.suspects if each.op == "cast" and each.site in remedy.widened]
         found += [(loss, each) for each in (listed or casts)[:1]]
-    return found
+    # A listed op may only be lending its dtype to a cast that turns ids or positions into others.
+    return sorted(found, key=lambda each: each[0].magnifier.op != "cast")
 
 
 def fp32_failure(comparison: Comparison) -> Finding:
