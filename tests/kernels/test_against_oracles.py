@@ -359,3 +359,13 @@ def test_dropout_masks_are_fair_and_independent():
 def test_elementwise_converts_every_operand_whatever_the_first_one_is(other):
     for x in (randn(4, 4), randn(4, 4).T):
         assert_rounds_to(kernels.elementwise("clip", FP32, x, randn(4), other), np.clip(x, randn(4), 3))
+
+
+@pytest.mark.parametrize("size", [1.0, 1e-20, 1e20])
+@pytest.mark.parametrize("shape", [(1, 1), (3, 37), (700, 129)])
+def test_row_distances_hold_for_any_size_of_value(shape, size):
+    exact = randn(*shape) * np.float32(size)
+    found = (4 * exact).astype(BF16)
+    ours, theirs = found.astype(np.float64) / 4, exact.astype(np.float64)
+    expected = [np.square(each).sum(1) for each in (ours - theirs, theirs, ours)]
+    np.testing.assert_allclose(kernels.row_distances(found, exact, 0.25), expected, rtol=1e-5)

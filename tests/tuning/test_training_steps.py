@@ -1,6 +1,7 @@
 """`optimizer=` and `steps=`. The oracle is a plain training loop."""
 
 import copy
+import re
 
 import numpy as np
 import numpy_programs
@@ -165,6 +166,18 @@ def test_updates_that_16_bit_weights_lose_are_counted(frontend, rate, is_harmed)
     optimizer.step()  # Adam's first step has one size everywhere
     unmoved = np.mean(model.head.weight.detach().float().numpy() == before)
     assert report.lost_updates["head.weight"] == pytest.approx(unmoved, abs=0.01)
+
+
+def test_the_cure_for_lost_updates_works_as_it_is_written(frontend):
+    model, *_ = subject = build(frontend, {}, depth=1)
+    optimizer = optim(frontend).Adam(model.parameters(), lr=1e-4)
+    amp.decorate(model, optimizer, level="O2", dtype="bfloat16", master_weight=False)
+    (call,) = re.findall(r"amp\.decorate\(.*\)", amp.diagnose(*subject, policy=O2).findings[0].cure.text)
+    eval(call, {"amp": amp, "model": model, "optimizer": optimizer})
+    assert amp.diagnose(*subject, policy=O2).ok
+    before = model.head.weight.detach().numpy().copy()
+    train(*subject, optimizer, 1)
+    assert np.mean(model.head.weight.detach().numpy() != before) > 0.99
 
 
 @pytest.mark.parametrize("settings", [{}, {"updates": "stochastic"}])

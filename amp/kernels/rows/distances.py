@@ -42,7 +42,7 @@ def row_distances(found: NDArray, exact: NDArray, factor: float) -> NDArray:
         sums = np.empty((len(exact), 3), FLOAT32)
         tasks, *rows = row_tasks(exact)
         _row_distances(tasks, 0, contiguous(found), contiguous(exact), sums, *rows, factor)
-        if _LEAST_SUM < sums[:, 1].max() and sums.max() < math.inf:
+        if sums[:, 1].max() > _LEAST_SUM and sums.max() < math.inf:
             return sums.T.astype(FLOAT64)
     with np.errstate(all="ignore"):
         ours, theirs = found.astype(FLOAT64) * factor, exact.astype(FLOAT64)
