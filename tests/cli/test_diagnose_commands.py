@@ -33,15 +33,15 @@ def uncalled():
 def doubles():
     return *build()[:2], [np.ones((2, 4))] * 3
 
+def failing():
+    raise KeyError("weights")
+
 def late():
     import amp
     model, x = nn.Linear(1, 1), np.linspace(-1, 1, 64, dtype=np.float32)[:, None]
     model.load_state_dict({{"weight": amp.tensor([[0.0]]), "bias": amp.tensor([950.0])}})
     optimizer = amp.optim.Adam(model.parameters(), lr=1.0)
     return model, lambda model, x: nn.functional.mse_loss(model(x), 1000 + x), [x], optimizer
-
-def failing():
-    raise KeyError("weights")
 """
 
 
