@@ -50,6 +50,12 @@ def covers_any(glob: str, modules: Iterable[str]) -> bool:
     return any(covers(glob, module) for module in modules)
 
 
+def covered_whole(listed: Iterable[str], modules: Iterable[str]) -> list[str]:
+    """Return the modules that a `*@` entry among these covers."""
+    globs = [glob for op, glob in map(split, listed) if op == ANY_OP]
+    return [module for module in modules if any(covers(glob, module) for glob in globs)]
+
+
 def matches(entry: str, op: str, module: str | None) -> bool:
     """Return whether the entry applies to this op inside this module."""
     named, glob = split(entry)

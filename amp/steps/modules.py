@@ -172,8 +172,8 @@ class ModuleStep(BaseStep):
             undos.enter_context(assigned(masters_override, masters))
             return batch
         everything = [*self.model.parameters(), *self.model.buffers()]
-        globs = [glob for op, glob in map(entries.split, policy.custom_black_list) if op == entries.ANY_OP]
-        kept = [each for path, each in self._paths.modules if any(entries.covers(x, path) for x in globs)]
+        modules = dict(self._paths.modules)
+        kept = [modules[path] for path in entries.covered_whole(policy.custom_black_list, modules)]
         lowered = everything if self._is_halved else lowered_parameters([self.model], kept)
         self._substitute(undos, lowered, lambda each: _recast(each, [FLOAT32], policy.dtype))
         return _recast(batch, [FLOAT32], policy.dtype) if self._is_halved else batch

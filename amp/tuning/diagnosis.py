@@ -191,9 +191,8 @@ def diagnose(
     start, first_cases = loss_scale or first_scale(tested), range(len(replayer.batches))
     diagnosis = _Diagnosis(evaluator, tested, start, progress)
     diagnosis.add(first_cases, settle=settles)
-    if max(scales := diagnosis.scales) > _SAME_SCALE * min(
-        scales
-    ):  # the first may underflow where it settles
+    scales = diagnosis.scales
+    if max(scales) > _SAME_SCALE * min(scales):  # the first batches may underflow where it has settled
         diagnosis = _Diagnosis(evaluator, tested, min(scales), progress)
         diagnosis.add(first_cases, settle=False)
     training = Training(replayer, optimizer, steps, progress)

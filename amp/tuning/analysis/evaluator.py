@@ -58,20 +58,28 @@ class Evaluator:
             default = RECIPE_GRADIENT_TOLERANCE if has_recipe else GRADIENT_TOLERANCE
         comparison = self.replayer.compare(reference, policy, scale, Tolerance(default, self._tolerance))
         self._pool_decisions(comparison)
-        if backward is Backward.INFERENCE or not (comparison.exact.finite and comparison.finite):
-            return comparison
-        if harms(comparison):
-            comparison.fp32_noise = self.replayer.noise(reference)
-        for draw in (*_CONTROLS, None):
-            found = harms(comparison)
-            if not found or (self._tolerance and any(each.part == WHOLE for each in found)):
-                break
-            if draw is not None:
-                comparison.controls.append(self.replayer.control(reference, Jitter(policy.dtype, *draw)))
-            elif backward.has_gradients and not has_recipe:
-                nearby = Jitter(policy.dtype, *_NEARBY)
-                comparison.repeated = self.replayer.repeat_nearby(reference, comparison, nearby)
+        can_be_excused = backward is not Backward.INFERENCE and comparison.exact.finite and comparison.finite
+        if can_be_excused and harms(comparison):
+            self._run_controls(reference, comparison)
         return comparison
+
+    def _run_controls(self, reference: Reference, comparison: Comparison) -> None:
+        """Add the runs that may excuse a comparison's harms, for as long as any could."""
+        policy, replayer = comparison.policy, self.replayer
+
+        def is_in_doubt() -> bool:
+            found = harms(comparison)
+            return bool(found) and not (self._tolerance and any(each.part == WHOLE for each in found))
+
+        comparison.fp32_noise = replayer.noise(reference)
+        for draw in _CONTROLS:
+            if not is_in_doubt():
+                return
+            comparison.controls.append(replayer.control(reference, Jitter(policy.dtype, *draw)))
+        if comparison.exact.backward.has_gradients and policy.recipe is None and is_in_doubt():
+            comparison.repeated = replayer.repeat_nearby(
+                reference, comparison, Jitter(policy.dtype, *_NEARBY)
+            )
 
     def settle(self, reference: Reference, policy: Policy, ceiling: float) -> Comparison:
         """Return the run at the scale where a dynamic scaler, starting from `ceiling`, stops skipping.

@@ -80,8 +80,7 @@ def o2_setup(step: Step, policy: Policy) -> str:
     settings = f'level="O2", dtype="{policy.dtype.name}"'
     if not step.is_servable:
         return f"amp.decorate(model, optimizer, {settings})"
-    globs = [glob for op, glob in map(entries.split, policy.custom_black_list) if op == entries.ANY_OP]
-    kept = [path for path in step.paths() if any(entries.covers(glob, path) for glob in globs)]
+    kept = entries.covered_whole(policy.custom_black_list, step.paths())
     outermost = [path for path in kept if not _is_inside(path.rpartition(".")[0], kept)]
     excluded = f", excluded_layers={outermost}" if outermost else ""
     return printable(f"amp.decorate(model, {settings}, master_weight=False{excluded})")
