@@ -7,7 +7,7 @@ import math
 import os
 from typing import NamedTuple
 
-from amp.distributed import slurm
+from amp.distributed import hardware, slurm
 from amp.policy.documents import choice
 
 BACKENDS = ("auto", "gloo", "mpi", "nccl", "hccl")
@@ -106,7 +106,16 @@ class ParallelEnv:
             local_size,
             *("LOCAL_WORLD_SIZE", "PADDLE_LOCAL_SIZE", "MPI_LOCALNRANKS", "OMPI_COMM_WORLD_LOCAL_SIZE"),
         )
-        self.device_id = _number(self.local_rank, *(f"FLAGS_selected_{kind}pus" for kind in "gxn"))
+
+    @property
+    def device_id(self) -> int:
+        """Return the index of this rank's device among those that the process sees."""
+        flags = [f"FLAGS_selected_{kind}s" for kind in hardware.KINDS]
+        if _is_set(*flags):
+            return _number(0, *flags)
+        # Ranks may share a device, and Slurm may show each task only its own.
+        count = next(filter(None, map(hardware.count, hardware.KINDS)), None)
+        return self.local_rank % count if count else self.local_rank
 
     @property
     def master(self) -> Address:
@@ -124,4 +133,5 @@ class ParallelEnv:
         )
 
     def __repr__(self) -> str:
-        return f"ParallelEnv({', '.join(f'{name}={value}' for name, value in vars(self).items())})"
+        fields = {**vars(self), "device_id": self.device_id}
+        return f"ParallelEnv({', '.join(f'{name}={value}' for name, value in fields.items())})"

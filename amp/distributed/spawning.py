@@ -5,8 +5,10 @@ from __future__ import annotations
 import os
 import pickle
 import queue
+import sys
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +16,7 @@ from amp.distributed import store
 from amp.distributed.launcher import layout, variables
 from amp.kernels import settings
 from amp.support.extras import require
-from amp.support.warnings import NotCastWarning, warn
+from amp.support.warnings import NotCastWarning, PerformanceWarning, warn
 
 Ids = str | Sequence[int] | None
 
@@ -31,8 +33,26 @@ def _run(
     if threads := environments[rank].get("OMP_NUM_THREADS"):  # both libraries read it on import
         settings.set_num_threads(int(threads))
         require("torch", "distributed", "spawn").set_num_threads(int(threads))
+    try:
+        result = function(*args)
+    except BaseException as error:
+        sys.last_value = error  # as Python marks an uncaught one for exit handlers; multiprocessing does not
+        raise
     # A file, since a rank would block on a pipe that its parent only reads after joining.
-    Path(folder, str(rank)).write_bytes(pickle.dumps(function(*args)))
+    Path(folder, str(rank)).write_bytes(pickle.dumps(result))
+
+
+@contextmanager
+def _exported(values: dict[str, str]) -> Iterator[None]:
+    """Set environment variables for the processes that start in this block."""
+    before = {name: os.environ[name] for name in values if name in os.environ}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name in values:
+            del os.environ[name]
+        os.environ.update(before)
 
 
 class Spawned:
@@ -81,7 +101,7 @@ def spawn(
     start_method: str = "spawn",
     timeout: float | None = None,
 ) -> Spawned:
-    """Call `func(*args)` on `nprocs` ranks; -1 is one for each device, or each core.
+    """Call `func(*args)` on `nprocs` ranks; -1 is one for each device, or with none for each core.
 
     As in Paddle, `func` gets no rank: it calls `init_parallel_env()` and `get_rank()`."""
     given = {"gpus": gpus, "xpus": xpus, "npus": npus}
@@ -90,19 +110,21 @@ def spawn(
         for kind, each in given.items()
         if each is not None
     }
-    default_count = None if ids else settings.get_num_threads()
-    count = default_count if nprocs == -1 else nprocs
-    node = layout.plan_node(ids, count, backend=backend, timeout=timeout)
+    count = None if nprocs == -1 else nprocs
+    node = layout.plan_node(
+        ids, count, backend=backend, timeout=timeout, cpu_ranks=settings.get_num_threads()
+    )
     if node.backend == "mpi":
         raise ValueError("MPI ranks are started by mpiexec; use amp launch --backend mpi, or spawn on gloo")
     if node.notice:
-        warn(node.notice, NotCastWarning)
+        warn(node.notice, NotCastWarning if ids else PerformanceWarning)
     meeting, master = store.host(store.LOOPBACK, node.timeout)
     environments = variables.for_workers(node, [node.describe(master.host)], master)
     folder = tempfile.TemporaryDirectory(prefix="amp-spawn-")
-    context = require("torch.multiprocessing", "distributed", "spawn").start_processes(
-        _run, (func, tuple(args), environments, folder.name), len(environments), False, daemon, start_method
-    )
+    start = require("torch.multiprocessing", "distributed", "spawn").start_processes
+    arguments = func, tuple(args), environments, folder.name
+    with _exported(node.visible):  # a rank imports the main script first, which may already start CUDA
+        context = start(_run, arguments, len(environments), False, daemon, start_method)
     spawned = Spawned(context, meeting, folder)
     if join:
         spawned.join()

@@ -2,22 +2,23 @@
 
 from __future__ import annotations
 
-import importlib
+import atexit
+import contextlib
+import json
 import os
+import socket
+import sys
 from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
 
-import torch
-
-from amp.distributed import store
+from amp.distributed import hardware, store
 from amp.distributed.engine import Engine, Wait
-from amp.distributed.environment import ParallelEnv
+from amp.distributed.environment import Address, ParallelEnv
 from amp.frontends.torch.tensors import from_numpy
 from amp.support.dtypes import NDArray
 
 dist = store.torch_distributed()
-_DEVICE_TYPES = {"nccl": "cuda", "hccl": "npu"}
 
 
 class TorchEngine:
@@ -57,63 +58,98 @@ class TorchEngine:
 
     def close(self) -> None:
         self._group = None
-        if self._owns_world and dist.is_initialized():
-            dist.destroy_process_group()
+        if self._owns_world:
+            _destroy_world()
+
+
+def _destroying_waits() -> bool:
+    """Return whether destroying the process group waits for the other ranks, as on NCCL and HCCL."""
+    return bool(dist.get_backend() in hardware.KIND_OF_BACKEND and dist.get_world_size() > 1)
+
+
+def _destroy_world() -> None:
+    """Destroy the process group, unless this rank is failing: the others may be waiting for it."""
+    failing = sys.exception() is not None or hasattr(sys, "last_value")
+    if dist.is_initialized() and not (failing and _destroying_waits()):
+        dist.destroy_process_group()
+
+
+def _leave_at_exit() -> None:
+    """End a failed rank at once, so that its launcher stops the rest. The group's destructor can wait too."""
+    _destroy_world()
+    if dist.is_initialized():
+        for stream in (sys.stdout, sys.stderr):
+            with contextlib.suppress(OSError, ValueError):
+                stream.flush()
+        os._exit(1)
 
 
 def _gloo_group(ranks: Sequence[int] | None, timeout: float) -> Any:
     return dist.new_group(None if ranks is None else list(ranks), timedelta(seconds=timeout), "gloo")
 
 
-def device_count(backend: str) -> int:
-    """Return how many devices this machine offers the backend."""
-    if backend == "nccl":
-        return torch.cuda.device_count() if dist.is_nccl_available() else 0
-    try:
-        return int(importlib.import_module("torch_npu").npu.device_count())
-    except ImportError:
-        return 0
-
-
-def require_backend(backend: str) -> None:
-    if backend in _DEVICE_TYPES and not device_count(backend):
-        needs = {
-            "nccl": "an NVIDIA GPU and a CUDA build of torch (see pytorch.org)",
-            "hccl": "an Ascend NPU, Huawei's CANN toolkit and pip install torch_npu",
-        }
-        raise ValueError(f"the {backend} backend needs {needs[backend]}; on a CPU, use gloo")
-
-
 def start(backend: str, place: ParallelEnv, timeout: float) -> tuple[Engine, str, int, int]:
     """Return the engine, the backend's name, the rank and the world size. A running group is adopted."""
-    adopted = dist.is_initialized()
-    if not adopted:
-        if backend == "auto":
-            backend = "nccl" if device_count("nccl") >= place.local_size else "gloo"
+    if adopted := dist.is_initialized():
+        _choose_interface(dist.group.WORLD.get_group_store(), dist.get_rank(), dist.get_world_size(), place)
+    else:
         _init_process_group(backend, place, timeout)
     # A group of our own, so that overflow flags never interleave with DistributedDataParallel's buckets.
     engine = TorchEngine(_gloo_group(None, timeout), timeout, owns_world=not adopted)
     return engine, str(dist.get_backend()), dist.get_rank(), dist.get_world_size()
 
 
+def _gather(meeting: Any, topic: str, rank: int, size: int, own: Any) -> list[Any]:
+    """Return every rank's JSON value, through the store."""
+    keys = [f"amp/{topic}/{each}" for each in range(size)]
+    meeting.set(keys[rank], json.dumps(own))
+    meeting.wait(keys)
+    return [json.loads(each) for each in meeting.multi_get(keys)]
+
+
+def _choose_interface(meeting: Any, rank: int, size: int, place: ParallelEnv) -> None:
+    own = None
+    with contextlib.suppress(ValueError):  # an adopted group may have met without any variable
+        master = store.LOOPBACK if size == 1 else place.master
+        own = store.resolve(master.host), master.port
+    if all(masters := _gather(meeting, "master", rank, size, own)):
+        for name, value in store.interface_variables(*(Address(*each) for each in masters)).items():
+            os.environ.setdefault(name, value)
+
+
+def _choose_backend(meeting: Any, place: ParallelEnv) -> str:
+    """Return NCCL if each rank has a GPU of its own. Counts cannot tell: Slurm may show each task one."""
+    own = None
+    if hardware.best_backend("gpu") == "nccl":
+        own = f"{socket.gethostname()} {hardware.module('gpu').get_device_properties(place.device_id).uuid}"
+    gpus = _gather(meeting, "gpu", place.rank, place.world_size, own)
+    return "nccl" if all(gpus) and len(set(gpus)) == len(gpus) else "gloo"
+
+
+def _meet(place: ParallelEnv, timeout: float) -> Any:
+    """Return the job's store."""
+    if place.world_size == 1:  # Windows has no HashStore
+        return dist.HashStore() if hasattr(dist, "HashStore") else store.host(store.LOOPBACK, timeout)[0]
+    if place.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
+        return store.host(place.master, timeout)[0]
+    return store.connect(place.master, timeout)
+
+
 def _init_process_group(backend: str, place: ParallelEnv, timeout: float) -> None:
-    require_backend(backend)
-    if backend in _DEVICE_TYPES:
-        torch.get_device_module(_DEVICE_TYPES[backend]).set_device(place.device_id)
-    master = store.LOOPBACK if place.world_size == 1 else place.master
-    for name, value in store.interface_variables(master).items():
-        os.environ.setdefault(name, value)
-    if place.world_size == 1:
-        meeting = dist.HashStore()
-    elif place.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
-        meeting = store.host(master, timeout)[0]
-    else:
-        meeting = store.connect(master, timeout)
+    hardware.require_backend(backend)
     attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")  # torchrun keeps its store across restarts
+    meeting = dist.PrefixStore(f"amp/{attempt}", _meet(place, timeout))
+    _choose_interface(meeting, place.rank, place.world_size, place)
+    if backend == "auto":
+        backend = _choose_backend(meeting, place)
+    if kind := hardware.KIND_OF_BACKEND.get(backend):
+        hardware.module(kind).set_device(place.device_id)
     dist.init_process_group(
         backend,
-        store=dist.PrefixStore(f"amp/{attempt}", meeting),
+        store=meeting,
         rank=place.rank,
         world_size=place.world_size,
         timeout=timedelta(seconds=timeout),
     )
+    if _destroying_waits():
+        atexit.register(_leave_at_exit)

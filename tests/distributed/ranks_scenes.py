@@ -32,7 +32,7 @@ def report(rank):
     groups = [
         dist.new_group(ranks) for ranks in ([0, 1], [2, 3], [0, 2]) if max(ranks) < dist.get_world_size()
     ]
-    names = ("PADDLE_", "FLAGS_", "LOCAL_")
+    names = ("PADDLE_", "FLAGS_", "LOCAL_", "ASCEND_")
     facts = {
         "total": dist.all_reduce(10**rank),
         "groups": [dist.all_reduce(10**rank, group=each) if each.is_member() else None for each in groups],

@@ -3,13 +3,12 @@
 import json
 import os
 import signal
-import socket
 import sys
 from pathlib import Path
 
 import pytest
 import ranks_scenes
-from distributed_jobs import LAUNCH, SCRIPTS, finish, launch, started, wait_until
+from distributed_jobs import LAUNCH, SCRIPTS, finish, free_port, launch, reports, started, wait_until
 
 import amp.distributed as dist
 from amp.distributed import store
@@ -18,15 +17,6 @@ from amp.distributed.launcher.supervisors import find_mpiexec
 SCENES = SCRIPTS / "ranks_scenes.py"
 TWO = "--nproc_per_node=2"
 slow = pytest.mark.slow
-
-
-def reports(folder, count):
-    return [json.loads((folder / f"report.{rank}").read_text()) for rank in range(count)]
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
 
 
 def is_running(pid):
@@ -59,7 +49,8 @@ def test_four_ranks_from_a_rank_table(tmp_path, backend):
     expected = [[11, None, 101], [11, None, None], [None, 1100, 101], [None, 1100, None]]
     assert [each["groups"] for each in seen] == expected
     assert seen[0]["last"] == [1, None, 2]
-    assert [each["device"] for each in seen] == [["npu-a2", device] for device in (7, 6, 5, 4)]
+    assert [each["device"] for each in seen] == [["npu-a2", index] for index in (3, 2, 1, 0)]
+    assert {each["variables"]["ASCEND_RT_VISIBLE_DEVICES"] for each in seen} == {"4,5,6,7"}
     assert (seen[1]["arguments"], seen[1]["backend"]) == (arguments, backend)
     addresses = {address for each in seen for address in each["listens"]}
     assert addresses == ({"0100007F"} if backend == "gloo" else set())

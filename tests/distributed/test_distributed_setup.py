@@ -11,7 +11,7 @@ from helpers import run_python
 import amp
 import amp.distributed as dist
 from amp.cli import main
-from amp.distributed import data_parallel, environment, torch_engine
+from amp.distributed import data_parallel, environment
 from amp.distributed.environment import Address
 from amp.distributed.launcher import layout, rank_table, variables
 
@@ -85,26 +85,9 @@ def test_a_rank_table_from_windows_orders_the_ranks(tmp_path):
     assert rank_table.read(path) == [("s0", [6, 4], [1, 3]), ("s1", [0, 1], [0, 2])]
     nodes = [layout.plan_node({}, table=path, node_rank=index, profile="npu-910") for index in (0, 1)]
     own = variables.for_workers(nodes[0], [each.describe("h") for each in nodes], Address("127.0.0.1", 1))[1]
-    assert (own["RANK"], own["FLAGS_selected_npus"], own["AMP_DEVICE"]) == ("3", "4", "npu-910")
+    assert (own["RANK"], own["FLAGS_selected_npus"], own["AMP_DEVICE"]) == ("3", "0", "npu-910")
+    assert own["ASCEND_RT_VISIBLE_DEVICES"] == "4,6"
     assert own["PADDLE_WORLD_DEVICE_IDS"] == "0,6,1,4"
-
-
-def test_a_selected_device_indexes_the_visible_ones(monkeypatch):
-    monkeypatch.setenv("XPU_VISIBLE_DEVICES", "4,5")
-    node = layout.plan_node({"xpus": "5"})
-    assert variables.for_workers(node, [node.describe("h")], None)[0]["FLAGS_selected_xpus"] == "1"
-    with pytest.raises(ValueError, match="device 0 is hidden"):
-        layout.plan_node({"xpus": "0"})
-
-
-def test_the_hardware_chooses_the_backend(monkeypatch):
-    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    monkeypatch.setattr(torch_engine, "device_count", lambda backend: 2 * (backend == "nccl"))
-    node = layout.plan_node({})
-    assert (node.kind, node.device_ids, node.backend, node.notice) == ("gpu", [0, 1], "nccl", None)
-    assert layout.plan_node({"xpus": "0,1"}).backend == "gloo"
-    with pytest.raises(ValueError, match="has 2 gpu"):
-        layout.plan_node({"gpus": "2"})
 
 
 @pytest.mark.parametrize(
@@ -179,13 +162,6 @@ def test_mpi_s_variables_choose_mpi_only_where_no_other_launcher_rules(monkeypat
     export(monkeypatch, SRUN)
     monkeypatch.setitem(sys.modules, "mpi4py", None)
     assert not environment.started_by_mpiexec()
-
-
-def test_paddle_s_xccl_leaves_the_choice_to_the_hardware(monkeypatch):
-    export(monkeypatch, "PADDLE_DISTRI_BACKEND=xccl")
-    monkeypatch.setattr(torch_engine, "device_count", lambda backend: 2 * (backend == "hccl"))
-    assert layout.plan_node({}).backend == "hccl"
-    assert layout.plan_node({"xpus": "0"}).backend == "gloo"
 
 
 def test_all_gather_returns_tensors_on_the_device_that_they_came_from(monkeypatch):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import sys
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -35,6 +36,10 @@ def launch(
     timeout: Annotated[float | None, _option("timeout", "Seconds to wait for a rank or node (600).")] = None,
 ) -> None:
     """Run a script on several ranks. Without the hardware, each device id gets a CPU rank."""
+    if sys.platform == "win32":
+        raise OSError(
+            "amp launch needs fork, which Windows lacks; use amp.distributed.spawn, or run it in WSL"
+        )
     from amp.distributed.launcher import job, layout
 
     flags = {"devices": devices, "gpus": gpus, "xpus": xpus, "npus": npus}

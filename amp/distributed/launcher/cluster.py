@@ -25,8 +25,9 @@ class Cluster:
             self.master = master
         if self._store.add(f"launch/claimed/{node.index}", 1) > 1:
             raise ValueError(f"another launcher has joined as node {node.index}; give each its own --rank")
-        local = node.index == 0 or store.interface_variables(master)
+        local = node.index == 0 or store.is_loopback(master.host)
         description = node.describe(master.host if local else socket.gethostname())
+        description["master"] = store.resolve(master.host)
         self._store.set(f"launch/node/{node.index}", json.dumps(description))
 
     def nodes(self) -> list[dict[str, Any]]:

@@ -14,7 +14,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from amp.distributed import slurm, store
+from amp.distributed import hardware, slurm, store
 from amp.distributed.environment import Address
 from amp.distributed.launcher import supervisors, variables
 from amp.distributed.launcher.bootstrap import GRACE, STOP_SIGNALS, VANISHED
@@ -146,9 +146,7 @@ def _join(node: NodePlan, master: str | None) -> Cluster | None:
     if node.count > 1 and master is None:
         raise ValueError(f"{node.count} nodes need --master host:port, an address of node 0")
     store.torch_distributed()
-    from amp.distributed import torch_engine
-
-    torch_engine.require_backend(node.backend)
+    hardware.require_backend(node.backend)
     address = store.LOOPBACK if master is None else Address.parse(master, "--master")
     return Cluster(node, address if node.count > 1 else store.LOOPBACK._replace(port=address.port))
 

@@ -2,25 +2,18 @@
 
 from __future__ import annotations
 
-import importlib.util
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from amp.distributed import environment, slurm
+from amp.distributed import environment, hardware, slurm
 from amp.distributed.launcher import rank_table
 from amp.policy import devices
 from amp.support.files import PathLike
 
 _MOST_RANKS = 1024
-# For each kind of device: the variable that narrows what a process sees, and PyTorch's backend for it.
-_KINDS = {
-    "gpu": ("CUDA_VISIBLE_DEVICES", "nccl"),
-    "xpu": ("XPU_VISIBLE_DEVICES", None),  # Kunlun; PyTorch's xpu is Intel's GPU
-    "npu": ("ASCEND_RT_VISIBLE_DEVICES", "hccl"),
-}
 
 
 @dataclass(frozen=True)
@@ -29,7 +22,8 @@ class NodePlan:
     count: int  # of nodes
     kind: str  # cpu, gpu, xpu or npu
     device_ids: list[int]
-    visible_indices: list[int]
+    visible: dict[str, str]  # the variables that hide all other devices from the ranks
+    indices: list[int]  # of each rank's device, among those that it sees
     ranks: list[int] | None  # from a rank table; otherwise the nodes count up in order
     profile: str | None
     backend: str
@@ -39,7 +33,13 @@ class NodePlan:
 
     def describe(self, host: str) -> dict[str, Any]:
         """Return what the other nodes need to know about this one."""
-        return {"host": host, "device_ids": self.device_ids, "ranks": self.ranks, "nnodes": self.count}
+        return {
+            "host": host,
+            "device_ids": self.device_ids,
+            "ranks": self.ranks,
+            "nnodes": self.count,
+            "backend": self.backend,
+        }
 
 
 def _parse_ids(text: str, flag: str) -> list[int]:
@@ -52,26 +52,30 @@ def _parse_ids(text: str, flag: str) -> list[int]:
     return ids
 
 
-def _device_count(kind: str) -> int:
-    backend = _KINDS[kind][1] if kind in _KINDS else None
-    if backend is None or importlib.util.find_spec("torch") is None:
-        return 0
-    from amp.distributed import torch_engine
-
-    return torch_engine.device_count(backend)
-
-
-def _visible_indices(kind: str, ids: list[int]) -> list[int]:
-    """Return each device's position in the visible list, which is how a process numbers it."""
-    variable = _KINDS[kind][0] if kind in _KINDS else ""
-    visible = os.environ.get(variable, "").replace(",", " ").split()
-    if not visible or not all(each.isdecimal() for each in visible):
-        return ids
-    if hidden := [each for each in ids if str(each) not in visible]:
-        raise ValueError(
-            f"device {hidden[0]} is hidden by {variable}={','.join(visible)}; use ids from there"
-        )
-    return [visible.index(str(each)) for each in ids]
+def _select(kind: str, ids: list[int], available: int) -> tuple[dict[str, str], list[int]]:
+    """Return the variables that show a process only these devices, and the index that each then has."""
+    if kind == "cpu":
+        return {}, ids
+    variables, must_ascend = hardware.KINDS[kind].variables, hardware.KINDS[kind].must_ascend
+    inherited = [name for name in variables if name in os.environ]
+    if inherited:
+        text = os.environ[inherited[0]]
+        names = text.replace(",", " ").split()
+        if not available and not any(name.isdecimal() or name.startswith(("GPU-", "MIG-")) for name in names):
+            return {}, ids  # all devices are hidden, and stay so
+        by_id = {int(name) if name.isdecimal() else place: name for place, name in enumerate(names)}
+        if hidden := [each for each in ids if each not in by_id]:
+            raise ValueError(
+                f"device {hidden[0]} is hidden by {inherited[0]}={text}; use ids from {list(by_id)}"
+            )
+        last = max(map(list(by_id).index, ids))
+    else:
+        by_id, last = {each: str(each) for each in ids}, max(ids)
+    if 0 < available <= last:
+        raise ValueError(f"this machine has {available} {kind}(s), but the ids are {ids}; list only its own")
+    order = sorted(ids) if must_ascend else ids
+    shown = ",".join(by_id[each] for each in order)
+    return dict.fromkeys([*inherited, variables[-1]], shown), [order.index(each) for each in ids]
 
 
 def _node_index(given: int | None, count: int) -> int:
@@ -97,9 +101,9 @@ def _device_kind(flag: str | None, backend: str) -> str:
         return "npu"
     if flag not in (None, "devices"):
         return str(flag).removesuffix("s")
-    if backend in ("gloo", "mpi"):
+    if flag is None and backend in ("gloo", "mpi"):
         return "cpu"
-    return next(filter(_device_count, _KINDS), "cpu")  # whatever this machine has
+    return next(filter(hardware.count, hardware.KINDS), "cpu")  # whatever this machine has
 
 
 def plan_node(
@@ -112,10 +116,12 @@ def plan_node(
     nnodes: int | None = None,
     node_rank: int | None = None,
     table: PathLike | None = None,
+    cpu_ranks: int = 1,
 ) -> NodePlan:
     """Check the launcher's flags, and return this node's devices, ranks and backend.
 
-    `listed` maps the device flags that were given (devices, gpus, xpus, npus) to their text."""
+    `listed` maps the device flags that were given (devices, gpus, xpus, npus) to their text.
+    `cpu_ranks` is the default number of ranks where there is no device."""
     name = environment.backend_name(backend)
     seconds = environment.timeout_seconds(timeout)
     flags = list(listed) if table is None else [*listed, "rank_table"]
@@ -128,30 +134,35 @@ def plan_node(
         raise ValueError(f"the ranks on a node must number from 1 to {_MOST_RANKS}, not {per_node}")
 
     kind = _device_kind(flags[0] if flags else None, name)
-    available = 0 if name == "mpi" else _device_count(kind)
+    available = hardware.count(kind)
     if servers:
         ids = servers[index].device_ids
     elif listed:
         ids = _parse_ids(listed[flags[0]], f"--{flags[0]}")
     else:
-        ids = list(range(per_node or available or 1))
+        ids = list(range(per_node or available or cpu_ranks))
     if len(ids) > _MOST_RANKS or per_node not in (None, len(ids)):
         raise ValueError(
             f"{len(ids)} device(s) are listed, for {per_node or f'at most {_MOST_RANKS}'} rank(s)"
         )
-    indices = _visible_indices(kind, ids) if flags else ids
-    if 0 < available <= max(indices):
-        raise ValueError(f"this machine has {available} {kind}(s); list fewer, or pass --backend gloo")
-
-    chosen = profile or devices.chosen_device() or (None if kind == "cpu" else kind)
-    source = None if chosen is None else devices.get_profile(chosen).source
     notice = None
+    if not flags and 0 < available < len(ids):
+        shortage = f"{len(ids)} ranks share {available} {kind.upper()}(s)"
+        if name != "auto":
+            raise ValueError(f"{shortage}, which {name} cannot do; start fewer, or pass --backend gloo")
+        name, notice = "gloo", f"{shortage}, so they talk over gloo"
+        ids = [each % available for each in ids]
+    visible, indices = _select(kind, ids, available) if flags else ({}, ids)
+
+    # With real devices, each tensor's own picks its profile.
+    chosen = profile or devices.chosen_device() or (None if kind == "cpu" or available else kind)
+    source = None if chosen is None else devices.get_profile(chosen).source
     if flags and not available:
         emulation = f", emulating the {source} profile" if source not in (None, "cpu") else ""
-        hardware = "accelerator" if kind == "cpu" else kind.upper()
-        notice = f"no {hardware} is in use: starting {len(ids)} CPU rank(s), one for each id{emulation}"
+        missing = "accelerator" if kind == "cpu" else kind.upper()
+        notice = f"no {missing} is in use: starting {len(ids)} CPU rank(s), one for each id{emulation}"
     if name == "auto":
-        name = (available and _KINDS[kind][1]) or "gloo"
+        name = hardware.best_backend(kind)
     ranks = servers[index].ranks if servers else None
     path = None if table is None else Path(table).resolve()
-    return NodePlan(index, count, kind, ids, indices, ranks, source, name, seconds, notice, path)
+    return NodePlan(index, count, kind, ids, visible, indices, ranks, source, name, seconds, notice, path)

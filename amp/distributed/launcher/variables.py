@@ -24,6 +24,8 @@ def for_workers(node: NodePlan, nodes: list[dict[str, Any]], master: Address | N
     )
     if [rank for rank, _, _ in world] != list(range(len(world))):
         raise ValueError("the nodes disagree about the ranks; give all of them the same rank table, or none")
+    if len(backends := sorted({each["backend"] for each in nodes})) > 1:
+        raise ValueError(f"the nodes would use {' and '.join(backends)}; give all of them the same --backend")
     endpoints = [f"{host}:{_FIRST_ENDPOINT_PORT + rank}" for rank, _, host in world]
     defaults = {"OMP_NUM_THREADS": "1"} if len(node.device_ids) > 1 else {}
     shared: dict[tuple[str, ...], object] = {
@@ -39,7 +41,9 @@ def for_workers(node: NodePlan, nodes: list[dict[str, Any]], master: Address | N
         ("RANK_TABLE_FILE",): node.rank_table,
     }
     if master is not None:
-        defaults |= store.interface_variables(master)
+        defaults |= store.interface_variables(
+            *(master._replace(host=each.get("master", master.host)) for each in nodes)
+        )
         shared |= {
             ("MASTER_ADDR",): master.host,
             ("MASTER_PORT",): master.port,
@@ -47,14 +51,17 @@ def for_workers(node: NodePlan, nodes: list[dict[str, Any]], master: Address | N
             ("TORCHELASTIC_USE_AGENT_STORE",): True,
         }
     shared |= {(name,): value for name, value in defaults.items() if name not in os.environ}
+    shared |= {(name,): value for name, value in node.visible.items()}
 
     def of(local: int, rank: int) -> dict[str, str]:
+        index = node.indices[local]
         own: dict[tuple[str, ...], object] = {
             ("RANK", "PADDLE_TRAINER_ID", "PADDLE_GLOBAL_RANK"): rank,
-            ("LOCAL_RANK", "PADDLE_LOCAL_RANK", "PADDLE_RANK_IN_NODE"): local,
+            # Most scripts take the local rank for the index of their device.
+            ("LOCAL_RANK", "PADDLE_LOCAL_RANK", "PADDLE_RANK_IN_NODE"): index if node.visible else local,
             ("PADDLE_CURRENT_ENDPOINT",): endpoints[rank],
             ("PADDLE_LOCAL_DEVICE_IDS",): node.device_ids[local],
-            (f"FLAGS_selected_{node.kind}s",): None if node.kind == "cpu" else node.visible_indices[local],
+            (f"FLAGS_selected_{node.kind}s",): None if node.kind == "cpu" else index,
         }
         return {
             name: str(value) for names, value in (shared | own).items() if value is not None for name in names
