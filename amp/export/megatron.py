@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import re
 from typing import Any
 
@@ -77,13 +78,32 @@ def _translate_rules(policy: Policy, layout: Layout, widen: bool, notes: list[st
                     "(widen=True in Python)"
                 )
             notes.append(f"widened: {cause}, so they all stay in 16 bits there")
-    if is_quantised(rules_of(policy), layout["head"]):
-        notes.append(f"Megatron's output layer takes no recipe, so {layout['head']} stays in 16 bits")
+    if (head_choice := is_quantised(rules_of(policy), layout["head"])) != own[-1].quantised:
+        rules.append(LayerRule(f"*{table(_TARGET)['head']}", head_choice))
     return [*rules, own[-1]]
 
 
+def _note_on_head(head: str, terms: dict[str, Any]) -> str:
+    """Return what Megatron does with a head that the policy quantises."""
+    if needs := terms.get("head_needs"):
+        return f"{head} stays in 16 bits unless you add {needs}"
+    return f"Megatron's output layer does not take this recipe, so {head} stays in 16 bits"
+
+
+def as_yaml(settings: dict[str, Any]) -> str:
+    """Return the settings as YAML in ASCII, which is JSON too unless a path has a character over U+FFFF.
+
+    JSON escapes such a character in two halves, and PyYAML does not join them."""
+
+    def escape(match: re.Match[str]) -> str:
+        code = ord(match[0])
+        return f"\\U{code:08x}" if code > 0xFFFF else f"\\u{code:04x}"
+
+    return re.sub(r"[^\n -~]", escape, json.dumps(settings, indent=2, ensure_ascii=False))
+
+
 def to_megatron(policy: Policy | PathLike, *, widen: bool = False) -> Translation:
-    """Return the content of `--te-precision-config-file`. It may be written as JSON, which is YAML too.
+    """Return the content of `--te-precision-config-file`. Write it with `yaml.safe_dump`.
 
     Hugging Face's module paths are translated. Where Megatron fuses layers that the policy treats differently
     it raises, unless `widen` lets them all stay in 16 bits.
@@ -105,6 +125,9 @@ def to_megatron(policy: Policy | PathLike, *, widen: bool = False) -> Translatio
         ] + own[-1:]
     else:
         rules = _translate_rules(policy, layout, widen, notes)
+    head = table(_TARGET)["head"]
+    if is_quantised(rules, head):
+        notes.append(_note_on_head(layout["head"] if layout else head, terms))
     if any(re.search(r"layers\.[^.]*\d", rule.glob) for rule in rules):
         notes.append(
             "blocks are numbered as in one pipeline stage; with several, check which each rule matches"
@@ -113,8 +136,9 @@ def to_megatron(policy: Policy | PathLike, *, widen: bool = False) -> Translatio
         name: {"transformer_engine_config_type": "TEQuantizationParams", "training_recipe": dict(config)}
         for name, config in ((_QUANTISED, terms["config"]), (_PLAIN, {}))
     }
+    digits = len(str(len(rules) - 1))  # so that a writer which sorts keys keeps the order
     matchers = {
-        f"rule_{number}": {
+        f"rule_{number:0{digits}}": {
             "config": _QUANTISED if rule.quantised else _PLAIN,
             "type": "glob",
             "pattern": rule.glob,

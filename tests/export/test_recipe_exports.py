@@ -1,7 +1,6 @@
 """A policy's choice of layers, as torchao and Megatron take it."""
 
 import fnmatch
-import json
 
 import pytest
 import torch
@@ -9,10 +8,12 @@ import transformers
 import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torchao_runs import module_of
 
 import amp
 from amp.export import to_megatron, to_torchao
 from amp.export.layers import is_quantised, rules_of
+from amp.export.megatron import as_yaml
 
 CHOICE = {
     "keep_16bit": {"*@lm_head", "linear@model.layers.0", "linear@*.1.mlp.down_proj"},
@@ -35,13 +36,7 @@ def quantised_by_amp(model, policy):
     return {event.module for event in events if event.decision.recipe}
 
 
-def module_of(source):
-    names = {}
-    exec(source, names)
-    return names
-
-
-@pytest.mark.filterwarnings("ignore:.*stays in 16 bits")
+@pytest.mark.filterwarnings("ignore:.*stays? in 16 bits")
 @pytest.mark.parametrize(("mlp", "count"), [(64, 11), (40, 8)])
 @pytest.mark.parametrize("recipe", ["fp8-tensorwise", "fp8-rowwise", "mxfp8"])
 def test_torchao_converts_exactly_the_layers_that_amp_quantises(recipe, mlp, count):
@@ -53,8 +48,7 @@ def test_torchao_converts_exactly_the_layers_that_amp_quantises(recipe, mlp, cou
     converted = {
         path: each
         for path, each in model.named_modules()
-        if isinstance(each, torch.nn.Linear)
-        and (type(each), type(each.weight)) != (torch.nn.Linear, torch.nn.Parameter)
+        if isinstance(each, torch.nn.Linear) and type(each) is not torch.nn.Linear
     }
     assert converted.keys() == expected
     if recipe != "mxfp8":
@@ -64,7 +58,7 @@ def test_torchao_converts_exactly_the_layers_that_amp_quantises(recipe, mlp, cou
 
 
 def test_a_stale_path_stops_the_conversion_and_stays_text():
-    glob = "head\"'), print(1) #\n\\ é"
+    glob = "head\"'), print(1) #\n\\ é 🙂 $rules {x}"
     exported = module_of(to_torchao(amp.Policy(recipe="fp8-rowwise", keep_16bit={f"*@{glob}"})).source)
     assert exported["RULES"] == [(glob, False), ("*", True)]
     with pytest.raises(ValueError, match="no module matches"):
@@ -101,7 +95,7 @@ def test_the_rules_decide_as_the_policy_does(white, black, kept):
 
 def in_megatron(translation, path):
     """As Megatron reads the file: YAML, in which the first matcher to match picks the config."""
-    file = yaml.safe_load(json.dumps(translation.settings, indent=2))
+    file = yaml.safe_load(as_yaml(translation.settings))
     matcher = next(each for each in file["matchers"].values() if fnmatch.fnmatch(path, each["pattern"]))
     assert (matcher["enabled"], matcher["type"]) == (True, "glob")
     config = file["configs"][matcher["config"]]
@@ -146,6 +140,45 @@ def test_layers_that_megatron_fuses_are_split_only_by_widening():
     translation = to_megatron(policy, widen=True)
     assert left_in_16_bits(translation) == {"3.qkv"}
     assert all(words in " ".join(translation.notes) for words in ("widened", "lm_head stays", "pipeline"))
+
+
+@pytest.mark.parametrize(
+    ("recipe", "kept", "is_quantised", "note"),
+    [
+        ("mxfp8", set(), True, "lm_head stays in 16 bits unless you add --fp8-output-proj"),
+        ("mxfp8", {"*@lm_head"}, False, None),
+        ("mxfp8", {"*@output_layer"}, False, None),
+        ("mxfp8", {"*@decoder.layers.0"}, True, "output_layer stays in 16 bits unless"),
+        ("fp8-tensorwise", {"*@decoder.layers.0"}, True, "does not take this recipe"),
+    ],
+)
+def test_megatrons_output_layer_follows_the_policys_head(recipe, kept, is_quantised, note):
+    translation = to_megatron(amp.Policy(recipe=recipe, keep_16bit=kept))
+    assert bool(in_megatron(translation, "output_layer")) == is_quantised
+    on_head = [each for each in translation.notes if "stays in 16 bits" in each]
+    assert [note in each for each in on_head] == ([True] if note else [])
+
+
+@pytest.mark.parametrize("recipe", ["fp8-tensorwise", "fp8-delayed", "fp8-blockwise", "mxfp8", "nvfp4"])
+def test_blocks_that_megatrons_own_flags_keep_in_bf16_are_not_overridden(recipe):
+    translation = to_megatron(amp.Policy(dtype="bf16", recipe=recipe))
+    config = in_megatron(translation, "decoder.layers.0.mlp.linear_fc1")
+    assert config
+    assert not config.get("override_nonquantized_autocast")
+
+
+def test_the_order_of_matchers_survives_a_writer_that_sorts_keys():
+    kept = {f"*@model.layers.{block}" for block in range(3)}
+    settings = to_megatron(amp.Policy(recipe="mxfp8", keep_16bit=kept)).settings
+    assert len(settings["matchers"]) > 10
+    assert list(yaml.safe_load(yaml.safe_dump(settings))["matchers"]) == list(settings["matchers"])
+
+
+@given(st.text() | st.text('🙂\\ud83d\x7f\x85\u2028\ufeff\uffff"/: #\t'))
+def test_any_text_survives_pyyaml(text):
+    written = as_yaml({"pattern": text})
+    assert written.isascii()
+    assert yaml.safe_load(written) == {"pattern": text}
 
 
 @pytest.mark.parametrize(
