@@ -15,6 +15,7 @@ from amp.export.translation import table
 from amp.policy.vocabulary import OPS
 
 PADDLE = json.loads(Path(__file__).with_name("paddle-lists.json").read_text())
+CANN = json.loads(Path(__file__).with_name("cann-lists.json").read_text())
 with open(DATA / "op-facts.csv") as file:
     FACTS = list(csv.DictReader(file))
 LEVELS = [("OD", True), ("O1", True), ("O2", True), ("O2", False)]
@@ -95,7 +96,7 @@ def test_the_profiles_own_lists_are_carried_over():
         ({"custom_black_list": {"conv1d"}}, {"custom_black_list": {"conv1d", "conv2d"}}),
         ({"custom_black_list": {"*@head"}}, {"level": "O0"}),
         ({"custom_white_list": {"softmax@attention"}}, {}),
-        ({"custom_white_list": {"cdist"}}, {}),
+        ({"custom_white_list": {"tensordot"}}, {}),
     ],
 )
 def test_an_inexpressible_entry_is_refused_or_widened_towards_fp32(export, lists, widened):
@@ -164,6 +165,85 @@ def test_ascend_edits_its_built_in_lists_when_it_is_shown_them(tmp_path):
     assert (settings["white-list"]["to-remove"], settings["black-list"]["to-remove"]) == (["Relu"], ["Add"])
     added = {*settings["white-list"]["to-add"], *settings["black-list"]["to-add"]}
     assert added & {*flags, "Mul"} == {"Gelu"}
+
+
+def ops_info_of(chip, folder):
+    """Write the chip's built-in lists in several files, as newer releases do."""
+    for part, flag in (("white", "true"), ("black", "false"), ("gray", None)):
+        info = {"precision_reduce": {"flag": flag}} if flag else {}
+        types = dict.fromkeys(CANN[f"{part} {chip}"], info)
+        (folder / f"aic-ascend{chip}-ops-info-{part}.json").write_text(json.dumps(types))
+    return sorted(folder.glob("aic-*"))
+
+
+def in_cann(settings, chip, name):
+    """What CANN does to an op type under this mixlist."""
+    built_in = next((colour for colour in ("white", "black") if name in CANN[f"{colour} {chip}"]), "follows")
+    for colour in ("white", "black"):
+        edits = settings.get(f"{colour}-list", {})
+        if name in edits.get("to-add", ()):
+            return colour
+        if name in edits.get("to-remove", ()):
+            assert built_in == colour
+            return "follows"
+    return built_in
+
+
+def test_ascend_names_are_types_that_cann_has():
+    known = {name for key, names in CANN.items() if key != "source" for name in names}
+    assert {name for each in table("ascend")["names"].values() for name in each} == known
+
+
+@pytest.mark.parametrize(
+    ("ops", "types"),
+    [
+        ({"layer_norm"}, ["LayerNorm", "LayerNormV3", "LayerNormV4", "AddLayerNorm"]),
+        ({"sum"}, ["ReduceSum", "ReduceSumD"]),
+        ({"linear", "matmul"}, ["MatMulV2", "MatMulV3", "BatchMatMulV3", "FullyConnection"]),
+        ({"batch_norm", "scatter"}, ["BatchNormV3", "ScatterElementsV2"]),
+        ({"conv_transpose"}, ["Conv2DTransposeD", "Conv2DTransposeV2"]),
+        ({"cross_entropy", "mse_loss", "pow"}, ["CrossEntropyLoss", "MSELossV2", "Pows"]),
+        ({"cumsum", "gelu", "group_norm"}, ["CumsumD", "GeluV2", "GroupNormV2"]),
+    ],
+)
+def test_a_black_op_is_black_as_whichever_type_the_compiler_picks(ops, types):
+    settings = to_ascend(Policy("npu", level="O2", custom_black_list=ops)).settings
+    assert {in_cann(settings, "910b", name) for name in types} == {"black"}
+
+
+@pytest.mark.parametrize(("device", "chip"), [("npu-910", "910"), ("npu-a2", "910b")])
+def test_canns_real_lists_become_the_profiles_and_lose_no_black_type(device, chip, tmp_path):
+    policy = Policy(device)
+    settings = to_ascend(policy, ops_info=ops_info_of(chip, tmp_path)).settings
+    for op, names in table("ascend")["names"].items():
+        assert {in_cann(settings, chip, name) for name in names} == {in_policy(policy, op)}, op
+    assert {in_cann(settings, chip, name) for name in CANN[f"black {chip}"]} == {"black"}
+
+
+@pytest.mark.parametrize("device", ["npu-910", "npu-a2", "npu-950"])
+def test_a_loss_with_no_fp16_kernel_in_cann_is_never_lowered(device):
+    settings = to_ascend(Policy(device, level="O2", use_promote=False)).settings
+    assert {"NLLLoss", "CTCLossV2"} <= set(settings["black-list"]["to-add"])
+
+
+def test_several_ops_info_files_are_named_one_by_one_or_by_their_folder(saved, capsys):
+    files = ops_info_of("910b", saved.parent)
+    repeated = run(capsys, saved, "--to", "ascend", *(x for file in files for x in ("--ops-info", file)))
+    assert repeated == run(capsys, saved, "--to", "ascend", "--ops-info", saved.parent)
+    assert "RmsNorm" in json.loads(repeated[1])["white-list"]["to-remove"]
+    assert "Log" not in json.loads(repeated[1])["black-list"]["to-add"]
+    assert run(capsys, saved, "--to", "ascend", "--ops-info", saved.parent, "-o", files[0])[0] == 2
+
+
+def test_a_type_that_ops_info_files_disagree_on_is_always_added(tmp_path):
+    with pytest.raises(ValueError, match="holds no ops-info file"):
+        to_ascend(Policy("npu"), ops_info=tmp_path)
+    for flag in ("false", "true"):
+        info = {name: {"precision_reduce": {"flag": flag}} for name in ("Exp", "MatMul")}
+        (tmp_path / f"aic-ascend910b-ops-info-{flag}.json").write_text(json.dumps(info))
+    settings = to_ascend(Policy("npu"), ops_info=tmp_path).settings
+    assert "Exp" in settings["black-list"]["to-add"]
+    assert "MatMul" in settings["white-list"]["to-add"]
 
 
 @pytest.mark.parametrize(

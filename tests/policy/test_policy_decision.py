@@ -135,9 +135,9 @@ def test_lists_follow_the_peers(device):
         ("xpu2", FP16, "xpu2_fp16"),
         ("xpu3", FP16, "xpu3_fp16"),
         ("xpu3", BF16, "xpu3_bf16"),
-        ("npu-910", FP16, None),  # what Paddle's plugin lacks is not held against the chip
-        ("npu-a2", FP16, None),
-        ("npu-a2", BF16, None),
+        ("npu-910", FP16, "npu_910_fp16"),  # from the dtype tables of CANN 8.1.RC1
+        ("npu-a2", FP16, "npu_a2_fp16"),
+        ("npu-a2", BF16, "npu_a2_bf16"),
         ("gpu", BF16, None),
     ],
 )
