@@ -262,3 +262,27 @@ def test_weights_that_one_file_cannot_hold_are_refused(path, frontend, monkeypat
     with pytest.raises(ValueError, match="exceed the 2 GB"):
         amp.export.to_onnx(layers.Linear(8, 2048), X, path)
     assert not path.exists()
+
+
+@pytest.mark.parametrize("frontend", ["numpy", pytest.param("torch", marks=pytest.mark.slow)])
+def test_biases_tied_weights_awkward_widths_and_any_text_in_a_path(path, frontend):
+    layers = pytest.importorskip("torch").nn if frontend == "torch" else amp.nn
+
+    class Model(layers.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.tied = layers.Linear(100, 577), layers.Linear(100, 577)
+            self.tied.weight = self.first.weight
+            setattr(self, "头🙂", layers.Linear(577, 3))
+
+        def forward(self, x):
+            return getattr(self, "头🙂")(self.first(x) - self.tied(-x))
+
+    model, x = Model(), randn(3, 7, 100)
+    weights = {name: np.asarray(each, FP64) for name, each in model.state_dict().items()}
+    hidden = 2 * x @ weights["first.weight"].T + weights["first.bias"] - weights["tied.bias"]
+    expected = hidden @ weights["头🙂.weight"].T + weights["头🙂.bias"]
+    amp.export.to_onnx(model, np.zeros_like(x), path, amp.Policy("gpu", custom_black_list={"linear@头🙂"}))
+    (actual,) = run_onnx(path, x)
+    assert actual.dtype == FP32
+    np.testing.assert_allclose(actual, expected, rtol=0, atol=TWO_STEPS * np.abs(expected).max())
