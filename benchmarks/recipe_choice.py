@@ -83,6 +83,8 @@ def compare(model: Any, recipe: str, html: Path | None) -> None:
     for name, part, found in zip(("customary", "tuned"), (share, tuned_share), measured, strict=True):
         each = ", ".join(f"{error:.1%}" for error in found)
         print(f"{recipe}, {name}: {part:.1%} of FLOPs, mean error {statistics.fmean(found):.1%} ({each})")
+    if not recipe.startswith("fp8"):  # torchao's nvfp4 takes no layer of this model's width
+        return
     same = converted_by_torchao(model, tuned.policy) == layers
     print(f"torchao converts {'exactly' if same else 'NOT'} the {len(layers)} tuned layers\n", flush=True)
 

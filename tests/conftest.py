@@ -1,12 +1,15 @@
+import importlib
 import os
 import sys
+import warnings
 
 import pytest
-from adapters import ADAPTERS
+from adapters import ADAPTERS, AcceleratorAdapter
 from helpers import ROOT
 from hypothesis import HealthCheck, settings
 
 import amp
+from amp.policy import status
 
 # No deadline: the first example of a test may have to compile a kernel.
 settings.register_profile(
@@ -26,7 +29,39 @@ if int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1")) > 1:
 
 
 # For the programs that tests start.
-os.environ["PYTHONPATH"] = os.pathsep.join([str(ROOT / "tests" / "fixtures"), str(ROOT)])
+os.environ["PYTHONPATH"] = os.pathsep.join(
+    [str(ROOT / "tests" / "fixtures"), str(ROOT), *filter(None, [os.environ.get("PYTHONPATH")])]
+)
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--accelerator",
+        choices=["mock", "cuda"],
+        help="Run the conformance suite, and the tests for an accelerator, on this one. Run nothing else.",
+    )
+
+
+def pytest_configure(config):
+    if config.getoption("accelerator") == "mock":  # which changes PyTorch for the whole process
+        importlib.import_module("mock_accelerator")
+
+
+def pytest_collection_modifyitems(config, items):
+    device = config.getoption("accelerator")
+
+    def is_wanted(item):
+        marks = {mark.name for mark in item.iter_markers()}
+        if "gpu" in marks:
+            return device != "mock"
+        if "mock" in marks:
+            return device == "mock"
+        if "accelerator" in item.fixturenames or "accelerator" in marks:
+            return device is not None and "preview" not in marks
+        return device is None
+
+    config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
+    items[:] = filter(is_wanted, items)
 
 
 def pytest_runtest_setup(item):
@@ -54,15 +89,37 @@ def frontend(request):
     return request.param
 
 
-@pytest.fixture(params=ADAPTERS)
+@pytest.fixture(params=[*ADAPTERS, pytest.param("accelerator", marks=pytest.mark.accelerator)])
 def end(request):
-    """Run the test on each front end, and return its adapter."""
+    """Run the test on each front end, or on the accelerator, and return its adapter."""
+    if request.param == "accelerator":
+        warnings.filterwarnings("ignore", "the tensors are on")  # of tests that name each profile in turn
+        return AcceleratorAdapter(str(request.getfixturevalue("accelerator")))
     return ADAPTERS[request.param]()
+
+
+@pytest.fixture
+def accelerator(request):
+    """Return the device that `--accelerator` names."""
+    return importlib.import_module("torch").device(request.config.getoption("accelerator"), 0)
+
+
+@pytest.fixture
+def saturating(end):
+    """On an accelerator, make it a real chip that saturates. Only the mock can be one."""
+    if end.location == "cpu":
+        yield
+        return
+    if (mock := sys.modules.get("mock_accelerator")) is None:
+        pytest.skip("this accelerator does not saturate")
+    with mock.imitating(mock.Chip(saturates=True)):
+        yield
 
 
 @pytest.fixture(autouse=True)
 def default_settings(monkeypatch):
     monkeypatch.delenv("AMP_DEVICE", raising=False)
+    status.latest.set(None)
     amp.manual_seed(0)
     if torch := sys.modules.get("torch"):
         torch.manual_seed(0)

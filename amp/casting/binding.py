@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from amp.casting.context import as_policy, auto_cast, is_being_traced
-from amp.frontends.paths import Paths
+from amp.frontends.paths import ORIGINAL, Paths
 from amp.frontends.protocol import frontend_of
 from amp.policy import active, entries
 from amp.policy.active import Region
@@ -21,6 +21,7 @@ from amp.support.resumable import is_resumable, wrap
 from amp.support.warnings import UnusedPolicyWarning, warn
 
 Model = TypeVar("Model")
+_REPLICATE = "_replicate_for_data_parallel"  # a method of PyTorch's modules
 
 
 class _ApplyToken:
@@ -138,6 +139,9 @@ def _methods(kind: type) -> dict[str, Callable[..., Any]]:
 def _bind(module: Any, block: _ModelBlock | None) -> None:
     """Make the module's methods enter the block, or with None give it its own methods back."""
     attributes = vars(module)
+    attributes.pop(_REPLICATE, None)
+    if block and hasattr(module, _REPLICATE):
+        attributes[_REPLICATE] = functools.partial(_replicate, module)
     waiting = block and block.variant(waits=True, own_entries=frozenset())
     for name, method in _methods(type(module)).items():
         found = attributes.pop(name, None)
@@ -148,6 +152,19 @@ def _bind(module: Any, block: _ModelBlock | None) -> None:
             attributes[name] = bound.forward if name == "forward" and block.path and own is None else bound
         elif own is not None:
             attributes[name] = own
+
+
+def _replicate(module: Any) -> Any:
+    """Return a replica for `nn.DataParallel`. PyTorch's copies `vars`, and so would run the original."""
+    replica = getattr(type(module), _REPLICATE)(module)
+    attributes = vars(replica)
+    del attributes[_REPLICATE]
+    attributes[ORIGINAL] = module
+    for name, found in list(attributes.items()):
+        if (bound := _bound(found)) is not None:
+            own = bound.replaced or getattr(type(replica), name).__get__(replica)
+            attributes[name] = type(bound)(bound.block, name, own)
+    return replica
 
 
 def _is_inside(path: str, outer: str) -> bool:

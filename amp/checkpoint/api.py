@@ -169,6 +169,14 @@ def _as_tensors_of(target: Any, state: Any) -> Any:
     return map_leaves(convert, state)
 
 
+def _state_for_undoing(target: Any) -> Any:
+    """Return a copy of the target's state. An optimizer's may fill a device, so it goes to the host."""
+    state = target.state_dict()
+    tensors = leaves(state) if hasattr(target, "param_groups") else ()
+    on_device = (each for each in tensors if not getattr(each, "is_cpu", True))
+    return copy.deepcopy(state, {id(each): each.cpu() for each in on_device})
+
+
 def _restore(path: PathLike, parts: list[_Part], random: Mapping[str, Any]) -> None:
     """Load every part, or none.
 
@@ -180,7 +188,7 @@ def _restore(path: PathLike, parts: list[_Part], random: Mapping[str, Any]) -> N
     with ExitStack() as undo:
         for name, target, state in objects:
             if not is_model(target):
-                undo.callback(target.load_state_dict, copy.deepcopy(target.state_dict()))
+                undo.callback(target.load_state_dict, _state_for_undoing(target))
                 with _naming_part(path, name):
                     target.load_state_dict(state)
         for frontend in available():

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import typer
 
 import amp
-from amp.cli.commands import demo, devices, diagnose, export, launch, ops, tune
+from amp.cli.commands import demo, devices, diagnose, export, launch, ops, probe, tune
 from amp.cli.terminal import BAD_INPUT, complain
 
 
@@ -40,6 +40,7 @@ def build_app() -> typer.Typer:
     app.command()(export.export)
     app.command(context_settings={"allow_interspersed_args": False})(launch.launch)
     app.command()(ops.ops)
+    app.command()(probe.probe)
     app.command()(tune.tune)
     return app
 

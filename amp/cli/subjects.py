@@ -67,7 +67,7 @@ class Subject(NamedTuple):
     optimizer: Any = None
 
 
-def require_writable(*paths: Path | None, target: str) -> None:
+def require_writable(*paths: Path | None, target: str = "") -> None:
     """Raise now if writing an output would fail after the work is done, or would destroy another file."""
     taken = {Path(target.rpartition(":")[0]).resolve()}
     for path in filter(None, paths):

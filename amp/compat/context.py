@@ -47,20 +47,20 @@ class autocast(auto_cast):
 
 
 def _profile(device: PathLike | None) -> Profile:
-    """Return the profile of `device`, else of the current block, else of the default device."""
+    """Return the profile of `device`, else of the current block, the chosen device or this machine."""
     if device is not None:
         return devices.get_profile(device)
     region = active.current.get()
-    return (region and region.profile) or devices.get_profile(devices.get_device())
+    return (region and region.profile) or devices.profile_at_hand()
 
 
 def is_float16_supported(device: PathLike | None = None) -> bool:
-    """Return whether the device's profile has fp16. It says nothing about the hardware at hand."""
+    """Return whether the device's profile has fp16."""
     return FLOAT16 in _profile(device).dtypes
 
 
 def is_bfloat16_supported(device: PathLike | None = None) -> bool:
-    """Return whether the device's profile has bf16. It says nothing about the hardware at hand."""
+    """Return whether the device's profile has bf16."""
     return BFLOAT16 in _profile(device).dtypes
 
 

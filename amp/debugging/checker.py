@@ -69,8 +69,8 @@ def check_numerics(
 ) -> tuple[NDArray, NDArray]:
     """Return the arrays `[NaNs, infs, zeros]` and `[max, min, mean]`. An inf or NaN raises, or prints."""
     mode = DebugMode(debug_mode)
-    array = frontend_of(tensor).to_numpy(tensor)
-    if float_array(array) is not None and _is_reported(array, mode):
+    array = frontend_of(tensor).values(tensor)
+    if float_array(tensor) is not None and _is_reported(array, mode):
         message = _statistics_line(f"{op_type} {var_name}".strip(), array)
         if mode is DebugMode.CHECK_NAN_INF_AND_ABORT:
             raise RuntimeError(message)
@@ -82,9 +82,9 @@ def check_layer_numerics(func: Function) -> Function:
     """Decorate a module's `forward`, to raise if a tensor that it takes or returns holds an inf or NaN."""
 
     def check(layer: object, role: str, nest: Any) -> None:
-        for index, array in enumerate(map(float_array, leaves(nest))):
-            if array is not None:
-                check_numerics(array, type(layer).__name__, f"{role} {index}")
+        for index, tensor in enumerate(leaves(nest)):
+            if float_array(tensor) is not None:
+                check_numerics(tensor, type(layer).__name__, f"{role} {index}")
 
     @functools.wraps(func)
     def forward(self: object, *args: Any, **kwargs: Any) -> Any:

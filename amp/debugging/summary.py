@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from amp.debugging.values import is_on_host
 from amp.frontends.protocol import Frontend, find_frontend
 from amp.support.dtypes import FLOATS, DType, NDArray
 
@@ -41,23 +42,29 @@ def float_array(value: Any) -> NDArray | None:
     if (frontend := _owners[kind]) is None:
         return None
     try:
-        array = frontend.to_numpy(value)
+        array = frontend.values(value)
     except (TypeError, RuntimeError):  # nested, quantised and meta tensors have no NumPy form
         return None
     return array if array.dtype in FLOATS and array.size else None
 
 
 @functools.lru_cache(maxsize=1024)
-def _positions(shape: tuple[int, ...]) -> tuple[NDArray, ...]:
-    """Return the indices that a sample of this shape is taken at."""
-    size = math.prod(shape)
+def _flat_positions(size: int) -> NDArray:
+    """Return the places that a sample of so many values is taken at."""
     if size <= SAMPLE_SIZE:
-        return np.unravel_index(np.arange(size), shape)
+        return np.arange(size)
     # Steps of the golden ratio fall in line with no axis.
-    return np.unravel_index((np.arange(SAMPLE_SIZE) * 0.6180339887498949 % 1 * size).astype(np.intp), shape)
+    return (np.arange(SAMPLE_SIZE) * 0.6180339887498949 % 1 * size).astype(np.intp)
+
+
+@functools.lru_cache(maxsize=1024)
+def _positions(shape: tuple[int, ...]) -> tuple[NDArray, ...]:
+    return np.unravel_index(_flat_positions(math.prod(shape)), shape)
 
 
 def sample_of(array: NDArray) -> NDArray:
+    if not is_on_host(array):
+        return np.asarray(np.take(array, _flat_positions(array.size)))
     values = array if array.ndim else array.reshape(1)
     sample: NDArray = values[_positions(values.shape)]
     return sample
@@ -67,6 +74,9 @@ def _extremes(array: NDArray) -> tuple[float, float]:
     """Return the largest magnitude, and the largest positive value.
 
     Floats of one sign order like their bits, and NumPy is far faster on integers than on 16-bit floats."""
+    if not is_on_host(array):
+        lowest, highest = float(array.min()), float(array.max())
+        return math.nan if math.isnan(highest) else max(highest, -lowest), max(highest, 0.0)
     signed, unsigned = _INTEGERS[array.itemsize]
     pieces = [array]
     if array.size > _CHUNK and array.flags.c_contiguous:
@@ -88,8 +98,7 @@ def summarise(array: NDArray, *, finite_part: bool = False) -> Summary:
     finite = math.isfinite(peak)
     if finite_part and not finite:
         with np.errstate(invalid="ignore"):
-            rest = values[np.isfinite(values)]
-        peak, highest = _extremes(rest) if rest.size else (0.0, 0.0)
+            peak, highest = _extremes(np.where(np.isfinite(values), values, values.dtype.type(0)))
     return Summary(array.dtype, array.shape, finite, peak, highest, sample_of(values))
 
 

@@ -5,10 +5,12 @@ from __future__ import annotations
 import math
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 from amp.formats.recipes import BLOCK_SCALE_FORMAT, Quantiser, Scale
 from amp.formats.records import FORMATS, Format
+from amp.support.dtypes import FLOATS, DType, NDArray
 
 
 def round_to(values: Any, format: Format, library: Any = np) -> Any:
@@ -27,11 +29,10 @@ def round_to(values: Any, format: Format, library: Any = np) -> Any:
 def on_grid(values: Any, format: Format, library: Any = np, chance: Any = None) -> Any:
     """Round as if the format had no largest value. With numbers in [0, 1) as `chance`, round at random."""
     (least, mantissa), *tapers = format.ranges
-    exponent = library.clip(library.frexp(values)[1] - 1, least, None)
-    last_bit = exponent - mantissa
+    binade = library.clip(_exponent_only(values, library), 2.0**least, 2.0**127)
+    spacing = binade * 2.0**-mantissa
     for start, bits in tapers:
-        last_bit = library.where(exponent >= start, exponent - bits, last_bit)
-    spacing = library.ldexp(library.ones_like(values), last_bit)
+        spacing = library.where(binade >= 2.0**start, binade * 2.0**-bits, spacing)
     if chance is None and not format.ties_away:
         return library.round(values / spacing) * spacing
     steps = abs(values) / spacing
@@ -65,6 +66,23 @@ def scale_of(amax: Any, quantiser: Quantiser, library: Any = np) -> Any:
     return library.where(library.isfinite(amax), scale, math.nan)
 
 
+def _exponent_only(x: Any, library: Any) -> Any:
+    """Return the power of two at or below each magnitude, or 0 for a subnormal. Apple's GPUs lack `frexp`."""
+    integer, mask = (
+        (library.int64, 0x7FF << 52) if x.dtype == library.float64 else (library.int32, 0xFF << 23)
+    )
+    return (x.view(integer) & mask).view(x.dtype)
+
+
 def _leading_bit(x: Any, library: Any) -> Any:
-    """Round positive values down to a power of two."""
-    return library.where(x > 0, x / (2 * library.frexp(x)[0]), x)
+    """Round positive fp32 values down to a power of two."""
+    of_subnormal = _exponent_only(library.clip(x, None, 1.0) * 2.0**24, library) * 2.0**-24
+    return library.where(x < 1, of_subnormal, _exponent_only(x, library))
+
+
+def without_subnormals(values: NDArray, dtype: DType) -> NDArray:
+    """Return the values with zero in place of those that are subnormal in `dtype`."""
+    if values.dtype not in FLOATS:
+        return values
+    with np.errstate(invalid="ignore"):
+        return np.where(abs(values) < ml_dtypes.finfo(dtype).smallest_normal, values.dtype.type(0), values)

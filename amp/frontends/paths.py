@@ -89,6 +89,7 @@ class KeyPath(Frame):
         return self.text
 
 
+ORIGINAL = "amp_original"  # in a data-parallel replica's `vars`: the module whose path it has
 running: ContextVar[Frame | None] = ContextVar("amp_module", default=None)
 # Told of each module just before it is called, so that a replay can save its state.
 module_listener: ContextVar[Callable[[Any], None] | None] = ContextVar("amp_module_listener", default=None)

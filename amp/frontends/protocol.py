@@ -9,8 +9,8 @@ import os
 import pkgutil
 import sys
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager
-from typing import Any, Protocol, cast
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, NamedTuple, Protocol, cast
 
 from amp.frontends.values import Place
 from amp.frontends.weights import WeightSettings
@@ -41,6 +41,47 @@ class Backup(Protocol):
         """Give the tensor the copy's values, in a way that no tape notices."""
 
 
+class ScaleCounts(NamedTuple):
+    """The state of a scaler, as a device holds it."""
+
+    scale: float
+    clean_streak: int
+    overflow_streak: int
+    skipped_steps: int
+
+
+class DeviceScale(Protocol):
+    """A loss scale in an accelerator's memory. Only `read` waits for the device."""
+
+    factor: Any  # a tensor, for `Eager.scale`
+
+    def serves(self, tensor: Any) -> bool:
+        """Return whether this is a plain tensor on the scale's device."""
+
+    def is_capturing(self) -> bool:
+        """Return whether the device records a graph, in place of running kernels."""
+
+    def write(self, counts: ScaleCounts, earlier: ScaleCounts | None) -> None:
+        """Store the numbers that differ from the `earlier` ones."""
+
+    def read(self) -> ScaleCounts: ...
+
+    def peek(self) -> ScaleCounts | None:
+        """Start a copy to the host, and return the last one if it has arrived."""
+
+    def lets_skip(self, optimizer: Any) -> bool:
+        """Return whether the optimizer, with its present gradients, can skip a step on the device."""
+
+    def unscale(self, tensors: Sequence[Any]) -> Any:
+        """Divide in place, and return whether the values are finite, as an object that is read late."""
+
+    def step(self, optimizer: Any, finite: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Step the optimizer, which skips by itself unless `finite`, from `unscale`, is true."""
+
+    def advance(self, checks: Sequence[Any], rule: Any, still_scaled: Sequence[Any]) -> None:
+        """Move the scale by a `ScaleRule`, after these results of `unscale`, and some gradients with it."""
+
+
 class Arrays(Protocol):
     """What amp does with a front end's tensors."""
 
@@ -56,6 +97,12 @@ class Arrays(Protocol):
 
     def to_numpy(self, tensor: Any) -> NDArray:
         """Return the values in their own dtype, off the tape. On the CPU they are shared, not copied."""
+
+    def values(self, tensor: Any) -> NDArray:
+        """Return what `to_numpy` does, but for an accelerator's tensor a stand-in that stays there.
+
+        NumPy's functions compute on it in place of an array. `np.asarray` copies it to the host."""
+        return self.to_numpy(tensor)
 
     def from_numpy(self, array: NDArray, like: Any = None) -> Any:
         """Return a tensor with the array's values and dtype, on the device of `like` or else the CPU."""
@@ -75,7 +122,7 @@ class Arrays(Protocol):
     def substitute(self, tensor: Any, values: Any) -> Undo:
         """Give the tensor the memory and dtype of `values`, and no gradient, until the result is called."""
 
-    def backup(self, tensor: Any, *, to_host: bool = False) -> Backup | None:
+    def backup(self, tensor: Any, *, is_large: bool = False) -> Backup | None:
         """Copy the tensor's values, or return None if it has none that can be compared and written."""
 
     def isolate(self, tensor: Any) -> Undo:
@@ -132,10 +179,14 @@ class Eager(Protocol):
     def grad_mode(self, enabled: bool) -> AbstractContextManager[Any]:
         """Return a block in which ops are, or are not, recorded for backward."""
 
-    def scale(self, loss: Any, factor: float, on_backward: Callable[[], FoundInf]) -> Any:
+    def scale(self, loss: Any, factor: Any, on_backward: Callable[[], FoundInf]) -> Any:
         """Return `loss * factor` in at least fp32, seen by no policy or observer.
 
         Backward calls `on_backward` on reaching it, and reports that pass's saturation to what it returns."""
+
+    def scale_on_device(self, loss: Any) -> DeviceScale | None:
+        """Return a new scale on the loss's device, if that is an accelerator which can hold one."""
+        return None
 
     def leaves_of(self, loss: Any) -> Iterable[Any]:
         """Return the tensors that a backward pass from the loss gives a gradient to."""
@@ -163,6 +214,12 @@ class Eager(Protocol):
     def job_peers(self, tensors: Iterable[Any]) -> Peers | None:
         """Return the ranks of a job that the framework itself started, talking on the tensors' device."""
         return None
+
+    def comparable(self, exact: bool, rounding: Iterable[str]) -> AbstractContextManager[Any]:
+        """Return a block for a replay, whose random masks do not depend on the dtypes.
+
+        If `exact`, fp32 products are not rounded, as to TF32, but for the kinds of op in `rounding`."""
+        return nullcontext()
 
     def isolate_module(self, module: Any) -> AbstractContextManager[Any]:
         """Return a block for a replay, in which a data-parallel wrapper talks to no other rank."""

@@ -109,6 +109,12 @@ class Region:
         if caster is None:
             profile = self.profile or devices.profile_of_location(location)
             caster = self._casters[location] = _caster(self.policy, profile)
+            if (
+                self.profile
+                and not self.imposed
+                and (left_out := devices.numerics_left_out(profile, location))
+            ):
+                warn_once(left_out, NotCastWarning)
         return caster
 
     def caster_in(self, dtype: DType, location: str) -> Caster:

@@ -35,6 +35,7 @@ class Decision:
     recipe: Recipe | None = None  # how the factors are quantised; the result is still in `dtype`
     reads_masters_whole: bool = False  # a custom black entry asks for fp32, so master weights are not rounded
     dtype_reason: str = field(default="", repr=False, compare=False)  # `reason` without the recipe's part
+    flushes: bool = False  # whether the device turns results and gradients that are subnormal into zero
 
     @property
     def precision(self) -> OpPrecision:
@@ -104,6 +105,9 @@ def decide(
     if dtype in LOW and (dtype not in profile.dtypes or op in profile.missing_kernels.get(dtype, ())):
         reason = f"{reason}, but {profile.name} has no {dtype.name} kernel for it"
         dtype, rule = FLOAT32, "kernel"
+    elif op in profile.missing_backward_kernels.get(dtype, ()):
+        reason = f"{reason}, but {profile.name} has no {dtype.name} kernel for its backward pass"
+        dtype, rule = FLOAT32, "kernel"
     dtype_reason = reason
     recipe = policy.quantisation if op in RECIPE_OPS and dtype in LOW else None
     if recipe is not None and kept:
@@ -114,7 +118,8 @@ def decide(
     elif policy.quantisation is not None and dtype in LOW and info.is_product:
         reason = f"{reason}; {policy.quantisation.name} is for linear layers only"
     arithmetic = profile.arithmetic.get((info.kind, dtype))
-    return Decision(dtype, reason, rule, arithmetic, scoped, recipe, whole, dtype_reason)
+    flushes = dtype in profile.flushed_subnormals
+    return Decision(dtype, reason, rule, arithmetic, scoped, recipe, whole, dtype_reason, flushes)
 
 
 def without_recipe(decision: Decision, cause: str) -> Decision:

@@ -36,21 +36,50 @@ def profile_of_location(location: str) -> Profile:
     candidates = [profile for profile in builtin_profiles() if profile.hardware.device_type == kind]
     if not candidates:
         return _unknown_device(kind)
-    if (identity := _identify(kind, location)) is None:
+    if (identity := identify(location)) is None:
         return profile_named(kind)
-    name, mark = identity
-    for profile in candidates:
-        if any(fnmatchcase(mark.lower(), pattern.lower()) for pattern in profile.hardware.patterns):
-            return profile
-    return _unknown_device(name)
+    matching = (profile for profile in candidates if _matches(profile, identity[1]))
+    return next(matching, None) or _unknown_device(identity[0])
 
 
-def _identify(kind: str, location: str) -> tuple[str, str] | None:
+def _matches(profile: Profile, mark: str) -> bool:
+    return any(fnmatchcase(mark.lower(), pattern.lower()) for pattern in profile.hardware.patterns)
+
+
+def numerics_left_out(profile: Profile, location: str) -> str | None:
+    """Return a sentence on the profile's numerics that an accelerator's tensors do not get, if any.
+
+    Only a CPU emulates them. An accelerator computes in its own way."""
+    kind = location.partition(":")[0]
+    if kind in ("cpu", "meta") or (identity := identify(location)) is None:
+        return None
+    if profile.hardware.device_type == kind and _matches(profile, identity[1]):
+        return None
+    own = profile_of_location(location)
+    modes = sorted({mode for key, mode in profile.arithmetic.items() if own.arithmetic.get(key) != mode})
+    if profile.hardware.device_type == kind:  # as "gpu" names any card, with or without TF32
+        modes = [each for each in modes if each not in ("tf32", "hf32")]
+    left_out = [
+        *["saturation"] * (profile.saturates and not own.saturates),
+        *["flushing of subnormals"] * bool(profile.flushed_subnormals - own.flushed_subnormals),
+        *(f"{mode} products" for mode in modes),
+    ]
+    if not left_out:
+        return None
+    return (
+        f"the tensors are on {identity[0]}, so only the lists of {profile.name} apply, and not its "
+        f"{' or '.join(left_out)}. Move the model to the CPU to preview those"
+    )
+
+
+def identify(location: str) -> tuple[str, str] | None:
     """Return a device's name and the text that profiles match, or None if this machine has no such device."""
-    torch = sys.modules.get("torch")
+    torch, kind = sys.modules.get("torch"), location.partition(":")[0]
     backend = getattr(torch, kind, None)
     if torch is None or backend is None or not backend.is_available():
         return None
+    if not hasattr(backend, "get_device_name"):
+        return kind, kind
     index = int(location.partition(":")[2] or backend.current_device())
     name = str(backend.get_device_name(index))
     if kind != "cuda" or torch.version.hip:  # AMD's GPUs answer as CUDA's, with capabilities of their own
@@ -79,6 +108,14 @@ def chosen_device() -> str | None:
         return get_profile(name).source
     except (ValueError, OSError) as error:
         raise type(error)(f"AMP_DEVICE: {error}") from None
+
+
+def profile_at_hand() -> Profile:
+    """Return the profile of the chosen device, or else of PyTorch's accelerator, or else of the CPU."""
+    if (chosen := chosen_device()) is not None:
+        return get_profile(chosen)
+    accelerator = getattr(sys.modules.get("torch"), "accelerator", None)
+    return profile_of_location(str((accelerator and accelerator.current_accelerator(True)) or "cpu"))
 
 
 def get_device() -> str:

@@ -5,27 +5,37 @@ from __future__ import annotations
 import functools
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from amp.formats.recipes import Recipe
 from amp.policy import documents, recipes, vocabulary
-from amp.support.dtypes import CASTABLE, DType, as_float_dtype, as_low_dtype
+from amp.support.dtypes import CASTABLE, FLOAT16, DType, as_float_dtype, as_low_dtype
 from amp.support.files import read_text
 from amp.support.messages import unknown
 
-_FORMAT_VERSION = 2  # which added recipes, and profiles that extend another
+FORMAT_VERSION = 3  # 2 added recipes and `extends`, and 3 the other facts that a probe finds
 _KEYS = (
     *("name", "description", "aliases", "extends", "hardware", "dtypes", "overflow", "recipes"),
-    *("lists", "missing_kernels", "arithmetic", "sources"),
+    *("lists", "missing_kernels", "missing_backward_kernels", "arithmetic", "flushed_subnormals"),
+    *("blind_finite_check", "sources"),
 )
 _FOLDER = Path(__file__).with_name("profiles")
 _LISTS = ("white", "black", "black_at_o2")
 _ANY_RECIPE = "*"
 UNKNOWN_DEVICE = "pytorch"  # the profile for hardware that has none of its own
 _OTHER_DEVICE_TYPES = ("mps", "xla", "hpu", "meta", "mtia", "maia", "ipu", "privateuseone")  # of PyTorch
-_ARITHMETICS = ("exact", "float16", "tf32", "hf32", "int16")
+ARITHMETICS = ("exact", "float16", "bfloat16", "tf32", "hf32", "int16")
+_SHORT_SPELLINGS = {"fp16": "float16", "half": "float16", "bf16": "bfloat16"}
+# The topics of `sources`, each with the fields that it vouches for.
+_TOPICS = {
+    **{name: (name,) for name in ("dtypes", "arithmetic", "missing_kernels", "missing_backward_kernels")},
+    **{name: (name,) for name in ("flushed_subnormals", "blind_finite_check")},
+    "lists": _LISTS,
+    "overflow": ("saturates",),
+    "recipes": ("recipes", "emulates_recipes"),
+}
 
 
 class Hardware(NamedTuple):
@@ -55,6 +65,15 @@ class Profile:
     recipes: tuple[Recipe, ...] = field(default=(), repr=False)
     emulates_recipes: bool = field(default=False, repr=False)  # any of them, a user's included
     hardware: Hardware = field(default=Hardware(), repr=False)
+    missing_backward_kernels: Mapping[DType, frozenset[str]] = field(default_factory=dict, repr=False)
+    flushed_subnormals: frozenset[DType] = field(default=frozenset(), repr=False)
+    blind_finite_check: frozenset[DType] = field(default=frozenset(), repr=False)  # of the fused kernel
+    lineage: tuple[Path, ...] = field(default=(), repr=False)  # its own file, and those that it extends
+
+    @property
+    def changes_stored_values(self) -> bool:
+        """Return whether a preview must go over each result, to clamp it or to flush its subnormals."""
+        return self.saturates or bool(self.flushed_subnormals)
 
     def runs(self, recipe: Recipe) -> bool:
         """Return whether the device can run the recipe.
@@ -105,18 +124,36 @@ def _arithmetic(document: dict[str, Any], base: Profile) -> dict[tuple[str | Non
     for kind in by_kind:
         by_dtype = documents.field(by_kind, kind, dict, {})
         for dtype, key in _spellings(by_dtype).items():
-            spelling = "float16" if str(by_dtype[key]).strip().lower() in ("fp16", "half") else by_dtype[key]
-            modes[kind, dtype] = documents.choice("matrix arithmetic", spelling, _ARITHMETICS)
+            spelling = _SHORT_SPELLINGS.get(str(by_dtype[key]).strip().lower(), by_dtype[key])
+            modes[kind, dtype] = documents.choice("matrix arithmetic", spelling, ARITHMETICS)
+            if modes[kind, dtype] == "bfloat16" and dtype == FLOAT16:
+                raise ValueError(f"only fp32 operands can be rounded to bfloat16; remove {kind}.{key}")
     return {product: mode for product, mode in modes.items() if mode != "exact"}
 
 
-def _missing_kernels(document: dict[str, Any], base: Profile) -> dict[DType, frozenset[str]]:
-    table = documents.field(document, "missing_kernels", dict, {})
-    missing = dict(base.missing_kernels)
+def _missing_kernels(document: dict[str, Any], name: str, base: Profile) -> dict[DType, frozenset[str]]:
+    table = documents.field(document, name, dict, {})
+    missing = dict(getattr(base, name))
     for key in _spellings(table).values():
         dtype = as_low_dtype(key)
         missing[dtype] = _ops(table, key, missing.get(dtype, frozenset()))
     return missing
+
+
+def _dtypes(document: dict[str, Any], name: str, base: Profile) -> frozenset[DType]:
+    named = documents.field(document, name, list, getattr(base, name))
+    return frozenset(_spellings(dict.fromkeys(map(str, named))))
+
+
+def _with_sources(profile: Profile, base: Profile, own: dict[str, Any]) -> Profile:
+    """Return the profile with its sources. A fact that it changes no longer has the inherited one."""
+    changed = {
+        topic: f"Changed by {profile.name}, which gives no source. The rest is as in {base.name}."
+        for topic, names in _TOPICS.items()
+        if base is not _BLANK and any(getattr(profile, name) != getattr(base, name) for name in names)
+    }
+    given = {topic.lower(): str(source) for topic, source in own.items()}
+    return replace(profile, sources={**base.sources, **changed, **given})
 
 
 def _hardware(document: dict[str, Any]) -> Hardware:
@@ -154,7 +191,7 @@ def _named_files(text: str, path: Path) -> tuple[str | None, tuple[str, ...]]:
     """Return the profile that this one extends, and its recipes.
 
     Those may change while this text does not."""
-    with documents.parsing(text, path, "profile file", _KEYS, _FORMAT_VERSION) as document:
+    with documents.parsing(text, path, "profile file", _KEYS, FORMAT_VERSION) as document:
         parent = documents.field(document, "extends", str, None)
         names = documents.field(document, "recipes", list, [])
         return (
@@ -165,7 +202,7 @@ def _named_files(text: str, path: Path) -> tuple[str | None, tuple[str, ...]]:
 
 @functools.lru_cache(maxsize=64)  # by its text: two saves can share a size and a timestamp
 def _parse(text: str, path: Path, source: str, base: Profile, own_recipes: tuple[Recipe, ...]) -> Profile:
-    with documents.parsing(text, path, "profile file", _KEYS, _FORMAT_VERSION) as document:
+    with documents.parsing(text, path, "profile file", _KEYS, FORMAT_VERSION) as document:
         lists = documents.section(document, "lists", _LISTS)
         white, black, black_at_o2 = (_ops(lists, key, getattr(base, key)) for key in _LISTS)
         if both := sorted(white & (black | black_at_o2)):
@@ -179,7 +216,7 @@ def _parse(text: str, path: Path, source: str, base: Profile, own_recipes: tuple
         sources = documents.field(document, "sources", dict, {})
         inherits_recipes = "recipes" not in document
         emulates = base.emulates_recipes if inherits_recipes else _ANY_RECIPE in document["recipes"]
-        return Profile(
+        profile = Profile(
             name=documents.field(document, "name", str, path.stem),
             source=source,
             path=path,
@@ -190,13 +227,18 @@ def _parse(text: str, path: Path, source: str, base: Profile, own_recipes: tuple
             white=white,
             black=black,
             black_at_o2=black_at_o2,
-            missing_kernels=_missing_kernels(document, base),
+            missing_kernels=_missing_kernels(document, "missing_kernels", base),
             arithmetic=_arithmetic(document, base),
-            sources={**base.sources, **{topic.lower(): str(source) for topic, source in sources.items()}},
+            sources={},
             recipes=base.recipes if inherits_recipes else own_recipes,
             emulates_recipes=emulates,
             hardware=_hardware(document),
+            lineage=(path, *base.lineage),
+            missing_backward_kernels=_missing_kernels(document, "missing_backward_kernels", base),
+            flushed_subnormals=_dtypes(document, "flushed_subnormals", base),
+            blind_finite_check=_dtypes(document, "blind_finite_check", base),
         )
+        return _with_sources(profile, base, sources)
 
 
 @functools.cache

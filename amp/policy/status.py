@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextvars import ContextVar
+from typing import NamedTuple
 
+from amp.policy.profile_files import Profile
 from amp.support.blocks import Block, Undos
 from amp.support.messages import place
 from amp.support.warnings import OverflowWarning, warn_once
@@ -21,15 +23,26 @@ class FoundInf:
 Latch = FoundInf  # the name in the pickled scalers of earlier releases
 
 
+class Register(NamedTuple):
+    """The status register of a real device that saturates."""
+
+    device: str  # the name of its profile
+    take: Callable[[], bool]  # waits for the device, and reads and clears the register
+
+
 class StatusFlag:
     """The flag of one run: an outermost `auto_cast` block and the backward passes through it."""
 
     def __init__(self) -> None:
         self.raised = False
+        self.profile: Profile | None = None  # the one that the block named
+        self.register: Register | None = None
         self._was_read = False
 
     def read(self) -> bool:
         """Return whether an op overflowed. The answer stands until the run's next op, which starts afresh."""
+        if self.register is not None and self.register.take():
+            self._note(True)
         self._was_read = True
         return self.raised
 
@@ -37,7 +50,17 @@ class StatusFlag:
         self.raised = overflowed or (self.raised and not self._was_read)
         self._was_read = False
 
-    def after_forward(self, overflowed: bool, op: str, module: str | None, device: str) -> None:
+    def end_forward(self) -> None:
+        """Record what the register has caught so far as the forward pass's. It does not tell of which op."""
+        if self.register is not None and self.register.take():
+            self.after_forward(True, None, None, self.register.device)
+
+    def end_backward(self, found_inf: FoundInf) -> None:
+        """Record what the register has caught so far as that of a scaler's backward pass."""
+        if self.register is not None and self.register.take():
+            self.after_backward(True, [found_inf])
+
+    def after_forward(self, overflowed: bool, op: str | None, module: str | None, device: str) -> None:
         """Record a forward op. An overflow goes to the listening scalers, or else becomes a warning."""
         self._note(overflowed)
         if not overflowed:
@@ -47,8 +70,9 @@ class StatusFlag:
                 found_inf.overflowed = True
             return
         warn_once(
-            f"{place(op, module)} overflowed in the forward pass, and {device} saturated the result. "
-            "No loss scale cures that: put the op on custom_black_list, or run amp.diagnose",
+            f"{'an op' if op is None else place(op, module)} overflowed in the forward pass, and {device} "
+            "saturated the result. No loss scale cures that: put the op on custom_black_list, or run "
+            "amp.diagnose",
             OverflowWarning,
             key=f"overflow in {op}",
         )

@@ -18,6 +18,8 @@ from amp.support.scales import as_scale
 def status_is_clean(device: PathLike | None) -> bool:
     """Return False if the device saturates and this thread's or task's latest `auto_cast` run overflowed."""
     region, flag = active.current.get(), status.latest.get()
+    if device is None and flag is not None and flag.register is not None:
+        return not flag.read()
     if device is None and (flag is None or not flag.raised):
         return True
     if device is not None:

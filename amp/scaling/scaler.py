@@ -7,16 +7,17 @@ import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict, replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
-from amp.frontends.protocol import frontend_of, parameters_of
+from amp.frontends.protocol import DeviceScale, frontend_of, parameters_of
 from amp.policy import devices, status
 from amp.policy.status import FoundInf
 from amp.scaling import ranks
 from amp.scaling.finite import check_finite, refuse_underflow, status_is_clean
 from amp.scaling.rule import ScaleRule, ScaleState, advance
+from amp.scaling.scale_store import ScaleStore
 from amp.scaling.step_state import GradientCheck, Overflow, StepState, step_or_undo
 from amp.support.files import PathLike
 from amp.support.messages import refuse_paddle
@@ -27,6 +28,7 @@ from amp.support.warnings import OverflowWarning, ScalerWarning, warn
 # Skips in a row, at a scale that cannot drop, before the user is told.
 _SKIPS_BEFORE_WARNING = 10
 _MOST_ROUNDS = 32  # of scaling and unscaling by hand in one iteration; more means that `update()` is missing
+_UNSTORED = ("_store", "_finite", "_optimizers", "_unread_steps", "_last_peek", "_may_have_strays")
 _ALREADY_UNSCALED = "unscale_() or step() has already unscaled these gradients; call update() first"
 _NO_UPDATE = (
     "the last iteration ended without update(), so it did not move the loss scale. "
@@ -40,27 +42,57 @@ class LossScaler:
     def __init__(
         self, state: ScaleState, rule: ScaleRule, *, enabled: bool = True, device: PathLike | None = None
     ) -> None:
-        self._state = state
+        self._store = ScaleStore(state)
         self._rule = rule
         self._enabled = enabled
         self._device = None if device is None else devices.get_profile(device).source
         self._step = StepState()
         self._last_factor: float | None = None
         self._last_flagged = False
-        self._skipped = False
+        self._finite: list[Any] = []  # of each check of the latest step, as a bool or still on the device
         self._stuck_steps = 0
+        self._unread_steps = 0  # that the device has judged by itself
+        self._last_peek: ScaleState | None = None
+        self._may_have_strays = True  # whether a loss may have leaves that belong to no known optimizer
         self._backward_passes = 0
         self._optimizers: dict[int, weakref.ref[Any]] = {}  # all that it has unscaled, by id
 
     @property
+    def _state(self) -> ScaleState:
+        self._catch_up_with_device()
+        return self._store.state
+
+    @_state.setter
+    def _state(self, state: ScaleState) -> None:
+        if self._step.factor_applied:  # these gradients keep the scale that the device has now
+            self._catch_up_with_device()
+            self._store.is_ahead = False
+        self._store.replace(state)
+        if not self._step.factor_applied:
+            self._push_scale()
+
+    def _catch_up_with_device(self) -> None:
+        """Wait for a device that is ahead, and give this iteration's factor its true value."""
+        if self._store.is_ahead:
+            self._store.fetch()
+            self._step.factor = self._step.factor and self._store.state.scale
+
+    def _scale_in_force(self) -> float:
+        """Return the factor for this iteration's next gradients. It does not wait for the device."""
+        return (self._step.factor_applied and self._step.factor) or self._store.state.scale
+
+    def _push_scale(self) -> None:
+        self._store.push(self._scale_in_force())
+
+    @property
     def skipped(self) -> bool:
         """Return whether this step overflowed. The answer lasts through `update()`, until the next check."""
-        return self._skipped
+        return not all(self._finite)
 
     @property
     def skipped_steps(self) -> int:
         """Return how many steps have overflowed so far, this one included."""
-        return self._state.skipped_steps + (self._skipped and bool(self._step.checks))
+        return self._state.skipped_steps + (bool(self._step.checks) and self.skipped)
 
     def get_scale(self) -> float:
         """Return the current scale, or 1 while disabled."""
@@ -78,9 +110,8 @@ class LossScaler:
                 f"gradients were unscaled {_MOST_ROUNDS} times with no update(), so the scale cannot move; "
                 "call scaler.update() after each iteration, and sum micro-batches before unscale_()"
             )
-        factor = (self._step.factor_applied and self._step.factor) or self._state.scale
-        scaled = map_leaves(lambda loss: self._scale_one(loss, factor), outputs)
-        self._step.factor = self._last_factor = factor
+        scaled = map_leaves(self._scale_one, outputs)
+        self._step.factor = self._last_factor = self._scale_in_force()
         return scaled
 
     def _begin_iteration(self) -> None:
@@ -89,7 +120,10 @@ class LossScaler:
         if not self._rule.dynamic and checks and all(check.stepped for check in checks):
             self.update()  # a fixed scale needs no call from the user
 
-    def _scale_one(self, loss: Any, factor: float) -> Any:
+    def _scale_one(self, loss: Any) -> Any:
+        if (device := self._store.device_for(loss)) is None:
+            self._catch_up_with_device()
+        factor = self._scale_in_force()
         if isinstance(loss, int | float | np.ndarray | np.generic):
             status.listen(self._step.found_inf)
             self._step.listens = self._step.factor_applied = True
@@ -97,17 +131,25 @@ class LossScaler:
             return loss * factor
         if self._rule.dynamic and getattr(loss, "requires_grad", False):
             self._step.note_loss(loss)
-        return frontend_of(loss).scale(loss, factor, functools.partial(self._before_backward, factor))
+        if device is None:
+            return frontend_of(loss).scale(loss, factor, functools.partial(self._before_backward, factor))
+        self._push_scale()
+        return frontend_of(loss).scale(loss, device.factor, self._before_backward)
 
-    def _before_backward(self, factor: float) -> FoundInf:
-        """Tell the current iteration that backward has begun. `scale()` may have run in an earlier one."""
+    def _before_backward(self, factor: float | None = None) -> FoundInf:
+        """Tell the current iteration that backward has begun. `scale()` may have run in an earlier one.
+
+        There is no `factor` if the pass reads the scale on the device, which is the one in force."""
         self._backward_passes += 1
-        return self._step.before_backward(factor)
+        if factor is not None:
+            self._catch_up_with_device()
+        return self._step.before_backward(factor or self._scale_in_force())
 
     def unscale_(self, optimizer: Any) -> bool:
         """Divide the gradients by the scale, in place, and return whether the step may be taken.
 
-        Takes an optimizer, or any nest of hand-written gradients.
+        Takes an optimizer, or any nest of hand-written gradients. For a fused optimizer on an accelerator,
+        the answer waits for the device only if it is looked at.
         """
         if not self._enabled:
             return True
@@ -127,14 +169,22 @@ class LossScaler:
             current.restarted.add(id(optimizer))
         flagged = current.found_inf.overflowed
         has_optimizer = hasattr(optimizer, "param_groups")
+        finite: Any = True
         if has_optimizer:
+            self._may_have_strays |= id(optimizer) not in self._optimizers
             with suppress(TypeError):  # it may take no weak reference
                 self._optimizers[id(optimizer)] = weakref.ref(optimizer)
             gradients = [each for each in parameters_of(optimizer) if each.grad is not None]
-            finite = not gradients or current.unscale_parameters(
-                optimizer, gradients, self._factor_in_gradients()
-            )
+            if gradients and (device := self._device_that_judges(optimizer)):
+                scale = self._factor_in_gradients()
+                finite = current.unscale_parameters(optimizer, gradients, scale, device.unscale)
+                self._record(GradientCheck(optimizer, finite, has_gradients=True))
+                return cast(bool, finite)
+            if gradients:
+                self._leave_device()
+                finite = current.unscale_parameters(optimizer, gradients, self._factor_in_gradients())
         else:
+            self._leave_device()
             gradients = list(leaves(optimizer))
             if current.has_unscaled(gradients):
                 raise RuntimeError(_ALREADY_UNSCALED)
@@ -147,10 +197,32 @@ class LossScaler:
         flagged, overflowed, has_gradients = self._any_rank([flagged, not finite, bool(gradients)], tensors)
         current.found_inf.overflowed = flagged  # a status flag does not say whose gradient overflowed
         finite = not (has_gradients and (flagged or overflowed))
-        current.record(GradientCheck(optimizer, finite, has_gradients, stepped=not has_optimizer))
-        self._skipped = not all(each.finite for each in current.checks.values())
-        current.unscaling = None
-        return finite
+        self._record(GradientCheck(optimizer, finite, has_gradients, stepped=not has_optimizer))
+        return bool(finite)
+
+    def _record(self, check: GradientCheck) -> None:
+        self._step.record(check)
+        self._finite = [each.finite for each in self._step.checks.values()]
+        self._step.unscaling = None
+
+    def _device_that_judges(self, optimizer: Any) -> DeviceScale | None:
+        """Return the scale on the device, if the host need not learn whether this optimizer steps.
+
+        The fused kernel tests its input, which proves the result finite only if the scale is at least 1."""
+        device, scale = self._store.device, self._store.state.scale
+        if device is None or ranks.joined is not None or self._step.found_inf.overflowed:
+            return None
+        is_usual = self._step.factor in (None, scale) and min(scale, self._rule.min_scale) >= 1
+        return device if is_usual and device.lets_skip(optimizer) else None
+
+    def _leave_device(self) -> None:
+        """Get ready for a check whose answer the host reads."""
+        if self._store.device is not None and self._store.device.is_capturing():
+            raise RuntimeError(
+                "this step must read its finite check on the host, which a graph cannot capture. Give the "
+                "optimizer fused=True and fp32 weights, or call step() and update() after each replay"
+            )
+        self._catch_up_with_device()
 
     def _any_rank(self, flags: list[bool], tensors: list[Any]) -> list[bool]:
         return ranks.any_rank(flags, tensors, self._job(tensors))
@@ -180,6 +252,8 @@ class LossScaler:
         """Return the factor that the gradients were scaled by, or raise if it cannot be known."""
         if self._step.factor is not None:
             return self._step.factor
+        if self._store.is_in_graph:
+            return self._store.state.scale
         problem = "scale() was not called since the last update()"
         way_out = "Call zero_grad(), then scaler.scale(loss).backward()"
         if self._last_flagged:
@@ -220,6 +294,8 @@ class LossScaler:
                 evaluate = functools.partial(self._evaluate, optimizer, closure, not check.has_gradients)
                 result = step_or_undo(optimizer, evaluate) if check.finite else None
                 check = self._step.checks.get(id(optimizer), check)
+            elif not isinstance(check.finite, bool) and self._store.device is not None:
+                result = self._store.device.step(optimizer, check.finite, args, kwargs)
             else:
                 result = optimizer.step(*args, **kwargs) if check.finite and check.has_gradients else None
         except Exception:  # unlike after an interrupt, the caller may fix the cause and try again
@@ -252,6 +328,7 @@ class LossScaler:
             current.carried = current.still_scaled(self._optimizers)
             self._state = replace(self._state, scale=lower, clean_streak=0)
             current.factor, current.found_inf.overflowed = self._state.scale, False
+            self._push_scale()
 
     def update(self, new_scale: Any = None) -> None:
         """End the iteration and move the scale. Without a checked gradient since the last call, it stays."""
@@ -259,9 +336,13 @@ class LossScaler:
             return
         if self._step.unscaling is not None:
             self._drop_interrupted_step()
-        state = self._state
-        forced = None if new_scale is None else ScaleState(new_scale).scale
         checked = [check.finite for check in self._step.checks.values() if check.has_gradients]
+        is_unread = bool(checked) and not any(isinstance(each, bool) for each in checked)
+        if is_unread and new_scale is None and self._step.factor in (None, self._store.state.scale):
+            self._update_on_device(checked)
+            return
+        forced = None if new_scale is None else ScaleState(new_scale).scale
+        state = self._state if checked else self._store.state
         if checked:
             self._state = advance(state, self._rule, all(checked))
             self._last_flagged = self._step.found_inf.overflowed
@@ -275,21 +356,43 @@ class LossScaler:
             self._step.stepping = False
         if forced is not None:
             self._state = replace(self._state, scale=forced)
+        self._store.end_iteration(self._scale_in_force())
         if checked:
-            self._count_stuck_steps(stuck=not all(checked) and self._state.scale >= state.scale)
+            self._count_stuck_steps(1, not all(checked), state, self._store.state)
 
-    def _count_stuck_steps(self, stuck: bool) -> None:
+    def _update_on_device(self, checked: list[Any]) -> None:
+        """End an iteration whose checks the host has not read. The scale may move in any of those.
+
+        Walking the tape for gradients that no optimizer has shown would slow every step, so that is done
+        after a new optimizer, and for as long as it finds some."""
+        current = self._step
+        if not self._may_have_strays:
+            current.loss = None
+        pending = current.still_scaled(self._optimizers) if self._rule.dynamic else {}
+        self._may_have_strays = bool(pending)
+        self._store.advance(checked, self._rule, [gradient for _, gradient, _ in pending.values()])
+        current.close()
+        self._step, self._last_flagged = StepState(), False
+        self._unread_steps += 1
+        if self._unread_steps % _SKIPS_BEFORE_WARNING == 0:
+            before, after = self._last_peek, self._store.peek()
+            self._last_peek = after
+            if before is not None and after is not None:
+                all_skipped = after.skipped_steps - before.skipped_steps >= _SKIPS_BEFORE_WARNING
+                self._count_stuck_steps(_SKIPS_BEFORE_WARNING, all_skipped, before, after)
+
+    def _count_stuck_steps(self, steps: int, skipped: bool, before: ScaleState, after: ScaleState) -> None:
         """Count the skips in a row at a scale that cannot drop, and warn when there are many."""
-        at_floor = not self._rule.dynamic or self._state.scale <= self._rule.min_scale
-        self._stuck_steps = self._stuck_steps + 1 if stuck and at_floor else 0
+        at_floor = not self._rule.dynamic or before.scale <= after.scale <= self._rule.min_scale
+        self._stuck_steps = self._stuck_steps + steps if skipped and at_floor else 0
         if self._stuck_steps == _SKIPS_BEFORE_WARNING:
             cause = (
                 "Lower the fixed scale, or look for inf or NaN in the forward pass"
-                if self._state.scale > self._rule.min_scale
+                if after.scale > self._rule.min_scale
                 else "No loss scale cures that: the forward pass is most likely producing inf or NaN"
             )
             warn(
-                f"{_SKIPS_BEFORE_WARNING} steps in a row were skipped at loss scale {self._state.scale:g}, "
+                f"{_SKIPS_BEFORE_WARNING} steps in a row were skipped at loss scale {after.scale:g}, "
                 f"which cannot drop. {cause}. amp.diagnose names the op",
                 OverflowWarning,
             )
@@ -298,16 +401,19 @@ class LossScaler:
         """Return plain data only, so that a pickle names none of the classes inside the scaler."""
         if (current := self._step).checks:
             raise RuntimeError("a scaler cannot be copied between unscale_() or step() and update()")
+        parts = {"_state": asdict(self._state), "_rule": asdict(self._rule), "_skipped": self.skipped}
         step = current.factor, current.factor_applied, current.found_inf.overflowed
-        parts = {"_state": asdict(self._state), "_rule": asdict(self._rule), "_step": step}
-        return {**vars(self), **parts, "_optimizers": {}}
+        kept = {name: value for name, value in vars(self).items() if name not in _UNSTORED}
+        return {**kept, **parts, "_step": step}
 
     def __setstate__(self, stored: dict[str, Any]) -> None:
-        vars(self).update({"_backward_passes": 0, "_optimizers": {}, **stored})
-        if (old := vars(self).pop("_ledger", None)) is not None:  # a pickle that holds objects
+        rest = dict(stored)
+        state, rule, skipped = rest.pop("_state"), rest.pop("_rule"), rest.pop("_skipped")
+        if (old := rest.pop("_ledger", None)) is not None:  # a pickle that holds objects
             factor, applied, overflowed = old.factor, old.settled, old.latch.overflowed
         else:
-            self._state, self._rule = ScaleState(**stored["_state"]), ScaleRule(**stored["_rule"])
-            factor, applied, overflowed = stored["_step"]
-        self._step = StepState(factor, applied)
+            state, rule = ScaleState(**state), ScaleRule(**rule)
+            factor, applied, overflowed = rest.pop("_step")
+        LossScaler.__init__(self, state, rule)
+        vars(self).update(rest, _finite=[not skipped], _step=StepState(factor, applied))
         self._step.found_inf.overflowed = overflowed

@@ -17,6 +17,8 @@ from amp.policy.status import FoundInf, StatusFlag
 from amp.scaling.finite import unscale_all
 from amp.support.nests import map_leaves
 
+Unscale = Callable[[list[Any]], Any]
+
 _PARTLY_SCALED = (
     "a scaled backward pass ran after unscale_(), so these gradients are partly scaled. "
     "Call unscale_() after the last backward pass; to start over, call update() and zero_grad()"
@@ -36,7 +38,7 @@ class GradientCheck:
     """The result of unscaling the gradients of one optimizer, or one nest of plain arrays."""
 
     owner: Any  # held so that its id stays unique
-    finite: bool
+    finite: Any  # a bool, or what `DeviceScale.unscale` returns
     has_gradients: bool
     stepped: bool = False
     changed_since: bool = False  # whether a backward pass has added to the gradients since
@@ -67,7 +69,9 @@ class StepState:
     _unhooked: list[GradientCheck] = field(default_factory=list)  # those with no gradient hooks yet
     _hooks: list[Undo] = field(default_factory=list)
 
-    def unscale_parameters(self, optimizer: Any, parameters: list[Any], scale: float) -> bool:
+    def unscale_parameters(
+        self, optimizer: Any, parameters: list[Any], scale: float, on_device: Unscale | None = None
+    ) -> Any:
         """Unscale the gradients of an optimizer's parameters, and return whether they are finite."""
         if self._partly_scaled and any(
             id(_buffer(parameter.grad)) in self._partly_scaled for parameter in parameters
@@ -78,19 +82,21 @@ class StepState:
             frontend.widen_gradients(optimizer, group)
         self.unscaling = optimizer
         try:
-            return self.unscale([parameter.grad for parameter in parameters], scale)
+            return self.unscale([parameter.grad for parameter in parameters], scale, on_device)
         except (TypeError, ValueError):  # a refusal, which comes before any write
             self.unscaling = None
             raise
 
-    def unscale(self, gradients: list[Any], scale: float) -> bool:
-        """Unscale each gradient once, even if two optimizers share it."""
+    def unscale(self, gradients: list[Any], scale: float, on_device: Unscale | None = None) -> Any:
+        """Unscale each gradient once, even if two optimizers share it, by `on_device` if that is given."""
         buffers = list(map(_buffer, gradients))
         fresh = {id(each): each for each in buffers if id(each) not in self._unscaled}
         shared = by_frontend(each for each in buffers if id(each) not in fresh)
-        finite = unscale_all(fresh.values(), scale)
+        finite = on_device(list(fresh.values())) if on_device else unscale_all(fresh.values(), scale)
         self._unscaled.update(fresh)
-        return finite and all(frontend.all_finite(group) for frontend, group in shared.items())
+        if not shared:
+            return finite
+        return bool(finite) and all(frontend.all_finite(group) for frontend, group in shared.items())
 
     def note_loss(self, loss: Any) -> None:
         """Remember a scaled loss. Its tape is walked only if another loss follows, or the factor changes."""

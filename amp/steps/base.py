@@ -16,7 +16,7 @@ import numpy as np
 
 from amp.casting.context import auto_cast
 from amp.frontends.events import Observer, ignore, observe
-from amp.frontends.protocol import find_frontend
+from amp.frontends.protocol import available, find_frontend
 from amp.policy import active, status
 from amp.policy.policy import Policy
 from amp.primitives import histories
@@ -26,7 +26,7 @@ from amp.steps.protocol import LivePass, LossFunction, Outcome, Start
 from amp.steps.sandbox import Sandbox
 from amp.steps.state import Snapshot, save_random_state
 from amp.steps.training import Checkpoint, Learner
-from amp.support.dtypes import DType
+from amp.support.dtypes import FLOAT32, DType
 from amp.support.warnings import OverflowWarning, UnusedPolicyWarning
 
 _CRITERIA = ("amp.nn.", "amp.frontends.", "torch.nn.")  # where the ready-made losses live
@@ -112,7 +112,7 @@ class BaseStep(ABC):
                 start.random()
             logits = () if start is None else start.logits
             before = save_random_state(generators)
-            with observe(observer):
+            with self._comparable(exact, policy), observe(observer):
                 outcome = self._run(batch, RunSettings(policy, scale, exact, jitter, logits, checkpoint))
             logits = outcome.results[: outcome.generated]
             return outcome._replace(start=Start(before, logits), end=Start(save_random_state(generators)))
@@ -152,6 +152,18 @@ class BaseStep(ABC):
             yield generators
 
     @contextmanager
+    def _comparable(self, exact: bool, policy: Policy | None) -> Iterator[None]:
+        """Run so that two runs of a batch differ by their policies alone.
+
+        An exact run with a policy keeps the rounding that its device's profile gives fp32 products."""
+        arithmetic = () if policy is None else policy.profile.arithmetic
+        rounding = [str(kind) for kind, dtype in arithmetic if dtype == FLOAT32]
+        with ExitStack() as blocks:
+            for frontend in available():
+                blocks.enter_context(frontend.comparable(exact, rounding))
+            yield
+
+    @contextmanager
     def _casting(self, policy: Policy | None) -> Iterator[active.Region]:
         """Put the policy in force, in place of one that the model or the loss function brings."""
         if policy not in self._blocks:
@@ -166,10 +178,12 @@ class BaseStep(ABC):
     def run_live(self, batch: Any, policy: Policy, flag: status.StatusFlag, snapshot: Snapshot) -> LivePass:
         """Run a forward pass of real training. The snapshot gains the modules that it did not know of."""
         with self._casting(policy) as region, self._live.following_modules(snapshot):
+            flag.profile, flag.register = region.status.profile, region.status.register
             region.status = flag
             status.latest.set(flag)
             returned = self.loss_fn(self.model, own_copy(batch))
             loss = loss_in(returned)
+            flag.end_forward()
         self._live.learn(snapshot)
         finite = math.isfinite(loss if isinstance(loss, float) else loss.item())
         return LivePass(returned, finite, getattr(loss, "requires_grad", True))

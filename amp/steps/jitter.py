@@ -34,6 +34,6 @@ def _rounding_noise(jitter: Jitter, factor: float) -> NDArray:
 def jittered(weight: NDArray, jitter: Jitter) -> NDArray:
     """Return the values times the noise. A true rounding would not move weights that 16 bits hold exactly."""
     noise = _rounding_noise(jitter, 1.0 if weight.ndim > 1 else _FOR_VECTORS)
-    moved: NDArray = np.resize(noise, weight.shape)
+    moved: NDArray = np.resize(np.asarray(noise, like=weight), weight.shape)
     moved *= weight
     return moved.astype(weight.dtype, copy=False)

@@ -70,7 +70,7 @@ class ModuleStep(BaseStep):
         return {names.get(id(each), str(at)): each for at, each in enumerate(trained)}
 
     def weights(self) -> Weights:
-        return {name: self._frontend.to_numpy(each) for name, each in self._trained().items()}
+        return {name: self._frontend.values(each) for name, each in self._trained().items()}
 
     def rounded_weights(self) -> dict[str, DType]:
         """An undecorated fp16 weight is not among them, as the scaler makes a master of it."""
@@ -141,7 +141,7 @@ class ModuleStep(BaseStep):
             self._substitute(
                 undos,
                 (each for each in self.model.parameters() if frontend.dtype(each) in CASTABLE),
-                lambda each: frontend.from_numpy(jittered(frontend.to_numpy(each), jitter), each),
+                lambda each: frontend.from_numpy(jittered(frontend.values(each), jitter), each),
             )
 
     def _read_in_fp32(self, undos: ExitStack, batch: Any, settings: RunSettings) -> tuple[Any, RunSettings]:
@@ -212,7 +212,7 @@ class ModuleStep(BaseStep):
             leaf.grad = None
         scale = settings.scale()
         frontend.scale(loss, scale, status.FoundInf).backward()
-        gradients = [None if x.grad is None else frontend.to_numpy(x.grad) for x in trained.values()]
+        gradients = [None if x.grad is None else frontend.values(x.grad) for x in trained.values()]
         if all(each is None for each in gradients):
             raise ValueError(
                 "the loss has no gradient for any parameter of the model; compute it from `model`"

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from amp import kernels
+from amp.debugging import values
 from amp.frontends.protocol import find_frontend
 from amp.steps.protocol import Backward, Outcome
 from amp.support.dtypes import FLOAT32, FLOATS, LOW, NDArray
@@ -66,6 +67,8 @@ def values_of(leaf: Any) -> NDArray | None:
         return np.concatenate([np.ravel(values_of(each)) for each in leaf.unbind()])  # type: ignore[arg-type]
     if not hasattr(leaf, "shape") or (frontend := find_frontend(leaf)) is None:
         return None
+    if is_float(leaf) and not values.is_on_host(on_device := frontend.values(leaf)):
+        return values.copy(on_device, FLOAT32 if on_device.dtype in LOW else on_device.dtype)
     array = np.asarray(frontend.to_numpy(leaf))
     if array.dtype.kind == "c":
         return np.stack([array.real, array.imag], -1)

@@ -20,7 +20,7 @@ class Sandbox:
         own = set(map(id, weights))
         others = smallest(each for each in all_tensors(self._inventory) if id(each) not in own)
         self._values = Snapshot()  # taken once, since every run ends with these values again
-        self._values.add(Holders(), Holders(), [*weights, *others], [], to_host=True)
+        self._values.add(Holders(), Holders(), [*weights, *others], [], is_large=True)
 
     @contextmanager
     def isolated(self, batch: Any, optimizer: Any = None) -> Iterator[list[Any]]:
@@ -50,7 +50,7 @@ class Sandbox:
             if optimizer is not None:
                 own = Inventory([optimizer])
                 tensors = [each for each in all_tensors(own) if id(each) not in main.owned_tensors]
-                snapshot.add(own.owned, own.loose, tensors, own.generators, to_host=True)
+                snapshot.add(own.owned, own.loose, tensors, own.generators, is_large=True)
             enter(of_batch)
             isolate(main)
             with on_new_modules([*main.modules, *of_batch.modules], enter):

@@ -160,14 +160,19 @@ class Snapshot:
 
     @no_interception
     def add(
-        self, owned: Holders, loose: Holders, tensors: list[Any], generators: list[Any], to_host: bool = False
+        self,
+        owned: Holders,
+        loose: Holders,
+        tensors: list[Any],
+        generators: list[Any],
+        is_large: bool = False,
     ) -> None:
         """Save these too."""
         self._parts.append((owned, loose, tensors, generators))
         self._owned.append(_SavedHolders(owned, is_owned=True))
         self._loose.append(_SavedHolders(loose, is_owned=False))
         frontends = {kind: frontend_of(each) for kind, each in {type(x): x for x in tensors}.items()}
-        backups = ((each, frontends[type(each)].backup(each, to_host=to_host)) for each in tensors)
+        backups = ((each, frontends[type(each)].backup(each, is_large=is_large)) for each in tensors)
         self._backups += [(tensor, backup) for tensor, backup in backups if backup is not None]
         self._random += map(_save_generator, generators)
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from amp.debugging.values import kept
 from amp.frontends.protocol import frontend_of, parameters_of
 from amp.support.dtypes import FLOAT32, LOW, NDArray
 from amp.support.nests import leaves, map_with_paths
@@ -53,7 +54,7 @@ class _Adam:
         square = second * square + (1 - second) * gradient * gradient
         self._state[name] = (count := count + 1), mean, square
         direction = mean / (1 - first**count) / (np.sqrt(square / (1 - second**count)) + ADAM_EPSILON)
-        return np.asarray(weight - DEFAULT_RATE * direction, weight.dtype)
+        return (weight - DEFAULT_RATE * direction).astype(weight.dtype, copy=False)
 
 
 class ModuleLearner:
@@ -81,10 +82,10 @@ class ModuleLearner:
                 undos.callback(frontend.substitute(each, frontend.cast(each, FLOAT32)))
 
     def weights(self) -> Weights:
-        return {name: self._frontend.to_numpy(each) for name, each in self._trained.items()}
+        return {name: self._frontend.values(each) for name, each in self._trained.items()}
 
     def checkpoint(self, step: int) -> Checkpoint:
-        return Checkpoint(step, [(x, np.array(self._frontend.to_numpy(x))) for x in self._changing.values()])
+        return Checkpoint(step, [(x, kept(self._frontend.values(x).copy())) for x in self._changing.values()])
 
     def update(self, batch: Any) -> None:
         frontend, steps = self._frontend, [each.step for each in self._optimizers]
@@ -99,7 +100,7 @@ class ModuleLearner:
         with frontend.grad_mode(False):
             for name, each in self._trained.items():
                 if each.grad is not None:
-                    values = self._adam.updated(name, frontend.to_numpy(each), frontend.to_numpy(each.grad))
+                    values = self._adam.updated(name, frontend.values(each), frontend.values(each.grad))
                     each.copy_(frontend.from_numpy(values, each))
 
     def _differentiate(self, batch: Any) -> Any:

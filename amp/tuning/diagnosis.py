@@ -7,10 +7,12 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
+from amp.policy import devices
 from amp.policy.policy import Policy
 from amp.steps.factory import make_step
 from amp.steps.protocol import LossFunction
 from amp.support.files import PathLike
+from amp.support.messages import printable
 from amp.support.warnings import InputWarning, warn
 from amp.tuning.analysis import layers, precision, serving
 from amp.tuning.analysis.evaluator import Evaluator
@@ -47,6 +49,12 @@ def policy_under_test(evaluator: Evaluator, given: Policy | PathLike | None) -> 
     if given or replayer.step.own_policy or replayer.step.stored_in is None or not replayer.step.is_servable:
         return policy
     return serving.without_autocast(evaluator, replayer.reference(0, policy), policy)[0]
+
+
+def remark_on_hardware(report: Report, evaluator: Evaluator) -> None:
+    """Say so if the runs were on an accelerator that does not compute as the report's device does."""
+    if left_out := devices.numerics_left_out(report.policy.profile, evaluator.replayer.step.location):
+        report.remarks.append(f"{left_out[0].upper()}{printable(left_out[1:])}.")
 
 
 def add_serving_advice(report: Report, evaluator: Evaluator, references: Iterable[Reference]) -> None:
@@ -111,6 +119,7 @@ class _Diagnosis:
     def finish(self) -> None:
         """Add the advice on serving, and a cure that holds in every case."""
         add_serving_advice(self.report, self._evaluator, self._served)
+        remark_on_hardware(self.report, self._evaluator)
         if not self._harmed:
             return
         unlike = {fault: case for case, (_, fault) in reversed(self._harmed.items())}

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import operator
-import zlib
 from typing import Any
 
 import numpy as np
 
+from amp.debugging.values import checksum
 from amp.steps.protocol import Backward
 from amp.steps.training import DEFAULT_RATE, Learner
 from amp.support.dtypes import SHORT_NAMES
@@ -125,4 +125,4 @@ class Training:
 
 
 def _checksum(learner: Learner) -> int:
-    return sum(zlib.crc32(np.ascontiguousarray(each).data) for each in learner.weights().values())
+    return sum(map(checksum, learner.weights().values()))

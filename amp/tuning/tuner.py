@@ -18,7 +18,13 @@ from amp.tuning.analysis.harm import percent
 from amp.tuning.analysis.scales import first_scale
 from amp.tuning.analysis.serving import o2_setup
 from amp.tuning.arguments import Progress, positive_or_none, silent
-from amp.tuning.diagnosis import SERVING_BATCHES, add_serving_advice, evaluator_for, policy_under_test
+from amp.tuning.diagnosis import (
+    SERVING_BATCHES,
+    add_serving_advice,
+    evaluator_for,
+    policy_under_test,
+    remark_on_hardware,
+)
 from amp.tuning.report.diagnosis import Report
 from amp.tuning.report.tuning import Tuning
 from amp.tuning.search.cures import explain, try_bfloat16
@@ -74,6 +80,7 @@ def _search_op_lists(search: Search, lower: bool, training: Training) -> Tuning:
     runner, first = search.runner, search.first
     before = first.report()
     add_serving_advice(before, runner.evaluator, itertools.islice(runner.references(), SERVING_BATCHES))
+    remark_on_hardware(before, runner.evaluator)
     remarks = list(before.remarks)
     is_searched = first.is_finite_in_fp32 and not first.share_is_too_small
     if is_searched:

@@ -40,10 +40,10 @@ class _SaturationLog(status.StatusFlag):
         super().__init__()
         self.sites: set[Site] = set()
 
-    def after_forward(self, overflowed: bool, op: str, module: str | None, device: str) -> None:
+    def after_forward(self, overflowed: bool, op: str | None, module: str | None, device: str) -> None:
         # Once a scaler listens, the ops are hand-written gradients, and overflow is its business.
         if overflowed and not any(found_inf() for found_inf in status.listening()):
-            self.sites.add(Site(op, module))
+            self.sites.add(Site(op or "", module))
             self._note(overflowed)
         else:
             super().after_forward(overflowed, op, module, device)

@@ -78,7 +78,7 @@ def test_bad_arguments_change_nothing(end, model, x, tmp_path):
 
 
 def test_apply_casts_every_kind_of_method_from_its_first_call_of_a_module(end):
-    class Model(end.nn.Linear):
+    class Model(end.ops.nn.Linear):
         def before_and_after(self):
             return end.product_dtype(), end.dtype(self(end.floats([1, 1]))), end.product_dtype()
 
@@ -94,7 +94,7 @@ def test_apply_casts_every_kind_of_method_from_its_first_call_of_a_module(end):
     async def awaited():
         return [await model.answer(), *[each async for each in model.stream()]]
 
-    model = amp.apply(Model(2, 2), amp.Policy(dtype="bfloat16"))
+    model = amp.apply(Model(2, 2, **end.placement), amp.Policy(dtype="bfloat16"))
     assert [model.before_and_after(), *model.items(), *asyncio.run(awaited())] == [(FP32, BF16, BF16)] * 4
     with amp.auto_cast(False):
         assert [model.before_and_after(), *model.items()] == [(FP32,) * 3] * 2

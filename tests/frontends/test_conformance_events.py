@@ -59,7 +59,7 @@ def test_an_event_holds_the_operands_before_casting_and_their_gradients(end):
     )
 
 
-def test_saturation_is_marked_in_the_op_and_phase_where_it_happens(end):
+def test_saturation_is_marked_in_the_op_and_phase_where_it_happens(end, saturating):
     x, w = end.floats([300]), end.floats([2]).requires_grad_()
     forward, backward = record(amp.auto_cast(device="npu-910")(lambda: ((x @ w).float() * 1000).backward()))
     assert [(each.op, each.saturated) for each in forward + backward if each.op != "cast"] == [

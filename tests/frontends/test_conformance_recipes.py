@@ -18,6 +18,7 @@ def test_a_block_in_which_nothing_took_the_recipe_warns(end):
     ):
         end.nn.Conv1d(32, 32, 1)(x)
     with warnings.catch_warnings(action="error"), amp.auto_cast(recipe="mxfp8"):
+        warnings.filterwarnings("ignore", "hif8 is emulated on")
         end.nn.Conv1d(32, 32, 1)(x)
         with amp.auto_cast(recipe="hif8"):
             end.nn.Linear(32, 32)(x)

@@ -7,6 +7,13 @@ import pytest
 
 import amp
 
+pytestmark = pytest.mark.usefixtures("saturating")
+
+
+def named(end, op):
+    """Return how a warning names the op. A real chip's register does not tell which it was."""
+    return op if end.location == "cpu" else "an op"
+
 
 def layer_and_optimizer(end):
     layer = end.linear_of(1.0)
@@ -71,8 +78,8 @@ def test_overflow_while_micro_batches_add_up_in_16_bits(end):
     scaler = amp.GradScaler(init_scale=1024.0)
     for _ in range(2):
         scaler.scale(loss_of(end, layer, 40)).backward()
-    # Another library adds to `.grad` by itself, where amp cannot make it saturate.
-    assert layer.weight.grad.item() == (65504 if end.ops is amp else np.inf)
+    # Another library adds to `.grad` by itself, where a preview cannot make it saturate.
+    assert layer.weight.grad.item() == (65504 if end.ops is amp or end.location != "cpu" else np.inf)
     assert not scaler.unscale_(optimizer)
 
 
@@ -98,7 +105,9 @@ def test_flagged_gradients_are_not_applied_after_update_either(end):
 def test_overflow_in_forward_warns_once_with_the_op_and_trains_on(end):
     model = end.nn.Sequential(end.linear_of(300.0))
     optimizer, scaler = end.optim.SGD(model.parameters(), lr=0.01), amp.GradScaler(init_scale=2.0)
-    with pytest.warns(RuntimeWarning, match="linear in 0 overflowed in the forward pass") as caught:
+    with pytest.warns(
+        RuntimeWarning, match=f"{named(end, 'linear in 0')} overflowed in the forward pass"
+    ) as caught:
         for _ in range(3):
             optimizer.zero_grad()
             scaler.scale(loss_of(end, model, 300)).backward()
@@ -122,7 +131,7 @@ def test_the_flag_belongs_to_one_run(end):
 def test_saturation_passes_isfinite_and_is_reported(end, op):
     layer = end.linear_of(300)
     with (
-        pytest.warns(RuntimeWarning, match=f"{op} overflowed in the forward"),
+        pytest.warns(RuntimeWarning, match=f"{named(end, op)} overflowed in the forward"),
         amp.auto_cast(device="npu-910"),
     ):
         product = end.floats([300]) @ end.floats([300]) if op == "matmul" else layer(end.floats([300]))

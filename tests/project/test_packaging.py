@@ -33,7 +33,11 @@ def git_url(folder):
 
 
 def data_files(package):
-    files = (path for suffix in ("typed", "pyi", "toml", "css") for path in package.rglob(f"*.{suffix}"))
+    files = (
+        path
+        for suffix in ("typed", "pyi", "toml", "css", "template")
+        for path in package.rglob(f"*.{suffix}")
+    )
     return {path.relative_to(package).as_posix() for path in files}
 
 

@@ -60,7 +60,10 @@ def diagnose(
     policies = dict.fromkeys(map(given.on, names))
     subjects.require_writable(html, target=target)
     multiple = max(map(subjects.token_multiple, policies))
-    request = hub.HubOptions(inference, tuple(text or ()), images, trust_remote_code, multiple, bool(steps))
+    profiles = tuple(each.device for each in policies)
+    request = hub.HubOptions(
+        inference, tuple(text or ()), images, trust_remote_code, multiple, bool(steps), profiles
+    )
     reports = []
     with subjects.loaded(target, request) as ((model, loss_fn, batches, optimizer), progress):
         batches = batch_list(batches)  # a generator has to serve every device

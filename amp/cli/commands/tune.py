@@ -57,8 +57,9 @@ def tune(
     subjects.require_writable(output, html, target=target)
     if framework is not None:
         target_named(framework)  # before a model is loaded
+    multiple = subjects.token_multiple(base)
     request = hub.HubOptions(
-        inference, tuple(text or ()), images, trust_remote_code, subjects.token_multiple(base), bool(steps)
+        inference, tuple(text or ()), images, trust_remote_code, multiple, bool(steps), (base.device,)
     )
     with (
         subjects.loaded(target, request) as ((model, loss_fn, batches, optimizer), progress),

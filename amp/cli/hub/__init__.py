@@ -10,7 +10,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from amp.cli.hub import samples
+from amp.policy import devices
 from amp.support.extras import require
+from amp.support.nests import map_leaves
 from amp.support.warnings import InputWarning, warn
 
 if TYPE_CHECKING:
@@ -30,6 +32,7 @@ class HubOptions(NamedTuple):
     trust_remote_code: bool = False
     token_multiple: int = 1  # a recipe takes only some numbers of tokens
     trains: bool = False
+    profiles: tuple[str | None, ...] = ()  # that the policies name
 
 
 def _refusal(name: str, cause: str, request: HubOptions, loader: str = "AutoModel") -> ValueError:
@@ -104,6 +107,15 @@ def _samples(name: str, task: Task, request: HubOptions) -> list[Any]:
     return samples.images(request.images)
 
 
+def _accelerator_for(torch: Any, named: tuple[str | None, ...]) -> Any:
+    """Return the machine's accelerator, or None if it has none or only the CPU can preview a profile."""
+    if (place := torch.accelerator.current_accelerator(check_available=True)) is None:
+        return None
+    profiles = map(devices.get_profile, filter(None, (each or devices.chosen_device() for each in named)))
+    needs_cpu = any(each.source == "cpu" or devices.numerics_left_out(each, str(place)) for each in profiles)
+    return None if needs_cpu else place
+
+
 def load(name: str, request: HubOptions) -> tuple[Any, Any, list[Any], Any]:
     """Return the model in fp32, the function to judge, its batches, and an optimizer if it is to train."""
     if not name.strip():
@@ -140,6 +152,8 @@ def load(name: str, request: HubOptions) -> tuple[Any, Any, list[Any], Any]:
         reader = tasks.Reader(processor, request.token_multiple)
         starts = range(0, len(given), _BATCH)
         batches = [task.make_batch(model, reader, given[start : start + _BATCH]) for start in starts]
+    if (place := _accelerator_for(torch, request.profiles)) is not None:
+        model, batches = model.to(place), map_leaves(lambda tensor: tensor.to(place), batches)
     optimizer = torch.optim.AdamW(model.parameters(), _FINE_TUNING_RATE) if request.trains else None
     function = tasks.logits if request.inference else tasks.loss
     return model.train(not request.inference), function, batches, optimizer

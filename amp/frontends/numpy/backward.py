@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from amp import kernels
+from amp.formats.reference import without_subnormals
 from amp.frontends import events
 from amp.frontends.numpy import writes
 from amp.frontends.numpy.call import Call
@@ -20,7 +21,7 @@ from amp.kernels import memory, settings
 from amp.kernels.memory import owner
 from amp.kernels.settings import Saturation
 from amp.policy.status import FoundInf
-from amp.support.dtypes import NDArray
+from amp.support.dtypes import DType, NDArray
 
 _finishers: ContextVar[list[Callable[[], None]]] = ContextVar("amp_finishers")
 
@@ -133,6 +134,8 @@ class _BackwardPass:
         results = [
             np.asarray(each) if isinstance(each, np.generic) else each for each in node.backward(gradient)
         ]
+        if node.call.decision.flushes:
+            results = [_flushed(each, node.call.dtype) for each in results]
         if not self.retain_graph:
             node.backward = node.restore = None
         results += [None] * (len(node.parents) - len(results))
@@ -155,6 +158,11 @@ class _BackwardPass:
             if parent is not None:
                 is_leaf = type(parent) is not Node and array is not None
                 self.deliver(parent, result, is_leaf and _is_unshared(array, (gradient, *arrays)))
+
+
+def _flushed(gradient: Any, dtype: DType) -> Any:
+    """Return a gradient as a device stores it that turns subnormals into zero."""
+    return without_subnormals(gradient, dtype) if isinstance(gradient, np.ndarray) else gradient
 
 
 def _report(call: Call, gradient: NDArray, results: tuple[Any, ...], saturated: bool) -> None:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from amp import kernels
+from amp.formats.reference import without_subnormals
 from amp.frontends import events, paths
 from amp.frontends.dispatch import decide
 from amp.frontends.flops import backward_flops, count_flops
@@ -124,6 +125,9 @@ class NumpyOp:
             result, backward = self.define(call, *values, **options)
         else:
             result, backward = self._cast_and_run(call, values, parents, roles, options, masters)
+
+        if decision.flushes and not self.view:
+            result = without_subnormals(result, target)
 
         # Record the op on the tape, and wrap its result.
         output, node = result, None

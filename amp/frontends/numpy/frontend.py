@@ -132,7 +132,7 @@ class NumpyFrontend(Frontend):
     def cast(self, tensor: Any, dtype: DType) -> Any:
         return (tensor.detach() if isinstance(tensor, Storage) else tensor).astype(dtype)
 
-    def backup(self, tensor: Any, *, to_host: bool = False) -> Backup | None:
+    def backup(self, tensor: Any, *, is_large: bool = False) -> Backup | None:
         array = tensor._array if isinstance(tensor, Storage) else np.asarray(tensor)
         can_change = is_writable(array) and not array.dtype.hasobject
         return _Backup(tensor, array, array.copy("K")) if can_change else None

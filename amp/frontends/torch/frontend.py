@@ -12,10 +12,10 @@ from torch import Tensor, nn
 
 from amp.frontends.events import no_interception
 from amp.frontends.protocol import Kind, PyTorchFrontend, Undo
-from amp.frontends.torch import private, state, tensors
-from amp.frontends.torch.intercept import flags, foreign, installation
+from amp.frontends.torch import device_arrays, private, state, tensors
+from amp.frontends.torch.intercept import comparable, flags, foreign, installation
 from amp.frontends.torch.intercept.backward import bind_found_inf
-from amp.frontends.torch.training import gradients, modules, optimizers, shards, storage
+from amp.frontends.torch.training import checks, device_scale, gradients, modules, optimizers, shards, storage
 from amp.policy.status import FoundInf
 from amp.support.dtypes import DType, NDArray
 
@@ -55,6 +55,8 @@ class TorchFrontend:
     attach = staticmethod(installation.attach)
     dtype = staticmethod(tensors.numpy_dtype)
     to_numpy = staticmethod(no_interception(tensors.to_numpy))
+    values = staticmethod(no_interception(device_arrays.values))
+    comparable = staticmethod(comparable.comparable)
     backup = staticmethod(state.backup)
     isolate = staticmethod(state.isolate)
     isolate_module = staticmethod(state.isolate_module)
@@ -67,6 +69,7 @@ class TorchFrontend:
     unscale = staticmethod(no_interception(gradients.unscale))
     stuck_in_float16 = staticmethod(no_interception(gradients.stuck_in_float16))
     require_decoratable = staticmethod(modules.require_decoratable)
+    scale_on_device = staticmethod(device_scale.scale_on_device)
     prepare_optimizer = staticmethod(optimizers.prepare)
     is_grad_enabled = staticmethod(torch.is_grad_enabled)
     substitute = staticmethod(no_interception(storage.substitute))
@@ -88,7 +91,7 @@ class TorchFrontend:
 
     @no_interception
     def from_numpy(self, array: NDArray, like: Tensor | None = None) -> Tensor:
-        return tensors.from_numpy(array) if like is None else tensors.from_numpy(array).to(like.device)
+        return tensors.from_numpy(array) if like is None else device_arrays.tensor_of(array, like.device)
 
     @no_interception
     def cast(self, tensor: Tensor, dtype: DType) -> Tensor:
@@ -118,10 +121,11 @@ class TorchFrontend:
         return module.parameters(recurse=False)
 
     @no_interception
-    def scale(self, loss: Tensor, factor: float, on_backward: Callable[[], FoundInf]) -> Tensor:
-        scaled = tensors.widened(loss) * factor
+    def scale(self, loss: Tensor, factor: Any, on_backward: Callable[[], FoundInf]) -> Tensor:
+        scaled: Tensor = tensors.widened(loss) * factor
         if scaled.grad_fn is not None:
-            scaled.grad_fn.register_prehook(lambda _: bind_found_inf(on_backward()))
+            flag = checks.flag_with_register(loss.device)
+            scaled.grad_fn.register_prehook(lambda _: bind_found_inf(on_backward(), flag))
         return scaled
 
     def leaves_of(self, loss: Tensor) -> Iterable[Tensor]:

@@ -37,6 +37,7 @@ push_function_mode = INTERCEPTION.find("torch._C:_push_on_torch_function_stack")
 pop_function_mode = INTERCEPTION.find("torch._C:_pop_torch_function_stack")
 without_function_modes = INTERCEPTION.find("torch._C:DisableTorchFunction")
 without_native_autocast = INTERCEPTION.find("torch._C:_DisableAutocast")
+without_versions = INTERCEPTION.find("torch._C:_AutoDispatchBelowADInplaceOrView")  # no tape notices a write
 without_dispatch_modes = CHECKPOINTS.find("torch.utils._python_dispatch:_disable_current_modes")
 DispatchMode = OBSERVERS.find("torch.utils._python_dispatch:TorchDispatchMode")
 _dispatch_mode_count = INTERCEPTION.find("torch._C:_len_torch_dispatch_stack")
@@ -75,6 +76,7 @@ hooks_after_loading = operator.attrgetter("_load_state_dict_post_hooks")
 _swap_impl = WEIGHTS.find("torch._C:_swap_tensor_impl")  # `swap_tensors` refuses what DDP or a tape holds
 ddp_comm_hooks = operator.attrgetter("_comm_hooks")
 CHECKPOINT_WRAPPED = "_checkpoint_wrapped_module"
+SKIPS_ON_DEVICE = "_step_supports_amp_scaling"  # of an optimizer that reads its attribute `found_inf`
 WIDE_GRADIENTS.find("torch:Tensor.grad_dtype")  # public, but not in 2.9
 
 # Telling whether a weight has changed.
@@ -105,6 +107,7 @@ foreach_norm = SCALER.find("torch:_foreach_norm")
 foreach_mul_ = SCALER.find("torch:_foreach_mul_")
 foreach_copy_ = WEIGHTS.find("torch:_foreach_copy_")
 check_and_unscale_ = SCALER.find("torch:_amp_foreach_non_finite_check_and_unscale_")
+update_scale_ = SCALER.find("torch:_amp_update_scale_")
 _scaled_mm = NATIVE_PRODUCTS.find("torch:_scaled_mm")
 _Key = KERNELS.find("torch._C:DispatchKey")
 _KeySet = KERNELS.find("torch._C:DispatchKeySet")

@@ -11,8 +11,7 @@ from torch import Tensor, nn
 
 from amp.frontends.events import no_interception
 from amp.frontends.protocol import Backup, Undo
-from amp.frontends.torch import private
-from amp.frontends.torch.features import INTERCEPTION
+from amp.frontends.torch import accelerator, private
 from amp.frontends.torch.tensors import from_numpy, locate
 from amp.frontends.torch.training import shards, storage
 
@@ -40,13 +39,14 @@ class _Backup(NamedTuple):
             self.memory.copy_(self.saved)
 
 
-def backup(tensor: Tensor, *, to_host: bool = False) -> Backup | None:
+def backup(tensor: Tensor, *, is_large: bool = False) -> Backup | None:
     """Copy the tensor's values. Return None if they cannot be compared, as sparse and packed ones cannot."""
     try:
         memory = shards.local(tensor).data
         if type(memory) is not Tensor or memory.is_meta or memory.is_nested or memory.layout != torch.strided:
             return None
-        return _Backup(tensor, memory, memory.to("cpu", copy=True) if to_host else memory.clone())
+        stays = memory.is_cpu or not is_large or accelerator.has_room(memory.device)
+        return _Backup(tensor, memory, memory.clone() if stays else memory.to("cpu"))
     except (RuntimeError, ValueError):  # as for a lazy tensor
         return None
 
@@ -76,6 +76,8 @@ def isolate_module(module: Any) -> Iterator[None]:
     kind = type(module)
     if isinstance(module, nn.parallel.DistributedDataParallel):  # whose forward would broadcast buffers
         vars(module)["forward"] = module.module  # the replay's snapshot takes it out again
+    if isinstance(module, nn.DataParallel):  # whose threads would send their events in any order
+        module.device_ids = module.device_ids[:1]
     try:
         with module.no_sync() if hasattr(kind, "no_sync") else nullcontext():
             yield
@@ -84,26 +86,19 @@ def isolate_module(module: Any) -> Iterator[None]:
             nn.utils.parametrize.remove_parametrizations(module, name)  # the snapshot restores the values
 
 
-def _accelerator() -> torch.device | None:
-    """Return the accelerator, if any. NumPy code gets here too, also beside a PyTorch that is too old."""
-    return None if INTERCEPTION.missing else torch.accelerator.current_accelerator(check_available=True)
-
-
 def random_state() -> dict[str, Any]:
     """Return the states of the CPU's generator, and of those of an accelerator that is in use."""
     state: dict[str, Any] = {"cpu": torch.get_rng_state().numpy()}
-    if (accelerator := _accelerator()) is not None:
-        backend = torch.get_device_module(accelerator)
-        if getattr(backend, "is_initialized", lambda: True)():  # asking would start it
-            devices = range(backend.device_count())
-            state[accelerator.type] = [backend.get_rng_state(index).numpy() for index in devices]
+    if (backend := accelerator.started_backend()) is not None:
+        devices = range(backend.device_count())
+        state[str(accelerator.TYPE)] = [backend.get_rng_state(index).numpy() for index in devices]
     return state
 
 
 def set_random_state(state: dict[str, Any]) -> None:
     """Set the generators, passing over devices that this machine lacks, so a checkpoint loads anywhere."""
     torch.set_rng_state(from_numpy(state["cpu"]))
-    if (accelerator := _accelerator()) is not None:
-        backend = torch.get_device_module(accelerator)
-        for index, saved in enumerate(state.get(accelerator.type, [])[: backend.device_count()]):
-            backend.set_rng_state(from_numpy(saved), index)
+    if saved := state.get(str(accelerator.TYPE)):
+        backend = torch.get_device_module(accelerator.TYPE)
+        for index, each in enumerate(saved[: backend.device_count()]):
+            backend.set_rng_state(from_numpy(each), index)

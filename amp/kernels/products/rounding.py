@@ -45,7 +45,8 @@ def rounding(x: NDArray, dtype: DType, format_name: str | None) -> Rounding:
     grid = grid_of(x.dtype, dtype)
     if format.steps:
         return Rounding(grid, _finite_peak(x, dtype) if x.size else 0.0)
-    if dtype in LOW or x.dtype == FLOAT16:  # every unit holds these values exactly
+    is_held_exactly = x.dtype == FLOAT16 and format.mantissa_bits >= FORMATS["float16"].mantissa_bits
+    if dtype in LOW or is_held_exactly:
         return Rounding(grid, 0.0)
     if format is FORMATS["float16"]:
         return Rounding(HALF_GRID, 0.0)

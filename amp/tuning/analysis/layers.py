@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from amp import kernels
 from amp.debugging.summary import float_array
+from amp.debugging.values import cast, copy, kept
 from amp.frontends.events import Event, observe
 from amp.policy.policy import Policy
 from amp.support.dtypes import BFLOAT16, FLOAT32, NDArray
@@ -64,7 +64,7 @@ def _squares(values: NDArray) -> float:
 def _rows(tensor: Any) -> NDArray | None:
     """Return a float tensor as an fp32 matrix whose rows run along its last axis, or None."""
     array = float_array(tensor)
-    return None if array is None else kernels.cast(np.atleast_1d(array), FLOAT32).reshape(-1, array.shape[-1])
+    return None if array is None else cast(np.atleast_1d(array), FLOAT32).reshape(-1, array.shape[-1])
 
 
 class _LayerMeter:
@@ -103,14 +103,14 @@ class _LayerMeter:
         layer.energy += _squares(exact.ravel())
         if getattr(event.outputs[0], "requires_grad", False):
             self._open[event.call] = _ForwardValues(
-                kernels.copy(x, BFLOAT16), weight, kernels.cast(error, BFLOAT16), (first, first + 1)
+                kept(copy(x, BFLOAT16)), weight, kept(cast(error, BFLOAT16)), (first, first + 1)
             )
 
     def _backward(self, event: Event, product: _ForwardValues, layer: Layer) -> None:
         if (gradient := _rows(event.inputs[0])) is None:
             return
-        x = kernels.cast(product.input, FLOAT32)
-        layer.passed_on += _squares((gradient * kernels.cast(product.error, FLOAT32)).ravel())
+        x = cast(product.input, FLOAT32)
+        layer.passed_on += _squares((gradient * cast(product.error, FLOAT32)).ravel())
         to_input, to_weight = (_rows(event.outputs[position]) for position in product.positions)
         if to_input is not None:
             layer.passed_on += _squares((x * (to_input - gradient @ product.weight.T)).ravel())

@@ -13,14 +13,18 @@ _CORNER = 256  # rows and columns of each matrix that are looked at
 _MOST_MATRICES = 16
 
 
+def _variance(values: NDArray) -> float:
+    return float(np.square(values - values.mean()).mean())
+
+
 def _looks_random(matrix: NDArray) -> bool:
     """Return whether the rows, and the columns, differ in size no more than independent draws would."""
     values = matrix[:_CORNER].reshape(min(len(matrix), _CORNER), -1)[:, :_CORNER].astype(FLOAT64)
     energies = np.square(values[values.any(1)])  # an embedding's padding row starts at zero
-    if not energies.size or not (variance := energies.var()):
+    if not energies.size or not (variance := _variance(energies)):
         return True
     for axis, (length, count) in enumerate((energies.shape, energies.shape[::-1])):
-        dispersion = energies.mean(axis).var() * length / variance  # near 1 for independent draws
+        dispersion = _variance(energies.mean(axis)) * length / variance  # near 1 for independent draws
         if dispersion > 1 + 4 * math.sqrt(2 / count):
             return False
     return True

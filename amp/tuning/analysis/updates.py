@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from amp import kernels
+from amp.debugging.values import cast, copy
 from amp.steps.training import Weights
 from amp.support.dtypes import FLOAT32, DType, NDArray
 
@@ -27,7 +27,7 @@ class UpdateCounter:
     def note(self, weights: Weights) -> None:
         """Count the step that led from the weights of the last call to these."""
         for name in self.dtypes:
-            after = kernels.copy(weights[name], FLOAT32)
+            after = copy(weights[name], FLOAT32)
             if name in self._before:
                 self._add(name, self._before[name], after - self._before[name])
             self._before[name] = after
@@ -35,16 +35,14 @@ class UpdateCounter:
     def assume_usual_updates(self, weights: Weights) -> None:
         """Count one step of the usual size, in place of real ones."""
         for name in self.dtypes:
-            values = kernels.cast(weights[name], FLOAT32)
+            values = cast(weights[name], FLOAT32)
             self._add(name, values, np.full_like(values, USUAL_UPDATE))
 
     def _add(self, name: str, weight: NDArray, update: NDArray) -> None:
-        stored = kernels.cast(kernels.cast(weight, self.dtypes[name]), FLOAT32)
-        is_lost = (
-            kernels.cast(kernels.cast(np.asarray(stored + update), self.dtypes[name]), FLOAT32) == stored
-        )
+        stored = cast(cast(weight, self.dtypes[name]), FLOAT32)
+        is_lost = cast(cast(stored + update, self.dtypes[name]), FLOAT32) == stored
         self._moved[name] += np.abs(update).sum(dtype=np.float64)
-        self._lost[name] += np.abs(update).sum(dtype=np.float64, where=is_lost)
+        self._lost[name] += (np.abs(update) * is_lost).sum(dtype=np.float64)
 
     def shares(self) -> dict[str, float]:
         """Return the share of each weight's movement that is lost."""

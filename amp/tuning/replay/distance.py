@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from amp import kernels
+from amp.debugging.values import row_distances
 from amp.steps.protocol import Outcome
 from amp.steps.training import ADAM_EPSILON
 from amp.support.dtypes import FLOAT32, NDArray
@@ -80,7 +80,7 @@ def of_gradients(found: Outcome, exact: Outcome, scale: float = 1.0) -> Distance
         if present is None or not present.size:
             continue
         rows = [_as_rows(np.zeros(present.shape, FLOAT32) if x is None else x) for x in (ours, theirs)]
-        errors, norms, kept = kernels.row_distances(rows[0], rows[1], 1 / scale)
+        errors, norms, kept = row_distances(rows[0], rows[1], 1 / scale)
         difference, norm = difference + errors.sum(), norm + norms.sum()
         if found.found_inf or not math.isfinite(difference):
             return Distance(math.inf)

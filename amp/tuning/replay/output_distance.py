@@ -201,7 +201,8 @@ def _by_name(outcome: Outcome) -> dict[tuple[str, bool, int], tuple[int, NDArray
 def lone_rows(outcome: Outcome) -> dict[str, NDArray]:
     """Return, as matrices, the float outputs that have too few rows to show their spread within one batch."""
     matrices = {key[0]: _as_matrix(x) for key, (_, x) in _by_name(outcome).items() if key[1] and x.size}
-    return {name: x for name, x in matrices.items() if len(x) < _FEWEST_ROWS and x.shape[1] <= _WIDEST_KEPT}
+    few = {name: x for name, x in matrices.items() if len(x) < _FEWEST_ROWS and x.shape[1] <= _WIDEST_KEPT}
+    return {name: np.asarray(x) for name, x in few.items()}
 
 
 @np.errstate(all="ignore")

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from amp import kernels
 from amp.casting.context import as_policy
+from amp.debugging.values import all_finite, kept
 from amp.frontends.events import ignore
 from amp.policy import devices, entries
 from amp.policy.policy import Policy, all_in_fp32
@@ -121,6 +121,7 @@ class Replayer:
         """Run a case in fp32, twice, and again in the fp32 of the policy's device if that is not exact."""
         trace = self._new_trace(reference=True)
         outcome = self._run_in_fp32(case, self._starts.get(case), trace=trace)
+        outcome.results[:] = map(kept, outcome.results)
         self._starts[case + 1] = outcome.end
         if not (trace.records or self.step.has_tape):
             raise ValueError(
@@ -129,7 +130,7 @@ class Replayer:
             )
         _warn_if_not_fp32(trace)
         gradients = [each for each in outcome.results if each is not None and outcome.backward.has_gradients]
-        finite = outcome.finite and kernels.all_finite(gradients)
+        finite = outcome.finite and all_finite(gradients)
         backward = outcome.backward
         is_inexact = finite and bool(fp32_arithmetic(policy, (record.op for record in trace.records)))
         # A tape's backward pass is repeated only once a result is in doubt, as most steps never are.
@@ -146,7 +147,7 @@ class Replayer:
         if not is_inexact:
             return exact
         own = replace(exact, device_fp32=all_in_fp32(policy))
-        own.outcome = outcome._replace(results=self.rerun(own).results)
+        own.outcome = outcome._replace(results=list(map(kept, self.rerun(own).results)))
         own.device_error = self._distance(own.outcome, outcome).error
         return own if math.isfinite(own.device_error) else exact
 

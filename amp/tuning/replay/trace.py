@@ -4,20 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import weakref
-import zlib
 from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from amp.debugging.summary import Summary, float_array, summarise, summarise_all
+from amp.debugging.values import checksum
 from amp.frontends.events import Event
+from amp.frontends.protocol import frontend_of
 from amp.frontends.values import Source
 from amp.policy import status
 from amp.policy.decision import Decision
 from amp.policy.vocabulary import having
-from amp.steps.outputs import values_of
 from amp.steps.protocol import Backward, Outcome
 from amp.support.dtypes import FLOAT64, LOW
 from amp.support.messages import source_lines
@@ -210,7 +208,7 @@ class Trace:
     def _note_choice(self, tensor: Any) -> None:
         if "int" in str(tensor.dtype) or "bool" in str(tensor.dtype):
             with contextlib.suppress(TypeError, RuntimeError):  # it may have no NumPy form
-                self.choices = zlib.crc32(np.ascontiguousarray(values_of(tensor)).data, self.choices)
+                self.choices = checksum(frontend_of(tensor).values(tensor), self.choices)
 
     def _cast(self, event: Event) -> None:
         """Record the model's own cast to 16 bits, with the values before it as its operand.
@@ -225,7 +223,9 @@ class Trace:
                 self._outputs[event.call, 0] = known
             return
         before = float_array(event.inputs[0])
-        before = np.asarray(values_of(event.inputs[0]), FLOAT64) if before is None else before
+        before = (
+            frontend_of(event.inputs[0]).values(event.inputs[0]).astype(FLOAT64) if before is None else before
+        )
         self._makers[event.call] = len(self.records)
         self._outputs[event.call, 0] = summary = summarise(result)
         self._add(event, self._producers(event), [summarise(before, finite_part=True)], [summary])

@@ -24,7 +24,7 @@ HALF = torch.float16
 
 
 @pytest.fixture
-def accelerator(monkeypatch):
+def planned_for_accelerator(monkeypatch):
     """Plan calls on CPU tensors as if they were on an accelerator, so that there are values to check."""
     monkeypatch.setattr(routes, "is_on_accelerator", lambda call: True)
     with cpu_with("avx2"):  # which drops the remembered plans
@@ -94,7 +94,7 @@ def test_generation_casts_each_weight_once(mode, level):
     assert kernels.cast <= sum(each.numel() for each in model.parameters()) + 10 * 3 * 8
 
 
-def test_a_norm_with_float32_weights_is_not_run_again_in_backward(accelerator):
+def test_a_norm_with_float32_weights_is_not_run_again_in_backward(planned_for_accelerator):
     x, norm = torch.randn(4, 8).half().requires_grad_(), nn.LayerNorm(8)
     with Kernels() as kernels:
         with amp.auto_cast(level="O2"):
@@ -104,7 +104,7 @@ def test_a_norm_with_float32_weights_is_not_run_again_in_backward(accelerator):
     assert kernels.names.count("native_layer_norm") == 1
 
 
-def test_an_embedding_sums_gradients_in_float32_and_never_widens_its_table(accelerator):
+def test_an_embedding_sums_gradients_in_float32_and_never_widens_its_table(planned_for_accelerator):
     table, tokens = nn.Parameter(torch.randn(4096, 2).bfloat16()), torch.tensor([1] * 1000 + [4095])
     with Kernels() as kernels, amp.auto_cast(dtype="bfloat16"):
         rows = F.embedding(tokens, table, padding_idx=-1)
@@ -114,7 +114,7 @@ def test_an_embedding_sums_gradients_in_float32_and_never_widens_its_table(accel
 
 
 @pytest.mark.parametrize("trains", [False, True])
-def test_a_scalar_tensor_is_not_rounded(trains, accelerator):
+def test_a_scalar_tensor_is_not_rounded(trains, planned_for_accelerator):
     h, scale = torch.tensor([2.0**-10, -0.5], dtype=HALF, requires_grad=trains), torch.tensor(65536.0)
     with amp.auto_cast():
         results = [h * scale, scale * h, torch.add(h, scale, alpha=0.5), h / scale]
@@ -123,7 +123,7 @@ def test_a_scalar_tensor_is_not_rounded(trains, accelerator):
 
 
 @pytest.mark.parametrize("norm", [nn.BatchNorm1d, nn.InstanceNorm1d])
-def test_running_statistics_follow_finite_batches_only(norm, accelerator):
+def test_running_statistics_follow_finite_batches_only(norm, planned_for_accelerator):
     ours, theirs = (norm(2, track_running_stats=True) for _ in range(2))
     x = torch.randn(4, 2, 3)
     theirs(x)
@@ -200,7 +200,7 @@ WRITES = {
 
 @pytest.mark.parametrize("elsewhere", [False, True], ids=["here", "on another thread"])
 @pytest.mark.parametrize("write", WRITES)
-def test_a_write_inside_the_block_is_seen(write, elsewhere, accelerator):
+def test_a_write_inside_the_block_is_seen(write, elsewhere, planned_for_accelerator):
     layer = nn.Linear(4, 4, bias=False)
     with amp.auto_cast():
         before = read(layer.weight).detach()
@@ -218,7 +218,7 @@ def test_a_write_inside_the_block_is_seen(write, elsewhere, accelerator):
 
 
 @pytest.mark.parametrize("made_inside", [False, True])
-def test_a_write_through_a_lasting_alias_is_seen(made_inside, accelerator):
+def test_a_write_through_a_lasting_alias_is_seen(made_inside, planned_for_accelerator):
     weight = nn.Parameter(torch.zeros(4, 4))
     alias = None if made_inside else weight.data
     with amp.auto_cast():
@@ -229,7 +229,7 @@ def test_a_write_through_a_lasting_alias_is_seen(made_inside, accelerator):
             assert read(weight)[0, 0] == value
 
 
-def test_a_collective_or_a_graph_replay_drops_the_cast(accelerator, monkeypatch):
+def test_a_collective_or_a_graph_replay_drops_the_cast(planned_for_accelerator, monkeypatch):
     weight = nn.Parameter(torch.zeros(4, 4))
     monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: None)
     monkeypatch.setattr(dist.ProcessGroup, "broadcast", lambda group, tensors: None)
@@ -242,7 +242,7 @@ def test_a_collective_or_a_graph_replay_drops_the_cast(accelerator, monkeypatch)
     assert kernels.names.count("_to_copy") == 3
 
 
-def test_no_cast_is_shared_with_another_stream_or_a_captured_graph(accelerator, monkeypatch):
+def test_no_cast_is_shared_with_another_stream_or_a_captured_graph(planned_for_accelerator, monkeypatch):
     weight, casts = nn.Parameter(torch.zeros(4, 4)), []
     with amp.auto_cast():
         for stream in [(0, False), (0, True), (1, True), (1, False), (0, False), (1, False)]:
@@ -253,7 +253,7 @@ def test_no_cast_is_shared_with_another_stream_or_a_captured_graph(accelerator, 
     assert casts == [1, 1, 1, 1, 0, 0]
 
 
-def test_views_of_a_weight_are_told_apart(accelerator):
+def test_views_of_a_weight_are_told_apart(planned_for_accelerator):
     weight = nn.Parameter(torch.randn(4, 4))
     views = [torch.t, lambda w: w, lambda w: w[:, :2], lambda w: w[:, 2:]] * 2
     with torch.no_grad(), amp.auto_cast():
@@ -263,7 +263,7 @@ def test_views_of_a_weight_are_told_apart(accelerator):
 
 
 @pytest.mark.parametrize("first", [torch.no_grad, torch.inference_mode, torch.enable_grad])
-def test_a_loop_saves_its_weight_once_and_sums_its_gradients_in_float32(first, accelerator):
+def test_a_loop_saves_its_weight_once_and_sums_its_gradients_in_float32(first, planned_for_accelerator):
     weight, x = nn.Parameter(torch.randn(4, 4)), EYE.clone().requires_grad_()
     with amp.auto_cast():
         with first():
@@ -277,7 +277,7 @@ def test_a_loop_saves_its_weight_once_and_sums_its_gradients_in_float32(first, a
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
-def test_a_checkpoint_gives_the_same_gradients(reentrant, accelerator):
+def test_a_checkpoint_gives_the_same_gradients(reentrant, planned_for_accelerator):
     layer, x = nn.Linear(4, 4), torch.randn(2, 4, requires_grad=True)
 
     def gradient(run):
@@ -291,7 +291,7 @@ def test_a_checkpoint_gives_the_same_gradients(reentrant, accelerator):
     torch.testing.assert_close(gradient(lambda *call: checkpoint(*call, use_reentrant=reentrant)), plain)
 
 
-def test_tracers_and_tangents_follow_each_use(accelerator):
+def test_tracers_and_tangents_follow_each_use(planned_for_accelerator):
     weight = nn.Parameter(torch.zeros(4, 4))
     with amp.auto_cast():
         read(weight)
@@ -301,7 +301,7 @@ def test_tracers_and_tangents_follow_each_use(accelerator):
     assert torch.equal(graph(torch.eye(4)), EYE) and torch.equal(tangent, EYE)
 
 
-def test_nothing_outlives_the_block_or_the_weight(accelerator):
+def test_nothing_outlives_the_block_or_the_weight(planned_for_accelerator):
     def cast_of(weight):
         with torch.no_grad(), Kernels() as kernels:
             read(weight)

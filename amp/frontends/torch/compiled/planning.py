@@ -31,8 +31,8 @@ from amp.policy.decision import Decision
 from amp.support.warnings import PerformanceWarning, warn_once
 
 _EAGER = (
-    "amp's observers, saturating devices and recipes look at each op's values, so under them compiled code "
-    "runs eagerly"
+    "amp's observers, recipes, and devices that saturate or flush look at each op's values, so under them "
+    "compiled code runs eagerly"
 )
 NO_SINGLE_GRAPH = f"{_EAGER}; drop fullgraph=True"
 constant: Callable[[Any], Any] = assume_constant_result
@@ -69,7 +69,9 @@ def region_in_force() -> Region | None:
 def must_run_eagerly(region: Region | None) -> bool:
     """Return True, and warn once, if compiled code must run eagerly."""
     policy = None if region is None or torch.compiler.is_exporting() else region.policy
-    if observers.get() or (region and policy and (policy.recipe or region.caster().profile.saturates)):
+    if observers.get() or (
+        region and policy and (policy.recipe or region.caster().profile.changes_stored_values)
+    ):
         warn_once(_EAGER, PerformanceWarning)
         return True
     return False

@@ -122,7 +122,7 @@ def patches(capture: Callable[[], Callable[[], Block]], install: Callable[[Undos
         (*private.CUSTOM_FORWARD_CAST, _cast_inputs_as_on_cuda),
     ]
     return [
-        *([] if torch.cuda.is_available() else without_cuda),
+        *(without_cuda if "cuda" in flags.ABSENT_DEVICES else []),
         (BackwardCFunction, "__init__", note_casting),
         (torch.autocast, "__enter__", _enter_as_in_forward),
         (torch.autocast, "__exit__", _exit_as_in_forward),

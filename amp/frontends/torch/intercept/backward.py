@@ -16,8 +16,9 @@ from amp.frontends import events
 from amp.frontends.dispatch import Reporter
 from amp.frontends.events import Observer
 from amp.frontends.torch import private
-from amp.frontends.torch.run.fallback import TensorSaturation
-from amp.policy.status import FoundInf
+from amp.frontends.torch.run.fallback import TensorSaturation, flush_subnormals_
+from amp.policy.status import FoundInf, StatusFlag
+from amp.support.dtypes import DType
 
 Gradients = tuple[Tensor | None, ...]
 
@@ -39,8 +40,13 @@ class _Passes(threading.local):
 _passes = _Passes()
 
 
-def bind_found_inf(found_inf: FoundInf) -> None:
-    """Report the running pass's overflows to `found_inf`, until the pass ends or fails."""
+def bind_found_inf(found_inf: FoundInf, flag: StatusFlag | None) -> None:
+    """Report the running pass's overflows to `found_inf`, until the pass ends or fails.
+
+    `flag` is that of the run which gave the loss, if its device has a status register."""
+    if flag is not None:
+        flag.end_forward()
+        private.at_end_of_backward(functools.partial(flag.end_backward, found_inf))
     binding = _FoundInfHolder(found_inf)
     bindings = _passes.bindings
     bindings.add(binding)
@@ -106,7 +112,9 @@ class BackwardHooks:
         results: int,
         observers: tuple[Observer, ...],
         saturation: TensorSaturation | None,
+        flushed: DType | None = None,  # the dtype whose subnormals the device stores as zero
     ) -> None:
+        self._flushed = flushed
         self._reporter = reporter
         self._counts = results, operands
         self._observers = observers
@@ -132,7 +140,9 @@ class BackwardHooks:
             node.register_hook(functools.partial(self._after, operands))
 
     def _stored(self, grads: Gradients) -> Gradients:
-        """Return the gradients as a saturating device would store them, and flag any overflow."""
+        """Return the gradients as the device would store them, and flag any overflow."""
+        if (dtype := self._flushed) is not None:
+            grads = tuple(None if grad is None else flush_subnormals_(grad.clone(), dtype) for grad in grads)
         saturation = self._saturation
         if saturation is None:
             return grads

@@ -20,7 +20,7 @@ from amp.frontends.torch.plan.invocation import Invocation
 from amp.frontends.torch.plan.planner import Plan, is_exporting, is_weight_update, make_plan
 from amp.frontends.torch.plan.routes import Graph
 from amp.frontends.torch.run.executor import runner_of
-from amp.frontends.torch.run.fallback import TensorSaturation
+from amp.frontends.torch.run.fallback import RegisterSaturation, TensorSaturation, flush_subnormals_
 from amp.frontends.torch.run.products import flops_of
 from amp.frontends.torch.run.recipes import fit_recipe
 from amp.frontends.torch.tensors import LOW, NUMPY_FLOATS, TORCH_FLOATS, locate, tensors_in
@@ -66,7 +66,7 @@ def dispatch(function: Callable[..., Any], args: Any, kwargs: dict[str, Any], re
         decision = decide_call(call, region, caster, running.get(), sources, fit_recipe)
         graph = Graph.EXPORTED if is_exporting() else Graph.EAGER
         plan = make_plan(call, decision, caster.policy.dtype, graph)
-        if graph is Graph.EAGER and (observers or _saturates(call, caster)):
+        if graph is Graph.EAGER and (observers or _is_previewed(call, caster)):
             return _run_reported(call, region, caster, decision, plan)
         # Whether a recipe applies depends on sizes, which a signature leaves out. And fp64 warns each time.
         depends_on_sizes = caster.policy.recipe is not None and op.name in RECIPE_OPS
@@ -145,9 +145,18 @@ def _retraces_a_graph(call: Invocation) -> bool:
     )
 
 
-def _saturates(call: Invocation, caster: Caster) -> bool:
-    """Return True if amp must clamp this call's results, to preview a saturating device."""
-    return caster.profile.saturates and call.op.role is not Role.VIEW and call.location == "cpu"
+def _is_previewed(call: Invocation, caster: Caster) -> bool:
+    """Return True if amp must go over this call's results, to store them as another device would."""
+    return caster.profile.changes_stored_values and call.op.role is not Role.VIEW and call.location == "cpu"
+
+
+def _saturation_of(call: Invocation, region: Region | None, caster: Caster | None) -> TensorSaturation | None:
+    """Return what tells whether this call saturates: a preview's clamping, or a real device's register."""
+    if region is None or caster is None or call.op.role is Role.VIEW:
+        return None
+    if call.location == "cpu":
+        return TensorSaturation() if caster.profile.saturates else None
+    return None if region.status.register is None else RegisterSaturation(region.status.register.take)
 
 
 def _run(
@@ -166,7 +175,10 @@ def _run_reported(
 ) -> Any:
     """Run a call that has observers or runs on a saturating device, and report both of its passes."""
     op, operands = call.op, call.operands
-    saturation = TensorSaturation() if caster is not None and _saturates(call, caster) else None
+    saturation = _saturation_of(call, region, caster)
+    flushed = (
+        decision.dtype if caster is not None and decision.flushes and _is_previewed(call, caster) else None
+    )
     # Models cast only where dtypes differ, and runs under any two policies must have the same events.
     observers = () if op.role is Role.CAST else events.observers.get()
     # The tape records a write into a view as a write into the whole of its base.
@@ -182,11 +194,14 @@ def _run_reported(
             if _needs_clamping(call, output):
                 saturation.clamp_(output)
         reporter.flag_forward(saturation.happened, caster.profile.name)
+    for output in outputs:
+        if flushed is not None and _needs_clamping(call, output):
+            flush_subnormals_(output, flushed)
     if observers and op.kind and outputs:
         reporter.flops = flops_of(call, outputs[0])
     saturated = saturation is not None and saturation.happened
-    if boundary is not None and (observers or saturation is not None):
-        hooks = BackwardHooks(reporter, len(operands), len(outputs), observers, saturation)
+    if boundary is not None and (observers or saturation is not None or flushed is not None):
+        hooks = BackwardHooks(reporter, len(operands), len(outputs), observers, saturation, flushed)
         hooks.register(boundary, outputs if base is operands[0] else [base])
     with torch.no_grad():
         if observers:
@@ -206,7 +221,7 @@ def _as_it_ran(call: Invocation, decision: Decision, outputs: tuple[Tensor, ...]
 
 
 def _needs_clamping(call: Invocation, output: Tensor) -> bool:
-    """Return whether the call computed or narrowed this output, so that a saturating device clamps it.
+    """Return whether the call computed or narrowed this output, so that a device clamps or flushes it.
 
     Widening a mask of -inf is no overflow."""
     if call.op.role is Role.CAST:

@@ -13,18 +13,16 @@ from typing import NamedTuple
 
 import torch
 
+from amp.frontends.torch import accelerator
 from amp.support.blocks import Undos
 
 Flags = tuple[tuple[bool, torch.dtype], ...]
 
-# A release without `torch.accelerator` is refused, but this file is imported first.
-_accelerator = torch.accelerator.current_accelerator() if hasattr(torch, "accelerator") else None
 DEVICES = tuple(
-    device
-    for device in dict.fromkeys(("cpu", "cuda", _accelerator.type if _accelerator else "cpu"))
-    if torch.amp.is_autocast_available(device)
+    filter(torch.amp.is_autocast_available, dict.fromkeys(("cpu", "cuda", accelerator.TYPE or "cpu")))
 )
-ABSENT_DEVICES = tuple(each for each in DEVICES if not torch.get_device_module(each).is_available())
+ABSENT_DEVICES = tuple(each for each in DEVICES if not accelerator.is_present(each))
+HAS_ACCELERATOR = len(DEVICES) - len(ABSENT_DEVICES) > 1
 
 
 class _State(NamedTuple):

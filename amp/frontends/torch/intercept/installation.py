@@ -12,16 +12,17 @@ import torch.utils.checkpoint
 from torch.overrides import TorchFunctionMode
 
 from amp.frontends import events
-from amp.frontends.paths import running
+from amp.frontends.paths import ORIGINAL, running
 from amp.frontends.torch import private
 from amp.frontends.torch.features import CHECKPOINTS, INTERCEPTION
 from amp.frontends.torch.intercept import autocast, flags, modules, shortcuts
 from amp.frontends.torch.intercept.backward import still_observing
 from amp.frontends.torch.intercept.mode import intercept, interceptor
 from amp.frontends.torch.patches import ImportHook, Patch, SharedPatches, patch
-from amp.frontends.torch.run import weight_casts
+from amp.frontends.torch.run import statistics, weight_casts
 from amp.frontends.torch.run.zero_copy import read_switch, recompute_on_same_kernels
 from amp.frontends.torch.tensors import TORCH_FLOATS
+from amp.frontends.torch.training import checks
 from amp.frontends.torch.training.modules import has_marks, update_marks
 from amp.policy import active
 from amp.policy.active import Region
@@ -55,6 +56,8 @@ def attach(undos: Undos) -> None:
         flags.hold(undos, region.low_dtype and TORCH_FLOATS[region.low_dtype])
         if region.low_dtype is not None:
             weight_casts.keep_until(undos)
+            statistics.guard_until(undos)
+            checks.start_run(undos, region.status, region.profile)
         if region.policy and region.is_idle and has_marks() and isinstance(region.model, torch.nn.Module):
             update_marks(region.model.modules())
         if _SHARES_SETTINGS:
@@ -121,8 +124,8 @@ def _patch_compiler(undos: Undos) -> None:
 
 
 def _resuming(function: Callable[..., Any], *, observed: bool) -> Callable[..., Any]:
-    """Wrap a checkpointed function, so that its recomputation runs under the present policy."""
-    if not private.function_mode_count():  # the checkpoint of a thread that does not use amp
+    """Wrap a function that runs later or on another thread, so that it runs under the present policy."""
+    if not private.function_mode_count():  # this thread does not use amp
         return function
     resume = capture(observed=observed)
 
@@ -160,6 +163,18 @@ def _checkpoint_frame(function: Callable[..., Any], *settings: Any) -> Any:
     return _new_frame(function if resumed is function else recompute, *settings)
 
 
+_parallel_apply = torch.nn.DataParallel.parallel_apply
+
+
+def _apply_replicas(wrapper: Any, replicas: Any, *arguments: Any) -> Any:
+    """Run the replicas of a `DataParallel`, each on its own thread, under the policy of this one."""
+    for replica in replicas:
+        for part, original in zip(replica.modules(), wrapper.module.modules(), strict=False):
+            vars(part)[ORIGINAL] = original
+    resumed: Any = [_resuming(replica, observed=True) for replica in replicas]
+    return _parallel_apply(wrapper, resumed, *arguments)
+
+
 _enter_hooks = torch.autograd.graph.saved_tensors_hooks.__enter__
 
 
@@ -177,6 +192,7 @@ _on_compiler_import = ImportHook("torch._dynamo", lambda: _shared.extend(_patch_
 _PATCHES: list[Patch] = [
     (torch.utils.checkpoint, "CheckpointFunction", CheckpointFunction),
     (*private.CHECKPOINT_FRAME, _checkpoint_frame),
+    (torch.nn.DataParallel, "parallel_apply", _apply_replicas),
     *modules.PATCHES,
     *autocast.patches(functools.partial(capture, observed=False), _shared.acquire),
 ]

@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 from amp.frontends import events
 from amp.frontends.events import Observer
 from amp.frontends.torch import native, private
-from amp.frontends.torch.intercept import flags, foreign, shortcuts
+from amp.frontends.torch.intercept import comparable, flags, foreign, shortcuts
 from amp.frontends.torch.intercept.dispatch import (
     dispatch,
     report_narrowing,
@@ -21,14 +21,16 @@ from amp.frontends.torch.intercept.dispatch import (
     wake_at_mixed_product,
 )
 from amp.frontends.torch.intercept.shortcuts import optimizer_step
-from amp.frontends.torch.plan.catalog import Role, describe
+from amp.frontends.torch.plan.catalog import Role, TorchOp, describe
 from amp.frontends.torch.plan.invocation import Invocation
-from amp.frontends.torch.run import weight_casts
+from amp.frontends.torch.run import statistics, weight_casts
 from amp.frontends.torch.run.fallback import composite_arguments
 from amp.frontends.torch.tensors import TORCH_FLOATS
 from amp.policy import active
 from amp.policy.active import Region
 from amp.support.blocks import Block, Undos
+
+_AS_IT_IS = nullcontext()
 
 
 class Interceptor(TorchFunctionMode):
@@ -53,13 +55,18 @@ class Interceptor(TorchFunctionMode):
         """Run a call that has no shortcut."""
         kwargs = kwargs or {}
         op = describe(func)
-        region = active.current.get()
-        observers = events.observers.get()
         if op is None or any(map(shortcuts.has_own_ops, types)):
-            return _run_foreign(func, args, kwargs, region, observers)
+            return _run_foreign(func, args, kwargs, active.current.get(), events.observers.get())
         if op.role is Role.COMPOSITE:
             with self:
                 return private.redispatch_function(func, types, *composite_arguments(args, kwargs))
+        with comparable.drawing_alike(op, args, kwargs) if comparable.draws_alike.get() else _AS_IT_IS:
+            return self._run_op(op, func, types, args, kwargs)
+
+    def _run_op(
+        self, op: TorchOp, func: Callable[..., Any], types: Any, args: Any, kwargs: dict[str, Any]
+    ) -> Any:
+        region, observers = active.current.get(), events.observers.get()
         if region is not None and region.waiting is not None:
             wake_at_mixed_product(Invocation(op, func, args, kwargs), region)
         if region is None or region.policy is None or _is_optimizer_arithmetic():
@@ -97,7 +104,7 @@ def _native_autocast(region: Region | None) -> Any:
     if region is None or region.policy is None:
         return private.without_native_autocast() if flags.are_set_by_amp_alone() else nullcontext()
     default = TORCH_FLOATS[region.policy.dtype]
-    if (own_flags := flags.changed_by_model(default)) is None or torch.accelerator.is_available():
+    if (own_flags := flags.changed_by_model(default)) is None or flags.HAS_ACCELERATOR:
         return nullcontext()
     asked = flags.dtype_asked(own_flags, "cpu", default)  # a region for "cuda" holds in a preview
     if asked is None or asked is torch.float32:
@@ -131,6 +138,7 @@ def _run_foreign(
         shortcuts.Place(func, args, kwargs, region).leave_to_pytorch()
     with _native_autocast(region):
         if func in foreign.BACKWARD_PASSES:
+            statistics.settle()
             # An accelerator's backward would run on another thread, whose context has no observers.
             with torch.autograd.set_multithreading_enabled(False) if observers else nullcontext():
                 if region is not None and region.policy is not None:

@@ -17,7 +17,7 @@ from torch import nn
 from torch.compiler import is_dynamo_compiling
 
 from amp.frontends import events
-from amp.frontends.paths import Frame, module_listener, running
+from amp.frontends.paths import ORIGINAL, Frame, module_listener, running
 from amp.frontends.torch import private
 from amp.frontends.torch.patches import Patch, SharedPatches
 from amp.frontends.torch.run.recipes import forget_histories_on_loading
@@ -42,6 +42,11 @@ def are_followed(region: Region | None) -> bool:
     return policy is not None and bool(policy.scoped_entries or policy.recipe or saturates)
 
 
+def _original(module: nn.Module) -> nn.Module:
+    """Return the module that a replica or an exporter's proxy stands for, and any other as it is."""
+    return private.real_module(vars(module).get(ORIGINAL, module))
+
+
 def _enter_module(module: nn.Module, _: object) -> None:
     """Push a module onto the stack of running ones, and prepare its weights. It runs before each forward."""
     if is_dynamo_compiling():  # which keeps a stack of its own
@@ -53,7 +58,7 @@ def _enter_module(module: nn.Module, _: object) -> None:
         update_marks(module.modules() if running.get() is None and region.model is None else [module])
         if (recipe := region.policy.quantisation) and recipe.is_delayed:
             forget_histories_on_loading(module)
-    running.set(Frame(private.real_module(module), running.get(), not torch.is_grad_enabled()))
+    running.set(Frame(_original(module), running.get(), not torch.is_grad_enabled()))
 
 
 def _leave_module(module: nn.Module, *_: object) -> None:
@@ -61,7 +66,7 @@ def _leave_module(module: nn.Module, *_: object) -> None:
     if is_dynamo_compiling():
         return
     frame = running.get()
-    if frame is not None and frame.module is private.real_module(module):
+    if frame is not None and frame.module is _original(module):
         running.set(frame.caller)
 
 
@@ -84,15 +89,6 @@ def _install_hooks(undos: Undos) -> None:
 
 
 hooks = SharedPatches(_install_hooks)
-
-
-def _warn_of_replicas(module: nn.DataParallel[Any]) -> None:
-    if len(module.device_ids) > 1:
-        warn_once(
-            "torch.nn.DataParallel runs its replicas on threads that auto_cast does not reach, so they "
-            "follow PyTorch's own autocast lists; use DistributedDataParallel",
-            NotCastWarning,
-        )
 
 
 def _warn_of_script(_: nn.Module) -> None:
@@ -120,7 +116,6 @@ def _before_calls(kind: type, notice: Callable[[Any], None], *, if_casting: bool
 
 
 PATCHES = [
-    _before_calls(nn.DataParallel, _warn_of_replicas, if_casting=True),
     _before_calls(torch.jit.ScriptModule, _warn_of_script, if_casting=True),
     _before_calls(nn.parallel.DistributedDataParallel, prepare_for_ddp, if_casting=False),
 ]

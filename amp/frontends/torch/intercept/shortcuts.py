@@ -19,7 +19,7 @@ from torch import Tensor
 from amp.frontends import events
 from amp.frontends.paths import paths_of_op, running
 from amp.frontends.torch import native, private
-from amp.frontends.torch.intercept import flags
+from amp.frontends.torch.intercept import comparable, flags
 from amp.frontends.torch.plan.catalog import Role, describe
 from amp.frontends.torch.plan.invocation import Invocation, Slot, taken, tensor_slots
 from amp.frontends.torch.plan.planner import Plan, fit_of, is_exporting, is_weight_update, reads_numbers
@@ -39,7 +39,12 @@ NOT_OPS: set[Callable[..., Any]] = set()  # such as attributes, which need nothi
 # The profiler range around a running `Optimizer.step`: unlike a step hook, it also ends on an error.
 optimizer_step: ContextVar[object] = ContextVar("amp_optimizer_step", default=None)
 # Shortcuts hold only while these have their defaults.
-DEFAULTS: dict[ContextVar[Any], object] = {events.observers: (), masters_override: None, optimizer_step: None}
+DEFAULTS: dict[ContextVar[Any], object] = {
+    events.observers: (),
+    masters_override: None,
+    optimizer_step: None,
+    comparable.draws_alike: False,
+}
 
 _SETTINGS = (bool, str, type(None), type(...), torch.dtype, torch.device, torch.memory_format)
 _MOST_SIGNATURES = 4096

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import os
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
@@ -14,7 +15,7 @@ from amp.frontends.torch.plan.bindings import BINDINGS
 from amp.frontends.torch.plan.invocation import Invocation, taken
 from amp.frontends.torch.plan.planner import Conversion, Plan
 from amp.frontends.torch.plan.routes import Method
-from amp.frontends.torch.run import fallback
+from amp.frontends.torch.run import fallback, statistics
 from amp.frontends.torch.run.bound import STATE, BoundPrimitive, apply_primitive, exact_readers
 from amp.frontends.torch.run.fallback import TensorSaturation
 from amp.frontends.torch.run.recipes import run_recipe
@@ -40,6 +41,7 @@ class _Runner:
 
     def __init__(self, plan: Plan, function: Callable[..., Any]) -> None:
         self._plan, self._function = plan, function
+        self._unguarded = replace(plan, statistics=())
         self._slots = [slot for slot in plan.primitive_operands if slot is not None]
         self._state = (*STATE, private.allows_fused_attention) if plan.op.name == "attention" else STATE
         self._is_in_order = [key for key, _ in self._slots] == list(range(len(self._slots)))
@@ -75,6 +77,8 @@ class _Runner:
                     except ShapeError:  # PyTorch refuses the call in its own words
                         pass
         with private.without_native_autocast():
+            if plan.statistics and statistics.are_guarded(taken(args, kwargs, plan.statistics)):
+                plan = self._unguarded
             if plan.recipe is None:
                 return fallback.run_on_pytorch(plan, self._function, args, kwargs, saturation)
             call = Invocation(plan.op, self._function, args, kwargs, plan.operands)

@@ -19,8 +19,9 @@ from amp.frontends.torch.plan.routes import Method
 from amp.frontends.torch.run.lookups import apply_embedding, is_plain_embedding, may_repeat
 from amp.frontends.torch.run.products import is_factor, product_gradients, unread_operands
 from amp.frontends.torch.run.weight_casts import cast_once
-from amp.frontends.torch.tensors import CONVERSIONS, LOW, rounded, tensors_in, widened
+from amp.frontends.torch.tensors import CONVERSIONS, LOW, TORCH_FLOATS, rounded, tensors_in, widened
 from amp.kernels import settings
+from amp.support.dtypes import DType
 
 _CAST = Conversion.CAST
 _CAST_ONCE = Conversion.CAST_ONCE
@@ -61,6 +62,27 @@ class TensorSaturation(settings.Saturation):
     def clamp(self, tensor: Tensor) -> Tensor:
         """Return the tensor, or a clamped copy if it overflows."""
         return self.clamp_(tensor.clone()) if self._overflows(tensor) else tensor
+
+
+class RegisterSaturation(TensorSaturation):
+    """Notes one op's overflow on a real device, which clamps by itself and sets its status register."""
+
+    def __init__(self, take: Callable[[], bool]) -> None:
+        super().__init__()
+        self._take = take
+
+    def _overflows(self, tensor: Tensor) -> bool:
+        self.happened |= self._take()
+        return False
+
+
+def flush_subnormals_(tensor: Tensor, dtype: DType) -> Tensor:
+    """Turn the values that are subnormal in `dtype` into zero, in place and unseen by the tape."""
+    if tensor.is_floating_point():
+        with private.without_function_transforms():
+            values = _stored_values(tensor)
+            values.masked_fill_(values.abs() < torch.finfo(TORCH_FLOATS[dtype]).smallest_normal, 0)
+    return tensor
 
 
 def cast(tensor: Tensor, dtype: torch.dtype, saturation: TensorSaturation | None) -> Tensor:

@@ -12,11 +12,16 @@ from amp import kernels
 from amp.frontends.torch import private
 from amp.frontends.torch.run import zero_copy
 from amp.frontends.torch.tensors import to_numpy
+from amp.frontends.torch.training.checks import check_of
 from amp.frontends.torch.training.shards import local
 from amp.support.dtypes import NDArray
 
-# CUDA's fused kernel has no bf16.
-_FUSED = frozenset({torch.float16, torch.float32, torch.float64})
+# By a scan's name in checks.toml: a tensor of flags, which are all True if a group's values are finite.
+_SCANS: dict[str, Callable[[list[Tensor]], Tensor]] = {
+    "extremes": lambda group: torch.stack([x for each in group for x in torch.aminmax(each)]).isfinite(),
+    "norm": lambda group: torch.stack(private.foreach_norm(group, math.inf)).isfinite(),
+    "isfinite": lambda group: torch.stack([each.isfinite().all() for each in group]),
+}
 
 
 def _values(tensor: Tensor) -> Tensor:
@@ -46,17 +51,15 @@ def _finite_flag(group: list[Tensor]) -> Tensor:
     """Return a tensor that is True if all of the group's values are finite."""
     if zero_copy.can_share_memory(group):
         return _kernel_flag(kernels.all_finite, group)
-    if group[0].is_cpu:  # where the norm below is not vectorised
-        extremes = [extreme for tensor in group for extreme in torch.aminmax(tensor)]
-    else:
-        extremes = list(private.foreach_norm(group, math.inf))
-    return torch.stack(extremes).isfinite().all()
+    return _SCANS[check_of(group[0].device).scan](group).all()
 
 
 def _all_true(flags: list[Tensor]) -> bool:
     """Return whether every boolean tensor is True, with one read from the device."""
     if not flags:
         return True
+    if len(flags) == 1:
+        return bool(flags[0])
     device = next((flag.device for flag in flags if not flag.is_cpu), flags[0].device)
     return bool(torch.stack([flag.to(device, non_blocking=True) for flag in flags]).all())
 
@@ -72,6 +75,11 @@ def all_finite(tensors: Sequence[Tensor]) -> bool:
 def unscale(tensors: Sequence[Tensor], inverse: float) -> bool:
     """Multiply the tensors in place, each buffer once, and return True if the results are finite."""
     zero_copy.read_switch()
+    return _all_true([_unscale_group(group, inverse) for group in _groups(writable_buffers(tensors))])
+
+
+def writable_buffers(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Return the dense tensors that hold the values, each once, or raise if one cannot be unscaled."""
     tensors = list(map(local, tensors))
     for tensor in tensors:
         _require_writable(tensor)
@@ -83,7 +91,7 @@ def unscale(tensors: Sequence[Tensor], inverse: float) -> bool:
         # The same memory counts once, also under another shape.
         extent = values.numel() if values.is_contiguous() else (values.shape, values.stride())
         buffers[values.device, values.data_ptr() or id(values), extent] = values
-    return _all_true([_unscale_group(group, inverse) for group in _groups(buffers.values())])
+    return list(buffers.values())
 
 
 def stuck_in_float16(tensors: Sequence[Tensor]) -> list[NDArray]:
@@ -107,14 +115,14 @@ def _require_writable(tensor: Tensor) -> None:
 
 def _unscale_group(group: list[Tensor], inverse: float) -> Tensor:
     """Multiply one group in place, and return a tensor that is True if the results are finite."""
-    # Reading is enough at a scale of 1. Other devices keep their fused kernel, which may read a status flag.
-    if inverse == 1 and (group[0].is_cpu or group[0].is_cuda):
+    check = check_of(group[0].device)
+    if inverse == 1 and check.scan != "isfinite":  # reading is enough, where it takes one pass
         return _finite_flag(group)
     if zero_copy.can_share_memory(group) and not any(map(Tensor.is_inference, group)):
         torch.autograd.graph.increment_version(group)
         return _kernel_flag(kernels.scale_in_place, group, inverse)
     # The fused kernel tests its input, which proves the result finite only if the values shrink.
-    if inverse > 1 or group[0].dtype not in _FUSED:
+    if inverse > 1 or group[0].dtype not in check.fused:
         if group[0].is_cpu:  # the multi-tensor product would round the factor to the tensors' dtype
             for tensor in group:
                 tensor.mul_(inverse)
@@ -123,4 +131,5 @@ def _unscale_group(group: list[Tensor], inverse: float) -> Tensor:
         return _finite_flag(group)
     found = torch.zeros((), dtype=torch.float32, device=group[0].device)
     private.check_and_unscale_(group, found, torch.full_like(found, inverse))
-    return found == 0
+    # A kernel that reads a register sees no inf that was copied in, as from another rank.
+    return (found == 0) & _finite_flag(group) if check.flag == "register" else found == 0
