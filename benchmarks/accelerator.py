@@ -24,6 +24,7 @@ ROOT = Path(__file__).parents[1]
 # The files that hold tests for an accelerator. The others would only take time to import.
 TESTS = [
     "tests/accelerator",
+    "tests/cli/test_hub_models.py",
     "tests/frontends/test_conformance_*.py",
     "tests/*/test_*_on_gpu.py",
     *(

@@ -34,18 +34,23 @@ class Summary(NamedTuple):
         return math.prod(self.shape)
 
 
-def float_array(value: Any) -> NDArray | None:
-    """Return the values of a float tensor of any front end, or None if it is empty or no such tensor."""
+def array_of(value: Any) -> NDArray | None:
+    """Return the values of a tensor of any front end, as `Arrays.values` does, or None for anything else."""
     kind = type(value)
     if kind not in _owners:
         _owners[kind] = find_frontend(value) if hasattr(value, "shape") else None
     if (frontend := _owners[kind]) is None:
         return None
     try:
-        array = frontend.values(value)
+        return frontend.values(value)
     except (TypeError, RuntimeError):  # nested, quantised and meta tensors have no NumPy form
         return None
-    return array if array.dtype in FLOATS and array.size else None
+
+
+def float_array(value: Any) -> NDArray | None:
+    """Return the values of a float tensor, or None if it is empty or no such tensor."""
+    array = array_of(value)
+    return array if array is not None and array.dtype in FLOATS and array.size else None
 
 
 @functools.lru_cache(maxsize=1024)

@@ -15,6 +15,15 @@ from amp.support.dtypes import SHORT_NAMES, as_dtype
 _MOST_ROUNDINGS = 8  # of error in one kernel, in units of its dtype's spacing at 1
 _GAIN, _LOSS = 1.2, 2 / 3  # speeds over fp32's that are beyond the noise of a short timing
 _LISTS_BY_AUTOCAST = {"lowers": "white", "widens": "black", "refuses": "black", "follows": "neither"}
+_KERNEL_KEYS = "missing_kernels", "missing_backward_kernels"
+# What each result says of those. A kernel that fp32 lacks too is no reason to fall back to fp32.
+_LACKS = {
+    "both": (False, False),
+    "forward only": (False, True),
+    "no backward in fp32": (False,),
+    **dict.fromkeys(("none", "crashed"), (True, False)),
+    "not in fp32": (),
+}
 _AUTOCAST_DOES = {
     "lowers": "runs it in 16 bits",
     "widens": "runs it in fp32",
@@ -80,11 +89,7 @@ def _numerics(found: Measurements, profile: Profile) -> Iterator[Difference]:
 def _kernels(found: Measurements, profile: Profile) -> Iterator[Difference]:
     for op, by_dtype in found.ops.items():
         for dtype, result in by_dtype.items():
-            lacks = {
-                "missing_kernels": result.kernels in ("none", "crashed"),
-                "missing_backward_kernels": result.kernels == "forward only",
-            }
-            for key, is_missing in lacks.items() if result.kernels != "not in fp32" else ():
+            for key, is_missing in zip(_KERNEL_KEYS, _LACKS[result.kernels], strict=False):
                 said = _yes(op in getattr(profile, key).get(as_dtype(dtype), ()))
                 crash = "it crashed: " if result.kernels == "crashed" else ""
                 reason = f"{crash}{result.message}" if is_missing else "it ran"

@@ -59,7 +59,6 @@ def measure(device: torch.device, dtype: torch.dtype, op: str) -> OpResult:
     operands = Operands(device, FEWEST_ROWS).of(case)
     try:
         exact = _forward(case, wide := _leaves(operands, torch.float32))
-        exact_gradients = _backward(exact, wide, _seed(exact))
     except REFUSALS as error:
         return OpResult("not in fp32", _first_line(error))
     try:
@@ -70,6 +69,10 @@ def measure(device: torch.device, dtype: torch.dtype, op: str) -> OpResult:
     except REFUSALS as error:
         return OpResult("none", _first_line(error), _autocast(case, operands, dtype, has_kernel=False))
     found = OpResult("both", "", _autocast(case, operands, dtype, has_kernel=True), *errors)
+    try:
+        exact_gradients = _backward(exact, wide, _seed(exact))
+    except REFUSALS as error:
+        return replace(found, kernels="no backward in fp32", message=_first_line(error))
     try:
         gradient_error = _error(_backward(result, narrow, _seed(result)), exact_gradients)
     except REFUSALS as error:

@@ -34,7 +34,7 @@ class Rounding:
 class OpResult:
     """One op in one 16-bit dtype. Errors are relative L2 distances from fp32."""
 
-    kernels: Literal["both", "forward only", "none", "crashed", "not in fp32"]
+    kernels: Literal["both", "forward only", "none", "crashed", "not in fp32", "no backward in fp32"]
     message: str = ""  # the error, if a kernel is missing or crashed
     autocast: Literal["lowers", "widens", "refuses", "follows"] | None = None  # the framework's own
     error: float | None = None  # of the result, with the rounding of the operands

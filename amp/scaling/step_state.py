@@ -23,14 +23,16 @@ _PARTLY_SCALED = (
     "a scaled backward pass ran after unscale_(), so these gradients are partly scaled. "
     "Call unscale_() after the last backward pass; to start over, call update() and zero_grad()"
 )
+_wraps_an_array: dict[type, bool] = {}
 
 
 def _buffer(gradient: Any) -> Any:
     """Return the object whose id identifies a gradient: two `amp.Tensor`s may wrap one array."""
-    if isinstance(gradient, np.ndarray):
-        return gradient
-    frontend = frontend_of(gradient)
-    return frontend.to_numpy(gradient) if frontend is numpy_frontend() else gradient
+    if (kind := type(gradient)) not in _wraps_an_array:
+        _wraps_an_array[kind] = (
+            not isinstance(gradient, np.ndarray) and frontend_of(gradient) is numpy_frontend()
+        )
+    return numpy_frontend().to_numpy(gradient) if _wraps_an_array[kind] else gradient
 
 
 @dataclass
@@ -89,9 +91,8 @@ class StepState:
 
     def unscale(self, gradients: list[Any], scale: float, on_device: Unscale | None = None) -> Any:
         """Unscale each gradient once, even if two optimizers share it, by `on_device` if that is given."""
-        buffers = list(map(_buffer, gradients))
-        fresh = {id(each): each for each in buffers if id(each) not in self._unscaled}
-        shared = by_frontend(each for each in buffers if id(each) not in fresh)
+        fresh = {id(each): each for each in map(_buffer, gradients)}
+        shared = by_frontend([fresh.pop(key) for key in fresh.keys() & self._unscaled.keys()])
         finite = on_device(list(fresh.values())) if on_device else unscale_all(fresh.values(), scale)
         self._unscaled.update(fresh)
         if not shared:

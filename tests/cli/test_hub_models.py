@@ -65,6 +65,22 @@ def run(capsys):
     return run
 
 
+@pytest.mark.parametrize(
+    ("device", "is_previewed"), [(None, False), ("pytorch", False), ("npu-910", True), ("cpu", True)]
+)
+def test_a_model_runs_on_the_accelerator_unless_only_the_cpu_can_preview(
+    accelerator, tmp_path, run, device, is_previewed
+):
+    name = save("LlamaForCausalLM", tmp_path)
+    model, _, batches, optimizer = hub.load(
+        name.removeprefix("hf:"), hub.HubOptions(trains=True, profiles=(device,))
+    )
+    tensors = [*model.parameters(), *batches[0].values(), *optimizer.param_groups[0]["params"]]
+    assert {each.device.type for each in tensors} == {"cpu" if is_previewed else accelerator.type}
+    code, out, err = run("diagnose", name, *(["--device", device] if device else []))
+    assert code == 0 and "only the lists" not in out + err
+
+
 @pytest.fixture
 def images(tmp_path):
     (tmp_path / "images" / "cats").mkdir(parents=True)

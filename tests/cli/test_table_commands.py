@@ -34,7 +34,7 @@ def row_of(table, first):
 def test_devices_lists_every_profile_and_says_that_they_are_emulated(command):
     table = command("devices")
     assert [line.split()[0] for line in table.splitlines() if "saturate" in line] == ["npu-910"]
-    assert "never checked on its hardware" in table
+    assert "profile is an emulation" in table
     described = {each["name"]: each for each in command("devices", "--json")}
     assert set(described) == {*PROFILES, *DERIVED_PROFILES}
     assert described["npu-a2"]["arithmetic"] == {"fp32 conv": "hf32"}

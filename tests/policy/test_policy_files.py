@@ -45,6 +45,10 @@ def test_a_profile_of_format_1_opens_whole():
         "recipes": (),
         "emulates_recipes": False,
         "hardware": ("", ()),
+        "missing_backward_kernels": {},
+        "flushed_subnormals": set(),
+        "blind_finite_check": set(),
+        "lineage": (path,),
     }
 
 
@@ -104,7 +108,10 @@ BAD_POLICIES = [
     (b'device = "xpu2"\ndtype = "bf16"', "no bfloat16"),
 ]
 BAD_PROFILES = [
-    (b"format_version = 3", "version 3 is newer"),
+    (b"format_version = 4", "version 4 is newer"),
+    (b'extends = "gpu"\nflushed_subnormals = ["int8"]', "int8"),
+    (b'extends = "gpu"\nflushed_subnormals = "float16"', "a list in brackets"),
+    (b'extends = "gpu"\narithmetic.conv.fp16 = "bf16"', "only fp32 operands"),
     (b'name = "x"', "no 16-bit dtype"),
     *[
         (b'dtypes = ["fp16"]\n' + line, cause)

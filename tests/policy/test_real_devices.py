@@ -90,3 +90,32 @@ def test_cann_gets_attention_as_white_and_both_names_of_softplus():
     settings = to_ascend(amp.Policy("npu")).settings
     assert "FlashAttentionScore" in settings["white-list"]["to-add"]
     assert {"Softplus", "SoftplusV2"} <= set(settings["black-list"]["to-add"])
+
+
+@pytest.mark.parametrize(
+    ("kind", "name", "expected"),
+    [
+        ("cuda", "H100", ("norm", "device")),
+        ("mps", "M3", ("isfinite", "host")),
+        ("xpu", "Arc", ("isfinite", "device")),
+        ("npu", "Ascend910B3", ("isfinite", "host")),
+        ("npu", "Ascend910A", ("isfinite", "register")),
+    ],
+)
+def test_each_kind_of_device_gets_its_finite_check(monkeypatch, kind, name, expected):
+    from amp.frontends.torch.training import checks
+
+    class Device(str):  # PyTorch knows no "npu" without torch_npu
+        type = kind
+
+    monkeypatch.setattr(torch, kind, backend((name, (9, 0))), raising=False)
+    check = checks._check_of.__wrapped__(Device(f"{kind}:0"), None)
+    assert (check.scan, check.flag) == expected and torch.bfloat16 not in check.fused
+    assert (torch.float16 in check.fused) == (kind != "mps")
+
+
+@pytest.mark.parametrize(("capability", "has_bf16"), [((7, 5), False), ((8, 0), True)])
+def test_bf16_is_said_to_be_supported_only_where_the_card_has_it(monkeypatch, capability, has_bf16):
+    monkeypatch.setattr(torch, "cuda", backend(("Card", capability)))
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda *_: torch.device("cuda"))
+    assert amp.is_bfloat16_supported() is has_bf16 and amp.is_bfloat16_supported("cpu")

@@ -68,7 +68,7 @@ def test_a_policy_and_a_profile_of_format_2_open_whole():
     )
     assert profile.missing_kernels == {FP16: {"erf"}, BF16: {"tanh"}}
     assert profile.arithmetic == {("matmul", FP32): "hf32", ("conv", FP32): "tf32"}
-    assert (list(profile.sources), profile.hardware) == (["lists", "recipes"], ("npu", ("Example*",)))
+    assert (profile.sources["recipes"], profile.hardware) == ("Made up too.", ("npu", ("Example*",)))
     assert [each.name for each in profile.recipes] == ["mxfp8", "example"]
 
 

@@ -1,8 +1,10 @@
 """Each profile's matrix unit against NumPy in fp64, forward and backward."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
-from helpers import FP16, FP32, FP64, PROFILES, assert_rounds_to, assert_same_bits, floats, randn
+from helpers import DATA, FP16, FP32, FP64, PROFILES, assert_rounds_to, assert_same_bits, floats, randn
 
 import amp
 import amp.nn.functional as F
@@ -26,6 +28,7 @@ ROUNDINGS = {
     "fp16": lambda x: x.astype(FP16).astype(FP64),
     "tf32": with_mantissa(10),
     "hf32": with_mantissa(11),
+    "bf16": with_mantissa(7),
     "int16": int16,
 }
 # For fp32 operands: matrix products, then convolutions.
@@ -37,6 +40,7 @@ UNITS = {
     "xpu3": ("tf32", "tf32"),
     "npu-910": ("fp16", "fp16"),
     "npu-a2": ("exact", "hf32"),
+    str(DATA / "format-3" / "profile.toml"): ("bf16", "bf16"),
 }
 
 
@@ -81,7 +85,7 @@ def run(op, arrays, **casting):
 
 
 @pytest.mark.parametrize("op", OPS)
-@pytest.mark.parametrize("device", PROFILES)
+@pytest.mark.parametrize("device", UNITS, ids=lambda device: Path(device).stem)
 def test_fp32_operands_are_rounded_as_the_device_does(device, op):
     arrays = [randn(*shape, seed=seed) for seed, shape in enumerate(OPS[op][2])]
     arrays[1] *= 2.0**-14  # among fp16's subnormals, where it differs from TF32

@@ -27,6 +27,7 @@ def _describe(profile: Profile) -> dict[str, Any]:
         "arithmetic": {
             f"{SHORT_NAMES[dtype]} {kind}": mode for (kind, dtype), mode in profile.arithmetic.items()
         },
+        "flushed_subnormals": sorted(dtype.name for dtype in profile.flushed_subnormals),
         "recipes": [each.name for each in recipes],
         "file": str(profile.path),
         "sources": dict(profile.sources),
@@ -37,7 +38,9 @@ def _arithmetic(described: dict[str, Any]) -> str:
     by_mode: dict[str, list[str]] = {}
     for product, mode in described["arithmetic"].items():
         by_mode.setdefault(mode, []).append(product)
-    return "; ".join(f"{mode} for {', '.join(products)}" for mode, products in by_mode.items()) or "exact"
+    modes = "; ".join(f"{mode} for {', '.join(products)}" for mode, products in by_mode.items()) or "exact"
+    flushed = ", ".join(described["flushed_subnormals"])
+    return f"{modes}; no subnormals in {flushed}" if flushed else modes
 
 
 def _print_recipes(profiles: Sequence[Profile]) -> None:
@@ -74,5 +77,5 @@ def devices(
     if name is not None:
         print_table(("fact", "source"), [*profiles[0]["sources"].items(), ("file", profiles[0]["file"])])
     console().print(
-        "On a CPU, a device's profile is an emulation from published sources, never checked on its hardware."
+        "On a CPU, a device's profile is an emulation. `amp probe` holds one against real hardware."
     )

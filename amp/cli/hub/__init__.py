@@ -152,8 +152,9 @@ def load(name: str, request: HubOptions) -> tuple[Any, Any, list[Any], Any]:
         reader = tasks.Reader(processor, request.token_multiple)
         starts = range(0, len(given), _BATCH)
         batches = [task.make_batch(model, reader, given[start : start + _BATCH]) for start in starts]
+    model.train(not request.inference)
     if (place := _accelerator_for(torch, request.profiles)) is not None:
         model, batches = model.to(place), map_leaves(lambda tensor: tensor.to(place), batches)
     optimizer = torch.optim.AdamW(model.parameters(), _FINE_TUNING_RATE) if request.trains else None
     function = tasks.logits if request.inference else tasks.loss
-    return model.train(not request.inference), function, batches, optimizer
+    return model, function, batches, optimizer

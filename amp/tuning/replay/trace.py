@@ -2,22 +2,20 @@
 
 from __future__ import annotations
 
-import contextlib
 import weakref
 from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from amp.debugging.summary import Summary, float_array, summarise, summarise_all
+from amp.debugging.summary import Summary, array_of, float_array, summarise, summarise_all
 from amp.debugging.values import checksum
 from amp.frontends.events import Event
-from amp.frontends.protocol import frontend_of
 from amp.frontends.values import Source
 from amp.policy import status
 from amp.policy.decision import Decision
 from amp.policy.vocabulary import having
 from amp.steps.protocol import Backward, Outcome
-from amp.support.dtypes import FLOAT64, LOW
+from amp.support.dtypes import FLOAT64, FLOATS, LOW
 from amp.support.messages import source_lines
 
 Key = tuple[str, str | None, int]  # an op, its module, and how often the two have run before
@@ -206,9 +204,8 @@ class Trace:
             record.given_fp32 = bool(event.flops) and all(_is_wide(each) for each in event.inputs)
 
     def _note_choice(self, tensor: Any) -> None:
-        if "int" in str(tensor.dtype) or "bool" in str(tensor.dtype):
-            with contextlib.suppress(TypeError, RuntimeError):  # it may have no NumPy form
-                self.choices = checksum(frontend_of(tensor).values(tensor), self.choices)
+        if (array := array_of(tensor)) is not None and array.dtype.kind in "iub":
+            self.choices = checksum(array, self.choices)
 
     def _cast(self, event: Event) -> None:
         """Record the model's own cast to 16 bits, with the values before it as its operand.
@@ -222,10 +219,9 @@ class Trace:
             if known:
                 self._outputs[event.call, 0] = known
             return
-        before = float_array(event.inputs[0])
-        before = (
-            frontend_of(event.inputs[0]).values(event.inputs[0]).astype(FLOAT64) if before is None else before
-        )
+        before = array_of(event.inputs[0])
+        assert before is not None
+        before = before if before.dtype in FLOATS else before.astype(FLOAT64)
         self._makers[event.call] = len(self.records)
         self._outputs[event.call, 0] = summary = summarise(result)
         self._add(event, self._producers(event), [summarise(before, finite_part=True)], [summary])

@@ -2,7 +2,7 @@
 
 On an accelerator each norm updates its statistics in place, as it would without amp. One kernel has copied
 them all before the first does, and they are checked together: at backward, at the end of the block, or
-when one is updated again. If any is then not finite, all go back.
+when one is updated again. If any is then not finite, all go back. A lone norm guards its own at once.
 """
 
 from __future__ import annotations
@@ -30,13 +30,17 @@ class _Guard:
         self._updated: dict[int, Tensor] = {}
         self._copied: list[tuple[list[Tensor], Tensor]] = []  # each group, with its values in one row
         self._covered: set[int] = set()
+        self._lone: Sequence[Tensor] = ()  # those of a first norm that was not known to have companions
 
-    def note(self, statistics: Sequence[Tensor]) -> None:
-        """Make sure of a copy of statistics that are about to be updated."""
+    def note(self, statistics: Sequence[Tensor]) -> bool:
+        """Make sure of a copy of statistics that are about to be updated. Return False if they are alone."""
         first = statistics[0]
         other = next(iter(self._updated.values()), first)
-        if other.device != first.device or any(id(each) in self._updated for each in statistics):
+        if other.device != first.device or id(first) in self._updated or any(x is first for x in self._lone):
             self.settle()
+        if not (self._updated or self._lone or first in _companions):
+            self._lone = statistics
+            return False
         if not self._covered.issuperset(map(id, statistics)):
             known = (each() for each in _companions.get(first, ()))
             group = {id(x): x for x in (*known, *statistics) if _is_plain(x) and x.device == first.device}
@@ -44,16 +48,16 @@ class _Guard:
             self._copied.append((fresh, torch.cat(fresh)))
             self._covered.update(group)
         self._updated.update({id(each): each for each in statistics})
+        return True
 
     def settle(self) -> None:
         """Check the statistics that were updated, and put them back if need be. The host does not wait."""
-        if not self._updated:
+        updated, copied, lone = self._updated, self._copied, self._lone
+        self._updated, self._copied, self._covered, self._lone = {}, [], set(), ()
+        if not (statistics := list(updated.values())):
             return
-        updated, copied = self._updated, self._copied
-        self._updated, self._copied, self._covered = {}, [], set()
-        statistics = list(updated.values())
         with private.without_function_modes(), private.without_versions(), torch.no_grad():
-            if len(copied) == 1 and list(map(id, copied[0][0])) == list(updated):
+            if not lone and len(copied) == 1 and list(map(id, copied[0][0])) == list(updated):
                 before = copied[0][1]
             else:
                 parts = {
@@ -62,8 +66,8 @@ class _Guard:
                     for each, part in zip(group, row.split_with_sizes([len(x) for x in group]), strict=True)
                 }
                 before = torch.cat([parts[key] for key in updated])
-                references = tuple(map(weakref.ref, statistics))
-                for each in statistics:
+                references = tuple(map(weakref.ref, (*lone, *statistics)))
+                for each in (*lone, *statistics):
                     _companions[each] = references
             after = torch.cat(statistics)
             kept = torch.where((after - after).any(), before, after)  # NaN unless the value is finite
@@ -98,8 +102,7 @@ def are_guarded(statistics: Sequence[Tensor]) -> bool:
         return False
     if private.is_transforming_ops() or accelerator.is_capturing(statistics[0].device):
         return False
-    guard.note(statistics)
-    return True
+    return guard.note(statistics)
 
 
 def settle() -> None:

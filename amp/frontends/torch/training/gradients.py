@@ -81,6 +81,11 @@ def unscale(tensors: Sequence[Tensor], inverse: float) -> bool:
 def writable_buffers(tensors: Sequence[Tensor]) -> list[Tensor]:
     """Return the dense tensors that hold the values, each once, or raise if one cannot be unscaled."""
     tensors = list(map(local, tensors))
+    are_dense = all(
+        x.layout is torch.strided and x.is_floating_point() and x.is_contiguous() for x in tensors
+    )
+    if are_dense and len(set(map(Tensor.data_ptr, tensors))) == len(tensors):  # as in nearly every step
+        return tensors
     for tensor in tensors:
         _require_writable(tensor)
     buffers: dict[object, Tensor] = {}
