@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 
 from amp.casting.context import auto_cast
@@ -46,22 +47,22 @@ class autocast(auto_cast):
         return region
 
 
-def _profile(device: PathLike | None) -> Profile:
-    """Return the profile of `device`, else of the current block, the chosen device or this machine."""
+def _profile(device: PathLike | None, default: Callable[[], str] = devices.get_device) -> Profile:
+    """Return the profile of `device`, else of the current block, else of the default device."""
     if device is not None:
         return devices.get_profile(device)
     region = active.current.get()
-    return (region and region.profile) or devices.profile_at_hand()
+    return (region and region.profile) or devices.get_profile(default())
 
 
 def is_float16_supported(device: PathLike | None = None) -> bool:
-    """Return whether the device's profile has fp16."""
-    return FLOAT16 in _profile(device).dtypes
+    """Return whether the device's profile has fp16. By default that is the machine's accelerator."""
+    return FLOAT16 in _profile(device, devices.device_at_hand).dtypes
 
 
 def is_bfloat16_supported(device: PathLike | None = None) -> bool:
-    """Return whether the device's profile has bf16."""
-    return BFLOAT16 in _profile(device).dtypes
+    """Return whether the device's profile has bf16. By default that is the machine's accelerator."""
+    return BFLOAT16 in _profile(device, devices.device_at_hand).dtypes
 
 
 def is_autocast_enabled(device_type: str | None = None) -> bool:

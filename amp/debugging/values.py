@@ -45,7 +45,7 @@ def row_distances(found: NDArray, exact: NDArray, factor: float) -> Iterable[NDA
     if is_on_host(found) and is_on_host(exact):
         return kernels.row_distances(found, exact, factor)
     ours, theirs = found.astype(FLOAT64) * factor, exact.astype(FLOAT64)
-    return [np.square(each).sum(1) for each in (ours - theirs, theirs, ours)]
+    return [np.square(each, dtype=FLOAT64).sum(1) for each in (ours - theirs, theirs, ours)]
 
 
 def checksum(values: NDArray, earlier: int = 0) -> int:

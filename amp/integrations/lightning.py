@@ -172,7 +172,7 @@ class Precision(plugins.Precision):  # type: ignore[misc]
                 self.scaler.step(optimizer, **kwargs)
         self.scaler.update()
         self._release_schedulers()
-        if self.scaler.skipped:
+        if model.trainer.lr_scheduler_configs and self.scaler.skipped:  # which waits for the device
             self._hold_schedulers()
         if model.trainer.loggers:
             model.log_dict(

@@ -110,12 +110,11 @@ def chosen_device() -> str | None:
         raise type(error)(f"AMP_DEVICE: {error}") from None
 
 
-def profile_at_hand() -> Profile:
-    """Return the profile of the chosen device, or else of PyTorch's accelerator, or else of the CPU."""
-    if (chosen := chosen_device()) is not None:
-        return get_profile(chosen)
+def device_at_hand() -> str:
+    """Return the chosen device, or else the profile of PyTorch's accelerator, or else the CPU."""
     accelerator = getattr(sys.modules.get("torch"), "accelerator", None)
-    return profile_of_location(str((accelerator and accelerator.current_accelerator(True)) or "cpu"))
+    location = (accelerator and accelerator.current_accelerator(True)) or "cpu"
+    return chosen_device() or profile_of_location(str(location)).source
 
 
 def get_device() -> str:

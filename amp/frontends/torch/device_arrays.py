@@ -17,6 +17,7 @@ from amp.frontends.torch.training.checks import check_of
 from amp.support.dtypes import DType, NDArray
 
 _FEW = 32  # so many values go to the host, where NumPy's scalars and rules take over
+_SQUARABLE = 1e14  # sums of squares of larger or far smaller values need float64, if only on the host
 _UFUNC_NAMES = {"equal": "eq", "invert": "bitwise_not", "power": "pow", "rint": "round"}
 _UFUNCS = {
     getattr(np, name): getattr(torch, _UFUNC_NAMES.get(name, name))
@@ -37,7 +38,7 @@ def _widest_float(device: torch.device) -> torch.dtype:
 
 
 def _torch_dtype(dtype: Any, device: torch.device) -> torch.dtype:
-    """Return PyTorch's dtype for NumPy's. On a device without float64, sums of squares overflow at 1e19."""
+    """Return PyTorch's dtype for NumPy's, with fp32 in place of a float64 that the device lacks."""
     found: torch.dtype = getattr(torch, np.dtype(dtype).name)
     return _widest_float(device) if found is torch.float64 else found
 
@@ -69,14 +70,11 @@ def _compute(function: Callable[..., Tensor], *arguments: Any, **options: Any) -
     return result if result.ndim else result[()]
 
 
-def _promoted(function: Callable[..., Tensor], dtype: Any, *operands: Any) -> Tensor:
+def _promoted(function: Callable[..., Tensor], *operands: Any) -> Tensor:
     """Call a function with all its operands as tensors of one dtype. A Python number does not widen it."""
     arrays = [each for each in operands if isinstance(each, Tensor)]
-    device = arrays[0].device
     common = functools.reduce(torch.promote_types, [each.dtype for each in arrays])
-    if dtype is not None:
-        common = _torch_dtype(dtype, device)
-    elif not common.is_floating_point and any(isinstance(each, float) for each in operands):
+    if not common.is_floating_point and any(isinstance(each, float) for each in operands):
         common = torch.float32
     given = (x if isinstance(x, Tensor) else arrays[0].new_full((), x, dtype=common) for x in operands)
     return function(*(each.to(common) for each in given))
@@ -92,8 +90,11 @@ def _extreme(function: Callable[..., Tensor], x: Tensor, **options: Any) -> Tens
 
 def _reduction(function: Callable[..., Tensor]) -> Callable[..., Any]:
     def reduce(self: DeviceArray, axis: int | None = None, dtype: Any = None, keepdims: bool = False) -> Any:
-        options = {"dim": tuple(range(self.ndim)) if axis is None else axis, "keepdim": keepdims}
-        return _compute(function, self if dtype is None else self.astype(dtype), **options)
+        if dtype is not None:
+            return getattr(self.astype(dtype, copy=False), function.__name__)(axis, keepdims=keepdims)
+        return _compute(
+            function, self, dim=tuple(range(self.ndim)) if axis is None else axis, keepdim=keepdims
+        )
 
     return reduce
 
@@ -125,6 +126,10 @@ class DeviceArray(NDArrayOperatorsMixin):
         return _compute(torch.argmax, self, axis)
 
     def astype(self, dtype: Any, order: str = "K", copy: bool = True) -> Any:
+        if _torch_dtype(dtype, self.tensor.device) is torch.float32 and np.dtype(dtype) == np.float64:
+            peak = float(abs(self).max())
+            if 0 < peak < 1 / _SQUARABLE or _SQUARABLE < peak < math.inf:
+                return np.asarray(self, dtype)
         return _compute(lambda x: x.to(_torch_dtype(dtype, x.device), copy=copy), self)
 
     def copy(self) -> Any:
@@ -161,9 +166,13 @@ class DeviceArray(NDArrayOperatorsMixin):
     def __array_ufunc__(self, ufunc: Any, method: str, *operands: Any, **options: Any) -> Any:
         """In-place arithmetic makes new values, as on Python's numbers: a weight is never written to."""
         options.pop("out", None)
-        if ufunc not in _UFUNCS or method != "__call__" or options.keys() - {"dtype"}:
+        is_known = ufunc in _UFUNCS and method == "__call__" and options.keys() <= {"dtype"}
+        has_float64 = any(isinstance(each, np.ndarray) and each.dtype == np.float64 for each in operands)
+        if not is_known or (has_float64 and _widest_float(self.tensor.device) is torch.float32):
             return getattr(ufunc, method)(*_on_host(operands), **options)
-        return _compute(functools.partial(_promoted, _UFUNCS[ufunc], options.get("dtype")), *operands)
+        if dtype := options.get("dtype"):
+            return ufunc(*(x.astype(dtype, copy=False) if hasattr(x, "astype") else x for x in operands))
+        return _compute(functools.partial(_promoted, _UFUNCS[ufunc]), *operands)
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if function is np.asarray:  # with `like=`
