@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import zlib
 from collections.abc import Iterable
 from typing import Any
@@ -12,6 +11,7 @@ import numpy as np
 from amp import kernels
 from amp.support.dtypes import FLOAT64, DType, NDArray
 
+_CHUNK = 1 << 24  # values that an accelerator widens at a time
 _FACTORS = np.random.default_rng(0).integers(1, 1 << 20, 4093, np.int32)  # a prime number of them
 
 
@@ -44,14 +44,18 @@ def row_distances(found: NDArray, exact: NDArray, factor: float) -> Iterable[NDA
     """Return the sums of squares of the rows of `found * factor - exact`, `exact` and `found * factor`."""
     if is_on_host(found) and is_on_host(exact):
         return kernels.row_distances(found, exact, factor)
-    ours, theirs = found.astype(FLOAT64) * factor, exact.astype(FLOAT64)
-    return [np.square(each, dtype=FLOAT64).sum(1) for each in (ours - theirs, theirs, ours)]
+    rows, sums = max(1, _CHUNK // exact.shape[1]), []
+    for start in range(0, len(exact), rows):
+        ours, theirs = (each[start : start + rows].astype(FLOAT64) for each in (found, exact))
+        ours = ours * factor
+        sums.append([np.square(each, dtype=FLOAT64).sum(1) for each in (ours - theirs, theirs, ours)])
+    return [np.concatenate(each) for each in zip(*sums, strict=True)]
 
 
 def checksum(values: NDArray, earlier: int = 0) -> int:
     """Return a number that changes with the values, or with the `earlier` checksum."""
     if not is_on_host(values):
-        bits = values.view(f"i{values.dtype.itemsize}")
-        factors = np.resize(np.asarray(_FACTORS, like=values), (math.prod(values.shape),))
-        values = np.array((bits.reshape(-1).astype(np.int64) * factors).sum())
+        bits = values.view(f"i{values.itemsize}").reshape(-1)
+        parts = (bits[start : start + _CHUNK].astype(np.int64) for start in range(0, bits.size, _CHUNK))
+        values = np.array([(x * np.resize(np.asarray(_FACTORS, like=x), x.shape)).sum() for x in parts])
     return zlib.crc32(np.ascontiguousarray(values).reshape(-1).view(np.uint8).data, earlier)

@@ -25,7 +25,7 @@ _FOLDER = Path(__file__).with_name("profiles")
 _LISTS = ("white", "black", "black_at_o2")
 _ANY_RECIPE = "*"
 UNKNOWN_DEVICE = "pytorch"  # the profile for hardware that has none of its own
-_OTHER_DEVICE_TYPES = ("mps", "xla", "hpu", "meta", "mtia", "maia", "ipu", "privateuseone")  # of PyTorch
+_OTHER_DEVICE_TYPES = ("xla", "hpu", "meta", "mtia", "maia", "ipu", "privateuseone")  # of PyTorch
 ARITHMETICS = ("exact", "float16", "bfloat16", "tf32", "hf32", "int16")
 _SHORT_SPELLINGS = {"fp16": "float16", "half": "float16", "bf16": "bfloat16"}
 # The topics of `sources`, each with the fields that it vouches for.

@@ -145,11 +145,11 @@ def _large_operands(device: torch.device, op: str) -> list[Tensor]:
 
 
 def _speed(device: torch.device, dtype: torch.dtype, op: str) -> float | None:
-    """Return the op's speed on amp's white list over that on the black one, or None if memory ran out."""
+    """Return the op's speed on amp's white list over that on the black one, or None if that fails."""
     try:
         leaves = _large_operands(device, op)
         policies = Policy("cpu", dtype, custom_white_list=[op]), Policy("cpu", dtype, custom_black_list=[op])
         white, black = (_both_passes(CASES[op], leaves, auto_cast(policy=each)) for each in policies)
         return statistics.median(_seconds(device, black) / _seconds(device, white) for _ in range(_ROUNDS))
-    except torch.OutOfMemoryError:
+    except REFUSALS:  # as for lack of memory
         return None

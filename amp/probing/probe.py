@@ -33,7 +33,11 @@ def _measure_op(worker: Worker, location: str, dtype: str, op: str) -> OpResult:
     try:
         result: OpResult = worker.ask("ops", "measure", location, dtype, op)
     except Crash as crash:
-        return OpResult("crashed", str(crash))
+        result = OpResult("crashed", str(crash))
+    if "out of memory" in result.message.lower():  # only some backends have a class for that error
+        raise ValueError(
+            f"{location} ran out of memory in {op}, which tells nothing of its kernels; free some"
+        )
     return result
 
 

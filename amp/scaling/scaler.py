@@ -210,7 +210,11 @@ class LossScaler:
 
         The fused kernel tests its input, which proves the result finite only if the scale is at least 1."""
         device, scale = self._store.device, self._store.state.scale
-        if device is None or ranks.joined is not None or self._step.found_inf.overflowed:
+        if (
+            device is None
+            or self._step.found_inf.overflowed
+            or self._job(parameters_of(optimizer)) is not None
+        ):
             return None
         is_usual = self._step.factor in (None, scale) and min(scale, self._rule.min_scale) >= 1
         return device if is_usual and device.lets_skip(optimizer) else None

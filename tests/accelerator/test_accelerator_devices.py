@@ -143,15 +143,25 @@ def test_running_statistics_follow_finite_batches_only(accelerator, norm, blocks
         for step, spoiler in enumerate((math.nan, 0, math.inf, 1, 2, -math.inf, 3, math.nan)):
             parts = slice(1 if step == 4 else None)  # a pass that updates only some of them
             with amp.auto_cast():
-                out = ours[parts](x + torch.tensor([[0], [spoiler]], device=accelerator))
+                out = ours[parts](x + spoiler)
+                assert all(each.isfinite().all() for each in ours.buffers())
             if blocks != "one in all":
                 out.sum().backward()
-                assert all(each.isfinite().all() for each in ours.buffers())
             if math.isfinite(spoiler):
                 with amp.auto_cast(False):
-                    theirs[parts](x + torch.tensor([[0], [spoiler]], device=accelerator))
+                    theirs[parts](x + spoiler)
     for name in ("running_mean", "running_var"):
         assert all(torch.equal(getattr(a, name), getattr(b, name)) for a, b in zip(ours, theirs, strict=True))
+
+
+def test_a_pass_that_stops_early_is_checked_and_an_old_inf_freezes_nothing(accelerator):
+    model = nn.Sequential(*(nn.BatchNorm1d(1, momentum=0.5) for _ in range(3))).to(accelerator)
+    model[2].running_var.fill_(math.inf)
+    x = torch.tensor([[7.0], [9.0]], device=accelerator)
+    for part, batch in ((model, x), (model, x), (model[:2], x * math.nan), (model, x)):
+        with amp.auto_cast():
+            part(batch)
+    assert model[0].running_mean.item() == 7 and model[1].running_var.isfinite()
 
 
 def two_layers(device):

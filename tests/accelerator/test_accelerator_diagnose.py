@@ -222,6 +222,7 @@ def test_tune_and_the_tensor_checker_copy_only_summaries(accelerator):
     from mock_accelerator import counting
 
     model, batch = overflowing().to(accelerator), batch_on(accelerator, 8192, 32)
+    model.append(nn.Linear(8, 1024)).append(nn.Linear(1024, 256)).to(accelerator)
     with counting() as counts:
         assert amp.tune(model, classify, [batch]).ok
         amp.debugging.enable_tensor_checker(amp.debugging.TensorCheckerConfig(True))

@@ -102,7 +102,9 @@ RULES = st.fixed_dictionaries(
     },
     optional={"min_scale": st.sampled_from([0.25, 2.0]), "max_scale": st.just(16.0)},
 )
-ACTIONS = st.sampled_from([1.0, 1.0, -2.0, math.inf, math.nan, "read", "set 64", "set 0.5", "load", "copy"])
+ACTIONS = st.sampled_from(
+    [1.0, 1.0, -2.0, math.inf, math.nan, "read", "set 64", "set 0.5", "load", "copy", "hurry"]
+)
 
 
 @pytest.mark.filterwarnings("ignore:10 steps in a row")
@@ -116,6 +118,8 @@ def test_the_scale_moves_on_the_device_as_it_does_on_the_host(accelerator, kind,
         for run in (ours, theirs):
             if action == "read":
                 run.scaler.get_scale()
+            elif action == "hurry":
+                run.scaler.set_growth_interval(1)
             elif action == "load":
                 run.scaler.load_state_dict(first)
             elif action == "copy":
@@ -125,6 +129,15 @@ def test_the_scale_moves_on_the_device_as_it_does_on_the_host(accelerator, kind,
             else:
                 run.iterate(action)
     ours.assert_same_as(theirs)
+
+
+def test_a_shorter_growth_interval_takes_effect_at_once(accelerator):
+    run = Run(accelerator, init_scale=4.0)
+    for step in range(5):
+        if step == 3:
+            run.scaler.set_growth_interval(2)
+        run.iterate()
+    assert run.scaler.get_scale() == 8
 
 
 def test_it_moves_as_that_of_pytorch(accelerator):
@@ -189,6 +202,44 @@ def test_one_scaler_serves_a_fused_optimizer_and_a_plain_one_on_the_cpu(accelera
         run.iterate(gradient)
         other.iterate()
     assert (other.weight.tolist(), run.scaler.get_scale(), run.scaler.skipped_steps) == ([-3, -3], 2, 2)
+
+
+class Forwarding:
+    """Like Lightning's wrapper."""
+
+    def __init__(self, optimizer):
+        self._optimizer = optimizer
+
+    def __getattr__(self, name):
+        return getattr(self._optimizer, name)
+
+
+def like_apex(optimizer):
+    """Return an optimizer that says it can skip, but expects to be handed the scaler."""
+    other = torch.optim.SGD(optimizer.param_groups[0]["params"], lr=1.0)
+    other._step_supports_amp_scaling = True
+    other.step = lambda: other.param_groups[0]["params"][0].data.sub_(other.param_groups[0]["params"][0].grad)
+    return other
+
+
+@pytest.mark.parametrize("change", [Forwarding, like_apex])
+def test_an_optimizer_that_would_not_read_the_flag_is_skipped_from_the_host(accelerator, change):
+    run = Run(accelerator)
+    run.optimizer = change(run.optimizer)
+    run.iterate(math.inf)
+    assert run.weight.tolist() == [0, 0] and run.scaler.skipped
+
+
+def test_a_trainers_ranks_are_still_asked(accelerator, monkeypatch):
+    from amp.integrations.common import TrainerScaler
+    from amp.scaling import ranks
+    from amp.support.peers import Peers
+
+    run = Run(accelerator)
+    run.scaler = TrainerScaler(amp.Policy())
+    monkeypatch.setattr(ranks, "running_job", lambda _: Peers(0, 2, lambda flags: flags.fill(1)))
+    run.iterate()
+    assert run.weight.tolist() == [0, 0] and run.scaler.skipped
 
 
 def test_a_run_that_is_stuck_is_told_so_without_a_wait(accelerator):

@@ -73,7 +73,8 @@ def test_distances_of_outputs(accelerator, shape, seed, odd, name, harm):
     odd=st.sampled_from([None, 0.0, np.inf]),
     size=st.sampled_from([1, 1e-9]),
 )
-def test_distances_of_gradients(accelerator, shape, seed, odd, size):
+def test_distances_of_gradients(accelerator, monkeypatch, shape, seed, odd, size):
+    monkeypatch.setattr("amp.debugging.values._CHUNK", 150 if seed < 3 else 1 << 24)
     exact, found = tensor_of(shape, seed) * size, (tensor_of(shape, seed, odd) * size * 2**20).half()
 
     def distance(device):

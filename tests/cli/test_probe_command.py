@@ -8,6 +8,7 @@ from helpers import DATA, ROOT
 from amp.cli import main
 from amp.policy.devices import get_profile
 from amp.policy.vocabulary import OPS
+from amp.probing import probe
 from amp.probing.differences import differences
 from amp.probing.profile_writer import write_profile
 from amp.probing.results import Identity, Measurements, OpResult, Rounding
@@ -79,6 +80,15 @@ def test_the_profile_of_this_cpu_loads_and_trains_the_demo(run, tmp_path):
 def test_bad_input_is_refused_before_anything_is_measured(run, arguments, cause):
     code, out, err = run("probe", *arguments)
     assert (code, out) == (2, "") and cause in err
+
+
+def test_a_lack_of_memory_is_no_missing_kernel():
+    class Full:
+        def ask(self, *_):
+            return OpResult("none", "CUDA out of memory. Tried to allocate 2.00 MiB")
+
+    with pytest.raises(ValueError, match="ran out of memory in matmul"):
+        probe._measure_op(Full(), "cuda:0", "float16", "matmul")
 
 
 def measured(**facts):

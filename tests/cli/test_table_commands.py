@@ -10,7 +10,7 @@ from amp.cli import main, terminal
 from amp.kernels import settings
 from amp.policy.devices import get_profile
 
-DISTINCT = ["cpu", "gpu-ampere", "npu-a2", "pytorch", "xpu2", "xpu3"]
+DISTINCT = ["cpu", "gpu-ampere", "mps", "npu-a2", "pytorch", "xpu2", "xpu3"]
 
 
 @pytest.fixture
@@ -51,8 +51,8 @@ def test_one_device_comes_with_its_sources_and_file(command):
 def test_ops_compares_the_devices(command):
     table = command("ops")
     assert row_of(table, "op")[1:] == DISTINCT
-    assert row_of(table, "einsum")[1:] == ["white"] * 4 + ["lacks"] * 2
-    assert row_of(table, "softmax")[1:] == ["input"] + ["black"] * 5
+    assert row_of(table, "einsum")[1:] == ["white"] * 5 + ["lacks"] * 2
+    assert row_of(table, "softmax")[1:] == ["input"] + ["black"] * 6
     assert "npu-a2 stands for npu-910, npu-950 too" in table
     assert set(command("ops", "mm", "--dtype", "bf16", "--json")["matmul"]) == {*WITH_BF16, *DERIVED_PROFILES}
 
@@ -68,7 +68,7 @@ def test_ops_shows_only_the_differences(command):
 
 def test_ops_shows_what_takes_a_recipe(command):
     table = command("ops", "mm", "linear", "conv2d", "--recipe", "nvfp4", "--keep-16bit", "mm", "--json")
-    assert list(table["linear"]) == ["cpu", "gpu-blackwell", "pytorch"]
+    assert list(table["linear"]) == ["cpu", "gpu-blackwell", "mps", "pytorch"]
     assert [row["cpu"]["recipe"] for row in table.values()] == [None, "nvfp4", None]
     assert row_of(command("ops", "--recipe", "hif8"), "linear")[1:] == ["hif8"] * 3
     assert "gpu-ada lacks" in command("ops", "--recipe", "hif8", "--device", "gpu-ada", status=2)

@@ -64,8 +64,9 @@ def test_an_ascend_chip_goes_by_its_name(monkeypatch, name, expected):
 
 
 def test_any_other_device_gets_pytorchs_lists():
-    profile = get_profile(torch.device("mps"))
-    assert (profile.name, profile.source) == ("mps (PyTorch's lists)", "pytorch")
+    assert get_profile(torch.device("mps")).black == get_profile("pytorch").black | {"batch_norm"}
+    profile = get_profile(torch.device("xla"))
+    assert (profile.name, profile.source) == ("xla (PyTorch's lists)", "pytorch")
     assert get_profile("xla:0") is get_profile("pytorch")
     policy = amp.Policy("pytorch")
     assert [policy.explain(op, FP16).dtype for op in ("linear", "sum", "mean")] == [FP16, FP32, FP16]

@@ -214,7 +214,7 @@ def test_explain_says_why_a_shape_stays_in_16_bits(op, shapes, cause):
         ({"recipe": "mxfp8", "policy": amp.Policy()}, "already holds"),
         (
             {"recipe": "mxfp8", "device": "gpu-hopper"},
-            "own .*fp8-blockwise.*has it: cpu, gpu-blackwell, npu-950",
+            "own .*fp8-blockwise.*has it: cpu, gpu-blackwell, mps, npu-950",
         ),
         ({"recipe": "hif8", "device": "npu"}, "npu-a2 lacks the recipe hif8; it has none"),
     ],
@@ -233,6 +233,7 @@ def test_which_device_has_which_recipe():
     ada = {"fp8-tensorwise", "fp8-delayed", "fp8-rowwise"}
     expected = {
         "cpu": set(builtin_recipes()),
+        "mps": set(builtin_recipes()),
         "pytorch": set(builtin_recipes()),
         "gpu-ada": ada,
         "gpu-hopper": {*ada, "fp8-blockwise"},
@@ -249,4 +250,4 @@ def test_a_users_recipe_needs_hardware_for_its_elements_and_groups(tmp_path):
     (tmp_path / "floor.toml").write_text('all = { format = "e4m3", group = 32, scale = "ocp-floor" }')
     recipe = get_recipe(tmp_path / "floor.toml")
     having = [profile.name for profile in builtin_profiles() if profile.runs(recipe)]
-    assert having == ["cpu", "gpu-blackwell", "npu-950", "pytorch"]
+    assert having == ["cpu", "gpu-blackwell", "mps", "npu-950", "pytorch"]

@@ -114,6 +114,7 @@ class DeviceArray(NDArrayOperatorsMixin):
         self.tensor = tensor
         self.shape, self.ndim, self.size = tuple(tensor.shape), tensor.ndim, tensor.numel()
         self.dtype: DType = tensors.numpy_dtype(tensor)
+        self.itemsize, self.nbytes = tensor.itemsize, tensor.nbytes
 
     sum, mean, any, all = (_reduction(getattr(torch, name)) for name in ("sum", "mean", "any", "all"))
     max, min = (_reduction(functools.partial(_extreme, each)) for each in (torch.amax, torch.amin))
@@ -177,7 +178,10 @@ class DeviceArray(NDArrayOperatorsMixin):
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if function is np.asarray:  # with `like=`
             return DeviceArray(_on(self.tensor.device, args[0]))
-        if function in _FUNCTIONS and not kwargs:
+        if function is np.concatenate and len(args) == 1 and not kwargs:
+            if all(isinstance(each, DeviceArray) or each.size <= _FEW for each in args[0]):
+                return _compute(lambda *parts: torch.cat(parts), *args[0])
+        elif function in _FUNCTIONS and not kwargs:
             return _compute(_FUNCTIONS[function], *args)
         if function in (np.sum, np.any, np.all):
             return getattr(self, function.__name__)(*args[1:], **kwargs)

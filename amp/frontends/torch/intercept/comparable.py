@@ -57,11 +57,14 @@ def _forbid(undos: ExitStack, kind: str) -> None:
     """Keep one kind of op from rounding, until `undos` is closed."""
     found = []
     for path, forbidding in _ROUNDING[kind]:
+        if "cudnn" in path and accelerator.started_backend() is None:  # its default cannot be set again
+            continue
         with suppress(AttributeError, RuntimeError):
             found.append((*_setting(path), forbidding))
     if any(value not in (forbidding, "none") for value, _, forbidding in found):
+        inherited = _setting("backends.fp32_precision")[0]
         for value, assign, _ in reversed(found):
-            undos.callback(assign, value)
+            undos.callback(assign, "none" if value == inherited else value)
         for _, assign, forbidding in found:
             assign(forbidding)
 

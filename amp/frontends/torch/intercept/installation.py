@@ -163,16 +163,22 @@ def _checkpoint_frame(function: Callable[..., Any], *settings: Any) -> Any:
     return _new_frame(function if resumed is function else recompute, *settings)
 
 
-_parallel_apply = torch.nn.DataParallel.parallel_apply
+_data_parallel: Any = sys.modules[torch.nn.DataParallel.__module__]
+_replicate, _parallel_apply = _data_parallel.replicate, _data_parallel.parallel_apply
 
 
-def _apply_replicas(wrapper: Any, replicas: Any, *arguments: Any) -> Any:
-    """Run the replicas of a `DataParallel`, each on its own thread, under the policy of this one."""
+def _replicate_with_paths(model: torch.nn.Module, *arguments: Any, **options: Any) -> Any:
+    """Return a model's replicas, whose parts have the paths of the originals."""
+    replicas = _replicate(model, *arguments, **options)
     for replica in replicas:
-        for part, original in zip(replica.modules(), wrapper.module.modules(), strict=False):
+        for part, original in zip(replica.modules(), model.modules(), strict=False):
             vars(part)[ORIGINAL] = original
-    resumed: Any = [_resuming(replica, observed=True) for replica in replicas]
-    return _parallel_apply(wrapper, resumed, *arguments)
+    return replicas
+
+
+def _apply_under_policy(replicas: Any, *arguments: Any) -> Any:
+    """Run each replica on its own thread, under the policy of this one."""
+    return _parallel_apply([_resuming(replica, observed=True) for replica in replicas], *arguments)
 
 
 _enter_hooks = torch.autograd.graph.saved_tensors_hooks.__enter__
@@ -192,7 +198,8 @@ _on_compiler_import = ImportHook("torch._dynamo", lambda: _shared.extend(_patch_
 _PATCHES: list[Patch] = [
     (torch.utils.checkpoint, "CheckpointFunction", CheckpointFunction),
     (*private.CHECKPOINT_FRAME, _checkpoint_frame),
-    (torch.nn.DataParallel, "parallel_apply", _apply_replicas),
+    (_data_parallel, "replicate", _replicate_with_paths),
+    (_data_parallel, "parallel_apply", _apply_under_policy),
     *modules.PATCHES,
     *autocast.patches(functools.partial(capture, observed=False), _shared.acquire),
 ]

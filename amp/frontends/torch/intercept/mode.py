@@ -138,7 +138,7 @@ def _run_foreign(
         shortcuts.Place(func, args, kwargs, region).leave_to_pytorch()
     with _native_autocast(region):
         if func in foreign.BACKWARD_PASSES:
-            statistics.settle()
+            statistics.end_pass()
             # An accelerator's backward would run on another thread, whose context has no observers.
             with torch.autograd.set_multithreading_enabled(False) if observers else nullcontext():
                 if region is not None and region.policy is not None:

@@ -77,8 +77,11 @@ class _Runner:
                     except ShapeError:  # PyTorch refuses the call in its own words
                         pass
         with private.without_native_autocast():
-            if plan.statistics and statistics.are_guarded(taken(args, kwargs, plan.statistics)):
-                plan = self._unguarded
+            updated = taken(args, kwargs, plan.statistics)
+            if updated and (guard := statistics.guard_of(updated)):
+                result = fallback.run_on_pytorch(self._unguarded, self._function, args, kwargs, saturation)
+                guard.after(updated)
+                return result
             if plan.recipe is None:
                 return fallback.run_on_pytorch(plan, self._function, args, kwargs, saturation)
             call = Invocation(plan.op, self._function, args, kwargs, plan.operands)

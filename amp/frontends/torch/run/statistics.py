@@ -1,8 +1,9 @@
-"""Keeping a batch with inf or NaN out of the norms' running statistics, in six kernels for a whole model.
+"""Keeping inf and NaN out of the norms' running statistics, in six kernels for a whole forward pass.
 
-On an accelerator each norm updates its statistics in place, as it would without amp. One kernel has copied
-them all before the first does, and they are checked together: at backward, at the end of the block, or
-when one is updated again. If any is then not finite, all go back. A lone norm guards its own at once.
+In a first pass each norm guards its own, and the order of the norms is noted. From then on they update their
+statistics in place, as without amp. One kernel copies all of them before the first norm, and after the last
+one each value that is no longer finite goes back. A pass that never reaches that norm is checked when a
+statistic is updated again, at backward, or at the end of the block.
 """
 
 from __future__ import annotations
@@ -19,66 +20,65 @@ from torch.utils.weak import WeakIdKeyDictionary
 from amp.frontends.torch import accelerator, private
 from amp.support.blocks import Undos
 
-_companions: Any = WeakIdKeyDictionary()  # by statistic: references to all that were last updated with it
+_passes: Any = WeakIdKeyDictionary()  # by statistic: references to all that its latest pass updated, in order
 
 
-class _Guard:
-    """The statistics that one outermost block has yet to check, by their ids."""
+class Guard:
+    """The statistics of the forward pass that is running in one outermost block."""
 
     def __init__(self) -> None:
         self.is_open = True  # a task may outlive the block whose context it has copied
-        self._updated: dict[int, Tensor] = {}
-        self._copied: list[tuple[list[Tensor], Tensor]] = []  # each group, with its values in one row
-        self._covered: set[int] = set()
-        self._lone: Sequence[Tensor] = ()  # those of a first norm that was not known to have companions
+        self._seen: dict[int, Tensor] = {}  # by id, in order
+        self._copied: dict[int, Tensor] = {}  # those that are expected, and have yet to be checked
+        self._copy: Tensor | None = None  # of their values, in one row
+        self._updated: set[int] = set()
 
-    def note(self, statistics: Sequence[Tensor]) -> bool:
-        """Make sure of a copy of statistics that are about to be updated. Return False if they are alone."""
+    def before(self, statistics: Sequence[Tensor]) -> bool:
+        """Return whether statistics that are about to be updated have a copy, making it if possible."""
         first = statistics[0]
-        other = next(iter(self._updated.values()), first)
-        if other.device != first.device or id(first) in self._updated or any(x is first for x in self._lone):
-            self.settle()
-        if not (self._updated or self._lone or first in _companions):
-            self._lone = statistics
-            return False
-        if not self._covered.issuperset(map(id, statistics)):
-            known = (each() for each in _companions.get(first, ()))
-            group = {id(x): x for x in (*known, *statistics) if _is_plain(x) and x.device == first.device}
-            fresh = [each for key, each in group.items() if key not in self._covered]
-            self._copied.append((fresh, torch.cat(fresh)))
-            self._covered.update(group)
-        self._updated.update({id(each): each for each in statistics})
-        return True
+        if id(first) in self._seen:
+            self.end_pass()
+        self._seen.update({id(each): each for each in statistics})
+        if not self._copied and (references := _passes.get(first)):
+            expected = (each() for each in references)
+            self._copied = {id(x): x for x in expected if _is_plain(x) and x.device == first.device}
+            self._copy = torch.cat(list(self._copied.values()))
+        if is_copied := all(id(each) in self._copied for each in statistics):
+            self._updated.update(map(id, statistics))
+        return is_copied
 
-    def settle(self) -> None:
-        """Check the statistics that were updated, and put them back if need be. The host does not wait."""
-        updated, copied, lone = self._updated, self._copied, self._lone
-        self._updated, self._copied, self._covered, self._lone = {}, [], set(), ()
-        if not (statistics := list(updated.values())):
+    def after(self, statistics: Sequence[Tensor]) -> None:
+        """Check all, if these were the last that were expected."""
+        if any(id(each) == next(reversed(self._copied)) for each in statistics):
+            self._check()
+
+    def _check(self) -> None:
+        """Put back the updated values that are not finite. The host does not wait."""
+        copied, copy, updated = list(self._copied.values()), self._copy, self._updated
+        self._copied, self._copy, self._updated = {}, None, set()
+        if copy is None or not updated:
             return
         with private.without_function_modes(), private.without_versions(), torch.no_grad():
-            if not lone and len(copied) == 1 and list(map(id, copied[0][0])) == list(updated):
-                before = copied[0][1]
-            else:
-                parts = {
-                    id(each): part
-                    for group, row in copied
-                    for each, part in zip(group, row.split_with_sizes([len(x) for x in group]), strict=True)
-                }
-                before = torch.cat([parts[key] for key in updated])
-                references = tuple(map(weakref.ref, (*lone, *statistics)))
-                for each in (*lone, *statistics):
-                    _companions[each] = references
-            after = torch.cat(statistics)
-            kept = torch.where((after - after).any(), before, after)  # NaN unless the value is finite
-            private.foreach_copy_(statistics, kept.split_with_sizes([len(each) for each in statistics]))
+            values = torch.cat(copied)
+            parts = values.where(values - values == 0, copy).split_with_sizes(list(map(len, copied)))
+            pairs = [pair for pair in zip(copied, parts, strict=True) if id(pair[0]) in updated]
+            private.foreach_copy_(*zip(*pairs, strict=True))
+
+    def end_pass(self) -> None:
+        """Check what is left, and note the order for the next pass."""
+        self._check()
+        seen, self._seen = list(self._seen.values()), {}
+        if seen and [id(each()) for each in _passes.get(seen[0], ())] != list(map(id, seen)):
+            references = tuple(map(weakref.ref, seen))
+            for each in seen:
+                _passes[each] = references
 
     def close(self) -> None:
         self.is_open = False
-        self.settle()
+        self.end_pass()
 
 
-_guard: ContextVar[_Guard | None] = ContextVar("amp_statistics", default=None)
+_guard: ContextVar[Guard | None] = ContextVar("amp_statistics", default=None)
 
 
 def _is_plain(tensor: Tensor | None) -> bool:
@@ -88,24 +88,23 @@ def _is_plain(tensor: Tensor | None) -> bool:
 def guard_until(undos: Undos) -> None:
     """Guard running statistics until `undos` is run, unless an outer block does so already."""
     if (outer := _guard.get()) is None or not outer.is_open:
-        guard = _Guard()
+        guard = Guard()
         undos.append(guard.close)
         undos.assign(_guard, guard)
 
 
-def are_guarded(statistics: Sequence[Tensor]) -> bool:
-    """Take on statistics that are about to be updated, or return False if the call must guard them itself.
+def guard_of(statistics: Sequence[Tensor]) -> Guard | None:
+    """Return the guard that takes on statistics which are about to be updated, or None if the call must.
 
     A captured graph, or a transform, might not hold the later check."""
     guard = _guard.get()
     if guard is None or not guard.is_open or not all(map(_is_plain, statistics)):
-        return False
+        return None
     if private.is_transforming_ops() or accelerator.is_capturing(statistics[0].device):
-        return False
-    return guard.note(statistics)
+        return None
+    return guard if guard.before(statistics) else None
 
 
-def settle() -> None:
-    """Check now, as a forward pass has ended."""
+def end_pass() -> None:
     if (guard := _guard.get()) is not None:
-        guard.settle()
+        guard.end_pass()

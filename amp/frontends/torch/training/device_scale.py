@@ -60,6 +60,7 @@ class TorchDeviceScale:
             self.factor = (
                 self._scale.data
             )  # with a version of its own: backward reads the scale as it is then
+        self._interval: int | None = None  # that the count of clean steps is known to be under
         self._copy: tuple[Tensor, Any] | None = None  # on its way to the host, with the event of its arrival
 
     def is_capturing(self) -> bool:
@@ -74,7 +75,7 @@ class TorchDeviceScale:
         for at, field in enumerate(fields):
             if earlier is None or counts[at] != earlier[at]:
                 field.fill_(counts[at])  # which, unlike a copy from the host, does not wait
-        self._copy = None
+        self._copy = self._interval = None
 
     @no_interception
     def read(self) -> ScaleCounts:
@@ -96,14 +97,18 @@ class TorchDeviceScale:
 
     @no_interception
     def lets_skip(self, optimizer: Any) -> bool:
-        if not getattr(optimizer, private.SKIPS_ON_DEVICE, False) or check_of(self.device).flag != "device":
+        # A wrapper would hide `found_inf` from the optimizer in it, and Apex's and its like never read that.
+        if (
+            not getattr(optimizer, "__dict__", {}).get(private.SKIPS_ON_DEVICE)
+            or check_of(self.device).flag != "device"
+        ):
             return False
         for group in optimizer.param_groups:
             # Fused SGD makes its momentum with `empty_like`, and a first step that is skipped leaves it so.
             lacks_momentum = group.get("momentum") and any(
                 each.grad is not None and not optimizer.state.get(each) for each in group["params"]
             )
-            if lacks_momentum or not group.get("fused", True):
+            if lacks_momentum or not group.get("fused"):
                 return False
         return torch.float32 in check_of(self.device).fused and all(
             (grad := each.grad) is None
@@ -138,6 +143,9 @@ class TorchDeviceScale:
         # A scale that was set outside the bounds only moves towards them.
         least = scale.clamp(max=rule.min_scale)
         most = scale.clamp(min=rule.max_scale) if rule.max_scale < LARGEST_SCALE else None
+        if self._interval != rule.growth_interval:  # PyTorch's kernel waits for the count to equal it
+            self._interval = rule.growth_interval
+            self._clean.clamp_(max=rule.growth_interval - 1)
         settings = rule.growth_factor, rule.backoff_factor, rule.growth_interval
         private.update_scale_(scale, self._clean, found_inf, *settings)
         scale.clamp_(least, most)
