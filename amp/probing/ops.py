@@ -141,7 +141,7 @@ def _large_operands(device: torch.device, op: str) -> list[Tensor]:
         seconds = _seconds(device, _both_passes(case, leaves, nullcontext()), by_host=True)
         if seconds >= _ENOUGH_SECONDS or rows >= _MOST_ROWS:
             return leaves
-        rows *= 4
+        rows *= 2
 
 
 def _speed(device: torch.device, dtype: torch.dtype, op: str) -> float | None:

@@ -19,16 +19,15 @@ from amp.scaling.finite import check_finite, refuse_underflow, status_is_clean
 from amp.scaling.rule import ScaleRule, ScaleState, advance
 from amp.scaling.scale_store import ScaleStore
 from amp.scaling.step_state import GradientCheck, Overflow, StepState, step_or_undo
+from amp.scaling.stuck import StuckCounter
 from amp.support.files import PathLike
 from amp.support.messages import refuse_paddle
 from amp.support.nests import leaves, map_leaves
 from amp.support.peers import Peers
-from amp.support.warnings import OverflowWarning, ScalerWarning, warn
+from amp.support.warnings import ScalerWarning, warn
 
-# Skips in a row, at a scale that cannot drop, before the user is told.
-_SKIPS_BEFORE_WARNING = 10
 _MOST_ROUNDS = 32  # of scaling and unscaling by hand in one iteration; more means that `update()` is missing
-_UNSTORED = ("_store", "_finite", "_optimizers", "_unread_steps", "_last_peek", "_may_have_strays")
+_UNSTORED = ("_store", "_finite", "_optimizers", "_stuck", "_may_have_strays")
 _ALREADY_UNSCALED = "unscale_() or step() has already unscaled these gradients; call update() first"
 _NO_UPDATE = (
     "the last iteration ended without update(), so it did not move the loss scale. "
@@ -50,9 +49,7 @@ class LossScaler:
         self._last_factor: float | None = None
         self._last_flagged = False
         self._finite: list[Any] = []  # of each check of the latest step, as a bool or still on the device
-        self._stuck_steps = 0
-        self._unread_steps = 0  # that the device has judged by itself
-        self._last_peek: ScaleState | None = None
+        self._stuck = StuckCounter()
         self._may_have_strays = True  # whether a loss may have leaves that belong to no known optimizer
         self._backward_passes = 0
         self._optimizers: dict[int, weakref.ref[Any]] = {}  # all that it has unscaled, by id
@@ -362,7 +359,7 @@ class LossScaler:
             self._state = replace(self._state, scale=forced)
         self._store.end_iteration(self._scale_in_force())
         if checked:
-            self._count_stuck_steps(1, not all(checked), state, self._store.state)
+            self._stuck.note(state, self._store.state, self._rule)
 
     def _update_on_device(self, checked: list[Any]) -> None:
         """End an iteration whose checks the host has not read. The scale may move in any of those.
@@ -377,29 +374,7 @@ class LossScaler:
         self._store.advance(checked, self._rule, [gradient for _, gradient, _ in pending.values()])
         current.close()
         self._step, self._last_flagged = StepState(), False
-        self._unread_steps += 1
-        if self._unread_steps % _SKIPS_BEFORE_WARNING == 0:
-            before, after = self._last_peek, self._store.peek()
-            self._last_peek = after
-            if before is not None and after is not None:
-                all_skipped = after.skipped_steps - before.skipped_steps >= _SKIPS_BEFORE_WARNING
-                self._count_stuck_steps(_SKIPS_BEFORE_WARNING, all_skipped, before, after)
-
-    def _count_stuck_steps(self, steps: int, skipped: bool, before: ScaleState, after: ScaleState) -> None:
-        """Count the skips in a row at a scale that cannot drop, and warn when there are many."""
-        at_floor = not self._rule.dynamic or before.scale <= after.scale <= self._rule.min_scale
-        self._stuck_steps = self._stuck_steps + steps if skipped and at_floor else 0
-        if self._stuck_steps == _SKIPS_BEFORE_WARNING:
-            cause = (
-                "Lower the fixed scale, or look for inf or NaN in the forward pass"
-                if after.scale > self._rule.min_scale
-                else "No loss scale cures that: the forward pass is most likely producing inf or NaN"
-            )
-            warn(
-                f"{_SKIPS_BEFORE_WARNING} steps in a row were skipped at loss scale {after.scale:g}, "
-                f"which cannot drop. {cause}. amp.diagnose names the op",
-                OverflowWarning,
-            )
+        self._stuck.note_unread(self._store.peek, self._rule)
 
     def __getstate__(self) -> dict[str, Any]:
         """Return plain data only, so that a pickle names none of the classes inside the scaler."""
@@ -408,7 +383,7 @@ class LossScaler:
         parts = {"_state": asdict(self._state), "_rule": asdict(self._rule), "_skipped": self.skipped}
         step = current.factor, current.factor_applied, current.found_inf.overflowed
         kept = {name: value for name, value in vars(self).items() if name not in _UNSTORED}
-        return {**kept, **parts, "_step": step}
+        return {**kept, **parts, "_step": step, "_stuck_steps": self._stuck.steps}
 
     def __setstate__(self, stored: dict[str, Any]) -> None:
         rest = dict(stored)
@@ -419,5 +394,6 @@ class LossScaler:
             state, rule = ScaleState(**state), ScaleRule(**rule)
             factor, applied, overflowed = rest.pop("_step")
         LossScaler.__init__(self, state, rule)
+        self._stuck = StuckCounter(rest.pop("_stuck_steps"))
         vars(self).update(rest, _finite=[not skipped], _step=StepState(factor, applied))
         self._step.found_inf.overflowed = overflowed

@@ -8,9 +8,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 from fake_cuda_steps import conv_net, llama, normed_mlp
+from helpers import on_new_thread, run_python
 from torch import nn
 
 import amp
+from amp.frontends.torch.intercept import installation
 from amp.policy.recipes import builtin_recipes
 
 DTYPES = [torch.half, torch.bfloat16, torch.float]
@@ -179,6 +181,22 @@ def test_a_replica_of_a_model_with_a_policy_runs_its_own_weights_under_that_poli
     assert replica[0](x).dtype is torch.half and not torch.equal(model(x), replica(x))
 
 
+def test_a_block_gives_its_policy_and_paths_to_the_threads_of_data_parallel(accelerator, monkeypatch):
+    """PyTorch's own two functions need several GPUs."""
+    monkeypatch.setattr(
+        installation, "_replicate", lambda model, ids, *_: [copy.deepcopy(model) for _ in ids]
+    )
+    monkeypatch.setattr(
+        installation, "_parallel_apply", lambda runs, inputs, *_: list(map(on_new_thread, runs, inputs))
+    )
+    model, x = two_layers(accelerator), torch.randn(2, 4, device=accelerator)
+    wrapper = nn.DataParallel(two_layers("cpu")[:0])
+    with amp.auto_cast(dtype="bfloat16", custom_black_list=["linear@1"], model=model):
+        results = wrapper.parallel_apply(wrapper.replicate(model, [0, 1]), [x, x], None)
+        expected = model(x)
+    assert expected.dtype is torch.float32 and all(torch.equal(each, expected) for each in results)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("is_applied", [True, False], ids=["apply", "auto_cast"])
 def test_data_parallel_replicas_follow_the_policy(is_applied):
@@ -198,8 +216,6 @@ def test_data_parallel_replicas_follow_the_policy(is_applied):
 
 @pytest.mark.gpu
 def test_loading_the_front_end_leaves_cuda_to_a_forked_child():
-    from helpers import run_python
-
     run_python("""
 import os, torch, amp
 model = amp.apply(torch.nn.Linear(2, 2), amp.Policy(level="O2"))

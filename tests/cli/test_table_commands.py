@@ -70,7 +70,7 @@ def test_ops_shows_what_takes_a_recipe(command):
     table = command("ops", "mm", "linear", "conv2d", "--recipe", "nvfp4", "--keep-16bit", "mm", "--json")
     assert list(table["linear"]) == ["cpu", "gpu-blackwell", "mps", "pytorch"]
     assert [row["cpu"]["recipe"] for row in table.values()] == [None, "nvfp4", None]
-    assert row_of(command("ops", "--recipe", "hif8"), "linear")[1:] == ["hif8"] * 3
+    assert row_of(command("ops", "--recipe", "hif8"), "linear")[1:] == ["hif8"] * 4
     assert "gpu-ada lacks" in command("ops", "--recipe", "hif8", "--device", "gpu-ada", status=2)
 
 

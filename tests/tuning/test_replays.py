@@ -9,7 +9,7 @@ import numpy as np
 import planted
 import pytest
 import torch
-from helpers import ROOT, randn
+from helpers import ROOT, randn, run_python
 from planted import WIDTH, build, kit, linear, module
 from torch import nn
 from torch.nn import functional as F
@@ -201,3 +201,16 @@ def test_the_tools_name_no_framework():
     )
     sources = (ROOT / "amp" / "tuning").rglob("*.py")
     assert [each.name for each in sources if names.search(each.read_text("utf-8"))] == []
+
+
+def test_a_replay_on_a_cpu_leaves_the_precision_settings_following_the_general_one():
+    run_python("""
+import torch, amp
+backends = torch.backends
+for general in ("none", "tf32"):
+    backends.fp32_precision = general
+    amp.diagnose(torch.nn.Linear(4, 4), lambda model, x: model(x).square().mean(), [torch.ones(4, 4)])
+    backends.fp32_precision = "ieee"
+    owners = backends.cuda.matmul, backends.mkldnn.matmul, backends.mkldnn.conv
+    assert [each.fp32_precision for each in owners] == ["ieee"] * 3, general
+""")
