@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -22,7 +23,7 @@ from amp.probing.results import OpResult
 
 # Operands grow until a call takes so long that launching it is no longer most of the time.
 _ENOUGH_SECONDS, _MOST_ROWS = 0.002, 1 << 16
-_ROUNDS = 5
+_MOST_ROUNDS, _ALIKE = 5, 0.02  # two rounds are enough if they are so close
 
 
 def _leaves(operands: Sequence[Tensor], dtype: torch.dtype) -> list[Tensor]:
@@ -150,6 +151,9 @@ def _speed(device: torch.device, dtype: torch.dtype, op: str) -> float | None:
         leaves = _large_operands(device, op)
         policies = Policy("cpu", dtype, custom_white_list=[op]), Policy("cpu", dtype, custom_black_list=[op])
         white, black = (_both_passes(CASES[op], leaves, auto_cast(policy=each)) for each in policies)
-        return statistics.median(_seconds(device, black) / _seconds(device, white) for _ in range(_ROUNDS))
+        speeds: list[float] = []
+        while len(speeds) < _MOST_ROUNDS and not (len(speeds) == 2 and math.isclose(*speeds, rel_tol=_ALIKE)):
+            speeds.append(_seconds(device, black) / _seconds(device, white))
+        return statistics.median(speeds)
     except REFUSALS:  # as for lack of memory
         return None

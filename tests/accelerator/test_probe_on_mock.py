@@ -103,10 +103,9 @@ def test_bad_kernels_are_recorded_and_a_crash_ends_nothing(probe, accelerator):
     assert "\x1b" not in printed + measured.path.read_text()
     assert "it crashed: the process ended: Aborted" in " ".join(printed.split())
     policy = amp.Policy(measured.path)
-    assert (
-        policy.explain("gelu", "float16").rule == "kernel"
-        and "gelu" not in facts_of(measured)["missing"]["bfloat16"]
-    )
+    assert policy.explain("gelu", "float16").rule == "kernel" and facts_of(measured)["missing"] == {
+        "float16": ["gelu"]
+    }
     assert "conv3d" not in measured.white and "conv2d" in measured.white and "silu" in measured.black
     text = measured.path.read_text()
     assert '"conv3d", # in 16 bits it has 0.' in text and '"silu", # its fp16 kernel is 25.0% off' in text
