@@ -75,6 +75,11 @@ class Profile:
         """Return whether a preview must go over each result, to clamp it or to flush its subnormals."""
         return self.saturates or bool(self.flushed_subnormals)
 
+    @property
+    def describes_cpu(self) -> bool:
+        """Return whether it is `cpu`, or extends that and keeps its numerics: then nothing is emulated."""
+        return _FOLDER / "cpu.toml" in self.lineage and not (self.changes_stored_values or self.arithmetic)
+
     def runs(self, recipe: Recipe) -> bool:
         """Return whether the device can run the recipe.
 

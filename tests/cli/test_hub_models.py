@@ -81,6 +81,13 @@ def test_a_model_runs_on_the_accelerator_unless_only_the_cpu_can_preview(
     assert code == 0 and "only the lists" not in out + err
 
 
+def test_a_model_stays_on_the_cpu_under_a_profile_that_extends_the_cpus(accelerator, tmp_path):
+    (path := tmp_path / "laptop.toml").write_text('extends = "cpu"')
+    name = save("LlamaForCausalLM", tmp_path).removeprefix("hf:")
+    model, *_ = hub.load(name, hub.HubOptions(profiles=(str(path),)))
+    assert {each.device.type for each in model.parameters()} == {"cpu"}
+
+
 @pytest.fixture
 def images(tmp_path):
     (tmp_path / "images" / "cats").mkdir(parents=True)

@@ -60,7 +60,7 @@ def test_the_profile_of_this_cpu_loads_and_trains_the_demo(run, tmp_path):
         )
     assert get_profile(path).black >= get_profile("cpu").black
     code, out, err = run("demo", "--device", path)
-    assert code == 0, err
+    assert code == 0 and "emulated" not in out, err
 
 
 @pytest.mark.parametrize(

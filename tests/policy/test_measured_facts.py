@@ -89,3 +89,17 @@ model = amp.decorate(amp.apply(torch.nn.Linear(2, 2), amp.Policy(level="O2")), l
 with amp.auto_cast():
     assert model(torch.ones(2)).dtype is torch.half
 """)
+
+
+@pytest.mark.parametrize(
+    ("text", "describes_cpu"),
+    [
+        ('extends = "cpu"\nlists.black.add = ["gelu"]', True),
+        ('extends = "cpu"\noverflow = "saturate"', False),
+        ('extends = "cpu"\narithmetic.matmul.float32 = "tf32"', False),
+        ('extends = "gpu-volta"\nname = "cpu"', False),
+    ],
+)
+def test_a_profile_describes_the_cpu_while_it_keeps_the_numerics_of_cpu(tmp_path, text, describes_cpu):
+    (path := tmp_path / "mine.toml").write_text(text)
+    assert get_profile(path).describes_cpu is describes_cpu

@@ -67,7 +67,7 @@ def demo(
     name = printable(f"{formats} {chosen.level} on {profile.name}")
     mixed, plain = _train_both(load_text(text), {name: chosen, "fp32": Policy("cpu", level="O0")}, steps)
     gap = mixed.held_out_loss / plain.held_out_loss - 1
-    emulated = profile.source != "cpu" or recipe_name is not None
+    emulated = not profile.describes_cpu or recipe_name is not None
     if as_json:
         settings = {"device": profile.name, "dtype": chosen.dtype.name, "level": chosen.level, "steps": steps}
         results = {**asdict(mixed), "fp32": asdict(plain), "loss_gap": gap}

@@ -112,7 +112,7 @@ def _accelerator_for(torch: Any, named: tuple[str | None, ...]) -> Any:
     if (place := torch.accelerator.current_accelerator(check_available=True)) is None:
         return None
     profiles = map(devices.get_profile, filter(None, (each or devices.chosen_device() for each in named)))
-    needs_cpu = any(each.source == "cpu" or devices.numerics_left_out(each, str(place)) for each in profiles)
+    needs_cpu = any(each.describes_cpu or devices.numerics_left_out(each, str(place)) for each in profiles)
     return None if needs_cpu else place
 
 

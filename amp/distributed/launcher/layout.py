@@ -156,9 +156,10 @@ def plan_node(
 
     # With real devices, each tensor's own picks its profile.
     chosen = profile or devices.chosen_device() or (None if kind == "cpu" or available else kind)
-    source = None if chosen is None else devices.get_profile(chosen).source
+    named = None if chosen is None else devices.get_profile(chosen)
+    source = None if named is None else named.source
     if flags and not available:
-        emulation = f", emulating the {source} profile" if source not in (None, "cpu") else ""
+        emulation = f", emulating the {source} profile" if named and not named.describes_cpu else ""
         missing = "accelerator" if kind == "cpu" else kind.upper()
         notice = f"no {missing} is in use: starting {len(ids)} CPU rank(s), one for each id{emulation}"
     if name == "auto":
