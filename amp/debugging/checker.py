@@ -19,7 +19,7 @@ from amp.frontends.events import Event, observe
 from amp.frontends.protocol import frontend_of
 from amp.policy import entries
 from amp.policy.vocabulary import OPS
-from amp.support.dtypes import FLOAT16, LARGEST, NDArray
+from amp.support.dtypes import FLOAT16, FLOATS, LARGEST, NDArray
 from amp.support.files import PathLike
 from amp.support.messages import place, source_lines
 from amp.support.nests import leaves
@@ -70,7 +70,7 @@ def check_numerics(
     """Return the arrays `[NaNs, infs, zeros]` and `[max, min, mean]`. An inf or NaN raises, or prints."""
     mode = DebugMode(debug_mode)
     array = frontend_of(tensor).values(tensor)
-    if float_array(tensor) is not None and _is_reported(array, mode):
+    if array.dtype in FLOATS and array.size and _is_reported(array, mode):
         message = _statistics_line(f"{op_type} {var_name}".strip(), array)
         if mode is DebugMode.CHECK_NAN_INF_AND_ABORT:
             raise RuntimeError(message)

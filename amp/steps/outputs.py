@@ -67,9 +67,10 @@ def values_of(leaf: Any) -> NDArray | None:
         return np.concatenate([np.ravel(values_of(each)) for each in leaf.unbind()])  # type: ignore[arg-type]
     if not hasattr(leaf, "shape") or (frontend := find_frontend(leaf)) is None:
         return None
-    if is_float(leaf) and not values.is_on_host(on_device := frontend.values(leaf)):
-        return values.copy(on_device, FLOAT32 if on_device.dtype in LOW else on_device.dtype)
-    array = np.asarray(frontend.to_numpy(leaf))
+    array = frontend.values(leaf) if is_float(leaf) else np.asarray(frontend.to_numpy(leaf))
+    if not values.is_on_host(array):
+        return values.copy(array, FLOAT32 if array.dtype in LOW else array.dtype)
+    array = np.asarray(array)
     if array.dtype.kind == "c":
         return np.stack([array.real, array.imag], -1)
     return np.array(kernels.cast(array, FLOAT32) if array.dtype in LOW else array)

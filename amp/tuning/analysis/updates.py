@@ -41,8 +41,9 @@ class UpdateCounter:
     def _add(self, name: str, weight: NDArray, update: NDArray) -> None:
         stored = cast(cast(weight, self.dtypes[name]), FLOAT32)
         is_lost = cast(cast(stored + update, self.dtypes[name]), FLOAT32) == stored
-        self._moved[name] += np.abs(update).sum(dtype=np.float64)
-        self._lost[name] += (np.abs(update) * is_lost).sum(dtype=np.float64)
+        sizes = np.abs(update)
+        self._moved[name] += sizes.sum(dtype=np.float64)
+        self._lost[name] += (sizes * is_lost).sum(dtype=np.float64)
 
     def shares(self) -> dict[str, float]:
         """Return the share of each weight's movement that is lost."""

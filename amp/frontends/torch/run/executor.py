@@ -41,7 +41,7 @@ class _Runner:
 
     def __init__(self, plan: Plan, function: Callable[..., Any]) -> None:
         self._plan, self._function = plan, function
-        self._unguarded = replace(plan, statistics=())
+        self._unguarded = replace(plan, statistics=()) if plan.statistics else plan
         self._slots = [slot for slot in plan.primitive_operands if slot is not None]
         self._state = (*STATE, private.allows_fused_attention) if plan.op.name == "attention" else STATE
         self._is_in_order = [key for key, _ in self._slots] == list(range(len(self._slots)))
@@ -77,8 +77,9 @@ class _Runner:
                     except ShapeError:  # PyTorch refuses the call in its own words
                         pass
         with private.without_native_autocast():
-            updated = taken(args, kwargs, plan.statistics)
-            if updated and (guard := statistics.guard_of(updated)):
+            if plan.statistics and (
+                guard := statistics.guard_of(updated := taken(args, kwargs, plan.statistics))
+            ):
                 result = fallback.run_on_pytorch(self._unguarded, self._function, args, kwargs, saturation)
                 guard.after(updated)
                 return result

@@ -57,9 +57,8 @@ class TorchDeviceScale:
             self._memory = torch.zeros(4, dtype=torch.float32, device=device)
             self._scale, clean, self._overflows, self._skipped = self._memory.unbind()
             self._clean = clean.view(torch.int32)
-            self.factor = (
-                self._scale.data
-            )  # with a version of its own: backward reads the scale as it is then
+            # With a version of its own: backward reads the scale as it is then.
+            self.factor = self._scale.data
         self._interval: int | None = None  # that the count of clean steps is known to be under
         self._copy: tuple[Tensor, Any] | None = None  # on its way to the host, with the event of its arrival
 
@@ -97,11 +96,11 @@ class TorchDeviceScale:
 
     @no_interception
     def lets_skip(self, optimizer: Any) -> bool:
+        check = check_of(self.device)
+        if check.flag != "device" or torch.float32 not in check.fused:
+            return False
         # A wrapper would hide `found_inf` from the optimizer in it, and Apex's and its like never read that.
-        if (
-            not getattr(optimizer, "__dict__", {}).get(private.SKIPS_ON_DEVICE)
-            or check_of(self.device).flag != "device"
-        ):
+        if not getattr(optimizer, "__dict__", {}).get(private.SKIPS_ON_DEVICE):
             return False
         for group in optimizer.param_groups:
             # Fused SGD makes its momentum with `empty_like`, and a first step that is skipped leaves it so.
@@ -110,7 +109,7 @@ class TorchDeviceScale:
             )
             if lacks_momentum or not group.get("fused"):
                 return False
-        return torch.float32 in check_of(self.device).fused and all(
+        return all(
             (grad := each.grad) is None
             or (self.serves(grad) and each.dtype is grad.dtype is torch.float32 and not grad.is_sparse)
             for each in parameters_of(optimizer)
