@@ -71,6 +71,11 @@ class Profile:
     lineage: tuple[Path, ...] = field(default=(), repr=False)  # its own file, and those that it extends
 
     @property
+    def overflow(self) -> str:
+        """Return how the device overflows, as a profile file spells it."""
+        return "saturate" if self.saturates else "inf_nan"
+
+    @property
     def changes_stored_values(self) -> bool:
         """Return whether a preview must go over each result, to clamp it or to flush its subnormals."""
         return self.saturates or bool(self.flushed_subnormals)
@@ -217,7 +222,7 @@ def _parse(text: str, path: Path, source: str, base: Profile, own_recipes: tuple
         )
         if not dtypes:
             raise ValueError('it names no 16-bit dtype; add dtypes = ["float16"]')
-        overflow = document.get("overflow", "saturate" if base.saturates else "inf_nan")
+        overflow = document.get("overflow", base.overflow)
         sources = documents.field(document, "sources", dict, {})
         inherits_recipes = "recipes" not in document
         emulates = base.emulates_recipes if inherits_recipes else _ANY_RECIPE in document["recipes"]

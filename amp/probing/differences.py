@@ -9,8 +9,8 @@ import ml_dtypes
 
 from amp.policy.profile_files import UNKNOWN_DEVICE, Profile
 from amp.policy.vocabulary import OPS
-from amp.probing.results import Measurements, OpResult
-from amp.support.dtypes import SHORT_NAMES, as_dtype
+from amp.probing.results import Measurements, OpResult, short_name
+from amp.support.dtypes import as_dtype
 
 _MOST_ROUNDINGS = 8  # of error in one kernel, in units of its dtype's spacing at 1
 _GAIN, _LOSS = 1.2, 2 / 3  # speeds over fp32's that are beyond the noise of a short timing
@@ -48,10 +48,6 @@ def _yes(fact: bool) -> str:
     return "yes" if fact else "no"
 
 
-def _short(dtype: str) -> str:
-    return SHORT_NAMES[as_dtype(dtype)]
-
-
 def differences(found: Measurements, profile: Profile) -> list[Difference]:
     """Return all that the profile says and the device does not do."""
     candidates = (*_numerics(found, profile), *_kernels(found, profile), *_lists(found, profile))
@@ -64,9 +60,7 @@ def _numerics(found: Measurements, profile: Profile) -> Iterator[Difference]:
         yield Difference("dtypes", dtype, _yes(as_dtype(dtype) in profile.dtypes), _yes(is_there), reason)
     if found.overflow is not None:
         reason = f"twice the largest value is {'finite' if found.overflow == 'saturate' else 'inf'}"
-        yield Difference(
-            "overflow", "", "saturate" if profile.saturates else "inf_nan", found.overflow, reason
-        )
+        yield Difference("overflow", "", profile.overflow, found.overflow, reason)
     for kind, by_dtype in found.arithmetic.items():
         for dtype, rounding in by_dtype.items():
             said = profile.arithmetic.get((kind, as_dtype(dtype)), "exact")
@@ -123,7 +117,8 @@ def _inaccuracy(by_dtype: dict[str, OpResult]) -> str | None:
     for dtype, result in by_dtype.items():
         limit = _MOST_ROUNDINGS * float(ml_dtypes.finfo(as_dtype(dtype)).eps)
         if result.kernel_error is not None and not result.kernel_error <= limit:
-            return f"its {_short(dtype)} kernel is {result.kernel_error:.1%} off, more than rounding explains"
+            kernel = f"its {short_name(dtype)} kernel"
+            return f"{kernel} is {result.kernel_error:.1%} off, more than rounding explains"
     return None
 
 

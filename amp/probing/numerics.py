@@ -16,6 +16,7 @@ from amp.policy import devices
 from amp.policy.profile_files import ARITHMETICS
 from amp.probing.cases import CASES
 from amp.probing.results import Identity, Rounding
+from amp.support.messages import first_line
 
 REFUSALS = (RuntimeError, TypeError, ValueError, AssertionError)  # by which backends say that they cannot
 _SUM_NOISE = 5e-6  # of a convolution that sums in another basis. The nearest formats are 1e-5 apart and more
@@ -31,7 +32,7 @@ def identify(location: str | None) -> Identity:
     except (*REFUSALS, ImportError) as error:
         choices = f"cpu and {at_hand.type}" if at_hand else "only cpu"
         raise ValueError(
-            f"PyTorch cannot run on {location!r} ({str(error).partition(chr(10))[0]:.120}). This machine has "
+            f"PyTorch cannot run on {location!r} ({first_line(error, 120)}). This machine has "
             f"{choices}; a profile's name goes after --profile"
         ) from None
     name, mark = (device.type != "cpu" and devices.identify(str(device))) or ("this CPU", "")

@@ -20,9 +20,11 @@ from amp.policy.policy import Policy
 from amp.probing.cases import CASES, FEWEST_ROWS, Case, Operands
 from amp.probing.numerics import REFUSALS
 from amp.probing.results import OpResult
+from amp.support.messages import first_line
 
 # Operands grow until a call takes so long that launching it is no longer most of the time.
 _ENOUGH_SECONDS, _MOST_ROWS = 0.002, 1 << 16
+_LONGEST_MESSAGE = 200
 _MOST_ROUNDS, _ALIKE = 5, 0.02  # two rounds are enough if they are so close
 
 
@@ -50,10 +52,6 @@ def _error(found: Sequence[Tensor], exact: Sequence[Tensor]) -> float:
     return max(float((ours - theirs).norm() / theirs.norm().clamp(min=1e-300)) for ours, theirs in pairs)
 
 
-def _first_line(error: BaseException) -> str:
-    return str(error).strip().partition("\n")[0][:200] or type(error).__name__
-
-
 def measure(device: torch.device, dtype: torch.dtype, op: str) -> OpResult:
     """Return all that there is to say of an op in a 16-bit dtype."""
     case = CASES[op]
@@ -61,23 +59,25 @@ def measure(device: torch.device, dtype: torch.dtype, op: str) -> OpResult:
     try:
         exact = _forward(case, wide := _leaves(operands, torch.float32))
     except REFUSALS as error:
-        return OpResult("not in fp32", _first_line(error))
+        return OpResult("not in fp32", first_line(error, _LONGEST_MESSAGE))
     try:
         result = _forward(case, narrow := _leaves(operands, dtype))
         errors = [
             _error([result], [each]) for each in (exact, _forward(case, _leaves(narrow, torch.float32)))
         ]
     except REFUSALS as error:
-        return OpResult("none", _first_line(error), _autocast(case, operands, dtype, has_kernel=False))
+        return OpResult(
+            "none", first_line(error, _LONGEST_MESSAGE), _autocast(case, operands, dtype, has_kernel=False)
+        )
     found = OpResult("both", "", _autocast(case, operands, dtype, has_kernel=True), *errors)
     try:
         exact_gradients = _backward(exact, wide, _seed(exact))
     except REFUSALS as error:
-        return replace(found, kernels="no backward in fp32", message=_first_line(error))
+        return replace(found, kernels="no backward in fp32", message=first_line(error, _LONGEST_MESSAGE))
     try:
         gradient_error = _error(_backward(result, narrow, _seed(result)), exact_gradients)
     except REFUSALS as error:
-        return replace(found, kernels="forward only", message=_first_line(error))
+        return replace(found, kernels="forward only", message=first_line(error, _LONGEST_MESSAGE))
     return replace(found, gradient_error=gradient_error, speed=_speed(device, dtype, op))
 
 

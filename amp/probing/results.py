@@ -5,9 +5,15 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Literal
 
+from amp.support.dtypes import SHORT_NAMES, as_dtype
+
 LOW_DTYPES = ("float16", "bfloat16")
 FLOAT_DTYPES = (*LOW_DTYPES, "float32")
 PRODUCT_KINDS = ("matmul", "conv")
+
+
+def short_name(dtype: str) -> str:
+    return SHORT_NAMES[as_dtype(dtype)]
 
 
 @dataclass(frozen=True)

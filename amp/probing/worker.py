@@ -13,6 +13,7 @@ from types import ModuleType
 from typing import Any, Self
 
 from amp.kernels import settings
+from amp.support.messages import first_line
 
 MOST_SECONDS = 180  # for one measurement, which may have to start the device or compile kernels
 
@@ -50,7 +51,7 @@ def _serve(pipe: Connection, backend: str | None) -> None:
         try:
             pipe.send((True, identify(*request) if len(request) == 1 else _run(*request)))
         except Exception as error:
-            pipe.send((False, str(error).strip().partition("\n")[0][:400] or type(error).__name__))
+            pipe.send((False, first_line(error, 400)))
             return
 
 

@@ -44,6 +44,11 @@ def printable(text: object) -> str:
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in str(text))
 
 
+def first_line(error: BaseException, limit: int) -> str:
+    """Return the first line of an error's message, cut to `limit` characters, or else its class's name."""
+    return str(error).strip().partition("\n")[0][:limit] or type(error).__name__
+
+
 @functools.cache
 def _is_machinery(module: str) -> bool:
     return module.partition(".")[0] in _MACHINERY

@@ -23,7 +23,7 @@ def _describe(profile: Profile) -> dict[str, Any]:
         "aliases": list(profile.aliases),
         "description": profile.description,
         "dtypes": [dtype.name for dtype in profile.dtypes],
-        "overflow": "saturate" if profile.saturates else "inf_nan",
+        "overflow": profile.overflow,
         "arithmetic": {
             f"{SHORT_NAMES[dtype]} {kind}": mode for (kind, dtype), mode in profile.arithmetic.items()
         },

@@ -14,15 +14,10 @@ from amp.cli.terminal import console, print_json, print_table, progress
 from amp.policy import devices
 from amp.policy.profile_files import Profile
 from amp.probing.differences import Difference, differences
-from amp.probing.results import Measurements, OpResult
-from amp.support.dtypes import SHORT_NAMES, as_dtype
+from amp.probing.results import Measurements, OpResult, short_name
 from amp.support.messages import printable
 
 _WORDS = {"inf": "inf", "nan": "NaN", "overflow": "an overflow"}
-
-
-def _short(dtype: str) -> str:
-    return SHORT_NAMES[as_dtype(dtype)]
 
 
 def _print_numerics(found: Measurements) -> None:
@@ -36,7 +31,13 @@ def _print_numerics(found: Measurements) -> None:
         return "no kernel" if seen is None else ", ".join(_WORDS[x] for x in seen if seen[x]) or "nothing"
 
     rows = [
-        (_short(x), rounding("matmul", x), rounding("conv", x), "flushed" if flushes else "kept", check(x))
+        (
+            short_name(x),
+            rounding("matmul", x),
+            rounding("conv", x),
+            "flushed" if flushes else "kept",
+            check(x),
+        )
         for x, flushes in found.flushes_subnormals.items()
     ]
     print_table(("dtype", "matmul operands", "conv operands", "subnormals", "the fused check sees"), rows)
@@ -59,7 +60,7 @@ def _print_ops(found: Measurements) -> None:
         )
         for op, by_dtype in found.ops.items()
     ]
-    columns = (f"{_short(dtype)} {what}" for dtype in dtypes for what in ("speed", "error"))
+    columns = (f"{short_name(dtype)} {what}" for dtype in dtypes for what in ("speed", "error"))
     print_table(("op", "torch.autocast", *columns), rows)
 
 

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from amp.cli.hub import samples
 from amp.policy import devices
 from amp.support.extras import require
+from amp.support.messages import first_line
 from amp.support.nests import map_leaves
 from amp.support.warnings import InputWarning, warn
 
@@ -58,7 +59,7 @@ def _explained(name: str, what: str, request: HubOptions) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # the hub's client and the file readers raise errors of many kinds
-        said = str(error).strip().partition("\n")[0][:300].rstrip(".") or type(error).__name__
+        said = first_line(error, 300).rstrip(".")
         if "trust_remote_code" in str(error):
             said = "it needs Python code that comes with it. Read that code, then pass --trust-remote-code"
         raise _refusal(name, f"cannot load {what}: {said}.", request) from error

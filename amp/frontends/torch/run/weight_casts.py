@@ -25,7 +25,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn import Parameter
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from amp.frontends.torch import private
+from amp.frontends.torch import accelerator, private
 from amp.frontends.torch.features import WEIGHT_CASTS
 from amp.frontends.torch.patches import SharedPatches, patch
 from amp.frontends.torch.tensors import CONVERSIONS, tensors_in
@@ -114,19 +114,16 @@ def _may_share(weight: Tensor) -> bool:
 
 
 @functools.cache
-def _stream_module(device: torch.device) -> Any:
-    """Return the module, such as `torch.cuda`, that knows the device's streams, or None if it has none."""
-    module = getattr(torch, device.type, None)
-    has_streams = device.type != "cpu" and hasattr(module, "current_stream")
-    return module if module is not None and has_streams and module.is_available() else None
+def _has_streams(device: torch.device) -> bool:
+    module: Any = getattr(torch, device.type, None)
+    return device.type != "cpu" and hasattr(module, "current_stream") and bool(module.is_available())
 
 
 def _stream_of(device: torch.device) -> tuple[Hashable, bool]:
     """Return the current stream, and whether it is capturing a graph. No other stream waits for a cast."""
-    if (module := _stream_module(device)) is None:
+    if not _has_streams(device):
         return None, False
-    is_capturing = getattr(module, "is_current_stream_capturing", bool)()
-    return torch.accelerator.current_stream(device.index).stream_id, is_capturing
+    return torch.accelerator.current_stream(device.index).stream_id, accelerator.is_capturing(device)
 
 
 def _start(cache: _Cache, address: int, weight: Tensor, operand: Tensor) -> _Casts | None:
