@@ -50,6 +50,7 @@ Text = Annotated[
     typer.Option("--text", help="For hf: a sample, or a file with one on each line. Repeat for more."),
 ]
 Images = Annotated[Path | None, typer.Option("--images", help="For hf: a folder of images to classify.")]
+Audio = Annotated[Path | None, typer.Option("--audio", help="For hf: a folder of recordings to transcribe.")]
 RemoteCode = Annotated[
     bool, typer.Option("--trust-remote-code", help="For hf: run the Python code that comes with the model.")
 ]
@@ -151,8 +152,10 @@ def loaded(target: str, request: hub.HubOptions) -> Iterator[tuple[Subject, Call
         )
     elif not file or not name.isidentifier():
         raise ValueError(f"expected FILE.py:FUNCTION, as in model.py:build, or hf:NAME, not {target!r}")
-    elif request.texts or request.images or request.trust_remote_code:
-        raise ValueError("--text, --images and --trust-remote-code are for hf:NAME; a script has its batches")
+    elif request.texts or request.images or request.audio or request.trust_remote_code:
+        raise ValueError(
+            "--text, --images, --audio and --trust-remote-code are for hf:NAME; a script has its batches"
+        )
     else:
         load = functools.partial(_load, path, name)
     sys.argv = [str(path)]  # a script that parses its own options must not see ours

@@ -46,6 +46,7 @@ def diagnose(
     inference: subjects.Inference = False,
     text: subjects.Text = None,
     images: subjects.Images = None,
+    audio: subjects.Audio = None,
     trust_remote_code: subjects.RemoteCode = False,
     html: subjects.Html = None,
     as_json: options.Json = False,
@@ -62,7 +63,7 @@ def diagnose(
     multiple = max(map(subjects.token_multiple, policies))
     profiles = tuple(each.device for each in policies)
     request = hub.HubOptions(
-        inference, tuple(text or ()), images, trust_remote_code, multiple, bool(steps), profiles
+        inference, tuple(text or ()), images, trust_remote_code, multiple, bool(steps), profiles, audio
     )
     reports = []
     with subjects.loaded(target, request) as ((model, loss_fn, batches, optimizer), progress):

@@ -19,6 +19,10 @@ def tune(
     output: Annotated[
         Path | None, typer.Option("--output", "-o", help="Write the policy to this file.")
     ] = None,
+    save: Annotated[
+        Path | None,
+        typer.Option("--save", help="For hf: with --inference, write the 16-bit model to this new folder."),
+    ] = None,
     device: Annotated[list[str] | None, typer.Option("--device", help="A profile or a profile file.")] = None,
     dtype: options.Dtype = None,
     level: options.Level = None,
@@ -42,6 +46,7 @@ def tune(
     inference: subjects.Inference = False,
     text: subjects.Text = None,
     images: subjects.Images = None,
+    audio: subjects.Audio = None,
     trust_remote_code: subjects.RemoteCode = False,
     html: subjects.Html = None,
     as_json: options.Json = False,
@@ -59,8 +64,11 @@ def tune(
         target_named(framework)  # before a model is loaded
     multiple = subjects.token_multiple(base)
     request = hub.HubOptions(
-        inference, tuple(text or ()), images, trust_remote_code, multiple, bool(steps), (base.device,)
+        inference, tuple(text or ()), images, trust_remote_code, multiple, bool(steps), (base.device,), audio
     )
+    if save is not None:
+        hub.require_savable(save, target, request, base, other_outputs=(output, html))
+    saved = None
     with (
         subjects.loaded(target, request) as ((model, loss_fn, batches, optimizer), progress),
         subjects.chosen(base, has_settings=given.are_given) as start,
@@ -82,10 +90,15 @@ def tune(
             steps=steps,
             progress=progress,
         )
+        if save is not None:
+            saved = hub.save(save, target, request, (model, loss_fn, batches), result, tolerance, progress)
     if as_json:
-        print_json(result.to_dict())
+        print_json(result.to_dict() | ({"ok": saved.ok, "saved": saved.to_dict()} if saved else {}))
     else:
         print_result(result, result.ok)
+        if saved:
+            console().line()
+            print_result(saved, saved.ok)
     if output is not None and result.ok:
         result.save(output)
         console(stderr=True).print(f"wrote {printable(output)}", soft_wrap=True)
@@ -93,4 +106,4 @@ def tune(
         complain("error", f"{output} was not written, since no policy was verified")
     if html is not None:
         result.save_html(html)
-    raise typer.Exit(0 if result.ok else 1)
+    raise typer.Exit(0 if (saved or result).ok else 1)

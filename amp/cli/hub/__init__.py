@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import importlib
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from amp.cli.hub import samples
+from amp.cli.hub import destination, samples
 from amp.policy import devices
 from amp.support.extras import require
 from amp.support.messages import first_line
@@ -18,6 +18,9 @@ from amp.support.warnings import InputWarning, warn
 
 if TYPE_CHECKING:
     from amp.cli.hub.tasks import Task
+    from amp.policy.policy import Policy
+    from amp.tuning.arguments import Progress
+    from amp.tuning.report.tuning import Tuning
 
 PREFIX = "hf:"
 _FINE_TUNING_RATE = 5e-5  # that of transformers' Trainer
@@ -34,6 +37,7 @@ class HubOptions(NamedTuple):
     token_multiple: int = 1  # a recipe takes only some numbers of tokens
     trains: bool = False
     profiles: tuple[str | None, ...] = ()  # that the policies name
+    audio: Path | None = None
 
 
 def _refusal(name: str, cause: str, request: HubOptions, loader: str = "AutoModel") -> ValueError:
@@ -159,3 +163,32 @@ def load(name: str, request: HubOptions) -> tuple[Any, Any, list[Any], Any]:
     optimizer = torch.optim.AdamW(model.parameters(), _FINE_TUNING_RATE) if request.trains else None
     function = tasks.logits if request.inference else tasks.loss
     return model, function, batches, optimizer
+
+
+def require_savable(
+    folder: Path, target: str, request: HubOptions, policy: Policy, other_outputs: Iterable[Path | None] = ()
+) -> None:
+    """Raise now if `save` would refuse once the work is done."""
+    if not target.startswith(PREFIX):
+        raise ValueError(
+            f"--save writes a Hugging Face model, so it needs {PREFIX}NAME; -o writes the policy"
+        )
+    if not request.inference:
+        raise ValueError("--save writes a model for serving; add --inference, or write the policy with -o")
+    if policy.recipe is not None:
+        raise ValueError("--save writes 16-bit weights, and takes no recipe; use -o, and then `amp export`")
+    destination.require_free(folder, other_outputs)
+
+
+def save(
+    folder: Path,
+    target: str,
+    request: HubOptions,
+    subject: tuple[Any, Any, list[Any]],
+    tuning: Tuning,
+    tolerance: float | None,
+    progress: Progress,
+) -> Any:
+    """Write the tuned model for serving, if some way of loading it passes, and return the verdict."""
+    saving = importlib.import_module("amp.cli.hub.saving")
+    return saving.save(folder, target, request, subject, tuning, tolerance, progress)
