@@ -1,75 +1,25 @@
 """`hf:NAME`, on tiny models in local folders."""
 
 import json
+import re
 import shlex
 
 import numpy as np
 import pytest
+from hub_folders import MODELS, run, save, torch, transformers
 
 import amp
-from amp.cli import hub, main
+from amp.cli import hub
+from amp.cli.hub import samples
 
-torch = pytest.importorskip("torch")
-transformers = pytest.importorskip("transformers")
-tokenizers = pytest.importorskip("tokenizers")
 Image = pytest.importorskip("PIL.Image")
-
-SIZES = {"vocab_size": 64, "hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
-BERT = transformers.BertConfig(**SIZES, intermediate_size=32)
-VIT = transformers.ViTConfig(**SIZES, intermediate_size=32, image_size=16, patch_size=8)
-T5 = transformers.T5Config(
-    vocab_size=64, d_model=32, d_kv=16, d_ff=32, num_layers=1, num_heads=2, decoder_start_token_id=0
-)
-MODELS = {
-    "LlamaForCausalLM": transformers.LlamaConfig(**SIZES, intermediate_size=32),
-    "T5ForConditionalGeneration": T5,
-    "BertForMaskedLM": BERT,
-    "BertForSequenceClassification": BERT,
-    "BertForTokenClassification": BERT,
-    "BertModel": BERT,
-    "ViTForImageClassification": VIT,
-    "BertForMultipleChoice": BERT,
-}
-
-
-def save(architecture, folder):
-    torch.manual_seed(0)
-    getattr(transformers, architecture)(MODELS[architecture]).save_pretrained(folder)
-    if "Image" in architecture:
-        settings = {"image_processor_type": "ViTImageProcessor", "size": {"height": 16, "width": 16}}
-        (folder / "preprocessor_config.json").write_text(json.dumps(settings))
-        return f"hf:{folder}"
-    words = [
-        "<pad>",
-        "</s>",
-        "<unk>",
-        "<mask>",
-        *["the", "a", "to", "and", "on", "of", "is", "in", "it", "for", "that", ".", ",", ":", "?"],
-    ]
-    table = tokenizers.Tokenizer(tokenizers.models.WordLevel({w: i for i, w in enumerate(words)}, "<unk>"))
-    table.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-    table.post_processor = tokenizers.processors.TemplateProcessing("$A </s>", special_tokens=[("</s>", 1)])
-    special = dict(zip(("pad_token", "eos_token", "unk_token", "mask_token"), words, strict=False))
-    transformers.PreTrainedTokenizerFast(tokenizer_object=table, **special).save_pretrained(folder)
-    return f"hf:{folder}"
-
-
-@pytest.fixture
-def run(capsys):
-    def run(*arguments):
-        capsys.readouterr()
-        with pytest.raises(SystemExit) as exit:
-            main([str(each) for each in arguments])
-        return exit.value.code, *capsys.readouterr()
-
-    return run
 
 
 @pytest.mark.parametrize(
     ("device", "is_previewed"), [(None, False), ("pytorch", False), ("npu-910", True), ("cpu", True)]
 )
 def test_a_model_runs_on_the_accelerator_unless_only_the_cpu_can_preview(
-    accelerator, tmp_path, run, device, is_previewed
+    accelerator, tmp_path, device, is_previewed
 ):
     name = save("LlamaForCausalLM", tmp_path)
     model, _, batches, optimizer = hub.load(
@@ -101,28 +51,29 @@ def images(tmp_path):
 
 @pytest.mark.parametrize("inference", [False, True])
 @pytest.mark.parametrize("architecture", list(MODELS)[:-1])
-def test_each_task_is_diagnosed_with_no_script(run, tmp_path, images, architecture, inference):
-    options = ["--inference"] * inference + ["--images", images] * ("Image" in architecture)
+def test_each_task_is_diagnosed_with_no_script(tmp_path, images, architecture, inference):
+    options = ["--inference"] * inference + ["--images", images] * ("ViT" in architecture)
     code, out, err = run("diagnose", save(architecture, tmp_path / "model"), "--json", *options)
     assert code == 0, out + err
     (report,) = json.loads(out)["reports"]
     assert 0 < report["output_error" if inference else "gradient_error"] < 0.01
-    assert report["low_precision_share"] > 0.9 and (report["top_token_agreement"] is None) != inference
+    has_logits = inference and not architecture.endswith("Model")  # a backbone is served with no head
+    assert report["low_precision_share"] > 0.9 and (report["top_token_agreement"] is not None) == has_logits
 
 
-def test_steps_fine_tune_a_copy(run, tmp_path):
+def test_steps_fine_tune_a_copy(tmp_path):
     code, out, _ = run("diagnose", save("LlamaForCausalLM", tmp_path), "--steps", "4", "--json")
     first, *_, last = json.loads(out)["reports"][0]["batches"]
     assert (code, first["step"], last["step"]) == (0, 0, 4) and "rate of 0.001" not in out
 
 
-def test_texts_are_padded_to_what_a_recipe_takes(run, tmp_path):
+def test_texts_are_padded_to_what_a_recipe_takes(tmp_path):
     options = "--recipe", "mxfp8", "--dtype", "bfloat16", "--text", "the of and", "--json"
     (report,) = json.loads(run("diagnose", save("LlamaForCausalLM", tmp_path), *options)[1])["reports"]
     assert report["recipe_share"] > 0.7 and len(report["layers"]) == 8
 
 
-def test_a_model_that_overflows_is_cured(run, tmp_path):
+def test_a_model_that_overflows_is_cured(tmp_path):
     name = save("LlamaForCausalLM", tmp_path)
     model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
     for layer, gain in ((model.model.layers[0].mlp.up_proj, 1e3), (model.model.layers[0].mlp.down_proj, 3e5)):
@@ -134,7 +85,7 @@ def test_a_model_that_overflows_is_cured(run, tmp_path):
 
 @pytest.mark.filterwarnings("error:.*matched no op")
 @pytest.mark.parametrize("part", ["layer.1.DenseReluDense.wo", "layer.0.SelfAttention.o"])
-def test_a_tuned_encoder_is_cured_in_generate_too(run, tmp_path, part):
+def test_a_tuned_encoder_is_cured_in_generate_too(tmp_path, part):
     """There it is the outermost module, so its paths lack the prefix that they have in the whole model."""
     name = save("T5ForConditionalGeneration", tmp_path)
     model = transformers.AutoModelForSeq2SeqLM.from_pretrained(tmp_path)
@@ -162,7 +113,7 @@ def test_texts_come_from_options_and_from_files_as_people_save_them(tmp_path, en
     assert batch["labels"][0, :4].tolist() == [9, 6, 8, 1]
 
 
-def test_code_that_comes_with_a_model_runs_only_on_request(run, tmp_path, monkeypatch):
+def test_code_that_comes_with_a_model_runs_only_on_request(tmp_path, monkeypatch):
     monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "cache"))
     monkeypatch.syspath_prepend(tmp_path / "cache")
     (tmp_path / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w').close()")
@@ -173,24 +124,38 @@ def test_code_that_comes_with_a_model_runs_only_on_request(run, tmp_path, monkey
     assert (tmp_path / "ran").exists()
 
 
-def test_pickled_weights_are_not_opened(run, tmp_path):
+def test_pickled_weights_are_not_opened(tmp_path):
     name = save("BertForMaskedLM", tmp_path)
     (tmp_path / "model.safetensors").rename(tmp_path / "pytorch_model.bin")
     code, _, err = run("diagnose", name)
     assert code == 2 and "safetensors weights" in err
 
 
-def test_what_cannot_be_done_shows_the_script_to_write(run, tmp_path):
+def test_what_cannot_be_loaded_is_named_with_no_script_that_would_fail_too(tmp_path):
     for name, cause in (
-        (save("BertForMultipleChoice", tmp_path / "it's"), "no samples for a BertForMultipleChoice"),
         (f"hf:{tmp_path}", "not a folder with a config.json"),
         ("hf:./no/such/folder", "cannot load its configuration"),
     ):
         code, out, err = run("tune", name)
-        assert (code, out) == (2, "") and cause in err and "Traceback" not in err
-        script = {}
-        exec(err[err.index("import transformers") :], script)
-        assert callable(script["build"])
+        assert (code, out) == (2, "") and cause in err and "Traceback" not in err and "def build" not in err
+
+
+@pytest.mark.parametrize("inference", [False, True])
+def test_the_script_of_a_refusal_runs_once_its_one_line_is_filled_in(tmp_path, monkeypatch, inference):
+    monkeypatch.setitem(MODELS, "BertForQuestionAnswering", MODELS["BertModel"])
+    options, path = ["--inference"] * inference, tmp_path / "model.py"
+    code, _, err = run("diagnose", save("BertForQuestionAnswering", tmp_path / "it's"), *options)
+    assert code == 2 and "no samples for a BertForQuestionAnswering" in err
+    path.write_text(script := err[err.index("import transformers") :])
+    code, _, err = run("diagnose", f"{path}:build", *options)
+    assert code == 2 and "fill in the line above" in err
+
+    example = re.search(r"# (dict\(.*)", script)[1]
+    spans = "start_positions=torch.tensor([0]), end_positions=torch.tensor([1])"
+    filled = script.replace("None  # FILL IN", example.replace("labels=labels", spans))
+    path.write_text(f"import torch\n{filled}")
+    code, out, err = run("diagnose", f"{path}:build", *options)
+    assert code == 0, out + err
 
 
 @pytest.mark.parametrize(
@@ -200,10 +165,86 @@ def test_what_cannot_be_done_shows_the_script_to_write(run, tmp_path):
         ("ViTForImageClassification", "--images .", "holds no images"),
         ("BertModel", "--images .", "use --text"),
         ("BertModel", "--text sampels.txt", "sampels.txt does not exist"),
+        ("BertModel", "--text 'My Documents/samples.txt'", "My Documents/samples.txt does not exist"),
+        ("BertModel", "--audio .", "use --text in place of --audio"),
+        ("Wav2Vec2ForCTC", "--text hello", "use --audio in place of --text"),
+        ("Wav2Vec2ForCTC", "--audio .", "holds no recordings"),
+        ("Wav2Vec2ForCTC", "--audio nowhere", "--audio nowhere is not a folder"),
         ("BertModel", "--text ' '", "holds no text"),
     ],
 )
-def test_bad_samples_are_named(run, tmp_path, monkeypatch, architecture, options, message):
+def test_bad_samples_are_named(tmp_path, monkeypatch, architecture, options, message):
     monkeypatch.chdir(tmp_path)
     code, _, err = run("diagnose", save(architecture, tmp_path), *shlex.split(options))
     assert code == 2 and message in err
+
+
+@pytest.mark.parametrize(
+    "path",
+    [
+        "My Documents/samples.txt",
+        "my samples.TXT",
+        "Copy of samples (2).csv",
+        "My Documents/samples.parquet",
+        "My Documents/",
+        "~/My Documents/samples",
+        "~/notes to read in the morning.txt",
+        "./samples",
+        "../a b/samples",
+        "/no such/folder/samples",
+        "$HOME/samples",
+        "here/samples",
+        "here too",
+        r"C:\Users\Ann Lee\My Documents\samples.txt",
+        r"C:\data\samples",
+        r"My Documents\samples",
+        r"\\server\share\samples",
+        r"My\ Documents/samples.txt",
+        '"My Documents/samples.txt"',
+        "samples.txt ",
+    ],
+)
+def test_a_path_that_names_no_file_is_not_the_sample(tmp_path, monkeypatch, path):
+    monkeypatch.chdir(tmp_path)
+    for folder in ("here", "here too"):
+        (tmp_path / folder).mkdir()
+    with pytest.raises(OSError, match=r"text file .* (does not exist|is a folder)"):
+        samples.texts(hub.HubOptions(texts=(path,)), None)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    "sentence",
+    [
+        "Hello",
+        "and/or",
+        "Open 24/7",
+        "Either he/she goes, or we do.",
+        "It costs 3.50",
+        "~5 people came",
+        "The file is in docs/notes.txt.",
+        "/usr/bin is where the programs live",
+        "// a comment",
+        r"Solve \frac{a}{b} = 2",
+        r"Windows keeps it in C:\Users",
+        "See https://example.com",
+        "I like Node.js",
+        "die Frage\tthe answer.txt?",
+        "word " * 2000 + "end",
+    ],
+    ids=lambda text: text[:30],
+)
+def test_a_sentence_is_the_sample(sentence):
+    assert samples.texts(hub.HubOptions(texts=(sentence,)), None) == [sentence]
+
+
+@pytest.mark.parametrize("sentence", ["Save it as notes.txt", "Please open the file docs/notes.md"])
+def test_a_sentence_that_ends_in_a_files_name_is_the_sample_with_a_warning(sentence):
+    with pytest.warns(UserWarning, match="reads like a sentence"):
+        assert samples.texts(hub.HubOptions(texts=(sentence,)), None) == [sentence]
+
+
+def test_a_file_under_the_home_folder_is_read(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "my samples").write_text("one\ntwo")
+    assert samples.texts(hub.HubOptions(texts=("~/my samples",)), None) == ["one", "two"]
