@@ -286,3 +286,25 @@ def test_biases_tied_weights_awkward_widths_and_any_text_in_a_path(path, fronten
     (actual,) = run_onnx(path, x)
     assert actual.dtype == FP32
     np.testing.assert_allclose(actual, expected, rtol=0, atol=TWO_STEPS * np.abs(expected).max())
+
+
+@pytest.mark.parametrize(("level", "stored"), [("O1", FLOAT), ("O2", HALF)])
+def test_a_table_is_stored_as_it_is_read_also_by_an_op_in_fp32(level, stored, tmp_path):
+    model = amp.decorate(amp.nn.Embedding(50, 8), level=level)
+    policy, tokens = amp.Policy("gpu", level=level), np.arange(6)
+    exported = check_export(model, tokens, tmp_path, policy, [tokens * 7])
+    assert [(each.name, each.data_type) for each in exported.graph.initializer] == [("weight", stored)]
+    assert exported.graph.output[0].type.tensor_type.elem_type == FLOAT
+
+
+def test_a_bf16_filter_is_stored_so_though_its_node_runs_in_fp32(tmp_path):
+    x = randn(2, 3, 6, 6)
+    amp.export.to_onnx(amp.nn.Conv2d(3, 4, 3), x, tmp_path / "model.onnx", amp.Policy(dtype=BF16))
+    stored = {each.name: each.data_type for each in onnx.load(tmp_path / "model.onnx").graph.initializer}
+    assert stored["weight"] == onnx.TensorProto.BFLOAT16
+
+
+@pytest.mark.parametrize("model", [amp.exp, amp.nn.ReLU()])
+def test_dynamic_axes_are_refused(model, path):
+    with pytest.raises(ValueError, match="dynamic_axes is for PyTorch models"):
+        amp.export.to_onnx(model, X, path, dynamic_axes={0: "batch"})

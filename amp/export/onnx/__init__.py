@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -31,12 +31,23 @@ def _evaluating(model: Any) -> Iterator[None]:
             module.training = training
 
 
-def to_onnx(model: Any, inputs: Any, path: PathLike, policy: Policy | PathLike | None = None) -> None:
+def to_onnx(
+    model: Any,
+    inputs: Any,
+    path: PathLike,
+    policy: Policy | PathLike | None = None,
+    *,
+    dynamic_axes: Mapping[int, str] | Mapping[str, Mapping[int, str]] | None = None,
+) -> None:
     """Write the forward pass of a module, or of a function of amp's tensors, with the policy's casts.
 
     `inputs` is an example array, a tuple of them, or a dict of keyword arguments; the graph has their shapes
     and dtypes. A module, of `amp.nn` or of PyTorch, is traced in evaluation mode. The default policy is the
-    one that `apply` has bound to it, or else `Policy()`.
+    one that `apply` has bound to it, or else `Policy()`. A weight that the policy reads only in 16 bits is
+    stored so.
+
+    For a PyTorch model, `dynamic_axes` names the axes whose size may vary: `{0: "batch"}` for every input, or
+    `{"input_ids": {0: "batch", 1: "tokens"}}` by the names of the arguments of `forward`.
     """
     require("onnx", "onnx", "amp.export.to_onnx")
     frontend = find_frontend(model)
@@ -45,6 +56,12 @@ def to_onnx(model: Any, inputs: Any, path: PathLike, policy: Policy | PathLike |
         raise TypeError(
             "to_onnx takes a module of amp.nn or PyTorch, or a function of amp tensors, "
             f"not {type(model).__name__}"
+        )
+    is_pytorch = is_module and not isinstance(model, Module)
+    if dynamic_axes and not is_pytorch:
+        raise ValueError(
+            "dynamic_axes is for PyTorch models: the graph of an amp.nn module or a function has the "
+            "example's shapes. Leave it out, and export once for each shape"
         )
     if policy is None:
         policy = (policy_of(model) if is_module else None) or Policy()
@@ -56,11 +73,11 @@ def to_onnx(model: Any, inputs: Any, path: PathLike, policy: Policy | PathLike |
         )
     with replacing(path) as scratch, _evaluating(model), active.resumed(None), casting:
         active.impose()
-        if is_module and not isinstance(model, Module):
+        if is_pytorch:
             require("onnxscript", "onnx", "amp.export.to_onnx of a PyTorch model")
             from amp.export.onnx.pytorch import export
 
-            export(model, inputs, scratch)
+            export(model, inputs, scratch, dynamic_axes or {})
         else:
             from amp.export.onnx.trace import trace
 

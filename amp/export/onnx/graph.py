@@ -12,7 +12,7 @@ import onnx
 from onnx import helper
 
 from amp import kernels
-from amp.support.dtypes import BFLOAT16, FLOAT32, FLOATS, DType, NDArray
+from amp.support.dtypes import BFLOAT16, FLOAT32, FLOATS, LOW, DType, NDArray
 
 # The first opset with LayerNormalization. Vendors' compilers trail the standard, so we ask for no more.
 OPSET = 17
@@ -107,14 +107,14 @@ class Graph:
         return Value(self, name, array.dtype, array.shape, array)
 
     def cast(self, value: Value, dtype: DType) -> Value:
-        """Return the value in `dtype`. A constant is stored already rounded, which halves the file."""
+        """Return the value in `dtype`. A weight is stored rounded and never widened, to halve the file."""
         if value.dtype == dtype:
             return value
-        if value.constant is not None:
+        if value.constant is not None and not (value.shape and value.dtype in LOW):
             return self.constant(kernels.cast(value.constant, dtype), name=value.name)
-        if (value.name, dtype) not in self._casts:
-            self._casts[value.name, dtype] = self._add("Cast", [value], dtype, {"to": _element_type(dtype)})
-        return replace(self._casts[value.name, dtype], shape=value.shape)
+        if (key := (self._name(value), dtype)) not in self._casts:
+            self._casts[key] = self._add("Cast", [value], dtype, {"to": _element_type(dtype)})
+        return replace(self._casts[key], shape=value.shape)
 
     def node(self, op_type: str, *inputs: Any, **attributes: Any) -> Value:
         """Add a node, and return its result.
