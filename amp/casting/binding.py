@@ -10,13 +10,13 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from amp.casting.context import as_policy, auto_cast, is_being_traced
+from amp.frontends.groups import MODELS, as_module
 from amp.frontends.paths import ORIGINAL, Paths
 from amp.frontends.protocol import frontend_of
 from amp.policy import active, entries
 from amp.policy.active import Region
 from amp.policy.policy import Policy
 from amp.support.files import PathLike
-from amp.support.messages import refuse_paddle
 from amp.support.resumable import is_resumable, wrap
 from amp.support.warnings import UnusedPolicyWarning, warn
 
@@ -176,11 +176,11 @@ def apply(model: Model, policy: Policy | PathLike | None) -> Model:
 
     It and its parts then run under the policy with no `with` block, also when copied, compiled or exported.
     The state dict does not change. Another policy takes the place of the first, and None undoes it.
+    For a dict or list of modules, or a pipeline that holds them, paths start with the key or attribute.
     """
-    refuse_paddle(model)
-    if not hasattr(model, "named_modules"):
-        raise TypeError(f"apply takes a module of amp.nn or PyTorch, not {type(model).__name__}")
-    root = frontend_of(model).unwrap(model)
+    if (whole := as_module(model)) is None:
+        raise TypeError(f"apply takes {MODELS}, not {type(model).__name__}")
+    root = frontend_of(whole).unwrap(whole)
     block = None if policy is None else _ModelBlock(root, as_policy(policy))
     modules = Paths(root).modules
     named = {}  # the paths that each scoped entry covers
@@ -194,7 +194,12 @@ def apply(model: Model, policy: Policy | PathLike | None) -> Model:
             )
             block._matched.add(entry)
     # What computes a parametrized weight is no part to call: outside a forward pass it stays exact.
-    independent = [path for path, each in modules[1:] if policy_of(each) or path.endswith("parametrizations")]
+    members = [] if whole is model else [path for path, _ in modules if "." not in path]
+    independent = [
+        path
+        for path, each in modules[1:]
+        if (policy_of(each) and path not in members) or path.endswith("parametrizations")
+    ]
     for path, module in modules[1:]:
         if not any(_is_inside(path, each) for each in independent):
             own = frozenset(entry for entry in named if all(_is_inside(each, path) for each in named[entry]))

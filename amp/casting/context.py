@@ -10,6 +10,7 @@ from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from typing import Any, NamedTuple, TypeVar
 
+from amp.frontends.groups import MODELS, as_module
 from amp.frontends.paths import running
 from amp.frontends.protocol import attach_all, available
 from amp.policy import active, devices, status
@@ -83,14 +84,14 @@ class auto_cast:
         recipe: PathLike | None = None,
         keep_16bit: Iterable[str] | None = None,
     ) -> None:
-        refuse_paddle(enable, model)
+        refuse_paddle(enable)
         if isinstance(enable, str) or callable(enable):
             raise TypeError(
                 f"enable must be True or False, not {enable!r}; write auto_cast(device=...) to name a "
                 "device, and @auto_cast() with parentheses to decorate"
             )
-        if model is not None and not hasattr(model, "named_modules"):
-            raise TypeError(f"model must be a module of amp.nn or PyTorch, not {type(model).__name__}")
+        if (module := model) is not None and (module := as_module(model)) is None:
+            raise TypeError(f"model must be {MODELS}, not {type(model).__name__}")
         if not enable:
             as_float_dtype(dtype)  # any float will do while casting is off
             dtype = FLOAT16
@@ -98,7 +99,7 @@ class auto_cast:
         settings = Policy(None, dtype, level, *lists, use_promote, recipe=recipe, keep_16bit=keep_16bit)
         self.policy = settings if policy is None else _given_policy(policy, settings)
         self.enable = bool(enable)
-        self.model = model
+        self.model: Any = module
         self.device = self.policy.device if device is None else devices.get_profile(device).source
         if self.enable and self.device is not None:
             self.policy.require_support(devices.get_profile(self.device))
@@ -129,8 +130,9 @@ class auto_cast:
         if outer is not None:
             outer.saw_op = True  # the inner block answers for itself
             region.status, region.bindings, region.imposed = outer.status, outer.bindings, outer.imposed
+            region.stands_for = outer.stands_for
             if casts and outer.imposed is not None:
-                region.policy, region.profile = outer.imposed
+                region.policy, region.profile = outer.imposed.policy, outer.imposed.profile
             if self.model is None:
                 region.model, region.model_path, region.paths = outer.model, outer.model_path, outer.paths
         return region

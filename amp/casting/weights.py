@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+from amp.frontends.groups import as_module
 from amp.frontends.paths import Paths
 from amp.frontends.protocol import by_frontend, frontend_of, same_values
 from amp.frontends.weights import WeightSettings, masters_override, warn_of_overflow
@@ -115,6 +116,8 @@ def _warn_of_overflow(models: list[Any], lowered: list[Any], dtype: DType) -> No
 
 
 def _models(given: Any, caller: str) -> list[Any]:
+    if not isinstance(given, list | tuple | Iterator) and (module := as_module(given)) is not None:
+        return [module]
     if not (models := _each(given, "named_modules", f"{caller} takes a module or a list of them")):
         raise ValueError(f"{caller} got no model; pass a module or a list of them")
     return models

@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import sys
-import warnings
 from collections.abc import Sequence
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 import amp
-from amp.cli.commands import demo, devices, diagnose, export, launch, ops, probe, tune
-from amp.cli.terminal import BAD_INPUT, complain
+from amp.cli.commands import demo, devices, diagnose, export, launch, ops, probe, run, tune
+from amp.cli.terminal import BAD_INPUT, complain, warnings_shown_once
 
 
 def _show_version(wanted: bool) -> None:
@@ -41,21 +40,14 @@ def build_app() -> typer.Typer:
     app.command(context_settings={"allow_interspersed_args": False})(launch.launch)
     app.command()(ops.ops)
     app.command()(probe.probe)
+    app.command(context_settings={"allow_interspersed_args": False})(run.run)
     app.command()(tune.tune)
     return app
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Run a command and exit. Bad input prints one message, with no traceback, and exits 2."""
-    shown: set[str] = set()
-
-    def show_once(message: Warning | str, *_: Any, **__: Any) -> None:
-        if str(message) not in shown:
-            shown.add(str(message))
-            complain("warning", message)
-
-    with warnings.catch_warnings():
-        warnings.showwarning = show_once
+    with warnings_shown_once():
         try:
             build_app()(args=arguments, prog_name="amp")
         except BAD_INPUT as error:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -35,6 +36,21 @@ def complain(kind: str, message: object) -> None:
     """Print an error, a warning or a note to standard error."""
     lines = "\n".join(map(printable, str(message).split("\n")))
     console(stderr=True).print(Text.assemble((f"{kind}: ", "bold red"), lines), soft_wrap=True)
+
+
+@contextmanager
+def warnings_shown_once() -> Iterator[None]:
+    """Print each distinct warning of the block once, as a plain line."""
+    shown: set[str] = set()
+
+    def show_once(message: Warning | str, *_: Any, **__: Any) -> None:
+        if str(message) not in shown:
+            shown.add(str(message))
+            complain("warning", message)
+
+    with warnings.catch_warnings():
+        warnings.showwarning = show_once
+        yield
 
 
 def print_result(result: object, ok: bool) -> None:

@@ -8,7 +8,7 @@ import importlib
 import os
 import pkgutil
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple, Protocol, cast
 
@@ -141,6 +141,9 @@ class Eager(Protocol):
 
     def unwrap(self, module: Any) -> Any:
         """Return the module inside any data-parallel, compile, checkpoint or peft wrappers."""
+
+    def container(self, members: Mapping[str, Any]) -> Any:
+        """Return a new module that holds these, each under its key, and computes nothing."""
 
     def named_parameters(self, model: Any) -> list[tuple[str, Any]]:
         """Return the model's parameters, with a shared one under each of its names."""

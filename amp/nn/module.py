@@ -244,6 +244,9 @@ class Module(Member):
         return f"{type(self).__name__}({inside})"
 
 
+Member.container_class = Module
+
+
 def _parameters_in(collection: Any) -> Iterator[Tensor]:
     """Yield the parameters among the first items of a list, tuple or dict.
 

@@ -62,6 +62,7 @@ class Imposed(NamedTuple):
 
     policy: Policy | None
     profile: Profile | None
+    is_exact: bool  # whether this is the fp32 reference
 
 
 @dataclass(eq=False)
@@ -81,6 +82,7 @@ class Region:
     waiting: Policy | None = None  # that of a model's method, which has yet to call a module
     is_inference: bool = False  # whether gradients were off when it was entered
     imposed: Imposed | None = None  # set by a replay, and inherited by the regions inside
+    stands_for: DType | None = None  # the dtype of the script's own region that `amp run` has taken over
     saw_op: bool = False  # besides those that asked for a caster
     ran_recipe: bool = False  # here or in a region inside
     shortcuts: Any = None  # what the PyTorch front end runs for the calls that it has seen under this policy
@@ -134,13 +136,13 @@ def imposed() -> Imposed | None:
     return None if region is None else region.imposed
 
 
-def impose() -> Region:
+def impose(*, is_exact: bool = False) -> Region:
     """Make the blocks inside the current region take its policy and device, and return the region.
 
     That is how a program with an `auto_cast` of its own is replayed under another policy, or in fp32."""
     region = current.get()
     assert region is not None
-    region.imposed = Imposed(region.policy, region.profile)
+    region.imposed = Imposed(region.policy, region.profile, is_exact)
     return region
 
 

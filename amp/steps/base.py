@@ -46,6 +46,7 @@ class RunSettings(NamedTuple):
 class BaseStep(ABC):
     """The base of all steps. A subclass supplies `paths`, `weights`, `_run` and `_learner`."""
 
+    name: str
     part: str
     path_hint: str
     location = "cpu"
@@ -57,7 +58,7 @@ class BaseStep(ABC):
     takes_scaler = False
 
     def __init__(self, model: Any, loss_fn: LossFunction, root: Any) -> None:
-        """`root` is the module that paths start from, if there is one."""
+        """`model` is what `loss_fn` takes, and `root` the module that paths start from, if there is one."""
         if not callable(loss_fn):
             raise TypeError(
                 f"loss_fn must be a function (model, batch) -> loss, not {type(loss_fn).__name__}"
@@ -67,12 +68,14 @@ class BaseStep(ABC):
                 "loss_fn is called with (model, batch), not (output, target); "
                 "write lambda model, batch: criterion(model(batch[0]), batch[1])"
             )
-        self.model = model
+        self.model = model if root is None else root
+        self._given = model
         self.loss_fn = loss_fn
         self.roots: set[str] = set()
         self._root = root
         self._blocks: dict[Policy | None, auto_cast] = {}
-        self._live = LiveState(model, loss_fn)
+        self._holders = [] if self.model is model else [model]  # a pipeline has state besides its modules
+        self._live = LiveState(self.model, [loss_fn, *self._holders])
 
     @abstractmethod
     def paths(self) -> list[str]:
@@ -88,7 +91,7 @@ class BaseStep(ABC):
 
     @functools.cached_property
     def _sandbox(self) -> Sandbox:
-        return Sandbox(self._root, self.loss_fn, self._weights())
+        return Sandbox(self._root, [self.loss_fn, *self._holders], self._weights())
 
     def _weights(self) -> list[Any]:
         """Return the tensors that must be restored after a run, however large they are."""
@@ -164,12 +167,12 @@ class BaseStep(ABC):
             yield
 
     @contextmanager
-    def _casting(self, policy: Policy | None) -> Iterator[active.Region]:
+    def _casting(self, policy: Policy | None, is_exact: bool = False) -> Iterator[active.Region]:
         """Put the policy in force, in place of one that the model or the loss function brings."""
         if policy not in self._blocks:
             self._blocks = {policy: auto_cast(policy is not None, policy=policy, model=self._root)}
         with self._blocks[policy]:
-            yield active.impose()
+            yield active.impose(is_exact=is_exact)
 
     def snapshot(self, batch: Any) -> Snapshot:
         """Return the state that a live pass on this batch may change."""
@@ -181,7 +184,7 @@ class BaseStep(ABC):
             flag.profile, flag.register = region.status.profile, region.status.register
             region.status = flag
             status.latest.set(flag)
-            returned = self.loss_fn(self.model, own_copy(batch))
+            returned = self.loss_fn(self._given, own_copy(batch))
             loss = loss_in(returned)
             flag.end_forward()
         self._live.learn(snapshot)

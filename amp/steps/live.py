@@ -21,9 +21,10 @@ class LiveState:
     Passes 0, 1, 2, 4, 8 and so on of each mode are audits, which save all that is in reach. What an audit
     finds changed, such as a codebook or a moving average, is in every later snapshot too."""
 
-    def __init__(self, model: Any, loss_fn: Any) -> None:
+    def __init__(self, model: Any, others: list[Any]) -> None:
+        """`others` is the loss function, and what else leads to state."""
         self._model = model
-        self._loss_fn = loss_fn
+        self._others = others
         self._passes: Counter[object] = Counter()
         self._is_audit = False
         self._called: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()  # out of reach
@@ -36,7 +37,7 @@ class LiveState:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Make a copy search again, as what was found includes closures and ids."""
-        return LiveState, (self._model, self._loss_fn)
+        return LiveState, (self._model, self._others)
 
     def snapshot(self, batch: Any) -> Snapshot:
         """Return the state before a pass on this batch."""
@@ -56,7 +57,7 @@ class LiveState:
 
     def _search(self) -> Inventory:
         """Find the state again, and keep of it what every snapshot takes."""
-        found = Inventory([self._model, *self._called.values()], [self._loss_fn])
+        found = Inventory([self._model, *self._called.values()], self._others)
         self._modules, self._owned, self._generators = found.modules, found.owned, found.generators
         self._with_buffers = [each for each in found.modules.values() if each[0].own_buffers(each[1])]
         return found

@@ -11,8 +11,9 @@ from typing import Any, Self
 
 import numpy as np
 
-from amp.casting.binding import policy_of
+from amp.casting.binding import block_of, policy_of
 from amp.casting.weights import lowered_parameters
+from amp.frontends.groups import as_module
 from amp.frontends.paths import Paths, module_listener, running
 from amp.frontends.protocol import find_frontend, frontend_of
 from amp.frontends.values import source_at
@@ -27,7 +28,7 @@ from amp.steps.protocol import Backward, LossFunction, Outcome
 from amp.steps.training import Learner, ModuleLearner, Weights
 from amp.support.blocks import assigned
 from amp.support.dtypes import BFLOAT16, CASTABLE, FLOAT32, FLOAT64, FLOATS, LOW, DType, NDArray
-from amp.support.nests import map_leaves
+from amp.support.nests import children, map_leaves
 
 _INFER = "or pass inference=True (--inference) to judge the outputs alone"
 
@@ -38,8 +39,9 @@ class ModuleStep(BaseStep):
     part = "module"
     path_hint = "Paths are those of named_modules()."
 
-    def __init__(self, model: Any, loss_fn: LossFunction, backward: Backward) -> None:
-        super().__init__(model, loss_fn, model)
+    def __init__(self, given: Any, loss_fn: LossFunction, backward: Backward) -> None:
+        """`given` is a module, or a group of them."""
+        super().__init__(given, loss_fn, model := as_module(given))
         self._frontend = frontend = frontend_of(model)
         self._backward = backward
         weights = list(model.parameters())
@@ -47,6 +49,12 @@ class ModuleStep(BaseStep):
         self.location = frontend.location(weights[0]) if weights else "cpu"
         self.stored_in = next((dtype for dtype in map(frontend.dtype, weights) if dtype in LOW), None)
         self.own_policy = policy_of(inner := frontend.unwrap(model))
+        self.name = type(inner if model is given else given).__name__
+        if model is not given:
+            members = [frontend.unwrap(each) for each in model.children()]
+            self.own_policy = next((block.policy for block in map(block_of, members) if block), None)
+            if children(given):
+                self.name = ", ".join(dict.fromkeys(type(each).__name__ for each in members))
         self.is_servable = backward is Backward.INFERENCE
         if backward is Backward.TAPE and not any(each.requires_grad for each in weights):
             raise ValueError(f"the model has no parameter that requires a gradient; unfreeze some, {_INFER}")
@@ -110,7 +118,8 @@ class ModuleStep(BaseStep):
             return self._differentiate(undos, batch, settings)
 
     def _note_root(self, module: Any) -> None:
-        if path := self._paths.by_id.get(id(module)):
+        """A group's entries keep their keys, since its members may be alike."""
+        if self.model is self._given and (path := self._paths.by_id.get(id(module))):
             self.roots.add(path)
 
     def _noting_roots(self, listener: Callable[[Any], None] | None) -> Callable[[Any], None]:
@@ -182,8 +191,8 @@ class ModuleStep(BaseStep):
         """Run the model and return its outputs, after those of each call if it generates tokens."""
         steering = Steering(settings.logits)
         steering.attach(self.model)
-        with self._casting(settings.policy):
-            returned = self.loss_fn(self.model, batch)
+        with self._casting(settings.policy, settings.exact):
+            returned = self.loss_fn(self._given, batch)
             found = outputs.collect(returned)  # a generator runs only now
         outputs.require_some(found, returned)
         has_tokens = any(array.dtype not in FLOATS for _, array in found)
@@ -197,8 +206,8 @@ class ModuleStep(BaseStep):
         """Compute the loss and, if the step has a tape, its scaled gradients. No weight is updated."""
         frontend, differentiates = self._frontend, self._backward is Backward.TAPE
         trained = self._trained()
-        with self._casting(settings.policy):
-            loss = self.loss_fn(self.model, batch)
+        with self._casting(settings.policy, settings.exact):
+            loss = self.loss_fn(self._given, batch)
             loss = self._checked(loss) if differentiates else loss_in(loss)
         value = loss if isinstance(loss, float) else float(frontend.to_numpy(loss).reshape(()))
         source = source_at(frontend.locate(loss))
@@ -224,7 +233,7 @@ class ModuleStep(BaseStep):
 
         def loss_of(batch: Any) -> Any:
             with self._casting(policy):
-                return self._checked(self.loss_fn(self.model, self._widened(own_copy(batch))))
+                return self._checked(self.loss_fn(self._given, self._widened(own_copy(batch))))
 
         undos.enter_context(self._frontend.grad_mode(True))
         undos.enter_context(assigned(masters_override, frozenset()))

@@ -32,15 +32,21 @@ def is_float(value: Any) -> bool:
     return hasattr(value, "shape") and "float" in str(getattr(value, "dtype", ""))
 
 
+def _is_image(value: Any) -> bool:
+    """Return whether the value is no array, but shows itself to NumPy as one, as Pillow's images do."""
+    return hasattr(type(value), "__array_interface__") and not hasattr(value, "dtype")
+
+
 def _attributes(value: Any) -> dict[str, Any]:
     """Return what an object holds, if it is a record of results: no tensor, module, function or cache."""
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return {each.name: getattr(value, each.name) for each in dataclasses.fields(value)}
     is_machinery = callable(value) or isinstance(value, ModuleType | Enum) or "Cache" in type(value).__name__
-    return {} if is_machinery or hasattr(value, "dtype") else dict(getattr(value, "__dict__", {}))
+    is_array = hasattr(value, "dtype") or _is_image(value)
+    return {} if is_machinery or is_array else dict(getattr(value, "__dict__", {}))
 
 
-def _leaves_with_paths(nest: Any) -> list[tuple[str, Any]]:
+def leaves_with_paths(nest: Any) -> list[tuple[str, Any]]:
     """Return each leaf with its key path, looking into dataclasses and plain objects too."""
     found, opened = [], {}
 
@@ -61,6 +67,8 @@ def values_of(leaf: Any) -> NDArray | None:
         return np.array(leaf.split(), object)
     if isinstance(leaf, int | float):
         return np.array(leaf)
+    if _is_image(leaf):
+        return np.array(leaf, FLOAT32)  # pixels are values, however few their levels
     if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "OSU":
         return leaf.astype(str).astype(object)
     if getattr(leaf, "is_nested", False):
@@ -80,7 +88,7 @@ def collect(nest: Any) -> Outputs:
     """Copy the leaves of a nest. The numbers of one list, as `tolist()` gives them, become one array."""
     found: Outputs = []
     numbers: dict[tuple[str, bool], list[NDArray]] = {}
-    for path, leaf in _leaves_with_paths(nest):
+    for path, leaf in leaves_with_paths(nest):
         if (array := values_of(leaf)) is None:
             continue
         if array.dtype in _SAMPLES and array.size and int(array.max()) - int(array.min()) >= _FEWEST_LEVELS:

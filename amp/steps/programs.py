@@ -45,6 +45,7 @@ class _TrialScaler(GradScaler):
 class ProgramStep(BaseStep):
     """A nest of weights, judged by the gradients that the function returns, or by its loss or outputs."""
 
+    name = "NumPy weights"
     part = "weight"
     path_hint = "Paths are the keys of the nest, joined by dots."
     has_tape = False

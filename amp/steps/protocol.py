@@ -86,6 +86,7 @@ class LivePass(NamedTuple):
 class Step(Protocol):
     """A model, its loss function, and the state that they touch."""
 
+    name: str  # of the model, for reports
     part: str  # what a path names: a "module" or a "weight"
     path_hint: str  # a sentence on how paths are written
     location: str  # the device of the weights

@@ -14,9 +14,11 @@ from amp.steps.state import Snapshot, all_tensors, on_new_modules, smallest
 class Sandbox:
     """The state that a model and its loss function reach, which each run in it leaves as it was."""
 
-    def __init__(self, model: Any, loss_fn: Any, weights: list[Any]) -> None:
-        """`weights` are restored however large they are."""
-        self._inventory = Inventory([model], [loss_fn])
+    def __init__(self, model: Any, loose: list[Any], weights: list[Any]) -> None:
+        """`loose` leads to more state, as the loss function does.
+
+        `weights` are restored however large they are."""
+        self._inventory = Inventory([model], loose)
         own = set(map(id, weights))
         others = smallest(each for each in all_tensors(self._inventory) if id(each) not in own)
         self._values = Snapshot()  # taken once, since every run ends with these values again

@@ -13,7 +13,7 @@ PADDLE_WAY_OUT = (
     "`amp export policy.toml --to paddle` writes"
 )
 _LONGEST_LISTING = 12
-_MACHINERY = frozenset({"amp", "torch", "contextlib", "numpy"})
+_MACHINERY = frozenset({"amp", "torch", "contextlib", "numpy", "accelerate"})
 
 
 def unknown(kind: str, value: object, choices: Iterable[str], hint: str = "") -> ValueError:
@@ -63,6 +63,11 @@ def source_lines(count: int = 1) -> list[str]:
             lines.append(f"{frame.f_code.co_filename}:{frame.f_lineno}")
         frame = frame.f_back
     return lines
+
+
+def place_in_words(op: str, module: str | None) -> str:
+    """Return an op with its module for a newcomer, such as "the op linear in the module head"."""
+    return f"the op {op} in the module {printable(module)}" if module else f"the op {op}"
 
 
 def place(op: str, module: str | None) -> str:

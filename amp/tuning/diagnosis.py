@@ -23,6 +23,7 @@ from amp.tuning.arguments import Progress, batch_list, positive_or_none, silent
 from amp.tuning.replay.comparison import Comparison
 from amp.tuning.replay.replayer import Reference, Replayer
 from amp.tuning.report.diagnosis import Report
+from amp.tuning.report.guidance import Origin
 from amp.tuning.search.cures import SEARCHED_KINDS, explain
 from amp.tuning.search.greedy import Search
 from amp.tuning.search.trials import Trial, TrialRunner
@@ -87,7 +88,7 @@ class _Diagnosis:
     """Runs the cases one at a time, and gathers them into a report."""
 
     def __init__(self, evaluator: Evaluator, policy: Policy, scale: float, progress: Progress) -> None:
-        self.report = Report(policy, scale, math.nan)
+        self.report = Report(policy, scale, math.nan, origin=Origin.of(evaluator.replayer.step, policy))
         self.scales: list[float] = []  # at which each case ran
         self._evaluator, self._progress = evaluator, progress
         self._served: list[Reference] = []

@@ -90,7 +90,8 @@ class Training:
                 + (
                     "Diagnose that one too."
                     if report.backward is Backward.INFERENCE
-                    else "Pass optimizer= and steps= (--steps) to judge it along the way."
+                    else "Pass optimizer= and steps= (--steps) to judge it along the way, "
+                    "or for a script --step."
                 )
             )
 

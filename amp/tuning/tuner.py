@@ -16,7 +16,6 @@ from amp.support.warnings import TuningWarning, warn
 from amp.tuning.analysis.findings import LEAST_SHARE, recipe_name
 from amp.tuning.analysis.harm import percent
 from amp.tuning.analysis.scales import first_scale
-from amp.tuning.analysis.serving import o2_setup
 from amp.tuning.arguments import Progress, positive_or_none, silent
 from amp.tuning.diagnosis import (
     SERVING_BATCHES,
@@ -78,7 +77,7 @@ def _with_scale(trial: Trial, policy: Policy) -> Policy:
 def _search_op_lists(search: Search, lower: bool, training: Training) -> Tuning:
     """Search between 16 bits and fp32, and return the result. Its trial is left in `search.best`."""
     runner, first = search.runner, search.first
-    before = first.report()
+    before = first.report(runner.step)
     add_serving_advice(before, runner.evaluator, itertools.islice(runner.references(), SERVING_BATCHES))
     remark_on_hardware(before, runner.evaluator)
     remarks = list(before.remarks)
@@ -89,7 +88,7 @@ def _search_op_lists(search: Search, lower: bool, training: Training) -> Tuning:
     last = search.best
     if found != last.policy or any(each.scale != last.scale for each in last.comparisons):
         last = search.best = runner.run(found, last.scale)
-    after = last.report()
+    after = last.report(search.runner.step)
     in_bfloat16 = None if last.passes and after.ok else try_bfloat16(search)
     if is_searched and not before.ok:
         explain(before, search, in_bfloat16)
@@ -102,7 +101,6 @@ def _search_op_lists(search: Search, lower: bool, training: Training) -> Tuning:
     training.add_to(after)
     ok = last.passes and after.ok
     failure = "" if ok else _why_it_failed(search, last, after)
-    step = runner.evaluator.replayer.step
     return Tuning(
         policy=_with_scale(last, found),
         loss_scale=last.scale,
@@ -117,8 +115,7 @@ def _search_op_lists(search: Search, lower: bool, training: Training) -> Tuning:
         failure=failure,
         target=None if search.target is None else search.target.name,
         remarks=tuple(remarks),
-        is_for_module=step.has_tape,
-        setup=o2_setup(step, found),
+        passes_in_bfloat16=bool(in_bfloat16),
     )
 
 
@@ -127,11 +124,11 @@ def _why_the_recipe_failed(search: RecipeSearch, last: Trial, share: float | Non
     name = recipe_name(search.base)
     most = search.whole.recipe_share
     if not search.layers or (share is None and search.whole.share_is_too_small):
-        return _why_untested(search.whole.report())
+        return _why_untested(search.whole.report(search.runner.step))
     if share is not None and most < share:
         return f"No policy runs {share:.1%} of matrix FLOPs in {name}: only {most:.1%} can take it."
     if last.overflows:
-        return f"No policy was verified under {name}. {last.report().verdict}."
+        return f"No policy was verified under {name}. {last.report(search.runner.step).verdict}."
     goal = f"the tolerance of {last.tolerance.value:g}"
     if share is not None:
         is_acceptable = last.passes or last.tolerance.is_default
@@ -144,7 +141,7 @@ def _why_the_recipe_failed(search: RecipeSearch, last: Trial, share: float | Non
 def _with_recipe(plain: Tuning, search: RecipeSearch, share: float | None, training: Training) -> Tuning:
     """Choose the layers that take the recipe, and return the result."""
     last, reasons = search.run(share)
-    after = last.report()
+    after = last.report(search.runner.step)
     training.add_to(after)
     failure = _why_the_recipe_failed(search, last, share)
     if share is not None and not failure:  # the share was given in place of a tolerance
@@ -158,7 +155,7 @@ def _with_recipe(plain: Tuning, search: RecipeSearch, share: float | None, train
         trials=search.runner.count,
         ok=not failure and after.ok,
         reasons={**reasons, **plain.reasons},
-        before=search.whole.report(),
+        before=search.whole.report(search.runner.step),
         after=after,
         failure=failure,
         remarks=(),

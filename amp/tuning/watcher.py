@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -11,7 +12,7 @@ from amp.distributed import world
 from amp.policy import status
 from amp.policy.policy import Policy
 from amp.steps.factory import make_forward_step
-from amp.steps.protocol import LossFunction
+from amp.steps.protocol import LossFunction, Step
 from amp.steps.state import Snapshot
 from amp.support.files import PathLike
 from amp.support.messages import printable
@@ -33,12 +34,12 @@ _MOST_REPORTS = 100  # beyond these, the older half stays and the newer half mov
 _TRUSTED_STEPS = 200  # for which saturation that was found harmless is not looked into again
 
 
-class _SaturationLog(status.StatusFlag):
-    """A device's flag that notes where the forward pass saturated, in place of a warning."""
+class SaturationLog(status.StatusFlag):
+    """A device's flag that notes in `sites` where the forward pass saturated, in place of a warning."""
 
-    def __init__(self) -> None:
+    def __init__(self, sites: set[Site]) -> None:
         super().__init__()
-        self.sites: set[Site] = set()
+        self.sites = sites
 
     def after_forward(self, overflowed: bool, op: str | None, module: str | None, device: str) -> None:
         # Once a scaler listens, the ops are hand-written gradients, and overflow is its business.
@@ -49,12 +50,75 @@ class _SaturationLog(status.StatusFlag):
             super().after_forward(overflowed, op, module, device)
 
 
-class _CureMessage(NamedTuple):
-    """The list entries that one rank has found, as it sends them to the others."""
+class Addition(NamedTuple):
+    """The list entries of a cure, as plain data that one rank can send to the others."""
 
     black: list[str]
-    white: list[str]
+    white: list[str]  # all that stay on that list
     reasons: dict[str, str]
+
+    def applied_to(self, policy: Policy) -> Policy:
+        white, black = frozenset(self.white).difference(self.black), frozenset(self.black)
+        return replace(
+            policy,
+            custom_white_list=white,
+            custom_black_list=(policy.custom_black_list - white) | black,
+            keep_16bit=policy.keep_16bit - black,
+        )
+
+
+class Faults:
+    """Looks into the passes of one step that went wrong, and remembers what needs no second look."""
+
+    def __init__(self) -> None:
+        self.streak = 0  # of passes that went wrong and stayed so
+        self.harmless: dict[Site, int] = {}  # with the last step for which that is trusted
+        self._verdict = ""  # of the last report
+
+    def suspects(self, saturated: set[Site], step: int) -> bool:
+        return any(self.harmless.get(site, -1) < step for site in saturated)
+
+    def examine(
+        self,
+        make_step: Callable[[], Step],
+        batch: Any,
+        policy: Policy,
+        step: int,
+        symptoms: tuple[bool, set[Site]],
+        *,
+        cure: bool,
+    ) -> tuple[Report | None, Addition | None]:
+        """Replay a pass from its start. `symptoms` are whether it was finite, and where it saturated.
+
+        Return a report unless the fault is known, and a verified cure if one is wanted."""
+        finite, saturated = symptoms
+        if not cure and self.streak.bit_count() > 1:
+            return None, None  # a fault that lasts is looked into again only after 1, 2, 4, 8... steps
+        replayer = Replayer(make_step(), [batch])
+        base = replayer.with_device(policy)
+        search = Search(TrialRunner(Evaluator(replayer, None), base, silent), base, _MOST_TRIALS)
+        report = search.first.report(replayer.step)
+        is_known = bool(self.streak) and self._verdict == report.verdict
+        if report.culprit and report.culprit.kind == "overflow" and (cure or not is_known):
+            search.cure_overflows()
+            explain(report, search)
+        report.step = step
+        report.findings = [replace(each, batch=step) for each in report.findings]
+        if report.culprit is None and finite:
+            self.harmless |= dict.fromkeys(saturated, step + _TRUSTED_STEPS)
+            return None, None
+        addition, best = None, search.best
+        if cure and best is not search.first and best.is_healthy:
+            reasons = search.policy(search.suspected)[1]
+            addition = Addition(
+                sorted(best.policy.custom_black_list - base.custom_black_list),
+                sorted(best.policy.custom_white_list),
+                {entry: f"step {step}: {reason}" for entry, reason in reasons.items()},
+            )
+        if addition is None and is_known:
+            return None, None
+        self._verdict = report.verdict
+        return report, addition
 
 
 class Watcher:
@@ -78,24 +142,22 @@ class Watcher:
         self.reports: list[Report] = []
         self.reasons: dict[str, str] = {}  # of each entry that was added
         self.step = 0  # the number of calls so far
-        self._harmless: dict[Site, int] = {}  # with the last step for which that is trusted
-        self._streak = 0  # of passes that went wrong and stayed so
+        self._faults = Faults()
 
     def __call__(self, batch: Any) -> Any:
-        step = self.step
+        step, faults = self.step, self._faults
         self.policy = as_policy(self.policy)
-        start, log = self._step.snapshot(batch), _SaturationLog()
+        start, log = self._step.snapshot(batch), SaturationLog(set())
         first = self._step.run_live(batch, self.policy, log, start)
         self.step += 1
-        suspects = {site for site in log.sites if self._harmless.get(site, -1) < step}
-        is_faulty = not first.finite or bool(suspects)
+        is_faulty = not first.finite or faults.suspects(log.sites, step)
         report, cure = (
             self._examine(batch, start, first.finite, log.sites, step) if is_faulty else (None, None)
         )
-        self._streak = self._streak + 1 if is_faulty and cure is None else 0
+        faults.streak = faults.streak + 1 if is_faulty and cure is None else 0
         # Only in training, since one rank may evaluate alone.
         news = world.exchange(cure, self.model) if self.cure and first.trains else filter(None, [cure])
-        if cures := [_CureMessage(*each) for each in news]:
+        if cures := [Addition(*each) for each in news]:
             return self._repeat(batch, start, cures, report, step)
         blames_data = report is not None and report.findings and report.findings[0].kind == "fp32"
         if self.cure and (blames_data or not first.finite):
@@ -106,65 +168,36 @@ class Watcher:
 
     def _examine(
         self, batch: Any, start: Snapshot, finite: bool, saturated: set[Site], step: int
-    ) -> tuple[Report | None, _CureMessage | None]:
-        """Replay a faulty pass.
-
-        Return a report unless the fault is known, and a verified cure if one is wanted."""
-        if not self.cure and self._streak.bit_count() > 1:
-            return None, None  # a fault that lasts is looked into again only after 1, 2, 4, 8... steps
+    ) -> tuple[Report | None, Addition | None]:
+        """Replay a faulty pass, and keep any report."""
+        make_step = functools.partial(make_forward_step, self.model, self.loss_fn)
         try:
             with start.rewound():
-                replayer = Replayer(make_forward_step(self.model, self.loss_fn), [batch])
-                base = replayer.resolve(self.policy)
-                search = Search(TrialRunner(Evaluator(replayer, None), base, silent), base, _MOST_TRIALS)
-                report = search.first.report()
-                is_known = bool(self._streak and self.reports) and self.reports[-1].verdict == report.verdict
-                if report.culprit and report.culprit.kind == "overflow" and (self.cure or not is_known):
-                    search.cure_overflows()
-                    explain(report, search)
+                report, addition = self._faults.examine(
+                    make_step, batch, self.policy, step, (finite, saturated), cure=self.cure
+                )
         except UnrepeatableStep as error:  # training goes on, as it would with no watcher
-            if not self._streak:
+            if not self._faults.streak:
                 fault = "the device saturated" if finite else "the loss is inf or NaN"
                 warn(f"amp.watch, step {step}: {fault}, but {error}", OverflowWarning)
             return None, None
-        report.step = step
-        report.findings = [replace(each, batch=step) for each in report.findings]
-        if report.culprit is None and finite:
-            self._harmless |= dict.fromkeys(saturated, step + _TRUSTED_STEPS)
-            return None, None
-        cure, best = None, search.best
-        if self.cure and best is not search.first and best.is_healthy:
-            reasons = search.policy(search.suspected)[1]
-            cure = _CureMessage(
-                sorted(best.policy.custom_black_list - base.custom_black_list),
-                sorted(best.policy.custom_white_list),
-                {entry: f"step {step}: {reason}" for entry, reason in reasons.items()},
-            )
-        if cure is None and is_known:
-            return None, None
-        self.reports.append(report)
+        self.reports += filter(None, [report])
         del self.reports[_MOST_REPORTS // 2 : len(self.reports) - _MOST_REPORTS // 2]
-        return report, cure
+        return report, addition
 
     def _repeat(
-        self, batch: Any, start: Snapshot, cures: list[_CureMessage], report: Report | None, step: int
+        self, batch: Any, start: Snapshot, cures: list[Addition], report: Report | None, step: int
     ) -> Any:
         """Adopt the cures and repeat the pass. Every rank does, as a data-parallel forward communicates."""
-        before = self.policy
         black = {entry for cure in cures for entry in cure.black}
-        dropped = {entry for cure in cures for entry in before.custom_white_list.difference(cure.white)}
-        white = frozenset(entry for cure in cures for entry in cure.white) - dropped - black
-        self.policy = replace(
-            before,
-            custom_white_list=white,
-            custom_black_list=(before.custom_black_list - white) | black,
-            keep_16bit=before.keep_16bit - black,
-        )
+        dropped = {entry for cure in cures for entry in self.policy.custom_white_list.difference(cure.white)}
+        white = {entry for cure in cures for entry in cure.white} - dropped
+        self.policy = Addition(sorted(black), sorted(white), {}).applied_to(self.policy)
         for cure in cures:
             self.reasons |= cure.reasons
         start.restore()
-        returned = self._step.run_live(batch, self.policy, _SaturationLog(), start).returned
-        cause = "another rank met an overflow" if report is None else _cause(report)
+        returned = self._step.run_live(batch, self.policy, SaturationLog(set()), start).returned
+        cause = "another rank met an overflow" if report is None else cause_of(report)
         warn(
             f"amp.watch, step {step}: {cause}. Added {printable(', '.join(map(repr, sorted(black))))} to "
             "custom_black_list, checked that against fp32, and repeated the pass",
@@ -182,12 +215,12 @@ class Watcher:
             )
         if culprit.kind == "fp32":
             return (
-                f"{_cause(report)}. Precision is not to blame: look at this batch's data, and at the "
+                f"{cause_of(report)}. Precision is not to blame: look at this batch's data, and at the "
                 "weights. The policy was not changed"
             )
         if self.cure:
-            return f"{_cause(report)}. No list entry was found to cure it, so the policy was not changed"
-        return f"{_cause(report)}. Cure: {culprit.cure.text}"
+            return f"{cause_of(report)}. No list entry was found to cure it, so the policy was not changed"
+        return f"{cause_of(report)}. Cure: {culprit.cure.text}"
 
     def state_dict(self) -> dict[str, Any]:
         """Return the policy, the reasons and the step count as plain data, for any checkpoint."""
@@ -207,10 +240,10 @@ class Watcher:
         reasons = dict(state["reasons"])
         self.step = int(state["step"])
         self.policy, self.reasons = policy, reasons
-        self._harmless = {}
+        self._faults.harmless = {}
 
 
-def _cause(report: Report) -> str:
+def cause_of(report: Report) -> str:
     """Return the report's main finding as text, with its source line."""
     finding = report.culprit or next(iter(report.findings), None)
     if finding is None:

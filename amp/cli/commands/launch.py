@@ -9,6 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
+from amp.cli import scripts
 from amp.cli.terminal import complain
 
 
@@ -20,6 +21,7 @@ def _option(name: str, text: str, *aliases: str) -> Any:
 def launch(
     script: Annotated[str, typer.Argument(help="The Python script that each rank runs.")],
     arguments: Annotated[list[str] | None, typer.Argument(help="Passed on to the script.")] = None,
+    is_module: scripts.IsModule = False,
     devices: Annotated[str | None, _option("devices", "Ids, such as 0,1, of this machine's devices.")] = None,
     gpus: Annotated[str | None, _option("gpus", "GPU ids.")] = None,
     xpus: Annotated[str | None, _option("xpus", "Kunlun XPU ids.")] = None,
@@ -53,6 +55,7 @@ def launch(
         node_rank=rank,
         table=rank_table,
     )
+    script = scripts.file_of_module(script) if is_module else script
     notify = functools.partial(complain, "note")
     if node.notice:
         notify(node.notice)

@@ -2,20 +2,57 @@
 
 from __future__ import annotations
 
+import functools
 import warnings
+from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from amp.cli import hub, options, subjects
+from amp.cli import hub, options, scripts, subjects
 from amp.cli.terminal import complain, console, print_json, print_result
 from amp.support.messages import printable
 from amp.support.warnings import TuningWarning
 
+if TYPE_CHECKING:
+    from amp.tuning.report.tuning import Tuning
+
+
+def _tune(
+    subject: subjects.Subject,
+    progress: subjects.Progress,
+    *,
+    given: options.PolicyOptions,
+    device: str | None,
+    save: Callable[..., Any] | None,
+    **settings: Any,
+) -> tuple[Tuning, Any, bool]:
+    """Return the result, what became of saving the model, and whether the subject has regions of its own."""
+    import amp
+
+    given, step = subject.options(given), subject[:3]
+    with subjects.chosen(given.on(device), has_settings=given.are_given) as start, warnings.catch_warnings():
+        warnings.simplefilter("ignore", TuningWarning)  # the verdict says it
+        optimizer = None if subject.inference else subject.optimizer
+        result = amp.tune(
+            *step,
+            policy=start,
+            inference=subject.inference,
+            optimizer=optimizer,
+            progress=progress,
+            **settings,
+        )
+        saved = save and save(step, result, settings["tolerance"], progress)
+    return replace(result, remarks=(*result.remarks, *subject.remarks)), saved, subject.dtype is not None
+
 
 def tune(
+    context: typer.Context,
     target: subjects.Target,
+    arguments: scripts.Arguments = None,
+    is_module: scripts.IsModule = False,
     output: Annotated[
         Path | None, typer.Option("--output", "-o", help="Write the policy to this file.")
     ] = None,
@@ -43,7 +80,8 @@ def tune(
         str | None, typer.Option("--target", help="paddle or ascend: search only what that can express.")
     ] = None,
     steps: subjects.Steps = None,
-    inference: subjects.Inference = False,
+    step: scripts.FirstStep = None,
+    inference: subjects.Inference = None,
     text: subjects.Text = None,
     images: subjects.Images = None,
     audio: subjects.Audio = None,
@@ -52,7 +90,6 @@ def tune(
     as_json: options.Json = False,
 ) -> None:
     """Find the op lists that make the model work in 16 bits. Exits 0 if verified, 1 if none will do."""
-    import amp
     from amp.export.targets import target_named
 
     if device and len(device) > 1:
@@ -64,34 +101,33 @@ def tune(
         target_named(framework)  # before a model is loaded
     multiple = subjects.token_multiple(base)
     request = hub.HubOptions(
-        inference, tuple(text or ()), images, trust_remote_code, multiple, bool(steps), (base.device,), audio
+        bool(inference),
+        tuple(text or ()),
+        images,
+        trust_remote_code,
+        multiple,
+        bool(steps),
+        (base.device,),
+        audio,
     )
     if save is not None:
         hub.require_savable(save, target, request, base, other_outputs=(output, html))
-    saved = None
-    with (
-        subjects.loaded(target, request) as ((model, loss_fn, batches, optimizer), progress),
-        subjects.chosen(base, has_settings=given.are_given) as start,
-        warnings.catch_warnings(),
-    ):
-        warnings.simplefilter("ignore", TuningWarning)  # the verdict says it
-        result = amp.tune(
-            model,
-            loss_fn,
-            batches,
-            policy=start,
-            tolerance=tolerance,
-            max_trials=max_trials,
-            lower=lower,
-            inference=inference,
-            target=framework,
-            share=share,
-            optimizer=None if inference else optimizer,
-            steps=steps,
-            progress=progress,
-        )
-        if save is not None:
-            saved = hub.save(save, target, request, (model, loss_fn, batches), result, tolerance, progress)
+    script, named = scripts.Script(target, is_module, tuple(arguments or ())), device[0] if device else None
+    work = functools.partial(
+        _tune,
+        given=given,
+        device=named,
+        save=None if save is None else functools.partial(hub.save, save, target, request),
+        tolerance=tolerance,
+        max_trials=max_trials,
+        lower=lower,
+        target=framework,
+        share=share,
+        steps=steps,
+    )
+    result, saved, has_region = subjects.Source(script, request, inference, step).judge(work, given, named)
+    command = subjects.command_of(context, script, has_region, *device or ())
+    result = replace(result, command=command, file=None if output is None else str(output))
     if as_json:
         print_json(result.to_dict() | ({"ok": saved.ok, "saved": saved.to_dict()} if saved else {}))
     else:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
@@ -28,6 +28,7 @@ class Member:
     """The base of this front end's modules and optimizers, by which it knows them."""
 
     _kind: Kind
+    container_class: Callable[[], Any]  # `amp.nn.Module`, which lies above this package
 
 
 _TENSORS = (Storage, np.ndarray, np.generic)
@@ -151,6 +152,11 @@ class NumpyFrontend(Frontend):
 
     def unwrap(self, module: Any) -> Any:
         return module.unwrapped()
+
+    def container(self, members: Mapping[str, Any]) -> Any:
+        container = Member.container_class()
+        vars(container).update(members)
+        return container
 
     def named_parameters(self, model: Any) -> list[tuple[str, Any]]:
         return [(name, each) for name, each, _ in model._tensors() if isinstance(each, Parameter)]

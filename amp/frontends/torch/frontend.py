@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -113,6 +113,11 @@ class TorchFrontend:
         while (inner := _inside(module)) is not None:
             module = inner
         return module
+
+    def container(self, members: Mapping[str, Any]) -> nn.Module:
+        container = nn.Module()
+        private.children_of(container).update(members)  # `add_module` refuses a key such as "train"
+        return container
 
     def named_parameters(self, model: nn.Module) -> list[tuple[str, Any]]:
         return list(model.named_parameters(remove_duplicate=False))

@@ -25,6 +25,7 @@ from amp.frontends.torch.features import (
     NATIVE_PRODUCTS,
     OBSERVERS,
     SCALER,
+    SCRIPTS,
     WEIGHT_CASTS,
     WEIGHTS,
     WIDE_GRADIENTS,
@@ -61,6 +62,7 @@ CLOSE_PROFILER_RANGE = INTERCEPTION.find("torch:ops.profiler._record_function_ex
 
 # Modules.
 BatchNormBase = WEIGHTS.find("torch.nn.modules.batchnorm:_NormBase")
+children_of = operator.attrgetter("_modules")  # by name
 CALL_OF_MODULE = "_call_impl"
 call_module = INTERCEPTION.find(f"torch.nn:Module.{CALL_OF_MODULE}")
 ddp_parameters = operator.attrgetter("_module_parameters")
@@ -89,6 +91,8 @@ _proxy_mode = WEIGHT_CASTS.find("torch.fx.experimental.proxy_tensor:get_proxy_mo
 
 # The tape.
 at_end_of_backward = SCALER.find("torch.autograd:Variable._execution_engine.queue_callback")
+RUN_BACKWARD = SCRIPTS.find_patchable("torch.autograd", "_engine_run_backward")  # of `backward` and `grad`
+_backward_pass_number = SCRIPTS.find("torch._C:_current_graph_task_id")
 next_node_number = OBSERVERS.find("torch._C:_autograd._get_sequence_nr")
 node_number = operator.methodcaller("_sequence_nr")
 in_function_transform = INTERCEPTION.find("torch._C:_are_functorch_transforms_active")
@@ -199,6 +203,11 @@ def in_autograd_function() -> bool:
 
     There PyTorch switches off forward-mode gradients too, which `no_grad` leaves on."""
     return not (_is_forward_ad_enabled() or torch.is_inference_mode_enabled())
+
+
+def in_backward() -> bool:
+    """Return True inside a backward pass, on whichever thread it runs."""
+    return bool(_backward_pass_number() != -1)
 
 
 def edges_reached(node: Any) -> list[bool]:

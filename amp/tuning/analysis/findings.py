@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple
 from amp.policy.policy import Policy
 from amp.steps.protocol import Backward
 from amp.support.dtypes import BFLOAT16, FLOAT16, FLOAT64, SHORT_NAMES
-from amp.support.messages import place, printable
+from amp.support.messages import place, place_in_words, printable
 from amp.tuning.analysis import overflow, precision
 from amp.tuning.analysis.globs import family
 from amp.tuning.analysis.harm import harms, is_mended, percent
@@ -66,8 +66,13 @@ class Finding:
     step: int = 0  # of training, before that batch
 
     def __str__(self) -> str:
-        where = "" if self.kind in ("drift", "updates") else f", {place(self.op, self.module)}, {self.phase}"
-        return f"{self.kind}{where}: {self.message}"
+        return f"{' '.join(filter(None, [self.kind, self.where]))}: {self.message}"
+
+    @property
+    def where(self) -> str:
+        """Return the pass, the op and the module in words, or "" for a finding about the whole step."""
+        is_general = self.kind in ("drift", "updates")
+        return "" if is_general else f"in the {self.phase} pass, at {place_in_words(self.op, self.module)}"
 
     @property
     def when(self) -> str:

@@ -84,7 +84,12 @@ class Replayer:
             if not entries.covers_any(glob, paths):
                 nearest = unknown(step.part, glob, filter(None, paths), step.path_hint)
                 raise ValueError(f"the list entry {entry!r} matches no {step.part}: {nearest}")
-        device = policy.device or devices.chosen_device() or devices.profile_of_location(step.location).source
+        return self.with_device(policy)
+
+    def with_device(self, policy: Policy) -> Policy:
+        """Return the policy with the device named that it runs on here."""
+        location = self.step.location
+        device = policy.device or devices.chosen_device() or devices.profile_of_location(location).source
         return replace(policy, device=device)
 
     def _new_trace(self, *, reference: bool) -> Trace:

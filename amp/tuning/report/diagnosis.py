@@ -16,21 +16,23 @@ from amp.policy.policy import Policy
 from amp.steps.protocol import Backward
 from amp.support.dtypes import SHORT_NAMES
 from amp.support.files import PathLike, write_text
-from amp.support.messages import place, printable
+from amp.support.messages import printable
 from amp.tuning.analysis.findings import EITHER_PHASE, Finding, attribute_drift, number, recipe_name
 from amp.tuning.analysis.harm import percent
 from amp.tuning.analysis.layers import Layer
 from amp.tuning.replay.comparison import Comparison, Pair, Site
 from amp.tuning.replay.distance import Agreement
 from amp.tuning.replay.replayer import fp32_arithmetic
+from amp.tuning.report.guidance import Action, Command, Origin, closing_lines, python_lines
 from amp.tuning.report.rows import LAYER_COLUMNS, BatchResult, LayerRow, ModuleRange, OpRow
 
 FORMAT_VERSION = 1
 _SHOWN = 8
+_POLICY_FILE = "policy.toml"
 _NO_PROOF = "A few steps rank layers. They do not prove that training converges: only a training run does."
 _KINDS = {"conv": "convolutions", "matmul": "matrix products"}
 _FORMATS = {"tf32": "TF32", "hf32": "HF32"}
-_HEADLINES = {"fp32": "fp32 fails too", "precision": "Precision is lost"}
+_HEADLINES = {"fp32": "fp32 fails too,", "precision": "Precision is lost"}
 _ORDER = ("fp32", "overflow", "precision", "underflow", "updates", "drift", "recipe", "uncast", "headroom")
 
 
@@ -80,6 +82,9 @@ class Report:
     step: int | None = None  # at which a watcher met the fault
     steps: int = 0  # for which a copy was trained
     lost_updates: dict[str, float] = field(default_factory=dict)  # the share, of each 16-bit weight
+    origin: Origin = field(default_factory=Origin)
+    cured: Policy | None = None  # with its loss scale, under which a replay was healthy
+    command: Command | None = None  # that asked for it
     _layers: dict[Site, Layer] = field(default_factory=dict, init=False)
 
     @property
@@ -195,11 +200,43 @@ class Report:
         if first.kind == "updates":
             return f"Updates are lost: {first.message.partition(',')[0]}"
         what = _HEADLINES.get(first.kind, first.kind.title())
-        return f"{what}: {place(first.op, first.module)}, {first.phase}"
+        return f"{what} {first.where}"
+
+    @property
+    def is_emulated(self) -> bool:
+        """Return whether a CPU stood in for the device."""
+        return self.origin.location == "cpu" and not self.policy.profile.describes_cpu
+
+    @property
+    def cure_entries(self) -> list[str]:
+        """Return the entries that the cures name."""
+        return [entry for each in self.findings for entry in each.cure.entries]
+
+    @property
+    def actions(self) -> list[Action]:
+        """Return what to do next about the first harm."""
+        if (first := self._first_harm) is None:
+            return [Action("Nothing: on these batches the model works with these settings.")]
+        command, actions = self.command, []
+        if self.cured is None and first.cure.kind != "tune":
+            return [Action(f"{first.cure.text[0].upper()}{first.cure.text[1:]}.")]
+        if command is not None:
+            dtype = ("--dtype", "bfloat16") if first.cure.kind == "bfloat16" else ()
+            tune = command.tune(*dtype, "-o", _POLICY_FILE)
+            actions.append(Action("Have a cure found, verified and written to a policy file:", (tune,)))
+        if command is not None and command.script:
+            return [*actions, Action("Then run the unedited script under it:", (command.run(_POLICY_FILE),))]
+        if self.cured is not None:
+            lines = python_lines(self.cured, self.origin, self.backward)
+            return [
+                Action("Put the cure into your program:", lines),
+                *(x._replace(text=f"Or h{x.text[1:]}") for x in actions),
+            ]
+        return actions or [Action("Call amp.tune with the same arguments, which searches further.")]
 
     @property
     def setting(self) -> str:
-        """Return the device, formats, level, loss scale and batches that were run."""
+        """Return the model, device, formats, level, loss scale and batches that were run."""
         policy, count = self.policy, len(self._first_batches)
         scaling = {
             Backward.ABSENT: "no gradients",
@@ -212,7 +249,10 @@ class Report:
         elif self.steps:
             extent += f", {self.steps:,} steps of training"
         formats = " with ".join(filter(None, [policy.dtype.name, self._recipe]))
-        return f"{printable(policy.profile.name)}, {formats}, {policy.level}, {scaling}, {extent}"
+        location = "a real CPU" if self.origin.location == "cpu" else self.origin.location
+        where = "emulated on a CPU" if self.is_emulated else f"run on {location}"
+        subject = printable(f"{self.origin.name or 'A model'} for {policy.profile.name}, {where}")
+        return f"{subject}; {formats}, {policy.level}, {scaling}, {extent}"
 
     @property
     def figures(self) -> dict[str, str]:
@@ -318,6 +358,8 @@ class Report:
         """Return what `amp diagnose --json` prints."""
         return {
             "format_version": FORMAT_VERSION,
+            "model": self.origin.name,
+            "emulated": self.is_emulated,
             "policy": self.policy._settings(),
             "loss_scale": self.loss_scale,
             "ok": self.ok,
@@ -374,7 +416,8 @@ class Report:
             lines += ["", *("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)]
             if len(layers) > _SHOWN:
                 lines.append(f"and {len(layers) - _SHOWN} more layers")
-        return "\n".join([*lines, "", self.summary, *(f"\n{note}" for note in self.notes)])
+        lines += ["", self.summary, *(f"\n{note}" for note in self.notes)]
+        return "\n".join([*lines, *closing_lines(" ".join(lines), self.cure_entries, self.actions)])
 
     @property
     def summary(self) -> str:

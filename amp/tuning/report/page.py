@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import re
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from amp.support.messages import place
 from amp.tuning.analysis.findings import Finding, number
-from amp.tuning.report import charts
+from amp.tuning.report import charts, words
 from amp.tuning.report.diagnosis import Report
+from amp.tuning.report.guidance import Action
 from amp.tuning.report.markup import Html, folded, table, tag
 from amp.tuning.report.rows import LAYER_COLUMNS
 
@@ -25,6 +26,16 @@ def banner(level: str, verdict: str, ok: bool, *details: Html) -> Html:
     return tag("header", tag(level, verdict), *details, class_="good" if ok else "bad")
 
 
+def next_steps(actions: Sequence[Action]) -> list[Html]:
+    """Return what to do next, with the lines to copy."""
+
+    def lines(action: Action) -> list[Html]:
+        return [tag("pre", *(tag("code", line) for line in action.lines), tabindex=0)] if action.lines else []
+
+    parts = [part for each in actions for part in (tag("p", each.text), *lines(each))]
+    return [tag("p", tag("b", "What to do next"), class_="next"), *parts] if parts else []
+
+
 def _sentence(finding: Finding) -> str:
     """Return the message as a sentence. One that starts with a weight's name keeps its case."""
     first = finding.message[0] if finding.kind == "updates" else finding.message[0].upper()
@@ -35,14 +46,9 @@ def _finding(finding: Finding, cure: str) -> Html:
     """Return the list item of one finding."""
     label = tag("span", finding.kind, class_="label " + ("bad" if finding.harmful else "near"))
     where = tag("p", ", ".join(filter(None, [finding.source, finding.when])), class_="note")
-    op = (
-        []
-        if finding.kind in ("drift", "updates")
-        else [tag("code", place(finding.op, finding.module)), f", {finding.phase}"]
-    )
     return tag(
         "li",
-        tag("p", label, *op),
+        tag("p", label, finding.where),
         tag("p", _sentence(finding)),
         *([tag("p", tag("b", "Cure: "), cure)] if cure else []),
         where,
@@ -71,15 +77,18 @@ def _layers(report: Report) -> list[Html]:
     return parts
 
 
-def section(report: Report, level: str, prefix: str = "") -> Html:
+def section(report: Report, level: str, prefix: str = "", *, has_actions: bool = True) -> Html:
     """Return one report as a section of a page, under a heading of this level."""
-    fix = [tag("p", tag("b", "Fix: "), each.cure.text) for each in report.findings[:1] if each.harmful]
+    harms = [each for each in report.findings[:1] if each.harmful]
+    details = [tag("p", report.setting, class_="note"), *(tag("p", _sentence(each)) for each in harms)]
+    details += [tag("p", "At ", tag("code", each.source)) for each in harms if each.source]
+    details += next_steps(report.actions if has_actions else ())
     by_cost = sorted(report.ops.items(), key=lambda item: (-item[1].flops, item[0]))
     ops = [(op, dtype, f"{row.calls:,}", number(row.peak), f"{row.flops:,}") for (op, dtype), row in by_cost]
     ops += [(op, "unseen", "", "", f"{flops:,}") for op, flops in report.unseen_flops.items()]
     return tag(
         "section",
-        banner(level, prefix + report.verdict, report.ok, *fix, tag("p", report.setting, class_="note")),
+        banner(level, prefix + report.verdict, report.ok, *details),
         tag("dl", *(tag("div", tag("dt", name), tag("dd", value)) for name, value in report.figures.items())),
         *(tag("p", note, class_="remark") for note in report.notes),
         *_findings(report),
@@ -105,11 +114,13 @@ def render(reports: Sequence[Report]) -> str:
             table(reports[0].columns, [each.row() for each in reports], (2, 3, 4)),
         ]
         parts += [section(report, "h2", f"{report.policy.profile.name}. ") for report in reports]
-    return document(title, parts)
+    return document(title, parts, [entry for each in reports for entry in each.cure_entries])
 
 
-def document(title: str, parts: Sequence[Html]) -> str:
-    """Return a whole HTML document with these parts as its body."""
+def document(title: str, parts: Sequence[Html], named: Iterable[str]) -> str:
+    """Return a whole HTML document of these parts, which ends by explaining its words and these entries."""
+    meanings = words.meanings(re.sub(r"<[^>]*>", " ", "".join(parts)), named)
+    parts = [*parts, tag("section", tag("h2", "Words in this report"), table(("word", "meaning"), meanings))]
     style = Html(Path(__file__).with_name("page.css").read_text("utf-8"))
     head = tag("head", _HEAD, tag("title", f"amp: {title}"), tag("style", style))
     return "<!doctype html>\n" + tag("html", head, tag("body", tag("main", *parts)), lang="en") + "\n"

@@ -15,10 +15,21 @@ from amp.tuning.analysis.findings import recipe_name
 from amp.tuning.analysis.harm import percent
 from amp.tuning.report import charts
 from amp.tuning.report.diagnosis import FORMAT_VERSION, Report
+from amp.tuning.report.guidance import Action, Command, closing_lines, python_lines
 from amp.tuning.report.markup import Html, folded, table, tag
-from amp.tuning.report.page import banner, document, section
+from amp.tuning.report.page import banner, document, next_steps, section
 
-_REPLAYED = ("policy", "backward", "loss_error", "output_error", "top_token_agreement", "tolerance")
+_REPLAYED = (
+    "model",
+    "emulated",
+    "policy",
+    "backward",
+    "loss_error",
+    "output_error",
+    "top_token_agreement",
+    "tolerance",
+)
+_PRECISIONS = {"black": "in fp32", "white": "in 16 bits", "keep_16bit": "out of the recipe"}
 
 
 class Point(NamedTuple):
@@ -47,8 +58,9 @@ class Tuning:
     remarks: tuple[str, ...] = ()
     curve: tuple[Point, ...] = ()  # under a recipe: the error at each share that was run
     is_accurate: bool = True  # False where `share` was met only past the default tolerance
-    is_for_module: bool = True  # False for a nest of weights
-    setup: str = ""  # a call that the replays imitated, and that the user has yet to make
+    passes_in_bfloat16: bool = False  # if fp16 does not
+    command: Command | None = None  # that asked for it
+    file: str | None = None  # to which that command writes the policy
 
     @property
     def recipe_share(self) -> float:
@@ -97,9 +109,11 @@ class Tuning:
     @property
     def advice(self) -> str:
         """Return how to run the policy as it was verified."""
-        backward, policy = self.after.backward, self.policy
-        block = f"amp.auto_cast(policy=policy{', model=model' if self.is_for_module else ''})"
-        setup = f"Call {self.setup}. " if self.setup else ""
+        backward, policy, origin = self.after.backward, self.policy, self.after.origin
+        if self.command is not None and self.command.script:  # without its arguments, which may be secret
+            return f"Run it as {self.command._replace(arguments=()).run(self.file or 'FILE')} ARGS"
+        block = f"amp.auto_cast(policy=policy{', model=model' if origin.has_modules else ''})"
+        setup = f"Call {origin.setup}. " if origin.setup else ""
         if backward is Backward.INFERENCE:
             return f"{setup}Serve it inside {block}"
         if not backward.takes_scale:
@@ -109,20 +123,39 @@ class Tuning:
         return f"{setup}Train inside {block}, with GradScaler(init_loss_scaling={self.loss_scale:.0f})"
 
     @property
+    def actions(self) -> list[Action]:
+        """Return what to do next."""
+        command = self.command
+        if not self.ok:
+            retry = ("--dtype", "bfloat16") if self.passes_in_bfloat16 else ()
+            if command is not None and retry:
+                return [
+                    Action("Tune in bfloat16:", (command.tune(*retry, "-o", self.file or "policy.toml"),))
+                ]
+            return []
+        if command is None or not command.script:
+            lines = python_lines(self.policy, self.after.origin, self.after.backward)
+            return [Action("Put the policy into your program:", lines)]
+        run = Action("Run the unedited script under the policy:", (command.run(self.file or "policy.toml"),))
+        return (
+            [run] if self.file else [Action("Write the policy:", (command.tune("-o", "policy.toml"),)), run]
+        )
+
+    @property
     def notes(self) -> list[str]:
         """Return what the figures rest on, and further advice."""
         return [*self.after.notes, *self.remarks]
 
     def save(self, path: PathLike) -> None:
         """Write the policy file, with each entry's reason as a comment."""
-        header = [self.verdict, self.advice]
+        header = [self.verdict, self.after.setting, self.advice]
         if self.policy.recipe is None:  # for the exports that have no recipes
             header.append(as_comment(self.shares))
         self.policy.save(path, reasons=self.reasons, header="\n".join(header))
 
     def save_html(self, path: PathLike) -> None:
         """Write one self-contained page: the fix, then the diagnoses before and after it."""
-        write_text(path, document(self.verdict, _page(self)))
+        write_text(path, document(self.verdict, _page(self), self.reasons))
 
     def to_dict(self) -> dict[str, Any]:
         """Return what `amp tune --json` prints."""
@@ -137,15 +170,16 @@ class Tuning:
     def __repr__(self) -> str:
         lines = [self.verdict, f"({_setting(self)})", ""]
         for entry, reason in self.reasons.items():
-            lines.append(f"{self.list_of(entry)}  {printable(entry)}  # {reason}")
+            lines.append(f"{_PRECISIONS[self.list_of(entry)]}  {printable(entry)}  # {reason}")
         if self.curve:
             points = ", ".join(f"{percent(error)} at {share:.1%}" for share, error in self.curve)
             lines.append(f"Error at each share in the recipe, to choose by share= (--share): {points}")
         if self.ok and not self.reasons:
             lines.append("The lists need no change.")
-        if self.ok:
+        if self.ok and not (self.command and self.command.script):
             lines.append(self.advice)
-        return "\n".join([*lines, *(f"\n{note}" for note in self.notes)]).rstrip()
+        text = "\n".join([*lines, *(f"\n{note}" for note in self.notes)]).rstrip()
+        return "\n".join([text, *closing_lines(text, self.reasons, self.actions)])
 
 
 def _setting(tuning: Tuning) -> str:
@@ -166,14 +200,18 @@ def _trade_off(tuning: Tuning) -> list[Html]:
 def _page(tuning: Tuning) -> list[Html]:
     """Return the parts of the HTML page."""
     details = (
-        *(tag("p", line) for line in ([tuning.advice] if tuning.ok else tuning.remarks[:1])),
         tag("p", _setting(tuning), class_="note"),
+        *(tag("p", line) for line in (() if tuning.ok else tuning.remarks[:1])),
+        *next_steps(tuning.actions),
     )
-    rows = [(tag("code", entry), tuning.list_of(entry), reason) for entry, reason in tuning.reasons.items()]
+    rows = [
+        (tag("code", entry), _PRECISIONS[tuning.list_of(entry)], reason)
+        for entry, reason in tuning.reasons.items()
+    ]
     return [
         banner("h1", tuning.verdict, tuning.ok, *details),
         *_trade_off(tuning),
-        table(("entry", "list", "reason"), rows) if rows else tag("p", "No entry was added."),
-        section(tuning.before, "h2", "Before. "),
-        section(tuning.after, "h2", "After. "),
+        table(("entry", "runs", "reason"), rows) if rows else tag("p", "No entry was added."),
+        section(tuning.before, "h2", "Before. ", has_actions=False),
+        section(tuning.after, "h2", "After. ", has_actions=False),
     ]

@@ -25,7 +25,7 @@ def try_bfloat16(search: Search) -> Trial | None:
     base, runner = search.base, search.runner
     found = (each for comparison in search.first.comparisons for each in examine(comparison))
     is_about_range = any(each.harmful and each.kind in ("overflow", "underflow") for each in found)
-    can_switch = can_switch_to_bfloat16(base) and runner.evaluator.replayer.step.stored_in is None
+    can_switch = can_switch_to_bfloat16(base) and runner.step.stored_in is None
     if not (is_about_range and can_switch and runner.count < search.max_trials):
         return None
     policy = replace(base, dtype=BFLOAT16, loss_scale=None)
@@ -86,8 +86,10 @@ def explain(report: Report, search: Search, in_bfloat16: Trial | None = None) ->
     first, best = search.first, search.best
     is_cured = best.is_healthy and best is not first
     cure = _by_search(search) if is_cured else _why_none(search)
+    report.cured = replace(best.policy, loss_scale=best.scale) if is_cured else None
     is_costly = best.share < 1 / 2 and len(cure.entries) > _MANY_ENTRIES
     if (is_costly or not is_cured) and (trial := in_bfloat16 or try_bfloat16(search)):
+        report.cured = replace(trial.policy, loss_scale=None)
         cure = Cure("bfloat16", f'use dtype="bfloat16", which has the range of fp32. {_replayed(trial)}')
     backward = first.comparisons[0].exact.backward
     if is_cured:

@@ -67,7 +67,7 @@ class Search:
         """Return the policy with the needed sites and these in fp32, and each new entry's reason."""
         chosen = {**suspected, **self.needed}
         if self.target is None:
-            return with_black(self.base, chosen, self.sites, self.runner.evaluator.replayer.step.roots)
+            return with_black(self.base, chosen, self.sites, self.runner.step.roots)
         reasons: dict[str, str] = {}
         for site, reason in chosen.items():
             if self.target.can_name(site.op):

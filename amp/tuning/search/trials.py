@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from amp.policy.policy import Policy
-from amp.steps.protocol import Results
+from amp.steps.protocol import Results, Step
 from amp.tuning.analysis import layers, overflow, precision
 from amp.tuning.analysis.evaluator import Evaluator
 from amp.tuning.analysis.findings import HEADROOM, examine, number, share_is_too_small
@@ -19,6 +19,7 @@ from amp.tuning.arguments import Progress
 from amp.tuning.replay.comparison import Comparison, Site
 from amp.tuning.replay.replayer import Reference
 from amp.tuning.report.diagnosis import Report
+from amp.tuning.report.guidance import Origin
 
 _KEPT_BYTES = 2 << 30  # of fp32 gradients; those of further batches are computed again in each trial
 
@@ -70,8 +71,8 @@ class Trial:
                 if pair.listable:
                     self.demands.setdefault(pair.site, _why_fp32(pair.magnitude, comparison.limit))
 
-    def report(self) -> Report:
-        report = Report(self.policy, self.scale, self.tolerance.value)
+    def report(self, step: Step) -> Report:
+        report = Report(self.policy, self.scale, self.tolerance.value, origin=Origin.of(step, self.policy))
         for comparison, found in itertools.zip_longest(self.comparisons, self.measured):
             report.add(comparison, examine(comparison), found)
         return report
@@ -111,6 +112,7 @@ class TrialRunner:
     ) -> None:
         """Run these cases in fp32, by default all of them."""
         self.evaluator, self.count = evaluator, 0
+        self.step = evaluator.replayer.step
         self._progress = progress
         self._references: list[Reference] = []
         kept, cases = 0, cases or range(len(evaluator.replayer.cases))

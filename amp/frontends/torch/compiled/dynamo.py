@@ -28,6 +28,7 @@ _install_guard = _find("torch._dynamo.guards:install_guard")
 _SAME_OBJECT = _find("torch._dynamo.guards:GuardBuilder.ID_MATCH")
 _HAS_ATTRIBUTE = _find("torch._dynamo.guards:GuardBuilder.HASATTR")
 _TensorVariable = _find("torch._dynamo.variables.tensor:TensorVariable")
+_SkipFrame = _find("torch._dynamo.exc:SkipFrame")
 _config = _find("torch._dynamo:config")
 redispatch_function = _find("torch.overrides:redispatch_function")
 _FRAME_COUNT = "set_fullgraph_compiled_frame_count"
@@ -70,6 +71,11 @@ def excuse_fullgraph() -> None:
     """Keep `fullgraph=True` from raising because the call that is starting compiles nothing."""
     if _count_compiled_frames is not None and _count_compiled_frames(-1) >= 0:  # a running count is fixed
         _count_compiled_frames(1)
+
+
+def leave_frame_to_python() -> None:
+    """Give up the frame that is being traced. What it calls is still compiled."""
+    raise _SkipFrame("amp run enters this torch.autocast region outside the graph")
 
 
 def current_trace() -> Any:

@@ -3,6 +3,8 @@
 A `torch.autograd.Function` may switch autocast on again in its backward, as `custom_bwd` and other
 libraries' checkpointing do. They mean the casting of their forward pass, so they get its policy. And on a
 machine without CUDA, an autocast for "cuda" would switch itself off, but must hold in a preview.
+
+Under `amp run` the patches stand throughout, and a script's regions give way to amp's blocks.
 """
 
 from __future__ import annotations
@@ -26,6 +28,11 @@ from amp.support.blocks import Block, Undos
 
 # In a custom backward, outside its autocast: what puts the forward pass's casting back in force.
 forward_casting: ContextVar[Callable[[], Block] | None] = ContextVar("amp_forward_casting", default=None)
+# Under `amp run`: given the dtype of a 16-bit region, it returns a block to enter in its place, or None.
+stand_in: Callable[[torch.dtype], Block | None] | None = None
+_entered: ContextVar[tuple[tuple[torch.autocast, Block | None], ...]] = ContextVar(
+    "amp_stand_ins", default=()
+)
 _initialise, _enter, _exit = torch.autocast.__init__, torch.autocast.__enter__, torch.autocast.__exit__
 _cast_inputs = getattr(*private.CUSTOM_FORWARD_CAST)
 
@@ -34,7 +41,7 @@ def _previews(device_type: object) -> bool:
     """Return True if an autocast for this device must hold on the CPU, because amp is casting."""
     region = active.current.get()
     casts = (region is not None and region.low_dtype is not None) or forward_casting.get() is not None
-    return device_type == "cuda" and (casts or active.imposed() is not None)
+    return device_type == "cuda" and (casts or stand_in is not None or active.imposed() is not None)
 
 
 @functools.wraps(_initialise)
@@ -63,6 +70,14 @@ def _enter_as_in_forward(self: torch.autocast) -> Any:
         vars(self)["amp_resumed"] = resume, (block := resume())
         block.__enter__()
         forward_casting.set(None)
+    if stand_in is not None:
+        is_low = getattr(self, private.AUTOCAST_ENABLED) and self.fast_dtype in LOW and resume is None
+        own = stand_in(self.fast_dtype) if is_low else None
+        if own is not None:
+            own.__enter__()
+        _entered.set((*_entered.get(), (self, own)))
+        if own is not None:
+            return self
     entered = _enter(self)  # type: ignore[no-untyped-call]
     _give_way_to_replay(self)
     return entered
@@ -83,6 +98,12 @@ def _give_way_to_replay(autocast: torch.autocast) -> None:
 
 def _exit_as_in_forward(self: torch.autocast, *error: Any) -> Any:
     """Leave a `torch.autocast`, and any policy that entering it put in force."""
+    entered = list(_entered.get())
+    if places := [at for at, (region, _) in enumerate(entered) if region is self]:
+        _, own = entered.pop(places[-1])
+        _entered.set(tuple(entered))
+        if own is not None:
+            return own.__exit__(*error)
     try:
         return _exit(self, *error)
     finally:

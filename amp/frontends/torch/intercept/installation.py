@@ -18,7 +18,7 @@ from amp.frontends.torch.features import CHECKPOINTS, INTERCEPTION
 from amp.frontends.torch.intercept import autocast, flags, modules, shortcuts
 from amp.frontends.torch.intercept.backward import still_observing
 from amp.frontends.torch.intercept.mode import intercept, interceptor
-from amp.frontends.torch.patches import ImportHook, Patch, SharedPatches, patch
+from amp.frontends.torch.patches import Patch, SharedPatches, patch
 from amp.frontends.torch.run import statistics, weight_casts
 from amp.frontends.torch.run.zero_copy import read_switch, recompute_on_same_kernels
 from amp.frontends.torch.tensors import TORCH_FLOATS
@@ -28,6 +28,7 @@ from amp.policy import active
 from amp.policy.active import Region
 from amp.primitives import histories
 from amp.support.blocks import Block, Undos
+from amp.support.imports import ImportHook
 
 _SHARES_SETTINGS = private.threads_share_compiler_settings()
 
@@ -92,6 +93,11 @@ def capture(*, observed: bool) -> Callable[[], Block]:
         running.set(frame)
 
     return functools.partial(Block, resume)
+
+
+def keep_patches(undos: Undos) -> None:
+    """Keep the patches that all threads share until `undos` is run, with or without a block."""
+    _shared.acquire(undos)
 
 
 def notice_marks() -> None:

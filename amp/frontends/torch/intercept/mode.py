@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeGuard
 
 import torch
@@ -174,13 +174,43 @@ def intercept(undos: Undos) -> None:
     undos.assign(optimizer_step, optimizer_step.get())  # an interrupt can keep a step's range open
     mode.users.add(user)
     if present is None:
-        private.push_function_mode(mode)
+        with without_spectator():
+            private.push_function_mode(mode)
+
+
+class Spectator(TorchFunctionMode):
+    """A mode that stays above the interceptor, and so sees calls as the program wrote them."""
+
+
+def push(undos: Undos, mode: TorchFunctionMode) -> None:
+    """Put a mode on top of this thread's stack, until `undos` is run."""
+    undos.append(functools.partial(_remove, mode))
+    private.push_function_mode(mode)
+
+
+def spectator() -> Spectator | None:
+    return next((each for each in _modes() if isinstance(each, Spectator)), None)
+
+
+def without_spectator() -> AbstractContextManager[None]:
+    """Return a block with this thread's spectator off the stack. After it, that is on top again."""
+    return _AS_IT_IS if (found := spectator()) is None else Block(_lift, found)
+
+
+def _lift(undos: Undos, mode: TorchFunctionMode) -> None:
+    undos.append(lambda: mode in _modes() or private.push_function_mode(mode))
+    _remove(mode)
 
 
 def _leave(mode: Interceptor, user: object) -> None:
     """Drop one user of the mode, and take the mode off the stack if that was the last."""
     mode.users.discard(user)
-    if mode.users or mode not in (modes := _modes()):
+    if not mode.users:
+        _remove(mode)
+
+
+def _remove(mode: TorchFunctionMode) -> None:
+    if mode not in (modes := _modes()):
         return
     above = modes[modes.index(mode) + 1 :]  # blocks may end out of order
     for _ in range(len(above) + 1):

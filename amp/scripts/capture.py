@@ -1,0 +1,335 @@
+"""Capturing a few steps of a running script, and ending it once they have been judged.
+
+A backward pass gives a case: the recorded calls that led to its loss. In a script that only serves, a case
+is a run of calls up to the next of a module that it already holds.
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+import os
+import sys
+import threading
+import weakref
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from amp.frontends.protocol import parameters_of, pytorch
+from amp.frontends.torch import accelerator
+from amp.frontends.torch.patches import patch
+from amp.scripts import handover, overwrites
+from amp.scripts.calls import Call, Calls, is_broken, tensors_by_path
+from amp.scripts.handover import Captured
+from amp.scripts.models import SideBySide, class_name, has_weights
+from amp.scripts.recording import Node, Recorder, Result, nodes_behind, replay
+from amp.scripts.scaling import Scaling
+from amp.steps.inventory import Holders
+from amp.steps.modules import ModuleStep
+from amp.steps.protocol import Backward
+from amp.steps.state import Snapshot, smallest
+from amp.support.blocks import Undos
+
+_FEW = 4
+# Cases with nothing new, after which a model that has not run is no longer waited for.
+_TRAINING_PATIENCE, _SERVING_PATIENCE = 32, 256
+_GAPS = (
+    "A gradient flows through a tensor whose making amp could not record, such as one filled through a view. "
+    "What comes before that tensor was not judged in the backward pass."
+)
+_NO_REGION = (
+    "The script entered no torch.autocast region, so its models and its loss were judged as if inside one."
+)
+_SERVES = (
+    "The script had run no backward pass, so it was judged as serving. If it trains later, pass --training."
+)
+
+
+@dataclass
+class _Case:
+    """The calls of one step, with its loss or its outputs."""
+
+    nodes: list[Node]
+    losses: list[tuple[Result, Tensor | None]]  # each with its gradient, if it is no scalar
+    outputs: list[Node]
+    step: int
+
+
+@dataclass
+class _Collection:
+    """The cases of one kind: the first few, and any later one that reaches something new."""
+
+    cases: list[_Case] = field(default_factory=list)
+    covered: set[int] = field(default_factory=set)
+    idle: int = 0  # cases in a row that reached nothing new
+    steps: Counter[int] = field(default_factory=Counter)  # by optimizer; the highest counts
+
+    @property
+    def step(self) -> int:
+        return max(self.steps.values(), default=0)
+
+    def offer(self, case: _Case, reached: set[int], *, is_needed: bool = False) -> None:
+        is_new = not reached <= self.covered
+        if is_new or is_needed or len(self.cases) < _FEW:
+            self.cases.append(case)
+        self.covered |= reached
+        self.idle = 0 if is_new else self.idle + 1
+
+
+class Capture:
+    """Listens to a script until it has shown enough."""
+
+    def __init__(self, calls: Calls, scaling: Scaling, undos: Undos) -> None:
+        self._calls, self._scaling, self._request = calls, scaling, calls.regions.request
+        self._recorder = Recorder(calls)
+        self._training, self._serving = _Collection(), _Collection()
+        self._optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        self._called: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()  # models
+        self._trained: set[Tensor] = set()
+        self._run: list[Node] = []  # the calls of the step that is under way
+        self._broken_loss: Result | None = None  # the last scalar among them that is inf or NaN
+        self._fault: _Case | None = None  # the first case that is not finite
+        self._passes = 0
+        self._expects_backward = self._has_broken_output = self._is_passed_over = False
+        calls.listener, scaling.before_backward = self._on_call, self._on_backward
+        calls.keeps_showing_functions = True
+        self._patch(undos)
+        overwrites.before_any(self._before_overwrite, undos)
+        # Unlike `atexit`, it runs while threads can be started, and in the children of `multiprocessing`.
+        threading._register_atexit(self._at_exit)  # type: ignore[attr-defined]
+
+    def _patch(self, undos: Undos) -> None:
+        calls = self._calls
+        initialise, step = Optimizer.__init__, torch.amp.GradScaler.step
+        apply = vars(torch.autograd.Function)["apply"].__func__
+
+        @functools.wraps(initialise)
+        def note_optimizer(optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
+            initialise(optimizer, *args, **kwargs)
+            self._optimizers.add(optimizer)
+
+        @functools.wraps(step)
+        def count_skipped_too(scaler: Any, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
+            before = self._training.steps.total()
+            result = step(scaler, optimizer, *args, **kwargs)
+            self._training.steps[id(optimizer)] += before == self._training.steps.total()
+            return result
+
+        def apply_whole(kind: type, /, *args: Any, **kwargs: Any) -> Any:
+            call = Call(functools.partial(apply, kind), args, kwargs)
+            return calls.hand_over(call) if calls.is_at_top_level() else apply(kind, *args, **kwargs)
+
+        patch(undos, Optimizer, "__init__", note_optimizer)
+        patch(undos, torch.amp.GradScaler, "step", count_skipped_too)
+        patch(undos, torch.autograd.Function, "apply", classmethod(apply_whole))
+        hook = register_optimizer_step_pre_hook(lambda each, *_: self._training.steps.update([id(each)]))
+        undos.append(hook.remove)
+
+    @property
+    def _trains(self) -> bool:
+        chosen = self._request.inference
+        return bool(self._passes or self._optimizers) if chosen is None else not chosen
+
+    @property
+    def _step(self) -> int:
+        """Return how many steps are done. With no optimizer, each backward pass is one."""
+        if not self._trains:
+            return self._serving.step
+        return self._training.step if self._optimizers else self._passes
+
+    @property
+    def _has_begun(self) -> bool:
+        return self._fault is not None or self._step >= (self._request.first_step or 0)
+
+    def _on_call(self, call: Call) -> Any:
+        is_model = isinstance(call.function, nn.Module) and has_weights(call.function)
+        before = self._before_model(call.function) if is_model else None
+        result, node = self._recorder.record(call)
+        if node is None:
+            return result
+        self._run.append(node)
+        tensors = tensors_by_path(result)
+        self._expects_backward |= is_model and any(each.requires_grad for each in tensors.values())
+        for path, each in tensors.items():
+            if each.requires_grad and not each.ndim and is_broken(each):
+                self._broken_loss = Result(node, path)
+        if before is not None and is_broken(result):
+            before.restore(random_state=False)  # a replay must not start from NaN statistics
+            self._has_broken_output = True
+        return result
+
+    def _before_model(self, module: nn.Module) -> Snapshot:
+        """Prepare for a call of a model or of a part of one, and return its buffers as they are."""
+        if any(node.function is module for node in self._run):
+            self._end_run()
+        model = self._calls.models.owner(module)
+        self._called[id(model)] = model
+        buffers = Snapshot()
+        buffers.add(Holders(), Holders(), smallest(module.buffers()), [])
+        return buffers
+
+    def _on_backward(self, outputs: Any, gradients: Any) -> None:
+        found = zip(map(self._recorder.loss_behind, outputs), outputs, gradients, strict=True)
+        losses = [
+            (loss, None if each.numel() == 1 else gradient.detach()) for loss, each, gradient in found if loss
+        ]
+        if losses and self._request.inference is not True:
+            leaves = {id(leaf): leaf for each in outputs for leaf in pytorch().leaves_of(each)}
+            case = self._training_case(losses)
+            if self._fault is None and self._broken_loss is not None and is_broken(outputs):
+                self._note_fault(case)
+            if self._fault is case or (self._has_begun and not self._follows_from_fault(case)):
+                self._training.offer(case, set(leaves), is_needed=self._fault is case)
+            else:
+                self._training.idle += self._has_begun
+        self._passes += 1
+        if self._request.inference is not True:
+            self._broken_loss, self._has_broken_output, self._run = None, False, []
+            self._recorder.epoch += 1
+            groups = (set(map(id, parameters_of(each))) for each in self._optimizers)
+            self._finish_if_enough(self._training, groups, _TRAINING_PATIENCE)
+
+    def _note_fault(self, case: _Case) -> None:
+        """Hold the weights as they are, and go on to see the step's other models and a few more batches."""
+        self._fault, self._scaling.holds_weights = case, True
+        self._is_chosen()  # before the NaN reaches another rank's weights
+
+    def _follows_from_fault(self, case: _Case) -> bool:
+        return self._fault is not None and any(node.is_tainted for node in case.nodes)
+
+    def _is_chosen(self) -> bool:
+        return handover.claim(self._request.scratch, os.getpid())
+
+    def _training_case(self, losses: list[tuple[Result, Tensor | None]]) -> _Case:
+        """Return the case of a loss. A GAN may have frozen other weights by the time that it is replayed."""
+        weights = (each for model in self._called.values() for each in model.parameters())
+        self._trained.update(each for each in weights if each.requires_grad)
+        return _Case(nodes_behind(loss.node for loss, _ in losses), losses, [], self._step)
+
+    def _end_run(self, *, is_last: bool = False) -> None:
+        """Close the calls since the last such end, which no backward pass has followed."""
+        run, self._run = self._run, []
+        self._recorder.epoch += 1
+        if self._broken_loss is not None and self._trains:  # the script has skipped the step, or stopped
+            if self._fault is None:
+                self._fault = self._training_case([(self._broken_loss, None)])
+                self._training.cases.append(self._fault)
+            return self._finish(self._training.cases)
+        used = {each for node in run for each in node.needs}
+        ends = [node for node in run if node.is_module or (node.has_region and node not in used)]
+        if not ends:
+            return
+        case = _Case(nodes_behind(ends), [], ends, self._serving.step)
+        is_final = is_last or not (self._trains and self._expects_backward)  # no loss will follow
+        if self._has_broken_output and is_final and self._fault is None:
+            self._fault = case
+            return self._finish([*self._serving.cases, case])
+        modules = [node.function for node in ends if node.is_module]
+        if self._serving.step >= (self._request.first_step or 0):
+            self._serving.offer(
+                case, {id(x) for each in modules for x in (each, self._calls.models.owner(each))}
+            )
+        self._serving.steps[0] += 1
+        if not (self._trains or is_last):
+            awaited = [{id(each)} for each in self._calls.models.with_weights()]
+            may_train = self._expects_backward and self._request.inference is None
+            self._finish_if_enough(self._serving, [*awaited, *[set[int]()] * may_train], _SERVING_PATIENCE)
+
+    def _finish_if_enough(self, found: _Collection, awaited: Iterable[set[int]], patience: int) -> None:
+        """Finish once a few cases reach something in each of the awaited sets, or no longer seem about to."""
+        is_whole = len(found.cases) >= _FEW and all(each & found.covered for each in awaited)
+        if is_whole or found.idle >= patience:
+            self._finish(found.cases)
+
+    def _before_overwrite(self) -> None:
+        if self._is_passed_over:
+            handover.wait_to_be_ended(self._request)
+        if self._calls.is_at_top_level():
+            if not self._trains:
+                self._end_run(is_last=True)
+            if cases := (self._training if self._trains else self._serving).cases:
+                self._finish(cases)
+
+    def _at_exit(self) -> None:
+        """Judge what a script that ends by itself has shown, unless it has failed for another reason."""
+        if (
+            self._calls.listener is None
+            or torch.utils.data.get_worker_info()
+            or not (self._called or self._passes)
+        ):
+            return
+        self._end_run(is_last=True)
+        may_serve = not self._passes and self._request.inference is not False
+        cases = self._training.cases or (self._serving.cases if may_serve or not self._trains else [])
+        if cases and (self._fault or not hasattr(sys, "last_value")):
+            self._finish(cases, is_ending=self._fault is None)
+        else:
+            handover.note_steps(self._request, self._step)
+
+    def _finish(self, cases: list[_Case], *, is_ending: bool = False) -> None:
+        """Have the cases judged. If another rank's are, go on, since that one may be waiting for this."""
+        self._calls.listener, self._scaling.before_backward = None, lambda *_: None
+        if not self._is_chosen():
+            self._is_passed_over = True
+            return
+        device, default = accelerator.in_use(), torch.get_default_device()
+
+        def subject() -> Captured:
+            if device is not None:
+                torch.accelerator.set_device_index(device)
+            if default.type != "cpu":
+                torch.set_default_device(default)
+            return self._captured(cases)
+
+        handover.deliver(self._request, subject, ends_script=not is_ending)
+
+    def _captured(self, cases: list[_Case]) -> Captured:
+        nodes = [node for case in cases for node in case.nodes]
+        models = list(self._called.values())
+        held = {id(each) for model in models for each in model.parameters()}
+        stepped = {id(each) for optimizer in self._optimizers for each in parameters_of(optimizer)}
+        loose = {id(each): each for node in nodes for each in node.weights if id(each) not in held}
+        weights = [x for x in loose.values() if isinstance(x, nn.Parameter) or id(x) in stepped or not models]
+        if any(map(pytorch().is_sharded, (each for model in models for each in model.modules()))):
+            raise ValueError(
+                "a step is replayed on one rank, which a sharded model cannot do; run it unsharded"
+            )
+        for each in self._trained:
+            each.requires_grad_(True)
+        has_region, trains = any(node.has_region for node in nodes), bool(cases[0].losses)
+        run = functools.partial(_replay_case, self._calls, is_all_cast=not has_region)
+        step = ModuleStep(SideBySide(models, weights), run, Backward.TAPE if trains else Backward.INFERENCE)
+        step.name = ", ".join(dict.fromkeys(map(class_name, models)))
+        step.is_servable &= not has_region  # such a script is not run as after `.half()`
+        first, last = cases[0].step, cases[-1].step
+        steps = f"step {first}" if first == last else f"steps {first} to {last}"
+        remarks = [
+            f"amp captured the script's {steps}, counted from 0."
+            + (f" Step {self._fault.step} is its first with inf or NaN." if self._fault else ""),
+            *[_NO_REGION] * (not has_region),
+            *[_SERVES] * (not (trains or self._fault) and self._request.inference is None),
+            *[_GAPS] * (trains and any(node.has_gap for node in nodes)),
+        ]
+        asked = self._calls.regions.asked if has_region else None
+        return Captured(step, run, cases, not trains, asked and asked.name, remarks)
+
+
+def _replay_case(calls: Calls, _: Any, case: _Case, *, is_all_cast: bool) -> Any:
+    """Return the case's loss, or else its outputs by the classes and functions that gave them."""
+    given = replay(calls, case.nodes, is_all_cast=is_all_cast)
+    if case.losses:
+        tensors = [(given[loss.node][1][loss.path], gradient) for loss, gradient in case.losses]
+        terms = [each if gradient is None else (each.float() * gradient).sum() for each, gradient in tensors]
+        return functools.reduce(operator.add, terms)
+    outputs: dict[str, Any] = {}
+    for node in case.outputs:
+        name = class_name(node.function) if node.is_module else getattr(node.function, "__name__", "result")
+        outputs[f"{name}#{len(outputs) + 1}" if name in outputs else name] = given[node][0]
+    return next(iter(outputs.values())) if len(outputs) == 1 else outputs

@@ -1,0 +1,224 @@
+"""`amp run --watch` and `--cure`: a top-level call that gives inf or NaN is replayed, cured and repeated."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import hashlib
+import shlex
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import filelock
+from torch import Tensor, nn
+
+from amp.frontends.protocol import pytorch
+from amp.frontends.torch.plan.catalog import Role, describe
+from amp.policy import active
+from amp.policy.policy import Policy
+from amp.scripts.calls import Call, Calls, Setting, is_broken, tensors_by_path
+from amp.scripts.models import SideBySide, class_name, has_weights
+from amp.scripts.notices import tell
+from amp.scripts.scaling import Scaling
+from amp.steps.live import LiveState
+from amp.steps.modules import ModuleStep
+from amp.steps.protocol import Backward
+from amp.steps.state import Snapshot
+from amp.support.messages import first_line
+from amp.tuning.replay.comparison import Site
+from amp.tuning.report.diagnosis import Report
+from amp.tuning.watcher import Addition, Faults, SaturationLog, cause_of
+
+_ATTRIBUTE = "_amp_watched"
+_MASK = Site("a result with -inf", None)
+
+
+class _Watched:
+    """What is kept for a module between its calls. It lives on the module, and no copy or pickle has it."""
+
+    def __init__(self, function: Any) -> None:
+        self.state = LiveState(function, [])
+        self.faults = Faults()
+        self.calls = 0
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()
+
+
+class _Attempt(NamedTuple):
+    result: Any
+    is_finite: bool
+    suspects: set[Site]  # where the device saturated
+
+
+class Watch:
+    """Listens to a script's top-level calls."""
+
+    def __init__(self, calls: Calls, scaling: Scaling) -> None:
+        self._calls, self._regions, self._request = calls, calls.regions, calls.regions.request
+        self._lines: dict[tuple[object, str], _Watched] = {}  # for calls with no weights
+        self._saturated: set[Site] = set()
+        self._broken_losses: set[str] = set()  # the lines that have been told of
+        self._reasons: dict[str, str] = {}
+        self._started = time.time()
+        self._is_explained = False  # whether an inf or NaN is going round that has been told of
+        calls.listener, scaling.before_backward = self._on_call, self._check_loss
+        calls.regions.new_flag = functools.partial(SaturationLog, self._saturated)
+
+    def _on_call(self, call: Call) -> Any:
+        function, region = call.function, active.current.get()
+        if isinstance(function, nn.Module) and has_weights(function):
+            return self._call_model(function, call)
+        op = None if isinstance(function, nn.Module) else describe(function)
+        computes = isinstance(function, nn.Module) or (op and op.role in (Role.COMPUTE, Role.COMPOSITE))
+        if not (computes and region and region.policy):
+            return function(*call.args, **call.kwargs)
+        attempt = self._attempt(call)
+        if attempt.is_finite and not attempt.suspects:
+            return attempt.result
+        name = op.name if op else class_name(function)
+        watched = self._lines.setdefault((name, Setting.here().source), _Watched(function))
+        watched.calls += 1
+        return self._look_into(call, attempt, watched, Snapshot(), f"a call of {name}")
+
+    def _call_model(self, module: nn.Module, call: Call) -> Any:
+        if (watched := vars(module).get(_ATTRIBUTE)) is None:
+            if any(map(pytorch().is_sharded, module.modules())):
+                raise ValueError(
+                    "--watch and --cure replay a call on one rank, which a sharded model cannot do; "
+                    "leave them out"
+                )
+            watched = vars(module)[_ATTRIBUTE] = _Watched(module)
+        before = watched.state.snapshot((call.args, call.kwargs))
+        attempt = self._attempt(call)
+        watched.state.learn(before)
+        watched.calls += 1
+        if attempt.is_finite and not attempt.suspects:
+            watched.faults.streak, self._is_explained = 0, False
+            return attempt.result
+        return self._look_into(
+            call, attempt, watched, before, f"call {watched.calls} of {class_name(module)}"
+        )
+
+    def _attempt(self, call: Call) -> _Attempt:
+        """Make the call under the present policy, which a cure may have changed since its region began."""
+        self._saturated.clear()
+        with self._under_present_policy():
+            result = call.function(*call.args, **call.kwargs)
+        if (region := active.current.get()) is not None:
+            region.status.end_forward()
+        if pytorch().all_finite([x for x in tensors_by_path(result).values() if x.is_floating_point()]):
+            return _Attempt(result, True, set(self._saturated))
+        return _Attempt(result, not is_broken(result), self._saturated | {_MASK})
+
+    def _under_present_policy(self) -> contextlib.AbstractContextManager[Any]:
+        region = active.current.get()
+        if not self._reasons or region is None or region.stands_for is None:
+            return contextlib.nullcontext()
+        is_current = region.policy in (None, self._regions.policy_for(region.stands_for))
+        if is_current or Setting.here().own_flags is not None:
+            return contextlib.nullcontext()
+        return self._regions.block(region.stands_for)
+
+    def _look_into(
+        self, call: Call, attempt: _Attempt, watched: _Watched, before: Snapshot, name: str
+    ) -> Any:
+        """Replay a call that went wrong, and say why. Return its result, or that of a cured repeat."""
+        faults, cures = watched.faults, self._request.cure_file is not None
+        is_trusted = attempt.is_finite and not faults.suspects(attempt.suspects, watched.calls)
+        if is_trusted or (self._is_explained and is_broken([call.args, call.kwargs])):
+            return attempt.result
+        setting, regions = Setting.here(), self._regions
+        policy = regions.policy_for(setting.asked or regions.asked or regions.policy.dtype)
+        make_step = functools.partial(self._step, call.function, setting)
+        try:
+            with before.rewound():
+                report, addition = faults.examine(
+                    make_step, (call.args, call.kwargs), policy, watched.calls, attempt[1:], cure=cures
+                )
+        except Exception as error:  # the script goes on, as it would with no watcher
+            if not (faults.streak or attempt.is_finite):
+                why = first_line(error, 600)
+                tell(f"{name} at {setting.source} gave inf or NaN, and could not be replayed: {why}")
+            report, addition = None, None
+        if addition is not None and report is not None:
+            faults.streak = 0
+            return self._cure(call, before, policy, addition, report, name)
+        faults.streak += 1
+        self._is_explained |= not attempt.is_finite
+        if report is not None:
+            tell(self._uncured_message(report, name, setting))
+        return attempt.result
+
+    def _step(self, function: Callable[..., Any], setting: Setting) -> ModuleStep:
+        def call_again(_: Any, arguments: Any) -> Any:
+            return self._calls.replay(Call(function, *arguments), setting)
+
+        models = [self._calls.models.owner(function)] if isinstance(function, nn.Module) else []
+        step = ModuleStep(SideBySide(models), call_again, Backward.INFERENCE)
+        step.is_servable = False
+        return step
+
+    def _cure(
+        self, call: Call, before: Snapshot, policy: Policy, addition: Addition, report: Report, name: str
+    ) -> Any:
+        """Adopt the entries, save the policy, and repeat the call on this rank alone."""
+        self._regions.policy = addition.applied_to(policy)
+        self._reasons |= addition.reasons
+        path = Path(str(self._request.cure_file))
+        try:
+            self._save(path, report.setting)
+            saved = f"Saved the policy as {path}. To start with it next time:\n  {self._run_command(path)}"
+        except (OSError, ValueError) as error:
+            saved = f"The policy could not be saved: {error}"
+        entries = ", ".join(map(repr, addition.black))
+        tell(
+            f"{name}: {cause_of(report)}.\nKeeping {entries} in fp32 cures it, as a replay shows. "
+            f"The call is repeated so, and the script goes on.\n{saved}"
+        )
+        before.restore()
+        for each in call.function.modules() if isinstance(call.function, nn.Module) else ():
+            if isinstance(each, nn.parallel.DistributedDataParallel):
+                each.require_forward_param_sync = False  # the other ranks have shared their buffers once
+        return self._attempt(call).result
+
+    def _save(self, path: Path, setting: str) -> None:
+        """Write the policy, with what other ranks have added to that file."""
+        lock = Path(tempfile.gettempdir(), f"amp-{hashlib.sha256(bytes(path)).hexdigest()[:16]}.lock")
+        with filelock.FileLock(lock):
+            policy = self._regions.policy
+            if path.exists() and path.stat().st_mtime > self._started:
+                theirs = Policy.load(path).custom_black_list - policy.custom_white_list
+                policy = Addition(sorted(theirs), sorted(policy.custom_white_list), {}).applied_to(policy)
+            header = f"Found by amp run --cure. Each entry was verified on one call.\n{setting}"
+            policy.save(path, reasons=self._reasons, header=header)
+
+    def _run_command(self, path: Path) -> str:
+        casts = " --cast-modules" * self._request.casts_modules
+        return f"amp run --policy {shlex.quote(str(path))}{casts} {self._request.command}"
+
+    def _uncured_message(self, report: Report, name: str, setting: Setting) -> str:
+        culprit, whole = report.culprit, "`amp diagnose`, with the same script, judges its whole step."
+        if culprit is None:
+            return f"{name} at {setting.source} gave inf or NaN, and a replay shows no overflow. {whole}"
+        cause = f"{name}: {cause_of(report)}."
+        if culprit.kind == "fp32":
+            return f"{cause}\nSo the cause lies earlier: in the data, the weights or another call. {whole}"
+        if culprit.cure.entries:
+            listed = ", ".join(map(repr, culprit.cure.entries))
+            return f"{cause}\nKeeping {listed} in fp32 cures it. With --cure, amp does that and goes on."
+        return f"{cause}\nKeeping ops of this call in fp32 does not cure it. {whole}"
+
+    def _check_loss(self, outputs: tuple[Tensor, ...], _: Any) -> None:
+        """Tell of a loss that has gone wrong in code which is not watched."""
+        if self._is_explained or not is_broken([each.detach() for each in outputs]):
+            return
+        if (source := Setting.here().source) not in self._broken_losses:
+            self._broken_losses.add(source)
+            tell(
+                f"the loss at {source} is inf or NaN, though each watched call gave finite values. So it "
+                "went wrong outside the regions, or in an op that writes in place. `amp diagnose` names it."
+            )
