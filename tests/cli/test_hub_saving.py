@@ -63,6 +63,7 @@ def test_a_model_that_overflows_keeps_that_layer_in_fp32_and_needs_amp(tmp_path)
     code, saved = tune(name, folder := tmp_path / "served")
     assert code == 0 and saved["needs_amp"] and list(saved["rejected"]) == ["without amp"]
     assert {each for each in in_fp32(folder) if "norm" not in each} == {f"{DOWN}.weight"}
+    assert "# amp.apply(model, 'served/amp_policy.toml')" in (folder / "amp_policy.toml").read_text()
     model = loaded(saved)
     assert (model.lm_head.weight.dtype, model.get_submodule(DOWN).weight.dtype) == (torch.half, torch.float)
     assert is_near(model(TOKENS).logits, exact)
@@ -91,6 +92,27 @@ def test_the_files_of_sentence_transformers_go_along(tmp_path):
     assert tune(name, tmp_path / "empty")[0] == 0
     for file in ("modules.json", "1_Pooling/config.json"):
         assert (tmp_path / "empty" / file).read_bytes() == (source / file).read_bytes()
+
+
+def test_a_saved_encoder_is_cured_in_generate_too(tmp_path):
+    name = save("T5ForConditionalGeneration", source := tmp_path / "source")
+    original = transformers.AutoModelForSeq2SeqLM.from_pretrained(source)
+    original.encoder.block[0].layer[0].SelfAttention.o.weight.data *= 1e6
+    original.save_pretrained(source)
+    code, saved = tune(name, tmp_path / "served", "--text", "the of and\tto a")
+    options = {"max_new_tokens": 3, "output_logits": True, "return_dict_in_generate": True}
+    found, exact = (torch.cat(each.generate(TOKENS, **options).logits) for each in (loaded(saved), original))
+    assert code == 0 and saved["needs_amp"] and is_near(found, exact)
+
+
+def test_weights_that_16_bits_can_store_but_not_add_are_loaded_in_fp32(tmp_path):
+    name = save("BertForMaskedLM", source := tmp_path / "source")
+    original = transformers.AutoModelForMaskedLM.from_pretrained(source)
+    original.bert.embeddings.position_embeddings.weight.data.fill_(256)
+    original.save_pretrained(source)
+    code, saved = tune(name, tmp_path / "served")
+    assert (code, len(saved["rejected"])) == (0, 2) and (model := loaded(saved)).dtype == torch.float32
+    assert is_near(model(TOKENS).logits, original(TOKENS).logits)
 
 
 def test_nothing_is_written_if_no_way_of_loading_passes(tmp_path):

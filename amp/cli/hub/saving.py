@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import json
+import textwrap
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -110,14 +111,22 @@ def _lines(way: Way, folder: Path, step: HubStep, dtype: str, kept: list[str]) -
     )
 
 
-def _notes(way: Way, step: HubStep) -> tuple[str, ...]:
+def _notes(way: Way, step: HubStep, location: str) -> tuple[str, ...]:
+    is_plain, reads_floats = not way.calls, step.task.medium is not tasks.TEXT
+    slow = "On a CPU, PyTorch's own 16-bit kernels can be many times slower than fp32's, so time it there."
     notes = {
-        "Cast its inputs too: processor(...).to(model.dtype).": not way.calls
-        and step.task.medium is not tasks.TEXT,
+        "Cast its inputs too: processor(...).to(model.dtype).": is_plain and reads_floats,
         "SentenceTransformer loads the folder too, and adds the pooling.": step.sentence_files.pools,
-        "With no amp and no dtype, it is loaded in fp32, and computes in that.": bool(way.calls),
+        "With no amp and no dtype, it is loaded in fp32, and computes in that.": not is_plain,
+        slow: is_plain and location == "cpu",
     }
     return tuple(note for note, applies in notes.items() if applies)
+
+
+def _record(draft: Path, lines: str) -> None:
+    """Keep the lines with the model, as a comment in its policy file."""
+    with open(draft / POLICY_FILE, "a", encoding="utf-8") as file:
+        file.write(f"\n# This folder was verified as these lines load it:\n{textwrap.indent(lines, '# ')}\n")
 
 
 def _write(draft: Path, model: Any, step: HubStep, tuning: Tuning, kept: list[str]) -> None:
@@ -171,7 +180,7 @@ def save(
 ) -> Saved:
     if not tuning.ok:
         return Saved(folder)
-    dtype, rejected = tuning.policy.dtype.name, dict[str, str]()
+    dtype, location, rejected = tuning.policy.dtype.name, str(model.device), dict[str, str]()
     progress("writing the model", 0, len(_WAYS))
     kept = weights.kept_modules(model, functools.partial(step, model, batches[0]), tuning.policy)
     with destination.draft_of(folder) as draft:
@@ -186,9 +195,10 @@ def save(
                 rejected[way.name] = verdict.harm
                 continue
             size = sum(each.stat().st_size for each in draft.glob("*.safetensors"))
+            _record(draft, _lines(way, Path(folder.name), step, dtype, kept))
             destination.publish(draft, folder)
             lines, sizes = _lines(way, folder, step, dtype, kept), (size, model.get_memory_footprint())
-            return Saved(folder, rejected, way, lines, verdict, *sizes, str(model.device), _notes(way, step))
+            return Saved(folder, rejected, way, lines, verdict, *sizes, location, _notes(way, step, location))
     way_out = "Try the other --dtype, or serve the original under the policy that -o writes."
     if step.missing:
         way_out += " Weights that the source lacks are drawn anew at each load, so train those first."

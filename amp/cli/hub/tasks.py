@@ -74,7 +74,7 @@ def architecture_of(config: Any) -> str:
 def task_of(config: Any, request: HubOptions, *, pools: bool) -> Task | None:
     """Return the task of a model, or None if it needs a script. `pools` says that it gives embeddings."""
     architecture = architecture_of(config)
-    is_encoder = architecture.endswith("EncoderModel")  # for which AutoModel would add T5's decoder
+    is_encoder = architecture.endswith("T5EncoderModel")  # to which AutoModel would add a decoder
     bare_loader = architecture if is_encoder else "AutoModel"
     if pools:
         return replace(_EMBEDDINGS, loader=bare_loader)
@@ -84,7 +84,8 @@ def task_of(config: Any, request: HubOptions, *, pools: bool) -> Task | None:
         if architecture in listed or task.loader in remote or (listed and not architecture):
             return task
     if architecture.endswith(("Model", "ForPreTraining")):
-        gives_states = request.inference and (is_encoder or not config.is_encoder_decoder)
+        has_two_inputs = (config.is_encoder_decoder and not is_encoder) or hasattr(config, "vision_config")
+        gives_states = request.inference and not has_two_inputs
         for classes, backbone in _BACKBONES.items():
             if classes.architectures(config):
                 return replace(backbone, loader=bare_loader) if gives_states else classes
