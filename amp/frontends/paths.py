@@ -93,6 +93,14 @@ ORIGINAL = "amp_original"  # in a data-parallel replica's `vars`: the module who
 running: ContextVar[Frame | None] = ContextVar("amp_module", default=None)
 # Told of each module just before it is called, so that a replay can save its state.
 module_listener: ContextVar[Callable[[Any], None] | None] = ContextVar("amp_module_listener", default=None)
+# Told of what each outermost call of a module has returned.
+result_listener: ContextVar[Callable[[Any], None] | None] = ContextVar("amp_result_listener", default=None)
+
+
+def report_result(frame: Frame, result: Any) -> None:
+    """Tell the listener, if there is one and this call is an outermost one."""
+    if frame.caller is None and (listener := result_listener.get()) is not None:
+        listener(result)
 
 
 def is_inference(frame: Frame | None, region: Region) -> bool:

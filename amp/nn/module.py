@@ -58,10 +58,11 @@ class Module(Member):
         raise NotImplementedError(f"{type(self).__name__} needs a forward method")
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        with assigned(paths.running, paths.Frame(self, paths.running.get(), not tape.recording.get())):
-            if self.call_through is not None:
-                return self.call_through(self.forward, *args, **kwargs)
-            return self.forward(*args, **kwargs)
+        frame, through = paths.Frame(self, paths.running.get(), not tape.recording.get()), self.call_through
+        with assigned(paths.running, frame):
+            result = through(self.forward, *args, **kwargs) if through else self.forward(*args, **kwargs)
+        paths.report_result(frame, result)
+        return result
 
     def unwrapped(self) -> Module:
         """Return this module, or for a wrapper the module inside, so that paths leave the wrapper out."""

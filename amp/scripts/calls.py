@@ -19,7 +19,6 @@ from torch.compiler import is_compiling, is_dynamo_compiling
 from amp.casting.context import auto_cast
 from amp.casting.weights import decorate
 from amp.frontends.paths import Frame, running
-from amp.frontends.protocol import pytorch
 from amp.frontends.torch import private
 from amp.frontends.torch.intercept import flags, mode
 from amp.frontends.torch.patches import patch
@@ -76,14 +75,6 @@ def tensors_by_path(result: Any) -> dict[str, Tensor]:
     if isinstance(result, Tensor):
         return {"": result}
     return {path: each for path, each in leaves_with_paths(result) if isinstance(each, Tensor)}
-
-
-def is_broken(result: Any) -> bool:
-    """Return whether a call gave NaN or +inf, or a scalar that is not finite. A mask's -inf is no fault."""
-    floats = [each for each in tensors_by_path(result).values() if each.is_floating_point()]
-    if pytorch().all_finite(floats):
-        return False
-    return any(not bool((each < torch.inf).all() if each.ndim else each.isfinite()) for each in floats)
 
 
 def _widened(value: Any) -> Any:
@@ -175,7 +166,8 @@ class Calls:
             _decorate(owner, regions.policy_for(regions.asked or regions.policy.dtype).dtype)
         with assigned(running, outermost := Frame(owner, None, is_inference)):
             running.set(Frame(module, outermost, is_inference))
-            if not (regions.request.casts_modules and active.current.get() is None and has_weights(module)):
+            is_outside = (region := active.current.get()) is None or region.low_dtype is None
+            if not (regions.request.casts_modules and is_outside and has_weights(module)):
                 return self._call_module(module, *args, **kwargs)
             with regions.block(regions.policy.dtype):
                 result = self._call_module(module, *args, **kwargs)

@@ -7,6 +7,7 @@ is a run of calls up to the next of a module that it already holds.
 from __future__ import annotations
 
 import functools
+import inspect
 import operator
 import os
 import sys
@@ -26,13 +27,14 @@ from amp.frontends.protocol import parameters_of, pytorch
 from amp.frontends.torch import accelerator
 from amp.frontends.torch.patches import patch
 from amp.scripts import handover, overwrites
-from amp.scripts.calls import Call, Calls, is_broken, tensors_by_path
+from amp.scripts.calls import Call, Calls, tensors_by_path
 from amp.scripts.handover import Captured
 from amp.scripts.models import SideBySide, class_name, has_weights
 from amp.scripts.recording import Node, Recorder, Result, nodes_behind, replay
 from amp.scripts.scaling import Scaling
 from amp.steps.inventory import Holders
 from amp.steps.modules import ModuleStep
+from amp.steps.outputs import is_broken
 from amp.steps.protocol import Backward
 from amp.steps.state import Snapshot, smallest
 from amp.support.blocks import Undos
@@ -96,6 +98,7 @@ class Capture:
         self._run: list[Node] = []  # the calls of the step that is under way
         self._broken_loss: Result | None = None  # the last scalar among them that is inf or NaN
         self._fault: _Case | None = None  # the first case that is not finite
+        self._serving_fault: _Case | None = None  # the same, among those with no backward pass
         self._passes = 0
         self._expects_backward = self._has_broken_output = self._is_passed_over = False
         calls.listener, scaling.before_backward = self._on_call, self._on_backward
@@ -108,7 +111,7 @@ class Capture:
     def _patch(self, undos: Undos) -> None:
         calls = self._calls
         initialise, step = Optimizer.__init__, torch.amp.GradScaler.step
-        apply = vars(torch.autograd.Function)["apply"].__func__
+        apply = inspect.getattr_static(torch.autograd.Function, "apply")  # in Python or C, by the release
 
         @functools.wraps(initialise)
         def note_optimizer(optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
@@ -123,8 +126,12 @@ class Capture:
             return result
 
         def apply_whole(kind: type, /, *args: Any, **kwargs: Any) -> Any:
-            call = Call(functools.partial(apply, kind), args, kwargs)
-            return calls.hand_over(call) if calls.is_at_top_level() else apply(kind, *args, **kwargs)
+            bound = apply.__get__(None, kind)
+            return (
+                calls.hand_over(Call(bound, args, kwargs))
+                if calls.is_at_top_level()
+                else bound(*args, **kwargs)
+            )
 
         patch(undos, Optimizer, "__init__", note_optimizer)
         patch(undos, torch.amp.GradScaler, "step", count_skipped_too)
@@ -146,7 +153,7 @@ class Capture:
 
     @property
     def _has_begun(self) -> bool:
-        return self._fault is not None or self._step >= (self._request.first_step or 0)
+        return bool(self._fault or self._serving_fault) or self._step >= (self._request.first_step or 0)
 
     def _on_call(self, call: Call) -> Any:
         is_model = isinstance(call.function, nn.Module) and has_weights(call.function)
@@ -224,15 +231,19 @@ class Capture:
             return self._finish(self._training.cases)
         used = {each for node in run for each in node.needs}
         ends = [node for node in run if node.is_module or (node.has_region and node not in used)]
-        if not ends:
+        if not (ends or self._serving_fault):
             return
         case = _Case(nodes_behind(ends), [], ends, self._serving.step)
         is_final = is_last or not (self._trains and self._expects_backward)  # no loss will follow
-        if self._has_broken_output and is_final and self._fault is None:
-            self._fault = case
-            return self._finish([*self._serving.cases, case])
+        if self._has_broken_output and is_final and not (self._fault or self._serving_fault):
+            self._serving_fault, self._scaling.holds_weights = case, True
+            self._serving.cases.append(case)
+        # A script that trains may evaluate first. Its training is the better test, if that goes wrong too.
+        waited = self._serving.step - self._serving_fault.step if self._serving_fault else None
+        if waited is not None and (is_last or not self._trains or waited >= _SERVING_PATIENCE):
+            return self._finish([])
         modules = [node.function for node in ends if node.is_module]
-        if self._serving.step >= (self._request.first_step or 0):
+        if self._serving.step >= (self._request.first_step or 0) and waited is None:
             self._serving.offer(
                 case, {id(x) for each in modules for x in (each, self._calls.models.owner(each))}
             )
@@ -252,7 +263,7 @@ class Capture:
         if self._is_passed_over:
             handover.wait_to_be_ended(self._request)
         if self._calls.is_at_top_level():
-            if not self._trains:
+            if self._serving_fault or self._has_broken_output or not self._trains:
                 self._end_run(is_last=True)
             if cases := (self._training if self._trains else self._serving).cases:
                 self._finish(cases)
@@ -276,6 +287,9 @@ class Capture:
     def _finish(self, cases: list[_Case], *, is_ending: bool = False) -> None:
         """Have the cases judged. If another rank's are, go on, since that one may be waiting for this."""
         self._calls.listener, self._scaling.before_backward = None, lambda *_: None
+        if self._serving_fault is not None:
+            cases = self._training.cases if self._fault else self._serving.cases
+            self._fault = self._fault or self._serving_fault
         if not self._is_chosen():
             self._is_passed_over = True
             return

@@ -18,8 +18,9 @@ from amp.frontends.torch import private
 from amp.frontends.torch.plan.catalog import Role, describe
 from amp.frontends.torch.tensors import LOW
 from amp.policy import active
-from amp.scripts.calls import Call, Calls, Setting, is_broken, tensors_by_path
+from amp.scripts.calls import Call, Calls, Setting, tensors_by_path
 from amp.scripts.models import has_weights
+from amp.steps.outputs import is_broken
 from amp.support.nests import children
 
 _WRITTEN = "<first argument>"  # the path of what `x[i] = v` gives

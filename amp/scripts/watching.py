@@ -19,12 +19,13 @@ from amp.frontends.protocol import pytorch
 from amp.frontends.torch.plan.catalog import Role, describe
 from amp.policy import active
 from amp.policy.policy import Policy
-from amp.scripts.calls import Call, Calls, Setting, is_broken, tensors_by_path
+from amp.scripts.calls import Call, Calls, Setting, tensors_by_path
 from amp.scripts.models import SideBySide, class_name, has_weights
 from amp.scripts.notices import tell
 from amp.scripts.scaling import Scaling
 from amp.steps.live import LiveState
 from amp.steps.modules import ModuleStep
+from amp.steps.outputs import is_broken
 from amp.steps.protocol import Backward
 from amp.steps.state import Snapshot
 from amp.support.messages import first_line

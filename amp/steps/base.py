@@ -16,16 +16,19 @@ import numpy as np
 
 from amp.casting.context import auto_cast
 from amp.frontends.events import Observer, ignore, observe
+from amp.frontends.paths import result_listener
 from amp.frontends.protocol import available, find_frontend
 from amp.policy import active, status
 from amp.policy.policy import Policy
 from amp.primitives import histories
+from amp.steps import outputs
 from amp.steps.jitter import Jitter
 from amp.steps.live import LiveState
 from amp.steps.protocol import LivePass, LossFunction, Outcome, Start
 from amp.steps.sandbox import Sandbox
 from amp.steps.state import Snapshot, save_random_state
 from amp.steps.training import Checkpoint, Learner
+from amp.support.blocks import assigned
 from amp.support.dtypes import FLOAT32, DType
 from amp.support.warnings import OverflowWarning, UnusedPolicyWarning
 
@@ -73,6 +76,7 @@ class BaseStep(ABC):
         self.loss_fn = loss_fn
         self.roots: set[str] = set()
         self._root = root
+        self._gives_loss = False
         self._blocks: dict[Policy | None, auto_cast] = {}
         self._holders = [] if self.model is model else [model]  # a pipeline has state besides its modules
         self._live = LiveState(self.model, [loss_fn, *self._holders])
@@ -179,8 +183,16 @@ class BaseStep(ABC):
         return self._live.snapshot(batch)
 
     def run_live(self, batch: Any, policy: Policy, flag: status.StatusFlag, snapshot: Snapshot) -> LivePass:
-        """Run a forward pass of real training. The snapshot gains the modules that it did not know of."""
-        with self._casting(policy) as region, self._live.following_modules(snapshot):
+        """Run a forward pass of real training. The snapshot gains the modules that it did not know of.
+
+        Outputs such as images hide a NaN. So until a loss is seen, each model's own results are checked."""
+        broken: list[bool] = []
+        listener = None if self._gives_loss else lambda result: broken.append(outputs.is_broken(result))
+        with (
+            self._casting(policy) as region,
+            self._live.following_modules(snapshot),
+            assigned(result_listener, listener),
+        ):
             flag.profile, flag.register = region.status.profile, region.status.register
             region.status = flag
             status.latest.set(flag)
@@ -188,8 +200,12 @@ class BaseStep(ABC):
             loss = loss_in(returned)
             flag.end_forward()
         self._live.learn(snapshot)
+        self._gives_loss = loss is not None
+        if loss is None:
+            outputs.require_some(outputs.collect(returned), returned)
+            return LivePass(returned, not (any(broken) or outputs.is_broken(returned)), False, False)
         finite = math.isfinite(loss if isinstance(loss, float) else loss.item())
-        return LivePass(returned, finite, getattr(loss, "requires_grad", True))
+        return LivePass(returned, finite, getattr(loss, "requires_grad", True), True)
 
 
 def own_copy(batch: Any) -> Any:
@@ -198,7 +214,7 @@ def own_copy(batch: Any) -> Any:
 
 
 def loss_in(returned: Any) -> Any:
-    """Return the scalar loss in what a watched function returned: itself, its first item, or its `loss`."""
+    """Return the loss in what a watched function returned: itself, its first item or its `loss`, if any."""
     loss = returned
     if isinstance(returned, Mapping):
         loss = returned.get("loss")
@@ -206,9 +222,6 @@ def loss_in(returned: Any) -> Any:
         loss = returned[0]
     elif hasattr(returned, "loss"):
         loss = returned.loss
-    if not isinstance(loss, float) and not (hasattr(loss, "shape") and find_frontend(loss)):
-        raise TypeError(
-            "loss_fn must return the loss, a tuple that starts with it, or an object or dict with a `loss`, "
-            f"not {type(returned).__name__}"
-        )
+    if not isinstance(loss, float) and not (outputs.is_float(loss) and find_frontend(loss)):
+        return None
     return loss if isinstance(loss, float) or not loss.shape else loss.mean()

@@ -13,7 +13,8 @@ import numpy as np
 
 from amp import kernels
 from amp.debugging import values
-from amp.frontends.protocol import find_frontend
+from amp.frontends.events import no_interception
+from amp.frontends.protocol import by_frontend, find_frontend
 from amp.steps.protocol import Backward, Outcome
 from amp.support.dtypes import FLOAT32, FLOATS, LOW, NDArray
 from amp.support.nests import map_with_paths
@@ -61,6 +62,16 @@ def leaves_with_paths(nest: Any) -> list[tuple[str, Any]]:
     return found
 
 
+@no_interception
+def is_broken(nest: Any) -> bool:
+    """Return whether a nest holds NaN or +inf, or a scalar that is not finite. A mask's -inf is no fault."""
+    floats = [each for _, each in leaves_with_paths(nest) if is_float(each) and find_frontend(each)]
+    if all(frontend.all_finite(group) for frontend, group in by_frontend(floats).items()):
+        return False
+    arrays = (array for array in map(values_of, floats) if array is not None)
+    return not all(np.all(each < math.inf if each.ndim else np.isfinite(each)) for each in arrays)
+
+
 def values_of(leaf: Any) -> NDArray | None:
     """Return a copy of a leaf's values, with floats in at least fp32, or None if it holds none."""
     if isinstance(leaf, str):
@@ -92,7 +103,8 @@ def collect(nest: Any) -> Outputs:
         if (array := values_of(leaf)) is None:
             continue
         if array.dtype in _SAMPLES and array.size and int(array.max()) - int(array.min()) >= _FEWEST_LEVELS:
-            array = array.astype(FLOAT32)
+            # The middle of each level, since large whole numbers among floats are judged as ids.
+            array = array.astype(FLOAT32) + (0.5 if array.itemsize > 1 else 0.0)
         if array.ndim or not _POSITIONS.search(path):
             found.append((path, array))
         else:

@@ -81,6 +81,7 @@ class LivePass(NamedTuple):
     returned: Any
     finite: bool
     trains: bool  # False under `no_grad`
+    has_loss: bool  # False for outputs alone
 
 
 class Step(Protocol):

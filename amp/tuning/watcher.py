@@ -11,8 +11,8 @@ from amp.casting.context import as_policy
 from amp.distributed import world
 from amp.policy import status
 from amp.policy.policy import Policy
-from amp.steps.factory import make_forward_step
-from amp.steps.protocol import LossFunction, Step
+from amp.steps.factory import make_forward_step, make_step
+from amp.steps.protocol import LivePass, LossFunction, Step
 from amp.steps.state import Snapshot
 from amp.support.files import PathLike
 from amp.support.messages import printable
@@ -80,7 +80,7 @@ class Faults:
 
     def examine(
         self,
-        make_step: Callable[[], Step],
+        new_step: Callable[[], Step],
         batch: Any,
         policy: Policy,
         step: int,
@@ -94,7 +94,7 @@ class Faults:
         finite, saturated = symptoms
         if not cure and self.streak.bit_count() > 1:
             return None, None  # a fault that lasts is looked into again only after 1, 2, 4, 8... steps
-        replayer = Replayer(make_step(), [batch])
+        replayer = Replayer(new_step(), [batch])
         base = replayer.with_device(policy)
         search = Search(TrialRunner(Evaluator(replayer, None), base, silent), base, _MOST_TRIALS)
         report = search.first.report(replayer.step)
@@ -151,9 +151,7 @@ class Watcher:
         first = self._step.run_live(batch, self.policy, log, start)
         self.step += 1
         is_faulty = not first.finite or faults.suspects(log.sites, step)
-        report, cure = (
-            self._examine(batch, start, first.finite, log.sites, step) if is_faulty else (None, None)
-        )
+        report, cure = self._examine(batch, start, first, log.sites, step) if is_faulty else (None, None)
         faults.streak = faults.streak + 1 if is_faulty and cure is None else 0
         # Only in training, since one rank may evaluate alone.
         news = world.exchange(cure, self.model) if self.cure and first.trains else filter(None, [cure])
@@ -167,14 +165,15 @@ class Watcher:
         return first.returned
 
     def _examine(
-        self, batch: Any, start: Snapshot, finite: bool, saturated: set[Site], step: int
+        self, batch: Any, start: Snapshot, first: LivePass, saturated: set[Site], step: int
     ) -> tuple[Report | None, Addition | None]:
         """Replay a faulty pass, and keep any report."""
-        make_step = functools.partial(make_forward_step, self.model, self.loss_fn)
+        make = make_forward_step if first.has_loss else functools.partial(make_step, inference=True)
+        make_again, finite = functools.partial(make, self.model, self.loss_fn), first.finite
         try:
             with start.rewound():
                 report, addition = self._faults.examine(
-                    make_step, batch, self.policy, step, (finite, saturated), cure=self.cure
+                    make_again, batch, self.policy, step, (finite, saturated), cure=self.cure
                 )
         except UnrepeatableStep as error:  # training goes on, as it would with no watcher
             if not self._faults.streak:

@@ -78,7 +78,11 @@ def test_a_newcomers_mistake_is_named_once(run, function, status, message):
 
 def test_from_a_nan_to_a_policy_file_that_passes(run):
     code, out, _ = run("diagnose", BROKEN)
-    assert code == 1 and out.startswith("Overflow: linear in features, forward") and "broken_model.py:" in out
+    assert (
+        code == 1
+        and out.startswith("Overflow in the forward pass, at the op linear in the module features")
+        and "broken_model.py:" in out
+    )
     code, out, _ = run("tune", BROKEN, "-o", "policy.toml", "--json", "--html", "tuned.html")
     result = json.loads(out)
     assert code == 0 and amp.Policy.load("policy.toml").custom_black_list == {"linear@features"}
@@ -149,7 +153,8 @@ def test_a_file_saved_on_windows_reads_the_same(run, encoding):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["odd.py"], "expected FILE.py:FUNCTION"),
+        (["odd.py"], "name that, as in model.py:build"),
+        (["odd.py:not a name"], "FILE.py:FUNCTION"),
         (["missing.py:build"], "no file missing.py"),
         (["odd.py:biuld"], "did you mean 'build'"),
         (["odd.py:short"], "must return (model, loss_fn, batches), not a tuple of 2"),

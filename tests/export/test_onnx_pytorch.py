@@ -209,6 +209,19 @@ def test_results_that_are_no_tensors_are_left_out(path):
         amp.export.to_onnx(model_of(lambda self, x: object()), x, path)
 
 
+@pytest.mark.parametrize(
+    ("black", "offset", "is_rounded"), [((), 0, True), (["embedding"], 0, False), ((), 1000, False)]
+)
+def test_a_large_table_is_rounded_unless_it_is_black_or_its_digits_count(path, black, offset, is_rounded):
+    model = nn.Sequential(nn.Embedding(1 << 14, WIDTH), nn.LayerNorm(WIDTH), nn.Linear(WIDTH, WIDTH)).eval()
+    model[0].weight.data += offset
+    policy, tokens = amp.Policy("gpu", custom_black_list=black), torch.arange(64)
+    amp.export.to_onnx(model, tokens, path, policy)
+    assert (path.stat().st_size < 0.55 * model[0].weight.nbytes) == is_rounded
+    assert not model[0]._forward_hooks
+    assert_matches_eager(path, model, policy, {"input": tokens + 100})
+
+
 @pytest.mark.download
 def test_flan_t5_with_its_cache_under_its_tuned_policy(path, monkeypatch):
     import transformers
@@ -230,11 +243,11 @@ def test_flan_t5_with_its_cache_under_its_tuned_policy(path, monkeypatch):
 
     def is_read_whole(name, weight):
         is_black = name.endswith("layer.1.DenseReluDense.wo.weight")
-        return is_black or weight.ndim == 1 or weight is model.shared.weight
+        return is_black or weight.ndim == 1
 
     needed = sum(
         each.numel() * (2 + 2 * is_read_whole(name, each)) for name, each in model.named_parameters()
     )
-    assert needed < path.stat().st_size < 1.03 * needed < 205e6
+    assert needed < path.stat().st_size < 1.03 * needed < 0.55 * 311e6
     questions = ["Translate to German: The house is wonderful.", "How deep is the sea?", "Is ice cold?"]
     assert_matches_eager(path, model, policy, batch(questions, ["Das Haus ist wunderbar.", "4 km", "yes"]))

@@ -64,6 +64,12 @@ def test_the_first_step_that_is_not_finite_is_captured_before_the_one_asked_for(
 
 
 @slow
+def test_training_is_judged_though_an_evaluation_goes_wrong_before_it():
+    report = diagnosed(TRAIN, "--", "--plant", "0", "--evaluate-first")
+    assert (report["backward"], report["culprit"]["module"]) == ("tape", "block.wide")
+
+
+@slow
 def test_an_overflow_between_the_models_has_the_scripts_line():
     culprit = diagnosed(TRAIN, "--", "--squares", "--scaler")["culprit"]
     assert (culprit["op"], culprit["source"]) == ("mul", line_of(TRAIN, "# the squares"))

@@ -161,7 +161,9 @@ def test_watch_names_the_op_and_the_line_once_and_changes_nothing():
         in watched.stderr
     )
     assert line_of(TRAIN, "# the overflow") in watched.stderr
-    assert watched.stdout == amp("run", *options).stdout and not os.listdir()
+    (ours,), (plain,) = states(watched), states(amp("run", *options))
+    del ours["dtypes"], plain["dtypes"]  # which a hook logs, in a replay too
+    assert repr(ours) == repr(plain) and not os.listdir()
 
 
 @pytest.mark.parametrize(

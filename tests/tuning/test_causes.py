@@ -184,3 +184,15 @@ def test_half_is_imitated_with_its_buffers():
     assert off(copy.deepcopy(model).bfloat16()(t, x.bfloat16()).detach(), served(model, call, (t, x))) > 0.1
     report = amp.diagnose(model, call, [(t, x)], policy=BF16, inference=True)
     assert report.ok and "After model.bfloat16(), with no autocast, the model goes wrong" in str(report)
+
+
+def test_an_overflow_is_found_when_a_later_op_raises_on_its_nan():
+    torch = pytest.importorskip("torch")
+    model = torch.nn.Sequential(torch.nn.Linear(16, 16), torch.nn.LayerNorm(16), torch.nn.Linear(16, 16))
+    model[0].weight.data *= 2e5
+
+    def loss_fn(model, x):
+        return torch.nn.functional.binary_cross_entropy(model(x).sigmoid(), (x > 0).float())
+
+    result = amp.tune(model, loss_fn, [torch.randn(32, 16)], policy=amp.Policy("gpu"))
+    assert result.ok and result.before.culprit.module == "0"

@@ -91,5 +91,9 @@ def test_a_diffusers_pipeline_is_cured_by_its_images():
     result = amp.tune(pipeline, draw, [0, 1], policy=GPU, inference=True)
     assert result.ok and result.before.culprit.module == "unet.down_blocks.0.resnets.0.conv1"
     assert pipeline.scheduler.timesteps is timesteps and "DDIMPipeline" in str(result)
+    with pytest.warns(RuntimeWarning) as caught:  # NumPy's too, as the pipeline makes pixels of NaN
+        watched = amp.watch(pipeline, draw, policy=GPU, cure=True)(5)
+    assert "conv2d@unet.down_blocks.0" in str(caught[-1].message)
+    assert np.abs(np.array(watched[0], float) - exact).max() <= 2
     amp.apply(pipeline, result.policy)
     assert np.abs(np.array(draw(pipeline, 5)[0], float) - exact).max() <= 2

@@ -331,7 +331,7 @@ def test_the_commands_name_the_weight_and_cure_it(function, weight, capsys, tmp_
 
     code, output = run("diagnose", "--json", "--html", "report.html")
     assert (code, json.loads(output)["reports"][0]["culprit"]["module"]) == (1, weight)
-    assert f"matmul in {weight}" in Path("report.html").read_text("utf-8")
+    assert f"matmul in the module {weight}" in Path("report.html").read_text("utf-8")
     assert run("diagnose", "--device", "gpu", "--device", "xpu")[0] == 1
     code, output = run("tune", "-o", "policy.toml", "--json")
     assert (code, list(json.loads(output)["reasons"])) == (0, [f"matmul@{weight}"])

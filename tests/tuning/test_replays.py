@@ -171,7 +171,7 @@ def test_a_watcher_reports_an_overflow_in_evaluation(mode, cure):
     model, loss_fn, batches = build("torch", {2: planted.forward_overflow})
     model.blocks.append(nn.BatchNorm1d(WIDTH))
     watcher = amp.watch(model.eval(), loss_fn, policy=GPU, cure=cure)
-    with mode(), pytest.warns(amp.OverflowWarning, match="linear in blocks.2.fc"):
+    with mode(), pytest.warns(amp.OverflowWarning, match="linear in the module blocks.2.fc"):
         loss = watcher([each.clone() for each in batches[0]])
     assert bool(loss.isfinite()) == cure
     loss_fn(model, batches[0]).backward()

@@ -46,7 +46,9 @@ def run(frontend, make_forward, steps):
 @pytest.mark.parametrize("device", ["gpu", "npu-910"])
 def test_training_heals_itself_and_loses_no_batch(frontend, device):
     exact = run(frontend, lambda *subject: plain(*subject, None), range(300))[2]
-    with pytest.warns(RuntimeWarning, match="overflow, linear in wide.*Added 'linear@wide'") as caught:
+    with pytest.warns(
+        RuntimeWarning, match="overflow.*linear in the module wide.*Added 'linear@wide'"
+    ) as caught:
         _, watcher, losses, skipped = run(
             frontend, lambda *subject: watch(*subject, policy=amp.Policy(device), cure=True), range(300)
         )
@@ -58,7 +60,7 @@ def test_training_heals_itself_and_loses_no_batch(frontend, device):
 def test_the_op_is_named_at_the_first_bad_step_and_the_run_is_not_disturbed(frontend):
     steps = range(85, 115)
     alone, _, expected, _ = run(frontend, lambda *subject: plain(*subject, GPU), steps)
-    with pytest.warns(RuntimeWarning, match="linear in wide.*growing.py.*Cure: add 'linear@wide'"):
+    with pytest.warns(RuntimeWarning, match="linear in the module wide.*growing.py.*Cure: add 'linear@wide'"):
         model, watcher, losses, _ = run(frontend, lambda *subject: watch(*subject, policy=GPU), steps)
     report = watcher.reports[0]
     assert report.step == report.culprit.batch == [math.isfinite(each) for each in expected].index(False)

@@ -117,7 +117,7 @@ def tune(
         _tune,
         given=given,
         device=named,
-        save=None if save is None else functools.partial(hub.save, save, target, request),
+        save=None if save is None else functools.partial(hub.save, save),
         tolerance=tolerance,
         max_trials=max_trials,
         lower=lower,
@@ -131,7 +131,7 @@ def tune(
     if as_json:
         print_json(result.to_dict() | ({"ok": saved.ok, "saved": saved.to_dict()} if saved else {}))
     else:
-        print_result(result, result.ok)
+        print_result(replace(result, is_saved=bool(saved)), result.ok)
         if saved:
             console().line()
             print_result(saved, saved.ok)

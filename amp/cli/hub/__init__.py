@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from amp.cli.hub import destination
-from amp.cli.hub.request import PREFIX, HubOptions
+from amp.cli.hub.request import PREFIX as PREFIX
+from amp.cli.hub.request import HubOptions as HubOptions
 from amp.support.extras import require
 
 if TYPE_CHECKING:
@@ -15,8 +16,6 @@ if TYPE_CHECKING:
     from amp.policy.policy import Policy
     from amp.tuning.arguments import Progress
     from amp.tuning.report.tuning import Tuning
-
-__all__ = ["PREFIX", "HubOptions", "load", "require_savable", "save"]
 
 
 def load(name: str, request: HubOptions) -> tuple[Any, Any, list[Any], Any]:
@@ -47,8 +46,6 @@ def require_savable(
 
 def save(
     folder: Path,
-    target: str,
-    request: HubOptions,
     subject: tuple[Any, Any, list[Any]],
     tuning: Tuning,
     tolerance: float | None,

@@ -77,7 +77,7 @@ def to_onnx(
             require("onnxscript", "onnx", "amp.export.to_onnx of a PyTorch model")
             from amp.export.onnx.pytorch import export
 
-            export(model, inputs, scratch, dynamic_axes or {})
+            export(model, inputs, scratch, casting.policy, dynamic_axes or {})
         else:
             from amp.export.onnx.trace import trace
 

@@ -21,13 +21,13 @@ from onnxscript import optimizer
 from torch.export import ShapesCollection
 
 from amp.export.onnx.axes import axes_by_input, name_axes, named_inputs
+from amp.export.onnx.tables import rounding_tables
 from amp.export.onnx.weights import round_weights
-from amp.frontends.torch.features import Feature
+from amp.frontends.torch import private
 from amp.frontends.torch.tensors import from_numpy
+from amp.policy.policy import Policy
 from amp.support.nests import as_arguments, map_leaves
 
-# Unlike amp's own nests, this opens the classes that were registered with the exporter.
-_tree_leaves = Feature("Exporting to ONNX").find("torch.utils._pytree:tree_leaves")
 _RESULTS = torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool
 
 
@@ -41,7 +41,7 @@ def _as_argument(leaf: Any) -> Any:
 def _results(returned: Any) -> list[Any]:
     """Return what the graph computes of a model's results, without other objects such as a cache."""
     found = []
-    for leaf in _tree_leaves(returned):
+    for leaf in private.exported_leaves(returned):
         if isinstance(leaf, _RESULTS):
             found.append(leaf)
         elif dataclasses.is_dataclass(leaf):
@@ -110,15 +110,22 @@ def _trace(
             raise
 
 
-def export(model: torch.nn.Module, inputs: Any, path: Path, dynamic_axes: Any) -> None:
-    """Write one call of the model to `path`, under the `auto_cast` in force."""
+def export(model: torch.nn.Module, inputs: Any, path: Path, policy: Policy, dynamic_axes: Any) -> None:
+    """Write one call of the model to `path`, under the policy, whose `auto_cast` is in force."""
     positional, named = as_arguments(map_leaves(_as_argument, inputs))
     tensors = named_inputs(model, positional, named)
     axes = axes_by_input(dynamic_axes, tensors)
     shapes = ShapesCollection()  # type: ignore[no-untyped-call]
     for key in filter(axes.get, axes):
         shapes[tensors[key]] = dict.fromkeys(axes[key], torch.export.Dim.AUTO)
-    program = _trace(model, positional, named, shapes)
+
+    @torch.no_grad()
+    def run() -> list[torch.Tensor]:
+        args, kwargs = map_leaves(_as_argument, (positional, named))
+        return _results(model(*args, **kwargs))
+
+    with rounding_tables(model, policy, run):
+        program = _trace(model, positional, named, shapes)
     graph = program.model.graph
     if not graph.outputs:
         raise TypeError("the model returned no tensor, so there is nothing to export")

@@ -77,6 +77,7 @@ WIDE_GRADIENTS = Feature(
     "An fp32 gradient for a 16-bit weight, as with master_grad=True,",
     "Keep master weights in fp32",
 )
+ONNX = Feature("Exporting a PyTorch model to ONNX")
 SCRIPTS = Feature("Following an unedited script", "Use amp.auto_cast and amp.diagnose in the script")
 WEIGHT_CASTS = Feature("Casting a weight once in a block")  # never refused: each use then casts
 NATIVE_PRODUCTS = Feature("A recipe on a GPU's own 8-bit products", "Leave the recipe out")

@@ -24,6 +24,7 @@ from amp.frontends.torch.features import (
     KERNELS,
     NATIVE_PRODUCTS,
     OBSERVERS,
+    ONNX,
     SCALER,
     SCRIPTS,
     WEIGHT_CASTS,
@@ -122,6 +123,7 @@ EXTENSION_PATH: str = torch._C.__file__
 # What eager code must know of tracing. None of these imports Dynamo.
 is_jit_tracing = INTERCEPTION.find("torch._C:_is_tracing")
 EXPORTING = INTERCEPTION.find_patchable("torch.compiler", "_is_exporting_flag")  # behind `is_exporting`
+exported_leaves = ONNX.find("torch.utils._pytree:tree_leaves")  # it opens the classes that the exporter knows
 FakeTensor = INTERCEPTION.find("torch._subclasses.fake_tensor:FakeTensor")
 FunctionalTensor = INTERCEPTION.find("torch._subclasses.functional_tensor:FunctionalTensor")
 _TracedModule = INTERCEPTION.find("torch.fx.experimental.proxy_tensor:_AttrProxy")

@@ -25,6 +25,7 @@ from amp.support.files import PathLike
 from amp.support.messages import place, unknown
 from amp.support.warnings import InputWarning, warn_once
 from amp.tuning.replay.comparison import Comparison, Control, Run, Tolerance
+from amp.tuning.replay.comparison import finite as are_finite
 from amp.tuning.replay.distance import Distance, of_gradients
 from amp.tuning.replay.output_distance import lone_rows, of_outputs
 from amp.tuning.replay.repeats import repeat, shapes
@@ -185,8 +186,13 @@ class Replayer:
         """Run a reference's case under the policy, and pair the two runs."""
         exact, trace, case = reference.run, self._new_trace(reference=False), self.cases[reference.case]
         scale = scale if exact.backward.takes_scale else 1.0
-        found = self._run(reference.case, reference.outcome.start, scale, trace, policy=policy)
-        if not self.step.has_tape and exact.backward is not Backward.INFERENCE:
+        try:
+            found = self._run(reference.case, reference.outcome.start, scale, trace, policy=policy)
+        except Exception:  # as binary_cross_entropy and multinomial raise on NaN
+            if _broken_calls(trace) <= _broken_calls(exact.trace):
+                raise
+            found = Outcome(math.nan, [], exact.backward, False, scale(trace) if callable(scale) else scale)
+        if found.results and not self.step.has_tape and exact.backward is not Backward.INFERENCE:
             if shapes(found.results) != shapes(reference.outcome.results):
                 raise ValueError(
                     "loss_fn returned other gradients under the policy than in fp32; return them all, "
@@ -194,7 +200,9 @@ class Replayer:
                 )
             trace.separate_gradients(exact.trace.scaled)
         run = Run(trace, found.loss, trace.loss_position(found), found.finite, exact.backward, found.scale)
-        apart = self._distance(found, reference.outcome, found.scale if reference.results_are_scaled else 1.0)
+        factor = found.scale if reference.results_are_scaled else 1.0
+        has_ended = bool(found.results) or not reference.outcome.results
+        apart = self._distance(found, reference.outcome, factor) if has_ended else Distance(math.inf)
         where = reference.case, case.batch, case.step
         return Comparison(*where, exact, run, policy, apart, tolerance, reference.device_error)
 
@@ -215,6 +223,10 @@ class Replayer:
                 outcome, apart = reference.outcome, Distance(0.0)
             self._controls[key] = Control(jitter.roundings, outcome.loss, apart)
         return self._controls[key]
+
+
+def _broken_calls(trace: Trace) -> set[object]:
+    return {record.key for record in trace.records if not are_finite(record.results)}
 
 
 def _warn_if_not_fp32(trace: Trace) -> None:

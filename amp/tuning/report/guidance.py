@@ -59,7 +59,7 @@ def python_lines(policy: Policy, origin: Origin, backward: Backward) -> tuple[st
     work = "the model's call" if backward is Backward.INFERENCE else "the forward pass and the loss"
     lines = ["import amp", f"policy = amp.{policy!r}", *filter(None, [origin.setup])]
     if scales:
-        lines.append("scaler = amp.GradScaler(policy=policy)  # once, and used as torch.amp.GradScaler is")
+        lines.append("scaler = amp.GradScaler(policy=policy)  # once, in place of any other scaler")
     return (*lines, f"with amp.auto_cast(policy=policy{model}):  # around {work}, in place of any autocast")
 
 

@@ -60,6 +60,7 @@ class Tuning:
     is_accurate: bool = True  # False where `share` was met only past the default tolerance
     passes_in_bfloat16: bool = False  # if fp16 does not
     command: Command | None = None  # that asked for it
+    is_saved: bool = False  # whether that command goes on to save the model, and says how to load it
     file: str | None = None  # to which that command writes the policy
 
     @property
@@ -126,6 +127,8 @@ class Tuning:
     def actions(self) -> list[Action]:
         """Return what to do next."""
         command = self.command
+        if self.ok and self.is_saved:
+            return []
         if not self.ok:
             retry = ("--dtype", "bfloat16") if self.passes_in_bfloat16 else ()
             if command is not None and retry:
@@ -176,7 +179,7 @@ class Tuning:
             lines.append(f"Error at each share in the recipe, to choose by share= (--share): {points}")
         if self.ok and not self.reasons:
             lines.append("The lists need no change.")
-        if self.ok and not (self.command and self.command.script):
+        if self.ok and not (self.is_saved or (self.command and self.command.script)):
             lines.append(self.advice)
         text = "\n".join([*lines, *(f"\n{note}" for note in self.notes)]).rstrip()
         return "\n".join([text, *closing_lines(text, self.reasons, self.actions)])

@@ -56,7 +56,7 @@ def parse():
     parser.add_argument("--workers", help="their start method")
     parser.add_argument("--save", help="a file that each epoch of 2 steps overwrites")
     parser.add_argument("--save-by", choices=["torch", "open", "safetensors"], default="torch")
-    for flag in ("scaler", "by-hand", "compile", "wrap-forward", "squares"):
+    for flag in ("scaler", "by-hand", "compile", "wrap-forward", "squares", "evaluate-first"):
         parser.add_argument(f"--{flag}", action="store_true")
     return parser.parse_args()
 
@@ -106,6 +106,9 @@ def main():
             net.block.wide.weight.data.mul_(2e5)
         if step == options.plant and options.plant_rank == rank:
             inputs = inputs * 1e5
+        for _ in range(2 * options.evaluate_first):
+            with torch.no_grad(), region():
+                net.eval()(inputs), net.train()
         with region():
             outputs = model(inputs)
             if options.squares:

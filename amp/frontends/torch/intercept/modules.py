@@ -17,7 +17,7 @@ from torch import nn
 from torch.compiler import is_dynamo_compiling
 
 from amp.frontends import events
-from amp.frontends.paths import ORIGINAL, Frame, module_listener, running
+from amp.frontends.paths import ORIGINAL, Frame, module_listener, report_result, running
 from amp.frontends.torch import private
 from amp.frontends.torch.patches import Patch, SharedPatches
 from amp.frontends.torch.run.recipes import forget_histories_on_loading
@@ -61,13 +61,14 @@ def _enter_module(module: nn.Module, _: object) -> None:
     running.set(Frame(_original(module), running.get(), not torch.is_grad_enabled()))
 
 
-def _leave_module(module: nn.Module, *_: object) -> None:
+def _leave_module(module: nn.Module, _: object, result: Any) -> None:
     """Pop a module off the stack of running ones. It runs after each forward."""
     if is_dynamo_compiling():
         return
     frame = running.get()
     if frame is not None and frame.module is _original(module):
         running.set(frame.caller)
+        report_result(frame, result)
 
 
 def _remove_warning_filter(filters: Any) -> None:
