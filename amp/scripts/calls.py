@@ -36,6 +36,7 @@ from amp.support.nests import map_leaves
 
 # Whether a listener has a call in hand, or amp is at work, so that what runs is not the top level.
 is_nested: ContextVar[bool] = ContextVar("amp_nested_call", default=False)
+SCALARS = (bool, int, float, str, type(None))
 _AT_LINE = (lambda function: function()).__code__
 
 

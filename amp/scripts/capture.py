@@ -21,7 +21,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from amp.frontends.protocol import parameters_of, pytorch
 from amp.frontends.torch import accelerator
@@ -136,7 +136,7 @@ class Capture:
         patch(undos, Optimizer, "__init__", note_optimizer)
         patch(undos, torch.amp.GradScaler, "step", count_skipped_too)
         patch(undos, torch.autograd.Function, "apply", classmethod(apply_whole))
-        hook = register_optimizer_step_pre_hook(lambda each, *_: self._training.steps.update([id(each)]))
+        hook = register_optimizer_step_post_hook(lambda each, *_: self._training.steps.update([id(each)]))
         undos.append(hook.remove)
 
     @property

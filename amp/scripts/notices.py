@@ -19,11 +19,11 @@ _NO_REGION = (
 
 
 def tell(message: str) -> None:
-    """Write the message in one piece, so that those of several ranks do not mix."""
+    """Write the message in one piece, so that those of ranks do not mix, and below any progress bar."""
     rank = os.environ.get("RANK") if os.environ.get("WORLD_SIZE", "1") != "1" else None
     lines = "\n".join(map(printable, message.split("\n")))
     if sys.stderr is not None:
-        sys.stderr.write(f"amp{'' if rank is None else f', rank {printable(rank)}'}: {lines}\n")
+        sys.stderr.write(f"\namp{'' if rank is None else f', rank {printable(rank)}'}: {lines}\n")
         sys.stderr.flush()
 
 

@@ -18,13 +18,12 @@ from amp.frontends.torch import private
 from amp.frontends.torch.plan.catalog import Role, describe
 from amp.frontends.torch.tensors import LOW
 from amp.policy import active
-from amp.scripts.calls import Call, Calls, Setting, tensors_by_path
+from amp.scripts.calls import SCALARS, Call, Calls, Setting, tensors_by_path
 from amp.scripts.models import has_weights
 from amp.steps.outputs import is_broken
 from amp.support.nests import children
 
 _WRITTEN = "<first argument>"  # the path of what `x[i] = v` gives
-_SWITCHES = (bool, int, float, str, type(None))
 
 
 class Result(NamedTuple):
@@ -119,7 +118,7 @@ def _is_weight(tensor: Tensor) -> bool:
 def _switches(module: nn.Module) -> list[tuple[nn.Module, dict[str, Any]]]:
     """Return the plain attributes of a module's parts, and any `forward` that a trainer has swapped in."""
     return [
-        (part, {key: x for key, x in vars(part).items() if isinstance(x, _SWITCHES) or key == "forward"})
+        (part, {key: x for key, x in vars(part).items() if isinstance(x, SCALARS) or key == "forward"})
         for part in module.modules()
         if not isinstance(part, nn.parallel.DistributedDataParallel)  # which a replay keeps to one rank
     ]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import hashlib
+import math
 import shlex
 import tempfile
 import time
@@ -13,13 +14,15 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import filelock
+import torch
 from torch import Tensor, nn
 
 from amp.frontends.protocol import pytorch
+from amp.frontends.torch import private
 from amp.frontends.torch.plan.catalog import Role, describe
 from amp.policy import active
 from amp.policy.policy import Policy
-from amp.scripts.calls import Call, Calls, Setting, tensors_by_path
+from amp.scripts.calls import SCALARS, Call, Calls, Setting, tensors_by_path
 from amp.scripts.models import SideBySide, class_name, has_weights
 from amp.scripts.notices import tell
 from amp.scripts.scaling import Scaling
@@ -31,9 +34,10 @@ from amp.steps.state import Snapshot
 from amp.support.messages import first_line
 from amp.tuning.replay.comparison import Site
 from amp.tuning.report.diagnosis import Report
-from amp.tuning.watcher import Addition, Faults, SaturationLog, cause_of
+from amp.tuning.watcher import Addition, Faults, SaturationLog, Symptoms, cause_of
 
 _ATTRIBUTE = "_amp_watched"
+_SMALL = 1 << 14  # values
 _MASK = Site("a result with -inf", None)
 
 
@@ -44,6 +48,7 @@ class _Watched:
         self.state = LiveState(function, [])
         self.faults = Faults()
         self.calls = 0
+        self.edits_arguments = False  # if so, they are copied before each call
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()
@@ -53,6 +58,31 @@ class _Attempt(NamedTuple):
     result: Any
     is_finite: bool
     suspects: set[Site]  # where the device saturated
+
+    @property
+    def symptoms(self) -> Symptoms:
+        return Symptoms(self.is_finite, self.suspects, has_loss=False)
+
+
+def _is_finite(result: Any) -> bool:
+    """Return whether a call's result is finite. A small tensor's sum is quicker than the kernel."""
+    with private.without_function_modes():
+        if isinstance(result, Tensor) and not result.ndim and result.is_floating_point():
+            return math.isfinite(result.item())
+        floats = [each.detach() for each in tensors_by_path(result).values() if each.is_floating_point()]
+        is_small = all(not each.is_nested and each.numel() <= _SMALL for each in floats)
+        if is_small and all(math.isfinite(each.sum(dtype=torch.float32).item()) for each in floats):
+            return True
+        return pytorch().all_finite(floats)
+
+
+def _versions(call: Call) -> list[int] | None:
+    """Return what shows a write to any of the arguments, or None if one may change unseen."""
+    with private.without_function_modes():
+        given = [each for each in (*call.args, *call.kwargs.values()) if not isinstance(each, SCALARS)]
+        if all(isinstance(each, Tensor) and not each.is_inference() for each in given):
+            return list(map(private.version_of, given))
+    return None
 
 
 class Watch:
@@ -93,12 +123,18 @@ class Watch:
                     "leave them out"
                 )
             watched = vars(module)[_ATTRIBUTE] = _Watched(module)
-        before = watched.state.snapshot((call.args, call.kwargs))
+        versions = _versions(call)
+        is_copied = watched.edits_arguments or versions is None or not watched.calls
+        with private.without_function_modes():
+            before = watched.state.snapshot((call.args, call.kwargs) if is_copied else ())
         attempt = self._attempt(call)
+        watched.edits_arguments |= (has_edited := versions != _versions(call))
         watched.state.learn(before)
         watched.calls += 1
         if attempt.is_finite and not attempt.suspects:
             watched.faults.streak, self._is_explained = 0, False
+            return attempt.result
+        if has_edited and not is_copied:  # for the first time, so only the next call can be replayed
             return attempt.result
         return self._look_into(
             call, attempt, watched, before, f"call {watched.calls} of {class_name(module)}"
@@ -111,7 +147,7 @@ class Watch:
             result = call.function(*call.args, **call.kwargs)
         if (region := active.current.get()) is not None:
             region.status.end_forward()
-        if pytorch().all_finite([x for x in tensors_by_path(result).values() if x.is_floating_point()]):
+        if _is_finite(result):
             return _Attempt(result, True, set(self._saturated))
         return _Attempt(result, not is_broken(result), self._saturated | {_MASK})
 
@@ -138,7 +174,7 @@ class Watch:
         try:
             with before.rewound():
                 report, addition = faults.examine(
-                    make_step, (call.args, call.kwargs), policy, watched.calls, attempt[1:], cure=cures
+                    make_step, (call.args, call.kwargs), policy, watched.calls, attempt.symptoms, cure=cures
                 )
         except Exception as error:  # the script goes on, as it would with no watcher
             if not (faults.streak or attempt.is_finite):
@@ -215,7 +251,7 @@ class Watch:
 
     def _check_loss(self, outputs: tuple[Tensor, ...], _: Any) -> None:
         """Tell of a loss that has gone wrong in code which is not watched."""
-        if self._is_explained or not is_broken([each.detach() for each in outputs]):
+        if self._is_explained or all(map(_is_finite, outputs)):
             return
         if (source := Setting.here().source) not in self._broken_losses:
             self._broken_losses.add(source)

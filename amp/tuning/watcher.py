@@ -30,6 +30,7 @@ from amp.tuning.search.trials import TrialRunner
 _STATE_VERSION = 1
 _STATE_KEYS = frozenset({"format_version", "policy", "reasons", "step"})
 _MOST_TRIALS = 10
+_OUTPUT_TOLERANCE = 0.1  # a cure is for the overflow, and need not mend what rounding costs a delicate model
 _MOST_REPORTS = 100  # beyond these, the older half stays and the newer half moves on
 _TRUSTED_STEPS = 200  # for which saturation that was found harmless is not looked into again
 
@@ -67,6 +68,14 @@ class Addition(NamedTuple):
         )
 
 
+class Symptoms(NamedTuple):
+    """How a pass went wrong."""
+
+    finite: bool
+    saturated: set[Site]
+    has_loss: bool  # if not, it is judged by its outputs
+
+
 class Faults:
     """Looks into the passes of one step that went wrong, and remembers what needs no second look."""
 
@@ -84,19 +93,20 @@ class Faults:
         batch: Any,
         policy: Policy,
         step: int,
-        symptoms: tuple[bool, set[Site]],
+        symptoms: Symptoms,
         *,
         cure: bool,
     ) -> tuple[Report | None, Addition | None]:
-        """Replay a pass from its start. `symptoms` are whether it was finite, and where it saturated.
+        """Replay a pass from its start.
 
         Return a report unless the fault is known, and a verified cure if one is wanted."""
-        finite, saturated = symptoms
+        finite, saturated, has_loss = symptoms
         if not cure and self.streak.bit_count() > 1:
             return None, None  # a fault that lasts is looked into again only after 1, 2, 4, 8... steps
         replayer = Replayer(new_step(), [batch])
         base = replayer.with_device(policy)
-        search = Search(TrialRunner(Evaluator(replayer, None), base, silent), base, _MOST_TRIALS)
+        evaluator = Evaluator(replayer, None if has_loss else _OUTPUT_TOLERANCE)
+        search = Search(TrialRunner(evaluator, base, silent), base, _MOST_TRIALS)
         report = search.first.report(replayer.step)
         is_known = bool(self.streak) and self._verdict == report.verdict
         if report.culprit and report.culprit.kind == "overflow" and (cure or not is_known):
@@ -173,7 +183,12 @@ class Watcher:
         try:
             with start.rewound():
                 report, addition = self._faults.examine(
-                    make_again, batch, self.policy, step, (finite, saturated), cure=self.cure
+                    make_again,
+                    batch,
+                    self.policy,
+                    step,
+                    Symptoms(finite, saturated, first.has_loss),
+                    cure=self.cure,
                 )
         except UnrepeatableStep as error:  # training goes on, as it would with no watcher
             if not self._faults.streak:

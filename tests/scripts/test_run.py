@@ -188,6 +188,12 @@ def test_cure_repeats_the_call_and_saves_the_policy(options, tmp_path):
 
 
 @slow
+def test_a_repeated_call_gets_its_arguments_as_they_were():
+    options = ("--plant", "3", "--in-place")
+    assert follows(states(amp("run", "--cure", TRAIN, "--scaler", *options))[0], in_fp32(*options))
+
+
+@slow
 def test_cure_reaches_an_op_between_the_models():
     result = amp("run", "--cure", TRAIN, "--squares", "--scaler")
     assert "the op mul" in result.stderr and line_of(TRAIN, "# the squares") in result.stderr

@@ -33,7 +33,7 @@ class Net(nn.Module):
         self.recomputes = recomputes
 
     def forward(self, x):
-        x = self.stem(x)
+        x = self.stem(x.mul_(0.5) if "--in-place" in sys.argv else x)
         x = (
             self.block(x)
             if self.recomputes is None
@@ -56,7 +56,7 @@ def parse():
     parser.add_argument("--workers", help="their start method")
     parser.add_argument("--save", help="a file that each epoch of 2 steps overwrites")
     parser.add_argument("--save-by", choices=["torch", "open", "safetensors"], default="torch")
-    for flag in ("scaler", "by-hand", "compile", "wrap-forward", "squares", "evaluate-first"):
+    for flag in ("scaler", "by-hand", "compile", "wrap-forward", "squares", "evaluate-first", "in-place"):
         parser.add_argument(f"--{flag}", action="store_true")
     return parser.parse_args()
 
