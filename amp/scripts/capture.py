@@ -325,7 +325,7 @@ class Capture:
         first, last = cases[0].step, cases[-1].step
         steps = f"step {first}" if first == last else f"steps {first} to {last}"
         remarks = [
-            f"amp captured the script's {steps}, counted from 0."
+            f"amp ran the script, judged its {steps}, counted from 0, and ended it."
             + (f" Step {self._fault.step} is its first with inf or NaN." if self._fault else ""),
             *[_NO_REGION] * (not has_region),
             *[_SERVES] * (not (trains or self._fault) and self._request.inference is None),

@@ -85,13 +85,13 @@ class Training:
             )
         elif not self._steps and report.ok and look_untrained(self._replayer.step.weights()):
             report.remarks.append(
-                "These weights look untrained, so this says nothing of the trained model, whose values may "
-                "be larger and whose errors may need more digits. "
+                "These weights look untrained. The verdict holds for them, but training may bring larger "
+                "values, or errors that need more digits. "
                 + (
-                    "Diagnose that one too."
+                    "Diagnose the trained model too."
                     if report.backward is Backward.INFERENCE
-                    else "Pass optimizer= and steps= (--steps) to judge it along the way, "
-                    "or for a script --step."
+                    else "To judge later weights, pass --step 1000 for a script, or else --steps 1000, "
+                    "which is optimizer= and steps= in Python."
                 )
             )
 

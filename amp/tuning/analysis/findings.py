@@ -134,6 +134,9 @@ class _Examination:
                 what = "its result" if pair.magnitude == peak(pair.exact.outputs) else "an operand"
                 what = "its derivative, which the loss takes," if pair.low.is_derivative else what
                 message = f"{what} reaches {number(pair.magnitude)} in fp32, past {self.limit}"
+                if what == "its result" and pair.low.flops:  # which shows whether inputs or weights are large
+                    sizes = " and ".join(number(each.peak) for each in pair.exact.operands[:2])
+                    message += f", from operands of up to {sizes}"
                 if pair.low.saturated:
                     message += "; the device saturates it, so no inf shows"
             else:

@@ -223,14 +223,16 @@ class Report:
         if command is not None:
             dtype = ("--dtype", "bfloat16") if first.cure.kind == "bfloat16" else ()
             tune = command.tune(*dtype, "-o", _POLICY_FILE)
-            actions.append(Action("Have a cure found, verified and written to a policy file:", (tune,)))
+            what = "Write the cure, with headroom," if self.cured else "Search further, and write any cure"
+            note = ". All after -- goes to the script" * bool(command.arguments)
+            actions.append(Action(f"{what} to a policy file{note}:", (tune,)))
         if command is not None and command.script:
             return [*actions, Action("Then run the unedited script under it:", (command.run(_POLICY_FILE),))]
         if self.cured is not None:
             lines = python_lines(self.cured, self.origin, self.backward)
             return [
                 Action("Put the cure into your program:", lines),
-                *(x._replace(text=f"Or h{x.text[1:]}") for x in actions),
+                *(x._replace(text=f"Or w{x.text[1:]}") for x in actions),
             ]
         return actions or [Action("Call amp.tune with the same arguments, which searches further.")]
 
@@ -406,8 +408,8 @@ class Report:
                 lines.append(
                     f"  at {printable(each.source)}, {each.when}" if each.source else f"  in {each.when}"
                 )
-            if cure:
-                lines.append(f"  cure: {cure}")
+            if cure or each.harmful:
+                lines.append(f"  cure: {cure or 'the same as above'}")
         if len(self.findings) > _SHOWN:
             lines += ["", f"and {len(self.findings) - _SHOWN} more findings"]
         if layers := self.layers:
@@ -426,7 +428,7 @@ class Report:
         parts = [f"{self.backward.measure} {percent(self.error)}"]
         if self.backward is not Backward.INFERENCE:
             which = " (batch 0)" if self.step is None else ""
-            parts.insert(0, f"loss {first.loss:.6g} against {first.fp32_loss:.6g} in fp32{which}")
+            parts.insert(0, f"loss {first.loss:.6g}, where fp32 gives {first.fp32_loss:.6g}{which}")
         if (agreement := self.top_token_agreement) is not None:
             parts.append(f"the top token agrees at {agreement:.1%} of {self.agreement.positions:,} positions")
         share, name = self._tested

@@ -57,9 +57,14 @@ def python_lines(policy: Policy, origin: Origin, backward: Backward) -> tuple[st
     policy = policy if scales else replace(policy, loss_scale=None)
     model = ", model=model" if origin.has_modules else ""
     work = "the model's call" if backward is Backward.INFERENCE else "the forward pass and the loss"
-    lines = ["import amp", f"policy = amp.{policy!r}", *filter(None, [origin.setup])]
+    settings = repr(policy).replace(", use_promote=True", "")
+    lines = ["import amp", f"policy = amp.{settings}", *filter(None, [origin.setup])]
+    if origin.has_modules:
+        lines.append(f"# Below, `model` stands for your {origin.name}.")
     if scales:
-        lines.append("scaler = amp.GradScaler(policy=policy)  # once, in place of any other scaler")
+        lines.append(
+            "scaler = amp.GradScaler(policy=policy)  # once, in place of your scaler, and used alike"
+        )
     return (*lines, f"with amp.auto_cast(policy=policy{model}):  # around {work}, in place of any autocast")
 
 

@@ -29,7 +29,7 @@ _REPLAYED = (
     "top_token_agreement",
     "tolerance",
 )
-_PRECISIONS = {"black": "in fp32", "white": "in 16 bits", "keep_16bit": "out of the recipe"}
+_PRECISIONS = {"black": "keep in fp32", "white": "run in 16 bits", "keep_16bit": "keep out of the recipe"}
 
 
 class Point(NamedTuple):
@@ -173,7 +173,7 @@ class Tuning:
     def __repr__(self) -> str:
         lines = [self.verdict, f"({_setting(self)})", ""]
         for entry, reason in self.reasons.items():
-            lines.append(f"{_PRECISIONS[self.list_of(entry)]}  {printable(entry)}  # {reason}")
+            lines.append(f"{_PRECISIONS[self.list_of(entry)]}: {printable(entry)}  # {reason}")
         if self.curve:
             points = ", ".join(f"{percent(error)} at {share:.1%}" for share, error in self.curve)
             lines.append(f"Error at each share in the recipe, to choose by share= (--share): {points}")
@@ -214,7 +214,7 @@ def _page(tuning: Tuning) -> list[Html]:
     return [
         banner("h1", tuning.verdict, tuning.ok, *details),
         *_trade_off(tuning),
-        table(("entry", "runs", "reason"), rows) if rows else tag("p", "No entry was added."),
+        table(("entry", "what to do", "reason"), rows) if rows else tag("p", "No entry was added."),
         section(tuning.before, "h2", "Before. ", has_actions=False),
         section(tuning.after, "h2", "After. ", has_actions=False),
     ]
