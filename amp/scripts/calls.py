@@ -17,16 +17,16 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling, is_dynamo_compiling
 
 from amp.casting.context import auto_cast
-from amp.casting.weights import decorate
+from amp.casting.weights import lowered_parameters
 from amp.frontends.paths import Frame, running
 from amp.frontends.torch import private
-from amp.frontends.torch.intercept import flags, mode
+from amp.frontends.torch.intercept import flags, installation, mode
 from amp.frontends.torch.patches import patch
 from amp.frontends.torch.tensors import LOW, TORCH_FLOATS
-from amp.frontends.torch.training import shards
+from amp.frontends.torch.training import modules, shards
 from amp.frontends.weights import UPDATES
 from amp.policy import active
-from amp.scripts.models import Models, has_weights
+from amp.scripts.models import Models, has_weights, is_criterion
 from amp.scripts.regions import Regions
 from amp.steps.outputs import leaves_with_paths
 from amp.support.blocks import Block, Undos, assigned
@@ -119,6 +119,8 @@ class Calls:
                 return call_module(module, *args, **kwargs)
             if (caller := running.get()) is None:
                 return self._call_outermost(module, args, kwargs)
+            if is_criterion(caller.module) and has_weights(module) and not is_criterion(module):
+                return self._run_module(module, args, kwargs)
             if active.current.get() is not None:  # which follows modules, if it needs to
                 return call_module(module, *args, **kwargs)
             token = running.set(Frame(module, caller, not torch.is_grad_enabled()))
@@ -164,7 +166,7 @@ class Calls:
         """Call a module as a part of its model. With --cast-modules that is a region, with fp32 results."""
         regions, owner, is_inference = self.regions, self.models.owner(module), not torch.is_grad_enabled()
         if regions.policy.level == "O2" and regions.request.first_step is None:
-            _decorate(owner, regions.policy_for(regions.asked or regions.policy.dtype).dtype)
+            _mark_masters(owner)
         with assigned(running, outermost := Frame(owner, None, is_inference)):
             running.set(Frame(module, outermost, is_inference))
             is_outside = (region := active.current.get()) is None or region.low_dtype is None
@@ -197,8 +199,11 @@ class Calls:
             return at_line(functools.partial(function, *args, **kwargs))
 
 
-def _decorate(model: nn.Module, dtype: DType) -> None:
-    """Decorate an fp32 model for O2, once, as a replay has imitated."""
+def _mark_masters(model: nn.Module) -> None:
+    """Have ops read an fp32 model's weights in 16 bits, as a replay at O2 has imitated.
+
+    `decorate` would leave a record on the modules, and a pickle of them would then need amp."""
     weights = list(model.parameters())
     if weights and not any(hasattr(x, UPDATES) or x.dtype in LOW or shards.is_sharded(x) for x in weights):
-        decorate(model, level="O2", dtype=dtype)
+        modules.mark_masters(model, lowered_parameters([model], []))
+        installation.notice_marks()

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import functools
 import inspect
-import operator
 import os
 import sys
 import threading
@@ -27,48 +26,29 @@ from amp.frontends.protocol import parameters_of, pytorch
 from amp.frontends.torch import accelerator
 from amp.frontends.torch.patches import patch
 from amp.scripts import handover, overwrites
+from amp.scripts.alone import alone
 from amp.scripts.calls import Call, Calls, tensors_by_path
+from amp.scripts.cases import Case, as_subject
 from amp.scripts.handover import Captured
-from amp.scripts.models import SideBySide, class_name, has_weights
-from amp.scripts.recording import Node, Recorder, Result, nodes_behind, replay
+from amp.scripts.models import has_weights
+from amp.scripts.recording import Node, Recorder, Result, nodes_behind, switches_of
 from amp.scripts.scaling import Scaling
 from amp.steps.inventory import Holders
-from amp.steps.modules import ModuleStep
 from amp.steps.outputs import is_broken
-from amp.steps.protocol import Backward
 from amp.steps.state import Snapshot, smallest
 from amp.support.blocks import Undos
 
 _FEW = 4
 # Cases with nothing new, after which a model that has not run is no longer waited for.
 _TRAINING_PATIENCE, _SERVING_PATIENCE = 32, 256
-_GAPS = (
-    "A gradient flows through a tensor whose making amp could not record, such as one filled through a view. "
-    "What comes before that tensor was not judged in the backward pass."
-)
-_NO_REGION = (
-    "The script entered no torch.autocast region, so its models and its loss were judged as if inside one."
-)
-_SERVES = (
-    "The script had run no backward pass, so it was judged as serving. If it trains later, pass --training."
-)
-
-
-@dataclass
-class _Case:
-    """The calls of one step, with its loss or its outputs."""
-
-    nodes: list[Node]
-    losses: list[tuple[Result, Tensor | None]]  # each with its gradient, if it is no scalar
-    outputs: list[Node]
-    step: int
+_SKIPPED_AFTER = 16  # runs of calls since a loss that is not finite, with no backward pass
 
 
 @dataclass
 class _Collection:
     """The cases of one kind: the first few, and any later one that reaches something new."""
 
-    cases: list[_Case] = field(default_factory=list)
+    cases: list[Case] = field(default_factory=list)
     covered: set[int] = field(default_factory=set)
     idle: int = 0  # cases in a row that reached nothing new
     steps: Counter[int] = field(default_factory=Counter)  # by optimizer; the highest counts
@@ -77,7 +57,7 @@ class _Collection:
     def step(self) -> int:
         return max(self.steps.values(), default=0)
 
-    def offer(self, case: _Case, reached: set[int], *, is_needed: bool = False) -> None:
+    def offer(self, case: Case, reached: set[int], *, is_needed: bool = False) -> None:
         is_new = not reached <= self.covered
         if is_new or is_needed or len(self.cases) < _FEW:
             self.cases.append(case)
@@ -97,9 +77,9 @@ class Capture:
         self._trained: set[Tensor] = set()
         self._run: list[Node] = []  # the calls of the step that is under way
         self._broken_loss: Result | None = None  # the last scalar among them that is inf or NaN
-        self._fault: _Case | None = None  # the first case that is not finite
-        self._serving_fault: _Case | None = None  # the same, among those with no backward pass
-        self._passes = 0
+        self._fault: Case | None = None  # the first case that is not finite
+        self._serving_fault: Case | None = None  # the same, among those with no backward pass
+        self._passes = self._waited = 0
         self._expects_backward = self._has_broken_output = self._is_passed_over = False
         calls.listener, scaling.before_backward = self._on_call, self._on_backward
         calls.keeps_showing_functions = True
@@ -152,8 +132,8 @@ class Capture:
         return self._training.step if self._optimizers else self._passes
 
     @property
-    def _has_begun(self) -> bool:
-        return bool(self._fault or self._serving_fault) or self._step >= (self._request.first_step or 0)
+    def _first_step(self) -> int:
+        return 0 if self._fault or self._serving_fault else self._request.first_step or 0
 
     def _on_call(self, call: Call) -> Any:
         is_model = isinstance(call.function, nn.Module) and has_weights(call.function)
@@ -176,64 +156,77 @@ class Capture:
         """Prepare for a call of a model or of a part of one, and return its buffers as they are."""
         if any(node.function is module for node in self._run):
             self._end_run()
-        model = self._calls.models.owner(module)
-        self._called[id(model)] = model
+        self._called.update({id(each): each for each in self._calls.models.behind(module)})
+        self._trained.update(each for each in module.parameters() if each.requires_grad)
         buffers = Snapshot()
         buffers.add(Holders(), Holders(), smallest(module.buffers()), [])
         return buffers
 
     def _on_backward(self, outputs: Any, gradients: Any) -> None:
-        found = zip(map(self._recorder.loss_behind, outputs), outputs, gradients, strict=True)
-        losses = [
-            (loss, None if each.numel() == 1 else gradient.detach()) for loss, each, gradient in found if loss
-        ]
-        if losses and self._request.inference is not True:
-            leaves = {id(leaf): leaf for each in outputs for leaf in pytorch().leaves_of(each)}
-            case = self._training_case(losses)
-            if self._fault is None and self._broken_loss is not None and is_broken(outputs):
-                self._note_fault(case)
-            if self._fault is case or (self._has_begun and not self._follows_from_fault(case)):
-                self._training.offer(case, set(leaves), is_needed=self._fault is case)
-            else:
-                self._training.idle += self._has_begun
         self._passes += 1
-        if self._request.inference is not True:
-            self._broken_loss, self._has_broken_output, self._run = None, False, []
-            self._recorder.epoch += 1
-            groups = (set(map(id, parameters_of(each))) for each in self._optimizers)
-            self._finish_if_enough(self._training, groups, _TRAINING_PATIENCE)
+        if self._request.inference:
+            return
+        groups = [set(map(id, parameters_of(each))) for each in self._optimizers]
+        found = zip(map(self._recorder.loss_behind, outputs), outputs, gradients, strict=True)
+        if losses := [
+            (loss, None if x.numel() == 1 else gradient.detach()) for loss, x, gradient in found if loss
+        ]:
+            case = self._training_case(losses, self._step - (not self._optimizers))
+            leaves = (leaf for each in outputs for leaf in pytorch().leaves_of(each))
+            weights = {
+                id(x) for x in leaves if isinstance(x, nn.Parameter) or any(id(x) in y for y in groups)
+            }
+            if self._fault is None and (broken := self._broken_loss) is not None:
+                if is_broken(outputs):
+                    self._note_fault(case)
+                elif broken.node.epoch < self._recorder.epoch and broken.node not in case.nodes:
+                    self._note_skipped_fault()
+            if self._fault is case or (case.step >= self._first_step and not self._follows_from_fault(case)):
+                self._training.offer(case, weights, is_needed=self._fault is case)
+            else:
+                self._training.idle += self._fault is not None
+        self._broken_loss, self._has_broken_output, self._run = None, False, []
+        self._waited = 0
+        self._recorder.epoch += 1
+        self._finish_if_enough(self._training, groups, _TRAINING_PATIENCE)
 
-    def _note_fault(self, case: _Case) -> None:
+    def _note_fault(self, case: Case) -> None:
         """Hold the weights as they are, and go on to see the step's other models and a few more batches."""
         self._fault, self._scaling.holds_weights = case, True
         self._is_chosen()  # before the NaN reaches another rank's weights
 
-    def _follows_from_fault(self, case: _Case) -> bool:
+    def _note_skipped_fault(self) -> None:
+        """Take as the fault a loss that is not finite, and on which the script has run no backward pass."""
+        assert self._broken_loss is not None
+        self._note_fault(case := self._training_case([(self._broken_loss, None)], self._step))
+        self._training.cases.append(case)
+
+    def _follows_from_fault(self, case: Case) -> bool:
         return self._fault is not None and any(node.is_tainted for node in case.nodes)
 
     def _is_chosen(self) -> bool:
         return handover.claim(self._request.scratch, os.getpid())
 
-    def _training_case(self, losses: list[tuple[Result, Tensor | None]]) -> _Case:
-        """Return the case of a loss. A GAN may have frozen other weights by the time that it is replayed."""
-        weights = (each for model in self._called.values() for each in model.parameters())
-        self._trained.update(each for each in weights if each.requires_grad)
-        return _Case(nodes_behind(loss.node for loss, _ in losses), losses, [], self._step)
+    def _training_case(self, losses: list[tuple[Result, Tensor | None]], step: int) -> Case:
+        switches = [each for model in self._called.values() for each in switches_of(model)]
+        return Case(step, nodes_behind(loss.node for loss, _ in losses), losses, switches=switches)
 
     def _end_run(self, *, is_last: bool = False) -> None:
         """Close the calls since the last such end, which no backward pass has followed."""
         run, self._run = self._run, []
         self._recorder.epoch += 1
-        if self._broken_loss is not None and self._trains:  # the script has skipped the step, or stopped
-            if self._fault is None:
-                self._fault = self._training_case([(self._broken_loss, None)])
-                self._training.cases.append(self._fault)
-            return self._finish(self._training.cases)
+        if self._broken_loss is not None and self._trains:  # it may be one term, of a loss yet to come
+            self._waited += 1
+            if is_last or self._waited >= _SKIPPED_AFTER:
+                if self._fault is None:
+                    self._note_skipped_fault()
+                self._finish(self._training.cases)
+            return
         used = {each for node in run for each in node.needs}
         ends = [node for node in run if node.is_module or (node.has_region and node not in used)]
         if not (ends or self._serving_fault):
             return
-        case = _Case(nodes_behind(ends), [], ends, self._serving.step)
+        case = Case(self._serving.step, nodes_behind(ends), outputs=ends)
         is_final = is_last or not (self._trains and self._expects_backward)  # no loss will follow
         if self._has_broken_output and is_final and not (self._fault or self._serving_fault):
             self._serving_fault, self._scaling.holds_weights = case, True
@@ -243,7 +236,7 @@ class Capture:
         if waited is not None and (is_last or not self._trains or waited >= _SERVING_PATIENCE):
             return self._finish([])
         modules = [node.function for node in ends if node.is_module]
-        if self._serving.step >= (self._request.first_step or 0) and waited is None:
+        if self._serving.step >= self._first_step and waited is None:
             self._serving.offer(
                 case, {id(x) for each in modules for x in (each, self._calls.models.owner(each))}
             )
@@ -263,7 +256,7 @@ class Capture:
         if self._is_passed_over:
             handover.wait_to_be_ended(self._request)
         if self._calls.is_at_top_level():
-            if self._serving_fault or self._has_broken_output or not self._trains:
+            if self._serving_fault or self._broken_loss or self._has_broken_output or not self._trains:
                 self._end_run(is_last=True)
             if cases := (self._training if self._trains else self._serving).cases:
                 self._finish(cases)
@@ -284,7 +277,7 @@ class Capture:
         else:
             handover.note_steps(self._request, self._step)
 
-    def _finish(self, cases: list[_Case], *, is_ending: bool = False) -> None:
+    def _finish(self, cases: list[Case], *, is_ending: bool = False) -> None:
         """Have the cases judged. If another rank's are, go on, since that one may be waiting for this."""
         self._calls.listener, self._scaling.before_backward = None, lambda *_: None
         if self._serving_fault is not None:
@@ -300,50 +293,9 @@ class Capture:
                 torch.accelerator.set_device_index(device)
             if default.type != "cpu":
                 torch.set_default_device(default)
-            return self._captured(cases)
+            for each in self._trained:  # a GAN or an adapter may have frozen them since
+                each.requires_grad_(True)
+            return as_subject(self._calls, cases, list(self._called.values()), self._optimizers, self._fault)
 
-        handover.deliver(self._request, subject, ends_script=not is_ending)
-
-    def _captured(self, cases: list[_Case]) -> Captured:
-        nodes = [node for case in cases for node in case.nodes]
-        models = list(self._called.values())
-        held = {id(each) for model in models for each in model.parameters()}
-        stepped = {id(each) for optimizer in self._optimizers for each in parameters_of(optimizer)}
-        loose = {id(each): each for node in nodes for each in node.weights if id(each) not in held}
-        weights = [x for x in loose.values() if isinstance(x, nn.Parameter) or id(x) in stepped or not models]
-        if any(map(pytorch().is_sharded, (each for model in models for each in model.modules()))):
-            raise ValueError(
-                "a step is replayed on one rank, which a sharded model cannot do; run it unsharded"
-            )
-        for each in self._trained:
-            each.requires_grad_(True)
-        has_region, trains = any(node.has_region for node in nodes), bool(cases[0].losses)
-        run = functools.partial(_replay_case, self._calls, is_all_cast=not has_region)
-        step = ModuleStep(SideBySide(models, weights), run, Backward.TAPE if trains else Backward.INFERENCE)
-        step.name = ", ".join(dict.fromkeys(map(class_name, models)))
-        step.is_servable &= not has_region  # such a script is not run as after `.half()`
-        first, last = cases[0].step, cases[-1].step
-        steps = f"step {first}" if first == last else f"steps {first} to {last}"
-        remarks = [
-            f"amp ran the script, judged its {steps}, counted from 0, and ended it."
-            + (f" Step {self._fault.step} is its first with inf or NaN." if self._fault else ""),
-            *[_NO_REGION] * (not has_region),
-            *[_SERVES] * (not (trains or self._fault) and self._request.inference is None),
-            *[_GAPS] * (trains and any(node.has_gap for node in nodes)),
-        ]
-        asked = self._calls.regions.asked if has_region else None
-        return Captured(step, run, cases, not trains, asked and asked.name, remarks)
-
-
-def _replay_case(calls: Calls, _: Any, case: _Case, *, is_all_cast: bool) -> Any:
-    """Return the case's loss, or else its outputs by the classes and functions that gave them."""
-    given = replay(calls, case.nodes, is_all_cast=is_all_cast)
-    if case.losses:
-        tensors = [(given[loss.node][1][loss.path], gradient) for loss, gradient in case.losses]
-        terms = [each if gradient is None else (each.float() * gradient).sum() for each, gradient in tensors]
-        return functools.reduce(operator.add, terms)
-    outputs: dict[str, Any] = {}
-    for node in case.outputs:
-        name = class_name(node.function) if node.is_module else getattr(node.function, "__name__", "result")
-        outputs[f"{name}#{len(outputs) + 1}" if name in outputs else name] = given[node][0]
-    return next(iter(outputs.values())) if len(outputs) == 1 else outputs
+        with alone():
+            handover.deliver(self._request, subject, ends_script=not is_ending)

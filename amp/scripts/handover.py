@@ -9,12 +9,13 @@ import contextlib
 import functools
 import os
 import pickle
+import signal
 import subprocess
 import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
@@ -50,7 +51,7 @@ def judge(arguments: Sequence[str], request: Request, work: Callable[[Captured],
     """Run Python with these arguments until the script has shown enough, and return what `work` makes of it.
 
     What the script prints goes to standard error."""
-    with tempfile.TemporaryDirectory(prefix="amp-") as scratch:
+    with _exiting_on_signals(), tempfile.TemporaryDirectory(prefix="amp-") as scratch:
         folder = Path(scratch)
         (folder / "work").write_bytes(pickle.dumps(work))
         environment = request._replace(scratch=scratch).environment() | _UNCOMPILED
@@ -70,6 +71,16 @@ def judge(arguments: Sequence[str], request: Request, work: Callable[[Captured],
     if answer.error is not None:
         raise ValueError(answer.error)
     return answer.result
+
+
+@contextlib.contextmanager
+def _exiting_on_signals() -> Iterator[None]:
+    """Make SIGTERM unwind, so that the script is not left running."""
+    earlier = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, earlier)
 
 
 def _kill(script: subprocess.Popen[bytes]) -> None:

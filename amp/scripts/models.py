@@ -41,7 +41,7 @@ class Models:
 
     def _find_owners(self) -> weakref.WeakValueDictionary[int, nn.Module]:
         if (owners := self._owners) is None:
-            known = list(self._known.values())
+            known = [each for each in list(self._known.values()) if not is_criterion(each)]
             inner = {id(child) for each in known for child in each.children()}
             trees = [list(each.modules()) for each in reversed(known) if id(each) not in inner]
             owners = weakref.WeakValueDictionary(
@@ -56,10 +56,21 @@ class Models:
             found = self._known[id(module)] = self._find_owners()[id(module)] = module
         return found
 
+    def behind(self, module: nn.Module) -> list[nn.Module]:
+        """Return the models that a call of the module may run. A loss module follows those it holds."""
+        owner = self.owner(module)
+        held = filter(has_weights, owner.children()) if is_criterion(owner) else ()
+        return [*(each for child in held for each in self.behind(child)), owner]
+
     def with_weights(self) -> list[nn.Module]:
         """Return the models that have parameters."""
         owners = {id(each): each for each in list(self._find_owners().values())}
         return list(filter(has_weights, owners.values()))
+
+
+def is_criterion(module: nn.Module) -> bool:
+    """Return True for a loss module. One may hold the model, as in sentence-transformers, but is none."""
+    return type(module).__name__.endswith("Loss")
 
 
 def has_weights(module: nn.Module) -> bool:
@@ -76,7 +87,7 @@ class SideBySide(nn.Module):
     def __init__(self, models: Iterable[nn.Module], weights: Iterable[Tensor] = ()) -> None:
         super().__init__()
         members = private.children_of(self)
-        for model in models:
+        for model in sorted(models, key=is_criterion):  # a module's first path holds
             name = class_name(model)
             members[f"{name}#{len(members) + 1}" if name in members else name] = model
         private.parameters_of(self).update({f"tensor#{at}": each for at, each in enumerate(weights, 1)})

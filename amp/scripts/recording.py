@@ -23,7 +23,9 @@ from amp.scripts.models import has_weights
 from amp.steps.outputs import is_broken
 from amp.support.nests import children
 
-_WRITTEN = "<first argument>"  # the path of what `x[i] = v` gives
+_CHANGE_FIRST_ARGUMENT = ("__setitem__", "register_hook")  # and do not return it
+_WRITTEN = "<first argument>"  # the path of what those give
+Switches = list[tuple[nn.Module, dict[str, Any]]]  # attributes of modules, such as `training`
 
 
 class Result(NamedTuple):
@@ -84,7 +86,7 @@ class Node:
     needs: list[Node]  # the calls that gave its tensors, or wrote to them
     weights: list[Tensor]  # that it reads itself
     random: Any = None
-    switches: list[tuple[nn.Module, dict[str, Any]]] = field(default_factory=list)  # such as `training`
+    switches: Switches = field(default_factory=list)
     has_region: bool = False  # around it or inside it
     has_gap: bool = False  # whether a gradient flows on from it to something that was not recorded
     is_tainted: bool = False  # by a constant that is inf or NaN
@@ -111,11 +113,16 @@ def _tensors_in(nest: Any) -> Iterator[Tensor]:
         yield from _tensors_in(each)
 
 
+def _is_lasting(tensor: Tensor) -> bool:
+    """Return whether a result must stay tied to its call: a gradient flows to that, or a NaN from it."""
+    return tensor.requires_grad or is_broken(tensor)
+
+
 def _is_weight(tensor: Tensor) -> bool:
     return isinstance(tensor, nn.Parameter) or (tensor.requires_grad and tensor.is_leaf)
 
 
-def _switches(module: nn.Module) -> list[tuple[nn.Module, dict[str, Any]]]:
+def switches_of(module: nn.Module) -> Switches:
     """Return the plain attributes of a module's parts, and any `forward` that a trainer has swapped in."""
     return [
         (part, {key: x for key, x in vars(part).items() if isinstance(x, SCALARS) or key == "forward"})
@@ -124,18 +131,21 @@ def _switches(module: nn.Module) -> list[tuple[nn.Module, dict[str, Any]]]:
     ]
 
 
+def set_switches(switches: Switches) -> None:
+    for module, attributes in switches:
+        vars(module).update(attributes)
+
+
 def _outputs(call: Call, result: Any) -> dict[str, Tensor]:
-    is_assignment = getattr(call.function, "__name__", "") == "__setitem__"
-    return {_WRITTEN: call.args[0]} if is_assignment else tensors_by_path(result)
+    changes_first = getattr(call.function, "__name__", "") in _CHANGE_FIRST_ARGUMENT
+    return {_WRITTEN: call.args[0]} if changes_first else tensors_by_path(result)
 
 
 class Recorder:
     """Records each call that involves a model, a weight, a region, or a tensor that those have led to."""
 
     def __init__(self, calls: Calls) -> None:
-        self.epoch = (
-            0  # what was computed in an earlier one is a constant, unless a gradient flows through it
-        )
+        self.epoch = 0  # what was computed in an earlier one is a constant, unless it is lasting
         self._calls = calls
         self._order = itertools.count()
         self._results = WeakIdKeyDictionary()
@@ -143,7 +153,7 @@ class Recorder:
 
     def result_of(self, tensor: Tensor) -> Result | None:
         found: Result | None = self._results.get(tensor)  # type: ignore[no-untyped-call]
-        return found if found and (found.node.epoch == self.epoch or tensor.requires_grad) else None
+        return found if found and (found.node.epoch == self.epoch or _is_lasting(tensor)) else None
 
     def loss_behind(self, tensor: Tensor) -> Result | None:
         """Return the tensor's own result, or else that of the loss which a scaler has multiplied."""
@@ -178,7 +188,7 @@ class Recorder:
         for path, tensor in outputs.items():
             if any(tensor is each for each in node.weights):
                 continue
-            if is_stale and not tensor.requires_grad:  # as an RNN's state, which would hold all steps
+            if is_stale and not _is_lasting(tensor):  # as an RNN's state, which would hold all steps
                 self._results.pop(tensor, None)  # type: ignore[no-untyped-call]
                 continue
             self._results[tensor] = Result(node, path)
@@ -207,7 +217,7 @@ class Recorder:
         node.args = [_Argument(each, stand_in) for each in call.args]
         node.kwargs = {name: _Argument(each, stand_in) for name, each in call.kwargs.items()}
         if node.is_module:
-            node.random, node.switches = pytorch().random_state(), _switches(call.function)
+            node.random, node.switches = pytorch().random_state(), switches_of(call.function)
         return node
 
 
@@ -231,8 +241,7 @@ def replay(
     for node in nodes:
         if node.random is not None:
             pytorch().set_random_state(node.random)
-        for module, switches in node.switches:
-            vars(module).update(switches)
+        set_switches(node.switches)
         args = tuple(each.rebuilt(resolve) for each in node.args)
         call = Call(node.function, args, {name: each.rebuilt(resolve) for name, each in node.kwargs.items()})
         result = calls.replay(call, node.setting, is_all_cast=is_all_cast)

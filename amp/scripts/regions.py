@@ -12,6 +12,7 @@ import torch
 from torch.compiler import is_compiling, is_exporting
 
 from amp.casting.context import auto_cast
+from amp.frontends.events import observers
 from amp.frontends.torch.intercept import autocast
 from amp.frontends.torch.patches import patch
 from amp.frontends.torch.tensors import NUMPY_FLOATS
@@ -34,6 +35,8 @@ class _ScriptBlock(auto_cast):
         self._saw_op = self._ran_recipe = True
 
     def _open(self, outer: Region | None) -> Region:
+        if outer is None and observers.get():  # a hook calls the model, in a replay's backward pass
+            outer = self._regions.replayed
         region = super()._open(outer)
         region.due, region.stands_for = frozenset(), self._asked
         if outer is None and self._regions.new_flag is not None:
@@ -49,6 +52,7 @@ class Regions:
         self.policy = Policy(**request.policy)
         self.count = 0  # of those that were entered
         self.asked: DType | None = None  # by the latest one
+        self.replayed: Region | None = None  # that of the latest replay of a case
         self.matched: set[str] = set()
         self.new_flag: Callable[[], StatusFlag] | None = None  # for each outermost region
         self.on_entry: Callable[[Undos], None] | None = None

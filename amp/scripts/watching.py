@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import hashlib
 import math
 import shlex
-import tempfile
 import time
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -22,6 +21,7 @@ from amp.frontends.torch import private
 from amp.frontends.torch.plan.catalog import Role, describe
 from amp.policy import active
 from amp.policy.policy import Policy
+from amp.scripts.alone import alone
 from amp.scripts.calls import SCALARS, Call, Calls, Setting, tensors_by_path
 from amp.scripts.models import SideBySide, class_name, has_weights
 from amp.scripts.notices import tell
@@ -32,12 +32,14 @@ from amp.steps.outputs import is_broken
 from amp.steps.protocol import Backward
 from amp.steps.state import Snapshot
 from amp.support.messages import first_line
+from amp.support.warnings import PerformanceWarning
 from amp.tuning.replay.comparison import Site
 from amp.tuning.report.diagnosis import Report
 from amp.tuning.watcher import Addition, Faults, SaturationLog, Symptoms, cause_of
 
 _ATTRIBUTE = "_amp_watched"
 _SMALL = 1 << 14  # values
+_LOCK_SECONDS = 10
 _MASK = Site("a result with -inf", None)
 
 
@@ -58,6 +60,7 @@ class _Attempt(NamedTuple):
     result: Any
     is_finite: bool
     suspects: set[Site]  # where the device saturated
+    is_cast: bool  # whether a region is around the call, or inside it
 
     @property
     def symptoms(self) -> Symptoms:
@@ -143,13 +146,15 @@ class Watch:
     def _attempt(self, call: Call) -> _Attempt:
         """Make the call under the present policy, which a cure may have changed since its region began."""
         self._saturated.clear()
+        regions = self._regions.count
         with self._under_present_policy():
             result = call.function(*call.args, **call.kwargs)
         if (region := active.current.get()) is not None:
             region.status.end_forward()
+        is_cast = region is not None or self._regions.count > regions
         if _is_finite(result):
-            return _Attempt(result, True, set(self._saturated))
-        return _Attempt(result, not is_broken(result), self._saturated | {_MASK})
+            return _Attempt(result, True, set(self._saturated), is_cast)
+        return _Attempt(result, not is_broken(result), self._saturated | {_MASK}, is_cast)
 
     def _under_present_policy(self) -> contextlib.AbstractContextManager[Any]:
         region = active.current.get()
@@ -172,7 +177,8 @@ class Watch:
         policy = regions.policy_for(setting.asked or regions.asked or regions.policy.dtype)
         make_step = functools.partial(self._step, call.function, setting)
         try:
-            with before.rewound():
+            with before.rewound(), alone(), warnings.catch_warnings():
+                warnings.simplefilter("ignore", PerformanceWarning)  # that a replay is not compiled
                 report, addition = faults.examine(
                     make_step, (call.args, call.kwargs), policy, watched.calls, attempt.symptoms, cure=cures
                 )
@@ -187,14 +193,14 @@ class Watch:
         faults.streak += 1
         self._is_explained |= not attempt.is_finite
         if report is not None:
-            tell(self._uncured_message(report, name, setting))
+            tell(self._uncured_message(report, name, setting, attempt.is_cast))
         return attempt.result
 
     def _step(self, function: Callable[..., Any], setting: Setting) -> ModuleStep:
         def call_again(_: Any, arguments: Any) -> Any:
             return self._calls.replay(Call(function, *arguments), setting)
 
-        models = [self._calls.models.owner(function)] if isinstance(function, nn.Module) else []
+        models = self._calls.models.behind(function) if isinstance(function, nn.Module) else []
         step = ModuleStep(SideBySide(models), call_again, Backward.INFERENCE)
         step.is_servable = False
         return step
@@ -220,12 +226,12 @@ class Watch:
         for each in call.function.modules() if isinstance(call.function, nn.Module) else ():
             if isinstance(each, nn.parallel.DistributedDataParallel):
                 each.require_forward_param_sync = False  # the other ranks have shared their buffers once
-        return self._attempt(call).result
+        with alone():
+            return self._attempt(call).result
 
     def _save(self, path: Path, setting: str) -> None:
         """Write the policy, with what other ranks have added to that file."""
-        lock = Path(tempfile.gettempdir(), f"amp-{hashlib.sha256(bytes(path)).hexdigest()[:16]}.lock")
-        with filelock.FileLock(lock):
+        with filelock.SoftFileLock(f"{path}.lock", timeout=_LOCK_SECONDS):
             policy = self._regions.policy
             if path.exists() and path.stat().st_mtime > self._started:
                 theirs = Policy.load(path).custom_black_list - policy.custom_white_list
@@ -237,7 +243,7 @@ class Watch:
         casts = " --cast-modules" * self._request.casts_modules
         return f"amp run --policy {shlex.quote(str(path))}{casts} {self._request.command}"
 
-    def _uncured_message(self, report: Report, name: str, setting: Setting) -> str:
+    def _uncured_message(self, report: Report, name: str, setting: Setting, is_cast: bool) -> str:
         culprit, whole = report.culprit, "`amp diagnose`, with the same script, judges its whole step."
         if culprit is None:
             return f"{name} at {setting.source} gave inf or NaN, and a replay shows no overflow. {whole}"
@@ -247,6 +253,8 @@ class Watch:
         if culprit.cure.entries:
             listed = ", ".join(map(repr, culprit.cure.entries))
             return f"{cause}\nKeeping {listed} in fp32 cures it. With --cure, amp does that and goes on."
+        if not is_cast:
+            return f"{cause}\nNo policy reaches a call outside any region. Add --cast-modules."
         return f"{cause}\nKeeping ops of this call in fp32 does not cure it. {whole}"
 
     def _check_loss(self, outputs: tuple[Tensor, ...], _: Any) -> None:

@@ -29,7 +29,6 @@ from amp.tuning.search.greedy import Search
 from amp.tuning.search.trials import Trial, TrialRunner
 from amp.tuning.training import Training, step_count
 
-SERVING_BATCHES = 4  # on which the model is also tried with no autocast
 _SEARCHED_CASES = 4  # of those that went wrong, on which a cure is sought first
 _MOST_TRIALS = 24
 _SAME_SCALE = 16.0  # a scaler's own ups and downs span this much, and change no verdict
@@ -91,7 +90,7 @@ class _Diagnosis:
         self.report = Report(policy, scale, math.nan, origin=Origin.of(evaluator.replayer.step, policy))
         self.scales: list[float] = []  # at which each case ran
         self._evaluator, self._progress = evaluator, progress
-        self._served: list[Reference] = []
+        self._served = serving.Sample()
         self._harmed: dict[int, tuple[float, object]] = {}  # by case: its scale, and what went wrong first
 
     def add(self, cases: range, *, settle: bool) -> None:
@@ -113,13 +112,12 @@ class _Diagnosis:
             report.add(comparison, findings, measured)
             self.scales.append(comparison.scale)
             if evaluator.replayer.step.is_servable:
-                self._served.insert(0 if harm else len(self._served), reference)
-                del self._served[SERVING_BATCHES:]
+                self._served.offer(reference, harm is not None)
             del reference, comparison  # before the next case's gradients are made
 
     def finish(self) -> None:
         """Add the advice on serving, and a cure that holds in every case."""
-        add_serving_advice(self.report, self._evaluator, self._served)
+        add_serving_advice(self.report, self._evaluator, self._served.references)
         remark_on_hardware(self.report, self._evaluator)
         if not self._harmed:
             return

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import operator
 from collections.abc import Iterable
 from dataclasses import replace
@@ -14,11 +13,11 @@ from amp.steps.protocol import LossFunction
 from amp.support.files import PathLike
 from amp.support.warnings import TuningWarning, warn
 from amp.tuning.analysis.findings import LEAST_SHARE, recipe_name
-from amp.tuning.analysis.harm import percent
+from amp.tuning.analysis.harm import harms, percent
 from amp.tuning.analysis.scales import first_scale
+from amp.tuning.analysis.serving import Sample
 from amp.tuning.arguments import Progress, positive_or_none, silent
 from amp.tuning.diagnosis import (
-    SERVING_BATCHES,
     add_serving_advice,
     evaluator_for,
     policy_under_test,
@@ -78,7 +77,11 @@ def _search_op_lists(search: Search, lower: bool, training: Training) -> Tuning:
     """Search between 16 bits and fp32, and return the result. Its trial is left in `search.best`."""
     runner, first = search.runner, search.first
     before = first.report(runner.step)
-    add_serving_advice(before, runner.evaluator, itertools.islice(runner.references(), SERVING_BATCHES))
+    if runner.step.is_servable:
+        sample = Sample()
+        for reference, comparison in zip(runner.references(), first.comparisons, strict=True):
+            sample.offer(reference, bool(harms(comparison)))
+        add_serving_advice(before, runner.evaluator, sample.references)
     remark_on_hardware(before, runner.evaluator)
     remarks = list(before.remarks)
     is_searched = first.is_finite_in_fp32 and not first.share_is_too_small

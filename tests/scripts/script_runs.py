@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 PROGRAMS = Path(__file__).with_name("programs")
-TRAIN, GAN, SERVE = (str(PROGRAMS / name) for name in ("train.py", "gan.py", "serve.py"))
+TRAIN, GAN, SERVE, HABITS = (str(PROGRAMS / f"{name}.py") for name in ("train", "gan", "serve", "habits"))
 
 
 def python(*words, **options):

@@ -2,9 +2,12 @@
 
 import json
 import shlex
+import subprocess
+import sys
 
+import psutil
 import pytest
-from script_runs import GAN, SERVE, TRAIN, amp, line_of, python, states
+from script_runs import GAN, HABITS, SERVE, TRAIN, amp, line_of, python, states
 
 from amp import Policy
 
@@ -93,6 +96,7 @@ def test_both_models_of_a_gan_are_covered():
 @slow
 def test_a_script_that_only_serves_is_followed_to_its_last_model():
     assert diagnosed(SERVE)["ok"]
+    assert "the model goes wrong" in amp("tune", SERVE, "--", "--plant").stdout  # after model.half()
     report = diagnosed(SERVE, "--", "--plant")
     assert (report["backward"], report["culprit"]["module"]) == ("inference", "decoder.0")
 
@@ -102,6 +106,39 @@ def test_the_rank_that_meets_the_fault_is_judged():
     launcher = ("launch", "--nproc_per_node", "2", "--backend", "gloo")
     report = diagnosed("amp", "--", *launcher, TRAIN, "--plant", "2", "--plant-rank", "1", "--steps", "30")
     assert (report["culprit"]["kind"], report["culprit"]["module"]) == ("overflow", "stem")
+
+
+@slow
+@pytest.mark.parametrize("habit", ["reference_pass", "loss_module", "twice", "hook"])
+def test_a_step_is_replayed_whole_whatever_its_habits(habit):
+    exact = json.loads(python(HABITS, habit, "fp32").stdout)
+    result = amp("diagnose", HABITS, "--json", "--", habit)
+    (report,) = json.loads(result.stdout)["reports"]
+    assert (report["culprit"]["kind"], report["culprit"]["module"], report["model"]) == (
+        "overflow",
+        "wide",
+        "Net",
+    )
+    assert report["batches"][0]["fp32_loss"] == pytest.approx(exact[0], rel=1e-5)
+    assert report["culprit"]["cure"]["entries"] == ["linear@wide"] and "warning" not in result.stderr
+
+
+@slow
+def test_a_collective_inside_a_model_does_not_wait_for_the_other_rank():
+    launch = ("launch", "--nproc_per_node", "2", "--backend", "gloo", HABITS, "collective")
+    assert diagnosed("amp", "--", *launch)["culprit"]["module"] == "wide"
+    cured = amp("run", "--cure", "amp", *launch)
+    assert cured.returncode == 0 and Policy.load("amp.policy.toml").custom_black_list == {"linear@wide"}
+
+
+def test_the_script_does_not_outlive_the_command(tmp_path):
+    (tmp_path / "wait.py").write_text("import os, time; print(os.getpid(), flush=True); time.sleep(60)")
+    with subprocess.Popen(
+        [sys.executable, "-m", "amp", "diagnose", "wait.py"], stderr=subprocess.PIPE
+    ) as command:
+        script = int(command.stderr.readline())
+        command.terminate()
+    assert not psutil.pid_exists(script)
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import subprocess
 import sys
 
 import pytest
-from script_runs import SERVE, TRAIN, amp, line_of, python, states
+from script_runs import HABITS, SERVE, TRAIN, amp, line_of, python, states
 
 from amp import Policy
 from amp.distributed.store import LOOPBACK, interface_variables
@@ -191,6 +191,12 @@ def test_cure_repeats_the_call_and_saves_the_policy(options, tmp_path):
 def test_a_repeated_call_gets_its_arguments_as_they_were():
     options = ("--plant", "3", "--in-place")
     assert follows(states(amp("run", "--cure", TRAIN, "--scaler", *options))[0], in_fp32(*options))
+
+
+@slow
+def test_at_o2_weights_are_read_in_16_bits_and_a_pickled_model_needs_no_amp(tmp_path):
+    result = amp("run", "--level", "O2", "--black", "linear@wide", HABITS, "pickled")
+    assert "torch.float16" in result.stderr and b"amp.frontends" not in (tmp_path / "whole.pt").read_bytes()
 
 
 @slow

@@ -93,6 +93,8 @@ _proxy_mode = WEIGHT_CASTS.find("torch.fx.experimental.proxy_tensor:get_proxy_mo
 # The tape.
 at_end_of_backward = SCALER.find("torch.autograd:Variable._execution_engine.queue_callback")
 RUN_BACKWARD = SCRIPTS.find_patchable("torch.autograd", "_engine_run_backward")  # of `backward` and `grad`
+# What a collective returns, for a result that a future holds. A build without ranks lacks it.
+work_of: Any = getattr(getattr(torch._C, "_distributed_c10d", None), "_create_work_from_future", None)
 _backward_pass_number = SCRIPTS.find("torch._C:_current_graph_task_id")
 next_node_number = OBSERVERS.find("torch._C:_autograd._get_sequence_nr")
 node_number = operator.methodcaller("_sequence_nr")

@@ -19,6 +19,7 @@ from amp.tuning.replay.comparison import Comparison, Site
 from amp.tuning.replay.replayer import Reference
 
 _ROUNDS = 4
+_BATCHES = 4  # on which the model is tried with no autocast
 
 
 class Advice(NamedTuple):
@@ -26,6 +27,21 @@ class Advice(NamedTuple):
 
     modules: tuple[str, ...]
     text: str
+
+
+class Sample:
+    """The few batches to try: first those that 16 bits harm, or that reach ops which no earlier one did."""
+
+    def __init__(self) -> None:
+        self.references: list[Reference] = []
+        self._sites: set[object] = set()
+
+    def offer(self, reference: Reference, is_harmed: bool) -> None:
+        sites = {record.key[:2] for record in reference.run.trace.records}
+        is_telling = is_harmed or not sites <= self._sites
+        self._sites |= sites
+        self.references.insert(0 if is_telling else len(self.references), reference)
+        del self.references[_BATCHES:]
 
 
 def without_autocast(evaluator: Evaluator, reference: Reference, policy: Policy) -> tuple[Policy, Comparison]:

@@ -23,12 +23,11 @@ from amp.tuning.analysis.layers import Layer
 from amp.tuning.replay.comparison import Comparison, Pair, Site
 from amp.tuning.replay.distance import Agreement
 from amp.tuning.replay.replayer import fp32_arithmetic
-from amp.tuning.report.guidance import Action, Command, Origin, closing_lines, python_lines
+from amp.tuning.report.guidance import Action, Command, Origin, after_diagnosis, closing_lines, python_lines
 from amp.tuning.report.rows import LAYER_COLUMNS, BatchResult, LayerRow, ModuleRange, OpRow
 
 FORMAT_VERSION = 1
 _SHOWN = 8
-_POLICY_FILE = "policy.toml"
 _NO_PROOF = "A few steps rank layers. They do not prove that training converges: only a training run does."
 _KINDS = {"conv": "convolutions", "matmul": "matrix products"}
 _FORMATS = {"tf32": "TF32", "hf32": "HF32"}
@@ -215,26 +214,9 @@ class Report:
     @property
     def actions(self) -> list[Action]:
         """Return what to do next about the first harm."""
-        if (first := self._first_harm) is None:
-            return [Action("Nothing: on these batches the model works with these settings.")]
-        command, actions = self.command, []
-        if self.cured is None and first.cure.kind != "tune":
-            return [Action(f"{first.cure.text[0].upper()}{first.cure.text[1:]}.")]
-        if command is not None:
-            dtype = ("--dtype", "bfloat16") if first.cure.kind == "bfloat16" else ()
-            tune = command.tune(*dtype, "-o", _POLICY_FILE)
-            what = "Write the cure, with headroom," if self.cured else "Search further, and write any cure"
-            note = ". All after -- goes to the script" * bool(command.arguments)
-            actions.append(Action(f"{what} to a policy file{note}:", (tune,)))
-        if command is not None and command.script:
-            return [*actions, Action("Then run the unedited script under it:", (command.run(_POLICY_FILE),))]
-        if self.cured is not None:
-            lines = python_lines(self.cured, self.origin, self.backward)
-            return [
-                Action("Put the cure into your program:", lines),
-                *(x._replace(text=f"Or w{x.text[1:]}") for x in actions),
-            ]
-        return actions or [Action("Call amp.tune with the same arguments, which searches further.")]
+        first = self._first_harm
+        paste = python_lines(self.cured, self.origin, self.backward) if self.cured else None
+        return after_diagnosis(first.cure if first else None, paste, self.command)
 
     @property
     def setting(self) -> str:

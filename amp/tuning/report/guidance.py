@@ -11,8 +11,11 @@ from amp.policy.policy import Policy
 from amp.steps.protocol import Backward, Step
 from amp.support.dtypes import FLOAT16
 from amp.support.messages import printable
+from amp.tuning.analysis.findings import Cure
 from amp.tuning.analysis.serving import o2_setup
 from amp.tuning.report import words
+
+POLICY_FILE = "policy.toml"
 
 
 class Origin(NamedTuple):
@@ -66,6 +69,28 @@ def python_lines(policy: Policy, origin: Origin, backward: Backward) -> tuple[st
             "scaler = amp.GradScaler(policy=policy)  # once, in place of your scaler, and used alike"
         )
     return (*lines, f"with amp.auto_cast(policy=policy{model}):  # around {work}, in place of any autocast")
+
+
+def after_diagnosis(
+    cure: Cure | None, paste: tuple[str, ...] | None, command: Command | None
+) -> list[Action]:
+    """Return what to do about the first harm's cure. `paste` has its lines, if a replay has borne it out."""
+    if cure is None:
+        return [Action("Nothing: on these batches the model works with these settings.")]
+    if not paste and cure.kind != "tune":
+        return [Action(f"{cure.text[0].upper()}{cure.text[1:]}.")]
+    in_code = [Action("Put the cure into your program:", paste)] if paste else []
+    if command is None:
+        return in_code or [Action("Call amp.tune with the same arguments, which searches further.")]
+    tune = command.tune(*("--dtype", "bfloat16") * (cure.kind == "bfloat16"), "-o", POLICY_FILE)
+    what = "the cure, with headroom," if paste else "what a longer search finds"
+    if not command.script:
+        return [*in_code, Action(f"{'Or write' if paste else 'Write'} {what} to a policy file:", (tune,))]
+    note = ". All after -- goes to the script" * bool(command.arguments)
+    return [
+        Action(f"Write {what} to a policy file{note}:", (tune,)),
+        Action("Then run the unedited script under it:", (command.run(POLICY_FILE),)),
+    ]
 
 
 def closing_lines(text: str, named: Iterable[str], actions: list[Action]) -> list[str]:

@@ -15,7 +15,7 @@ from amp.tuning.analysis.findings import recipe_name
 from amp.tuning.analysis.harm import percent
 from amp.tuning.report import charts
 from amp.tuning.report.diagnosis import FORMAT_VERSION, Report
-from amp.tuning.report.guidance import Action, Command, closing_lines, python_lines
+from amp.tuning.report.guidance import POLICY_FILE, Action, Command, closing_lines, python_lines
 from amp.tuning.report.markup import Html, folded, table, tag
 from amp.tuning.report.page import banner, document, next_steps, section
 
@@ -132,17 +132,13 @@ class Tuning:
         if not self.ok:
             retry = ("--dtype", "bfloat16") if self.passes_in_bfloat16 else ()
             if command is not None and retry:
-                return [
-                    Action("Tune in bfloat16:", (command.tune(*retry, "-o", self.file or "policy.toml"),))
-                ]
+                return [Action("Tune in bfloat16:", (command.tune(*retry, "-o", self.file or POLICY_FILE),))]
             return []
         if command is None or not command.script:
             lines = python_lines(self.policy, self.after.origin, self.after.backward)
             return [Action("Put the policy into your program:", lines)]
-        run = Action("Run the unedited script under the policy:", (command.run(self.file or "policy.toml"),))
-        return (
-            [run] if self.file else [Action("Write the policy:", (command.tune("-o", "policy.toml"),)), run]
-        )
+        run = Action("Run the unedited script under the policy:", (command.run(self.file or POLICY_FILE),))
+        return [run] if self.file else [Action("Write the policy:", (command.tune("-o", POLICY_FILE),)), run]
 
     @property
     def notes(self) -> list[str]:

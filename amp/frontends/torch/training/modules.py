@@ -24,7 +24,7 @@ from amp.frontends.weights import UPDATES, WeightSettings, require_ties_kept, wa
 from amp.support.warnings import WeightsWarning, warn_once
 
 _DECORATION = "_amp_decoration"
-# Each `Decoration`, and each optimizer whose weights the scaler has marked.
+# Each `Decoration`, and each model or optimizer whose weights were marked without one.
 _markers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 _has_ever_marked = False
 
@@ -105,6 +105,13 @@ def _mark(parameter: Tensor, updates: str) -> None:
     vars(parameter)[UPDATES], _has_ever_marked = updates, True
     if updates != "master":
         optimizers.install_step_hook()
+
+
+def mark_masters(model: nn.Module, parameters: Iterable[Tensor]) -> None:
+    """Mark fp32 parameters of the model as masters. Unlike `decorate`, this is lost in a copy of it."""
+    _markers[id(model)] = model
+    for each in parameters:
+        _mark(each, "master")
 
 
 def update_marks(modules: Iterable[nn.Module]) -> None:
