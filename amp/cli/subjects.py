@@ -2,32 +2,28 @@
 
 from __future__ import annotations
 
-import ast
 import dataclasses
 import functools
 import os
 import sys
 import traceback
-import types
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, NamedTuple, TypeVar
 
 import typer
-import webencodings
 
-from amp.cli import hub
+from amp.cli import hub, model_file
 from amp.cli.options import PolicyOptions
 from amp.cli.scripts import Script
 from amp.cli.terminal import BAD_INPUT, progress, warnings_shown_once
 from amp.policy import devices
 from amp.policy.policy import Policy
 from amp.scripts import handover
-from amp.support.files import MEGABYTE
-from amp.support.messages import unknown
 
 if TYPE_CHECKING:
+    from amp.tuning.arguments import Progress
     from amp.tuning.report.guidance import Command
 
 Target = Annotated[
@@ -68,10 +64,7 @@ RemoteCode = Annotated[
 ]
 Html = Annotated[Path | None, typer.Option("--html", help="Also write the report as one HTML page.")]
 
-_LARGEST_SOURCE = 16 * MEGABYTE
 
-
-Progress = Callable[[str, int, int], None]
 Result = TypeVar("Result")
 _NOT_FOR_TUNE = ("device", "loss_scale", "html", "as_json", "is_module", "output", "save")
 
@@ -103,42 +96,6 @@ def require_writable(*paths: Path | None, target: str = "") -> None:
         if path.resolve() in taken:
             raise ValueError(f"{path} is the model's file or another output; choose a different name")
         taken.add(path.resolve())
-
-
-def _parse(path: Path) -> ast.Module:
-    if not path.is_file():
-        raise FileNotFoundError(f"there is no file {path}; check the path")
-    if path.stat().st_size > _LARGEST_SOURCE:
-        raise ValueError(f"{path} is over the limit of {_LARGEST_SOURCE // MEGABYTE} MB for a Python file")
-    raw = path.read_bytes()
-    try:
-        text, encoding = webencodings.decode(raw, "utf-8", errors="surrogateescape")
-        return ast.parse(raw if encoding.name == "utf-8" else text, str(path))  # bytes may have a coding line
-    except (SyntaxError, UnicodeError) as error:
-        raise ValueError(f"{path} is not valid Python: {error}") from None
-
-
-def _load(path: Path, name: str) -> tuple[Any, ...]:
-    """Run the file, and return what its function `name` builds."""
-    code = compile(_parse(path), str(path), "exec", dont_inherit=True)
-    module = types.ModuleType(path.stem if path.stem not in sys.modules else f"_{path.stem}_for_amp")
-    module.__file__ = str(path)
-    sys.modules[module.__name__] = module  # dataclasses and pickle look a class's module up
-    sys.path.insert(0, str(path.resolve().parent))  # as `python FILE.py` would
-    exec(code, vars(module))
-    if not callable(function := getattr(module, name, None)):
-        own = [
-            key for key, value in vars(module).items() if getattr(value, "__module__", "") == module.__name__
-        ]
-        raise ValueError(f"{path}: {unknown('function', name, own) if own else 'it defines no function'}")
-    made = function()
-    if not isinstance(made, tuple | list) or len(made) not in (3, 4):
-        size = f" of {len(made)}" if isinstance(made, tuple | list) else ""
-        raise TypeError(
-            f"{name}() must return (model, loss_fn, batches), not a {type(made).__name__}{size}. "
-            "An optimizer may follow them"
-        )
-    return tuple(made)
 
 
 def token_multiple(policy: Policy) -> int:
@@ -260,7 +217,7 @@ def _judge_loaded(
             f"expected a script, FILE.py:FUNCTION as in model.py:build, or hf:NAME, not {target!r}"
         )
     else:
-        load = functools.partial(_load, path, name)
+        load = functools.partial(model_file.load, path, name)
     sys.argv = [str(path)]  # a file that parses its own options must not see ours
     try:
         with redirect_stdout(sys.stderr):

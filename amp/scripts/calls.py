@@ -19,6 +19,7 @@ from torch.compiler import is_compiling, is_dynamo_compiling
 from amp.casting.context import auto_cast
 from amp.casting.weights import lowered_parameters
 from amp.frontends.paths import Frame, running
+from amp.frontends.protocol import pytorch
 from amp.frontends.torch import private
 from amp.frontends.torch.intercept import flags, installation, mode
 from amp.frontends.torch.patches import patch
@@ -186,13 +187,13 @@ class Calls:
         if imposed.is_exact:
             args, kwargs = _with_widened((args, kwargs))
         with ExitStack() as blocks:
+            blocks.enter_context(pytorch().grad_mode(setting.has_gradients))  # a model may differentiate
             if setting.asked is not None:
                 blocks.enter_context(self.regions.block(setting.asked))
             elif not is_all_cast:
                 blocks.enter_context(auto_cast(False))
             if setting.own_flags is not None and not imposed.is_exact:
                 blocks.enter_context(Block(flags.overwrite, setting.own_flags))
-            blocks.enter_context(torch.set_grad_enabled(setting.has_gradients and torch.is_grad_enabled()))
             # A frame at the script's line, which findings and tracebacks name.
             file, _, line = setting.source.rpartition(":")
             at_line = types.FunctionType(_AT_LINE.replace(co_filename=file, co_firstlineno=int(line)), {})

@@ -88,6 +88,11 @@ def _versions(call: Call) -> list[int] | None:
     return None
 
 
+def _what_broke(report: Report, call: str) -> str:
+    emulated = f" A CPU emulates {report.policy.profile.name} here." * report.is_emulated
+    return f"{call}: {cause_of(report)}.{emulated}"
+
+
 class Watch:
     """Listens to a script's top-level calls."""
 
@@ -202,7 +207,7 @@ class Watch:
 
         models = self._calls.models.behind(function) if isinstance(function, nn.Module) else []
         step = ModuleStep(SideBySide(models), call_again, Backward.INFERENCE)
-        step.is_servable = False
+        step.name, step.is_servable = class_name(models[0]) if models else "", False
         return step
 
     def _cure(
@@ -213,13 +218,13 @@ class Watch:
         self._reasons |= addition.reasons
         path = Path(str(self._request.cure_file))
         try:
-            self._save(path, report.setting)
+            self._save(path, report.subject)
             saved = f"Saved the policy as {path}. To start with it next time:\n  {self._run_command(path)}"
         except (OSError, ValueError) as error:
             saved = f"The policy could not be saved: {error}"
         entries = ", ".join(map(repr, addition.black))
         tell(
-            f"{name}: {cause_of(report)}.\nKeeping {entries} in fp32 cures it, as a replay shows. "
+            f"{_what_broke(report, name)}\nKeeping {entries} in fp32 cures it, as a replay shows. "
             f"The call is repeated so, and the script goes on.\n{saved}"
         )
         before.restore()
@@ -229,14 +234,14 @@ class Watch:
         with alone():
             return self._attempt(call).result
 
-    def _save(self, path: Path, setting: str) -> None:
+    def _save(self, path: Path, subject: str) -> None:
         """Write the policy, with what other ranks have added to that file."""
         with filelock.SoftFileLock(f"{path}.lock", timeout=_LOCK_SECONDS):
             policy = self._regions.policy
             if path.exists() and path.stat().st_mtime > self._started:
                 theirs = Policy.load(path).custom_black_list - policy.custom_white_list
                 policy = Addition(sorted(theirs), sorted(policy.custom_white_list), {}).applied_to(policy)
-            header = f"Found by amp run --cure. Each entry was verified on one call.\n{setting}"
+            header = f"Found by amp run --cure. Each entry was verified on one call.\n{subject}"
             policy.save(path, reasons=self._reasons, header=header)
 
     def _run_command(self, path: Path) -> str:
@@ -247,7 +252,7 @@ class Watch:
         culprit, whole = report.culprit, "`amp diagnose`, with the same script, judges its whole step."
         if culprit is None:
             return f"{name} at {setting.source} gave inf or NaN, and a replay shows no overflow. {whole}"
-        cause = f"{name}: {cause_of(report)}."
+        cause = _what_broke(report, name)
         if culprit.kind == "fp32":
             return f"{cause}\nSo the cause lies earlier: in the data, the weights or another call. {whole}"
         if culprit.cure.entries:

@@ -31,7 +31,10 @@ def diagnosed(script, *words):
 def test_the_commands_that_a_report_gives_cure_the_script():
     found = amp("diagnose", TRAIN, "--device", "gpu", "--", "--plant", "0", "--scaler")
     assert found.returncode == 1 and "at the op linear in the module block.wide" in found.stdout
-    assert line_of(TRAIN, "# the overflow") in found.stdout and "Net for gpu-ampere, emulated" in found.stdout
+    assert (
+        line_of(TRAIN, "# the overflow") in found.stdout
+        and f"Net from {TRAIN}, for gpu-ampere, emulated" in found.stdout
+    )
     tune, run = (shlex.split(line)[1:] for line in found.stdout.splitlines() if line.startswith("    amp "))
     assert amp(*tune).returncode == 0 and "emulated" in open("policy.toml").read()  # noqa: SIM115
     (cured,), (exact,) = states(amp(*run)), states(python(TRAIN, "--plant", "0", "--dtype", "fp32"))

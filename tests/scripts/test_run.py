@@ -1,6 +1,7 @@
 """`amp run`: a script's own regions under a policy, and all else as under `python`."""
 
 import functools
+import json
 import os
 import signal
 import subprocess
@@ -197,6 +198,12 @@ def test_a_repeated_call_gets_its_arguments_as_they_were():
 def test_at_o2_weights_are_read_in_16_bits_and_a_pickled_model_needs_no_amp(tmp_path):
     result = amp("run", "--level", "O2", "--black", "linear@wide", HABITS, "pickled")
     assert "torch.float16" in result.stderr and b"amp.frontends" not in (tmp_path / "whole.pt").read_bytes()
+
+
+@slow
+def test_a_model_that_differentiates_in_its_forward_pass_is_cured():
+    cured, exact = amp("run", "--cure", HABITS, "slope"), python(HABITS, "slope", "fp32")
+    assert json.loads(cured.stdout) == pytest.approx(json.loads(exact.stdout), rel=2e-3)
 
 
 @slow

@@ -13,6 +13,7 @@ from amp.support.files import write_text
 from amp.support.messages import printable
 
 if TYPE_CHECKING:
+    from amp.tuning.arguments import Progress
     from amp.tuning.report.diagnosis import Report
 
 
@@ -43,7 +44,7 @@ def _compare(reports: list[Report]) -> None:
 
 def _diagnose_on_each(
     subject: subjects.Subject,
-    progress: subjects.Progress,
+    progress: Progress,
     *,
     given: options.PolicyOptions,
     devices: list[str | None],

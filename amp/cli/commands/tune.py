@@ -17,12 +17,13 @@ from amp.support.messages import printable
 from amp.support.warnings import TuningWarning
 
 if TYPE_CHECKING:
+    from amp.tuning.arguments import Progress
     from amp.tuning.report.tuning import Tuning
 
 
 def _tune(
     subject: subjects.Subject,
-    progress: subjects.Progress,
+    progress: Progress,
     *,
     given: options.PolicyOptions,
     device: str | None,
@@ -127,7 +128,8 @@ def tune(
     )
     result, saved, has_region = subjects.Source(script, request, inference, step).judge(work, given, named)
     command = subjects.command_of(context, script, has_region, *device or ())
-    result = replace(result, command=command, file=None if output is None else str(output))
+    result.before.command = result.after.command = command
+    result = replace(result, file=None if output is None else str(output))
     if as_json:
         print_json(result.to_dict() | ({"ok": saved.ok, "saved": saved.to_dict()} if saved else {}))
     else:

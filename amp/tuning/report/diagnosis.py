@@ -219,6 +219,14 @@ class Report:
         return after_diagnosis(first.cure if first else None, paste, self.command)
 
     @property
+    def subject(self) -> str:
+        """Return the model, the device, and whether that was emulated."""
+        source = f" from {self.command.target[-1]}" if self.command else ""
+        location = "a real CPU" if self.origin.location == "cpu" else self.origin.location
+        where = "emulated on a CPU" if self.is_emulated else f"run on {location}"
+        return printable(f"{self.origin.name or 'A model'}{source}, for {self.policy.profile.name}, {where}")
+
+    @property
     def setting(self) -> str:
         """Return the model, device, formats, level, loss scale and batches that were run."""
         policy, count = self.policy, len(self._first_batches)
@@ -233,10 +241,7 @@ class Report:
         elif self.steps:
             extent += f", {self.steps:,} steps of training"
         formats = " with ".join(filter(None, [policy.dtype.name, self._recipe]))
-        location = "a real CPU" if self.origin.location == "cpu" else self.origin.location
-        where = "emulated on a CPU" if self.is_emulated else f"run on {location}"
-        subject = printable(f"{self.origin.name or 'A model'} for {policy.profile.name}, {where}")
-        return f"{subject}; {formats}, {policy.level}, {scaling}, {extent}"
+        return f"{self.subject}; {formats}, {policy.level}, {scaling}, {extent}"
 
     @property
     def figures(self) -> dict[str, str]:

@@ -59,9 +59,13 @@ class Tuning:
     curve: tuple[Point, ...] = ()  # under a recipe: the error at each share that was run
     is_accurate: bool = True  # False where `share` was met only past the default tolerance
     passes_in_bfloat16: bool = False  # if fp16 does not
-    command: Command | None = None  # that asked for it
     is_saved: bool = False  # whether that command goes on to save the model, and says how to load it
-    file: str | None = None  # to which that command writes the policy
+    file: str | None = None  # to which its command writes the policy
+
+    @property
+    def command(self) -> Command | None:
+        """Return the command that asked for it, if one did."""
+        return self.after.command
 
     @property
     def recipe_share(self) -> float:

@@ -24,6 +24,8 @@ class Net(nn.Module):
                 torch.distributed.barrier()
                 torch.distributed.all_reduce(x.sum())
             result = checkpoint(self.adapted, self.norm(self.wide(x)), use_reentrant=False)
+            if HABIT == "slope":  # as a model of forces does
+                result = result + torch.autograd.grad(result.sum(), self.head.bias, retain_graph=True)[0] / 99
             if HABIT == "pickled":
                 print((result * self.gain).dtype, file=sys.stderr)
         return result.float()
