@@ -197,12 +197,16 @@ class BaseStep(ABC):
             region.status = flag
             status.latest.set(flag)
             returned = self.loss_fn(self._given, own_copy(batch))
+            if returned is None or isinstance(returned, Iterator):  # whose work would come after the block
+                raise TypeError(
+                    "loss_fn must return the loss, a tuple that starts with it, an object or dict with a "
+                    f"`loss`, or else its outputs, not {type(returned).__name__}"
+                )
             loss = loss_in(returned)
             flag.end_forward()
         self._live.learn(snapshot)
         self._gives_loss = loss is not None
         if loss is None:
-            outputs.require_some(outputs.collect(returned), returned)
             return LivePass(returned, not (any(broken) or outputs.is_broken(returned)), False, False)
         finite = math.isfinite(loss if isinstance(loss, float) else loss.item())
         return LivePass(returned, finite, getattr(loss, "requires_grad", True), True)

@@ -47,8 +47,10 @@ def _attributes(value: Any) -> dict[str, Any]:
     return {} if is_machinery or is_array else dict(getattr(value, "__dict__", {}))
 
 
-def leaves_with_paths(nest: Any) -> list[tuple[str, Any]]:
-    """Return each leaf with its key path, looking into dataclasses and plain objects too."""
+def leaves_with_paths(nest: Any, *, consumes: bool = False) -> list[tuple[str, Any]]:
+    """Return each leaf with its key path, looking into dataclasses and plain objects too.
+
+    An iterator is a leaf, unless it may be consumed."""
     found, opened = [], {}
 
     def note(path: str, leaf: Any) -> None:
@@ -56,9 +58,9 @@ def leaves_with_paths(nest: Any) -> list[tuple[str, Any]]:
             found.append((path, leaf))
         elif id(leaf) not in opened:
             opened[id(leaf)] = leaf
-            map_with_paths(note, attributes, path)
+            map_with_paths(note, attributes, path, consumes=consumes)
 
-    map_with_paths(note, nest)
+    map_with_paths(note, nest, consumes=consumes)
     return found
 
 
@@ -99,7 +101,7 @@ def collect(nest: Any) -> Outputs:
     """Copy the leaves of a nest. The numbers of one list, as `tolist()` gives them, become one array."""
     found: Outputs = []
     numbers: dict[tuple[str, bool], list[NDArray]] = {}
-    for path, leaf in leaves_with_paths(nest):
+    for path, leaf in leaves_with_paths(nest, consumes=True):
         if (array := values_of(leaf)) is None:
             continue
         if array.dtype in _SAMPLES and array.size and int(array.max()) - int(array.min()) >= _FEWEST_LEVELS:

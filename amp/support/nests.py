@@ -51,16 +51,22 @@ def map_leaves(function: Callable[[Any], Any], nest: Any) -> Any:
 
 
 def map_with_paths(
-    function: Callable[[str, Any], Any], nest: Any, path: str = "", *, by_field: bool = True
+    function: Callable[[str, Any], Any],
+    nest: Any,
+    path: str = "",
+    *,
+    by_field: bool = True,
+    consumes: bool = True,
 ) -> Any:
     """Like `map_leaves`, but `function` first gets the value's dotted key path, such as `blocks.3.w`.
 
-    Without `by_field`, the items of a named tuple are numbered as those of any tuple are."""
-    if not isinstance(nest, (Mapping, *_SEQUENCES)):
+    Without `by_field`, the items of a named tuple are numbered as those of any tuple are. Without
+    `consumes`, an iterator is a value."""
+    if not isinstance(nest, (Mapping, *_SEQUENCES)) or (not consumes and isinstance(nest, Iterator)):
         return None if nest is None else function(path, nest)
 
     def below(key: Any, item: Any) -> Any:
-        return map_with_paths(function, item, dotted(path, key), by_field=by_field)
+        return map_with_paths(function, item, dotted(path, key), by_field=by_field, consumes=consumes)
 
     if isinstance(nest, Mapping):
         mapped = copy.copy(nest) if isinstance(nest, dict | UserDict) else {}  # which keeps a subclass

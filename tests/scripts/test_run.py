@@ -207,6 +207,17 @@ def test_a_model_that_differentiates_in_its_forward_pass_is_cured():
 
 
 @slow
+def test_watch_leaves_a_generator_that_a_model_returns_to_the_script(tmp_path):
+    (tmp_path / "stream.py").write_text(
+        "import torch\n"
+        "class Stream(torch.nn.Linear):\n"
+        "    def forward(self, x): return (self.bias + each for each in x)\n"
+        "print(len(list(Stream(2, 2)(torch.ones(3, 2)))))\n"
+    )
+    assert amp("run", "--watch", "stream.py").stdout == "3\n"
+
+
+@slow
 def test_cure_reaches_an_op_between_the_models():
     result = amp("run", "--cure", TRAIN, "--squares", "--scaler")
     assert "the op mul" in result.stderr and line_of(TRAIN, "# the squares") in result.stderr

@@ -27,6 +27,8 @@ REFUSED = {
     "WIDE_GRADIENTS": ({"master_grad"}, set()),
     "WEIGHT_CASTS": (set(), set()),
     "NATIVE_PRODUCTS": (set(), set()),
+    "ONNX": (set(), set()),
+    "SCRIPTS": (set(), set()),
     "COMPILER": ({"compile"}, set()),
 }
 
