@@ -90,7 +90,8 @@ class auto_cast:
                 f"enable must be True or False, not {enable!r}; write auto_cast(device=...) to name a "
                 "device, and @auto_cast() with parentheses to decorate"
             )
-        if (module := model) is not None and (module := as_module(model)) is None:
+        module = None if model is None else as_module(model)
+        if module is None and model is not None:
             raise TypeError(f"model must be {MODELS}, not {type(model).__name__}")
         if not enable:
             as_float_dtype(dtype)  # any float will do while casting is off

@@ -79,17 +79,24 @@ def tensors_by_path(result: Any) -> dict[str, Tensor]:
     return {path: each for path, each in leaves_with_paths(result) if isinstance(each, Tensor)}
 
 
+def _is_narrow(value: Any) -> bool:
+    """Return True for a 16-bit tensor or dtype."""
+    dtype = value.dtype if isinstance(value, Tensor) else value
+    return isinstance(dtype, torch.dtype) and dtype in LOW
+
+
 def _widened(value: Any) -> Any:
     """Return a 16-bit tensor or dtype in fp32, and any other value as it is."""
-    if isinstance(value, Tensor):
-        return value.float() if value.dtype in LOW else value
-    return torch.float32 if isinstance(value, torch.dtype) and value in LOW else value
+    if not _is_narrow(value):
+        return value
+    return value.float() if isinstance(value, Tensor) else torch.float32
 
 
 def _with_widened(nest: Any) -> Any:
     """Return the nest with `_widened` applied, or the very nest if that changes nothing."""
-    is_wide = all(_widened(each) is each for _, each in leaves_with_paths(nest))
-    return nest if is_wide else map_leaves(_widened, nest)
+    return (
+        map_leaves(_widened, nest) if any(_is_narrow(each) for _, each in leaves_with_paths(nest)) else nest
+    )
 
 
 class _Functions(mode.Spectator):
