@@ -92,6 +92,7 @@ def _kill(script: subprocess.Popen[bytes]) -> None:
                 with contextlib.suppress(psutil.Error):
                     act(each)
         script.wait()
+        print(file=sys.stderr)  # it may have left a line unfinished, as a progress bar does
 
 
 def _why_nothing(request: Request, code: int | None, folder: Path) -> str:

@@ -134,6 +134,15 @@ def test_a_collective_inside_a_model_does_not_wait_for_the_other_rank():
     assert cured.returncode == 0 and Policy.load("amp.policy.toml").custom_black_list == {"linear@wide"}
 
 
+@slow
+def test_the_report_starts_below_the_scripts_progress_bar(tmp_path):
+    bar = f"import runpy; print('3/10', end='', flush=True); runpy.run_path({HABITS!r})"
+    (tmp_path / "bar.py").write_text(bar)
+    command = [sys.executable, "-m", "amp", "diagnose", "bar.py", "--", "twice"]
+    log = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, timeout=300)
+    assert log.stdout.startswith("3/10\nOverflow in the forward pass"), log.stdout
+
+
 def test_the_script_does_not_outlive_the_command(tmp_path):
     (tmp_path / "wait.py").write_text("import os, time; print(os.getpid(), flush=True); time.sleep(60)")
     with subprocess.Popen(

@@ -79,3 +79,13 @@ def test_a_report_explains_the_words_that_it_uses_and_no_others(houses, tmp_path
 )
 def test_an_entry_is_put_into_words(entry, meaning):
     assert words.describe(entry) == meaning
+
+
+def test_a_pattern_in_a_note_is_put_into_words_too(houses, tmp_path):
+    report = amp.diagnose(*houses, policy=amp.Policy("gpu"))
+    report.remarks.append("Serve it with custom_black_list=['*@block.[1267].wo', 'add@head'].")
+    report.save_html(tmp_path / "page.html")
+    for text in (str(report), (tmp_path / "page.html").read_text()):
+        explained = text.partition("Words in this report")[2].partition("What to do next")[0]
+        assert "every op in each module block.[1267].wo, where [1267] is 1, 2, 6 or 7" in explained
+        assert "add@head" not in explained

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import html
 import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -119,7 +120,7 @@ def render(reports: Sequence[Report]) -> str:
 
 def document(title: str, parts: Sequence[Html], named: Iterable[str]) -> str:
     """Return a whole HTML document of these parts, which ends by explaining its words and these entries."""
-    meanings = words.meanings(re.sub(r"<[^>]*>", " ", "".join(parts)), named)
+    meanings = words.meanings(html.unescape(re.sub(r"<[^>]*>", " ", "".join(parts))), named)
     parts = [*parts, tag("section", tag("h2", "Words in this report"), table(("word", "meaning"), meanings))]
     style = Html(Path(__file__).with_name("page.css").read_text("utf-8"))
     head = tag("head", _HEAD, tag("title", f"amp: {title}"), tag("style", style))

@@ -12,6 +12,7 @@ from amp.support.messages import printable
 
 _WORDS = tomllib.loads(Path(__file__).with_name("words.toml").read_text("utf-8"))
 _DIGITS = re.compile(r"(\d*)\[(\d)-(\d)\]|(\d*)\[(\d+)\]")
+_QUOTED_ENTRY = re.compile(r"'([\w*]+@[^'\s]+)'")
 
 
 def _in_a_row(parts: list[str], last: str) -> str:
@@ -37,7 +38,11 @@ def describe(entry: str) -> str:
 
 
 def meanings(text: str, named: Iterable[str] = ()) -> list[tuple[str, str]]:
-    """Return each of these entries, and each word that the text or a meaning uses, with its meaning."""
-    found = [(printable(entry), printable(describe(entry))) for entry in dict.fromkeys(named)]
+    """Return what is to be explained, with its meaning.
+
+    That is these entries, those with a pattern that the text quotes, and the words that any of it uses."""
+    patterns = [entry for entry in _QUOTED_ENTRY.findall(text) if "*" in entry or _DIGITS.search(entry)]
+    explained = dict.fromkeys([*named, *patterns])
+    found = [(printable(entry), printable(describe(entry))) for entry in explained]
     text = " ".join([text, *(meaning for _, meaning in found)])
     return found + [(word, row["meaning"]) for word, row in _WORDS.items() if re.search(row["pattern"], text)]
