@@ -90,8 +90,8 @@ class Training:
                 + (
                     "Diagnose the trained model too."
                     if report.backward is Backward.INFERENCE
-                    else "To judge later weights, pass --step 1000 for a script, or else --steps 1000, "
-                    "which is optimizer= and steps= in Python."
+                    else "To judge the weights after 1,000 steps, pass --step 1000 with a script, "
+                    "--steps 1000 with FILE.py:FUNCTION or hf:NAME, or steps=1000 in Python."
                 )
             )
 
