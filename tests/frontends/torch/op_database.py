@@ -8,13 +8,16 @@ import contextlib
 import functools
 import itertools
 import math
+import random
 import warnings
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.testing._internal.common_modules import module_db
+from torch.testing._internal.common_utils import SEED
 from torch.utils._pytree import tree_leaves, tree_map
 
 import amp
@@ -42,14 +45,26 @@ def is_float(value):
     return isinstance(value, torch.Tensor) and value.dtype == torch.float32
 
 
+def samples_of(op):
+    """Yield what `op.sample_inputs` does. That, and `torch.manual_seed`, read the call stack at each call,
+    which would take over half of a sweep's time."""
+    torch.default_generator.manual_seed(0)
+    samples = iter(op.sample_inputs_func(op, "cpu", torch.float32, op.supports_autograd))
+    while True:
+        for seed in (torch.default_generator.manual_seed, random.seed, np.random.seed):
+            seed(SEED)
+        if (sample := next(samples, None)) is None:
+            return
+        yield sample
+
+
 def op_cases(samples, ops=op_db):
     for op in ops:
         if torch.float32 not in op.supported_dtypes("cpu") or op.name.startswith(UNINITIALISED):
             continue
         if op.full_name == ILL_POSED:
             continue
-        torch.manual_seed(0)
-        found = list(op.sample_inputs("cpu", torch.float32, requires_grad=op.supports_autograd))
+        found = list(samples_of(op))
         for index in spread(len(found), samples):
             sample = found[index]
             yield Case(
@@ -115,7 +130,7 @@ def output_gradient(result):
 
 def run(case, arguments, context):
     """Return the results that are tensors, and then the gradients of the float arguments."""
-    torch.manual_seed(0)
+    torch.default_generator.manual_seed(0)
     with context:
         results = [each for each in tree_leaves(case.function(arguments)) if isinstance(each, torch.Tensor)]
     wanted = [
