@@ -130,7 +130,7 @@ def _bound(attribute: Any) -> BoundMethod | None:
 
 def _methods(kind: type) -> dict[str, Callable[..., Any]]:
     """Return `forward`, and the methods that the user's classes add to those of the framework."""
-    frameworks = [each for each in kind.__mro__ if each.__module__.startswith(("torch.", "amp."))]
+    frameworks = [each for each in kind.__mro__ if each.__module__.startswith(("torch.", "paddle.", "amp."))]
     inherited = {name for each in frameworks for name in vars(each)} - {"forward"}
     names = [name for name in dir(kind) if name not in inherited and not name.endswith("__")]
     return {name: found for name in names if inspect.isfunction(found := inspect.getattr_static(kind, name))}
@@ -172,7 +172,7 @@ def _is_inside(path: str, outer: str) -> bool:
 
 
 def apply(model: Model, policy: Policy | PathLike | None) -> Model:
-    """Bind a `Policy`, or a policy file, to a module of PyTorch or `amp.nn`, and return the module.
+    """Bind a `Policy`, or a policy file, to a module of PyTorch, Paddle or `amp.nn`, and return the module.
 
     It and its parts then run under the policy with no `with` block, also when copied, compiled or exported.
     The state dict does not change. Another policy takes the place of the first, and None undoes it.

@@ -12,14 +12,13 @@ from typing import Any, NamedTuple, TypeVar
 
 from amp.frontends.groups import MODELS, as_module
 from amp.frontends.paths import running
-from amp.frontends.protocol import attach_all, available
+from amp.frontends.protocol import Frontend, attach_all, available, unserved_release
 from amp.policy import active, devices, status
 from amp.policy.active import Region
 from amp.policy.policy import Policy
 from amp.support.blocks import Undos, guarded_exit, undos_of
 from amp.support.dtypes import FLOAT16, as_float_dtype
 from amp.support.files import PathLike
-from amp.support.messages import PADDLE_WAY_OUT, refuse_paddle
 from amp.support.resumable import wrap
 from amp.support.warnings import NotCastWarning, UnusedPolicyWarning, warn, warn_once
 
@@ -33,7 +32,7 @@ class _Entry(NamedTuple):
     region: Region
     outer: Region | None
     undos: Undos
-    frontends: int  # how many were attached
+    frontends: list[Frontend]  # that were attached
 
 
 # Kept here and not on the object, which can then be shared, nested, re-entered and pickled.
@@ -84,7 +83,6 @@ class auto_cast:
         recipe: PathLike | None = None,
         keep_16bit: Iterable[str] | None = None,
     ) -> None:
-        refuse_paddle(enable)
         if isinstance(enable, str) or callable(enable):
             raise TypeError(
                 f"enable must be True or False, not {enable!r}; write auto_cast(device=...) to name a "
@@ -144,7 +142,7 @@ class auto_cast:
         region = self._open(outer)
         try:
             undos.append(functools.partial(_leave, region))
-            _entries.set((*_entries.get(), _Entry(self, region, outer, undos, len(available()))))
+            _entries.set((*_entries.get(), _Entry(self, region, outer, undos, available())))
             active.current.set(region)
             undos.assign(running, running.get())  # a module that is interrupted may not get to leave
             attach_all(undos)
@@ -169,9 +167,10 @@ class auto_cast:
             entry.outer.matched |= entry.region.matched
         if error_type is None and entry.region.policy is not None and len(mine) == 1:
             warn_of_idle_entries(entry.region.due, self._matched)
-            if len(available()) > entry.frontends:
+            if late := [each.name for each in available() if each not in entry.frontends]:
                 warn(
-                    "torch was first imported inside auto_cast, so its ops were not cast; import it earlier",
+                    f"{late[0]} was first imported inside auto_cast, so its ops were not cast; "
+                    "import it earlier",
                     NotCastWarning,
                 )
             elif not self._saw_op:
@@ -204,14 +203,10 @@ def warn_of_idle_entries(due: frozenset[str], matched: set[str]) -> None:
 
 
 def _warn_of_idle_block() -> None:
-    message = (
+    warn_once(
         "amp saw no op in this auto_cast block, so nothing was cast. Python cannot intercept plain NumPy "
         "arrays: wrap the weights once, before the block, with `params = amp.asarray(params)`"
-    )
-    warn_once(
-        f"{message}. If the block holds Paddle code: {PADDLE_WAY_OUT}"
-        if "paddle" in sys.modules
-        else message,
+        + unserved_release(),
         NotCastWarning,
     )
 

@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from amp.frontends.groups import as_module
 from amp.frontends.paths import Paths
-from amp.frontends.protocol import by_frontend, frontend_of, same_values
+from amp.frontends.protocol import by_frontend, frontend_of, is_optimizer, same_values
 from amp.frontends.weights import WeightSettings, masters_override, warn_of_overflow
 from amp.policy.documents import choice
 from amp.policy.policy import Policy
 from amp.support.blocks import assigned
 from amp.support.dtypes import BFLOAT16, CASTABLE, FLOAT32, LOW, DType, as_float_dtype
-from amp.support.messages import refuse_paddle, unknown
+from amp.support.messages import unknown
 from amp.support.nests import leaves
 
 
@@ -43,7 +43,7 @@ def decorate(
     updates = _how_updated(updates, policy, master_weight)
     settings = WeightSettings(policy.dtype, updates, bool(master_grad), saved_as)
     model_list = _models(models, "decorate")
-    optimizer_list = _each(optimizers, "param_groups", "optimizers must be an optimizer or a list of them")
+    optimizer_list = _each(optimizers, is_optimizer, "optimizers must be an optimizer or a list of them")
     excluded = _excluded(excluded_layers, model_list)
     optimizers_of = by_frontend(optimizer_list)
     if policy.level == "O2":
@@ -99,7 +99,7 @@ def _widened(parameter: Any) -> Iterator[None]:
     finally:
         edited = parameter.detach()
         undo()
-        rounded = edited.to(parameter.dtype)
+        rounded = frontend.cast(edited, frontend.dtype(parameter))
         if rounded.shape != parameter.shape:
             parameter.data = rounded
         elif not same_values(rounded, parameter):  # a backward pass that is due would notice a write
@@ -118,7 +118,7 @@ def _warn_of_overflow(models: list[Any], lowered: list[Any], dtype: DType) -> No
 def _models(given: Any, caller: str) -> list[Any]:
     if not isinstance(given, list | tuple | Iterator) and (module := as_module(given)) is not None:
         return [module]
-    if not (models := _each(given, "named_modules", f"{caller} takes a module or a list of them")):
+    if not (models := _each(given, _is_module, f"{caller} takes a module or a list of them")):
         raise ValueError(f"{caller} got no model; pass a module or a list of them")
     return models
 
@@ -127,9 +127,7 @@ def _excluded(given: Any, models: list[Any]) -> list[Any]:
     """Return the modules and classes in `excluded_layers`. A path counts in each model that has it."""
     items = _items(given)
     others = [item for item in items if not isinstance(item, str)]
-    found = _each(
-        others, "named_modules", "excluded_layers must hold modules, module classes or module paths"
-    )
+    found = _each(others, _is_module, "excluded_layers must hold modules, module classes or module paths")
     named = [pair for model in models for pair in (*Paths(model).modules, *model.named_modules())]
     for path in (item for item in items if isinstance(item, str)):
         if not (modules := [module for name, module in named if name == path]):
@@ -143,12 +141,15 @@ def _items(given: Any) -> list[Any]:
     return list(given) if isinstance(given, set | frozenset) else list(leaves(given))
 
 
-def _each(given: Any, attribute: str, requirement: str) -> list[Any]:
-    """Return the items of a nest or a set, or raise `requirement` if one lacks the attribute."""
+def _is_module(value: Any) -> bool:
+    return hasattr(value, "named_modules")
+
+
+def _each(given: Any, is_valid: Callable[[Any], bool], requirement: str) -> list[Any]:
+    """Return the items of a nest or a set, or raise `requirement` if one is not valid."""
     items = _items(given)
-    refuse_paddle(*items)
     for item in items:
-        if not hasattr(item, attribute):
+        if not is_valid(item):
             raise TypeError(f"{requirement}, not {item!r}")
     return items
 

@@ -14,7 +14,14 @@ import numpy as np
 from amp.checkpoint import amax_histories, encoding
 from amp.checkpoint.fit import is_model, names_by_parameter, require_array_fit, require_fit, with_ties_filled
 from amp.frontends import masters
-from amp.frontends.protocol import available, find_frontend, numpy_frontend, parameters_of, stored_array
+from amp.frontends.protocol import (
+    as_optimizer,
+    available,
+    find_frontend,
+    numpy_frontend,
+    parameters_of,
+    stored_array,
+)
 from amp.support.files import PathLike
 from amp.support.nests import children, dotted, leaves, map_leaves
 
@@ -36,6 +43,11 @@ def _is_stateful(value: Any) -> bool:
 
 def _is_array(value: Any) -> bool:
     return bool(hasattr(value, "shape") and find_frontend(value)) and not isinstance(value, np.generic)
+
+
+def _viewed(value: Any) -> Any:
+    """Return an optimizer as one whose state has PyTorch's layout, and any other value as it is."""
+    return value if (view := as_optimizer(value)) is None else view
 
 
 def _holds_stateful(nest: Any) -> bool:
@@ -79,7 +91,7 @@ def save(state: Any, path: PathLike) -> None:
     A dict that holds an object with a `state_dict()` is a training checkpoint, and gets the random state too.
     """
     _require_path(path, "save({'model': model}, 'run.safetensors')")
-    state = map_leaves(lambda each: each, state)  # an iterator can be read only once
+    state = map_leaves(_viewed, state)  # which also reads each iterator once
     resumes = any(hasattr(each, "param_groups") for each in leaves(state))
     plain = map_leaves(functools.partial(_state_of, resumes), state)
     _refuse_shards(plain, "save")
@@ -145,7 +157,8 @@ def _made_ready(part: _Part, pairs: Mapping[int, Any]) -> _Part:
         assign = functools.partial(_write, target)
     elif hasattr(target, "param_groups") and (frontend := find_frontend(target)):
         frontend.prepare_optimizer(target)
-    return _Part(name, target, _as_tensors_of(target, state), assign)
+    is_by_position = isinstance(state, Mapping) and "param_groups" in state
+    return _Part(name, _viewed(target) if is_by_position else target, _as_tensors_of(target, state), assign)
 
 
 def _write(target: Any, values: Any) -> None:
@@ -197,8 +210,10 @@ def _restore(path: PathLike, parts: list[_Part], random: Mapping[str, Any]) -> N
                 with _naming_part(path, "the random generators"):
                     frontend.set_random_state(random[frontend.name])
         for _, target, state, assign in parts:
-            if assign is not None or is_model(target):
-                (assign or target.load_state_dict)(state)
+            if assign is not None:
+                assign(state)
+            elif is_model(target):
+                (find_frontend(target) or numpy_frontend()).load_weights(target, state)
         undo.pop_all()
 
 

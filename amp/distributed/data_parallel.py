@@ -23,7 +23,6 @@ from amp.kernels import memory
 from amp.nn.module import Module
 from amp.support.dtypes import FLOATS, DType, NDArray, as_float_dtype
 from amp.support.files import MEGABYTE
-from amp.support.messages import refuse_paddle
 from amp.support.nests import leaves, map_leaves
 
 
@@ -147,10 +146,10 @@ class DataParallel(Module):
         comm_dtype: object = None,
     ) -> None:
         if not isinstance(layers, Module):
-            refuse_paddle(layers)
             raise TypeError(
                 f"DataParallel takes a module of amp.nn, not {type(layers).__name__}; "
-                "wrap a PyTorch model in torch.nn.parallel.DistributedDataParallel"
+                "wrap a PyTorch model in torch.nn.parallel.DistributedDataParallel, "
+                "and a Paddle one in paddle.DataParallel"
             )
         if isinstance(layers, DataParallel):
             raise ValueError("this model is already in a DataParallel; wrap it once")

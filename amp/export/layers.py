@@ -6,11 +6,12 @@ import operator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from amp.export.translation import joined, table
+from amp.export.translation import joined
 from amp.formats.recipes import Recipe
 from amp.policy import entries
 from amp.policy.policy import Policy
 from amp.policy.recipes import builtin_recipes
+from amp.policy.targets import table
 
 
 class LayerRule(NamedTuple):

@@ -8,9 +8,10 @@ from typing import Any
 
 from amp.casting.context import as_policy
 from amp.export.layers import LayerRule, is_quantised, notes_on_lists, recipe_in, rules_of
-from amp.export.translation import Translation, joined, table
+from amp.export.translation import Translation, joined
 from amp.policy import entries
 from amp.policy.policy import Policy
+from amp.policy.targets import table
 from amp.support.dtypes import BFLOAT16
 from amp.support.files import PathLike
 

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from amp.casting.context import as_policy
 from amp.export.shares import Shares, note_on_widening, read_shares
-from amp.export.translation import Behaviour, Classification, Translation, joined, table, unlisted_behaviour
+from amp.export.translation import Behaviour, Classification, Translation, joined, unlisted_behaviour
 from amp.policy.policy import Policy
+from amp.policy.targets import table
 from amp.support.dtypes import FLOAT16
 from amp.support.files import PathLike
 

@@ -5,8 +5,9 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping
 
-from amp.export.translation import Behaviour, class_of, joined, table
+from amp.export.translation import Behaviour, class_of, joined
 from amp.policy.policy import Policy
+from amp.policy.targets import table
 from amp.policy.vocabulary import OPS
 from amp.support.files import PathLike, read_text
 

@@ -6,9 +6,10 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 
 from amp.export.paddle import classes_in_paddle
-from amp.export.translation import Behaviour, Classification, behaviour, class_of, joined, table
+from amp.export.translation import Behaviour, Classification, behaviour, class_of, joined
 from amp.policy import documents
 from amp.policy.policy import Policy
+from amp.policy.targets import table
 
 
 @dataclass(frozen=True)

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import functools
-import tomllib
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from enum import IntEnum
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from amp.policy import entries
 from amp.policy.policy import Policy
+from amp.policy.targets import table
 from amp.policy.vocabulary import OPS
 from amp.support.dtypes import FLOAT32
 
@@ -36,12 +34,6 @@ class _Obstacle(NamedTuple):
 
     cause: str
     widening: str | None  # what widening does about it, if anything can
-
-
-@functools.cache
-def table(target: str) -> dict[str, Any]:
-    """Return the target's data file, which holds its op names, lists and recipes."""
-    return tomllib.loads(Path(__file__).with_name(f"{target.lower()}.toml").read_text("utf-8"))
 
 
 def joined(names: Iterable[str]) -> str:

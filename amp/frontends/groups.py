@@ -5,16 +5,14 @@ from __future__ import annotations
 from typing import Any
 
 from amp.frontends.protocol import frontend_of
-from amp.support.messages import refuse_paddle
 from amp.support.nests import children
 
-MODELS = "a module of amp.nn or PyTorch, a dict or list of them, or an object that holds them"
+MODELS = "a module of amp.nn, PyTorch or Paddle, a dict or list of them, or an object that holds them"
 _DEEPEST = 4
 
 
 def as_module(model: Any) -> Any:
     """Return a module as it is, and a group as a new module whose children are its members. Else None."""
-    refuse_paddle(model)
     return None if isinstance(model, type) else _gathered(model, _DEEPEST, opens_objects=True)
 
 

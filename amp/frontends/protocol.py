@@ -17,7 +17,6 @@ from amp.frontends.weights import WeightSettings
 from amp.policy.status import FoundInf
 from amp.support.blocks import Undos
 from amp.support.dtypes import FLOAT8S, FLOAT32, DType, NDArray
-from amp.support.messages import refuse_paddle
 from amp.support.peers import Peers
 
 Undo = Callable[[], None]
@@ -110,10 +109,10 @@ class Arrays(Protocol):
     def cast(self, tensor: Any, dtype: DType) -> Any:
         """Return the values in another dtype, off the tape and seen by no policy or observer."""
 
-    def all_finite(self, tensors: Sequence[Any]) -> bool:
+    def all_finite(self, tensors: Sequence[Any], /) -> bool:
         """Return whether none of the tensors holds an inf or NaN."""
 
-    def unscale(self, tensors: Sequence[Any], inverse: float) -> bool:
+    def unscale(self, tensors: Sequence[Any], inverse: float, /) -> bool:
         """Multiply in place, each buffer once, and return whether the stored results are finite."""
 
     def stuck_in_float16(self, tensors: Sequence[Any]) -> Iterable[NDArray]:
@@ -133,7 +132,7 @@ class Eager(Protocol):
     """What amp does with a framework that runs ops one by one: its modules, tape, optimizers and ranks.
 
     Its objects also have PyTorch's everyday members, such as `.grad`, `backward`, `parameters`, `buffers`,
-    `modules`, `named_children`, `param_groups` and `state_dict`."""
+    `modules`, `named_children` and `state_dict`."""
 
     def attach(self, undos: Undos) -> None:
         """Start intercepting this thread's ops, until `undos` is run. Calls may overlap."""
@@ -162,15 +161,24 @@ class Eager(Protocol):
         return False
 
     def require_decoratable(
-        self, models: Sequence[Any], optimizers: Sequence[Any], lowered: list[Any], settings: WeightSettings
+        self, models: Sequence[Any], given: Sequence[Any], lowered: list[Any], settings: WeightSettings, /
     ) -> None:
-        """Raise if `decorate` could not serve these models and optimizers."""
+        """Raise if `decorate` could not serve these models and the given optimizers."""
         return None
 
     def decorate(
         self, models: Sequence[Any], optimizers: Sequence[Any], lowered: list[Any], settings: WeightSettings
     ) -> None:
         """Mark the `lowered` ones of the models' parameters, and store them as the settings say."""
+
+    def load_weights(self, model: Any, state: Mapping[str, Any]) -> None:
+        """Load a state dict that fits the model, in whichever float dtypes it has."""
+        model.load_state_dict(state)
+
+    def optimizer_view(self, optimizer: Any) -> Any:
+        """Return an optimizer that has no `param_groups` as an object with those, and with PyTorch's layout
+        in `state`, `state_dict` and `load_state_dict`."""
+        return optimizer
 
     def prepare_optimizer(self, optimizer: Any) -> None:
         """Make the optimizer load a state with fp32 moments, or with stored masters, without a loss."""
@@ -197,7 +205,17 @@ class Eager(Protocol):
     def on_gradient(self, parameter: Any, callback: Callable[[Any], None]) -> Undo:
         """Call `callback(parameter)` whenever backward has added to its gradient."""
 
-    def widen_gradients(self, optimizer: Any, parameters: Sequence[Any]) -> None:
+    def gradient_buffer(self, gradient: Any) -> Any:
+        """Return the one object that stands for a gradient's memory, however often `.grad` is read."""
+        return gradient
+
+    def set_gradient_aside(self, leaf: Any, /) -> Undo:
+        """Take the leaf's gradient away, until the result is called."""
+        undo = functools.partial(setattr, leaf, "grad", leaf.grad)
+        leaf.grad = None
+        return undo
+
+    def widen_gradients(self, optimizer: Any, parameters: Sequence[Any], /) -> None:
         """Store gradients so that `unscale` keeps small values. Undecorated fp16 weights become masters."""
 
     def random_state(self) -> Any:
@@ -214,7 +232,11 @@ class Eager(Protocol):
         """Return the groups of ranks that the sharded ones among these tensors live on."""
         return []
 
-    def job_peers(self, tensors: Iterable[Any]) -> Peers | None:
+    def replica_peers(self, parameters: Iterable[Any]) -> Peers | None:
+        """Return the ranks that must skip a step of these parameters together, though amp joined no job."""
+        return None
+
+    def job_peers(self, tensors: Iterable[Any], /) -> Peers | None:
         """Return the ranks of a job that the framework itself started, talking on the tensors' device."""
         return None
 
@@ -247,6 +269,8 @@ class PyTorchFrontend(Frontend, Protocol):
 
 
 _NAMES = [each.name for each in pkgutil.iter_modules([os.path.dirname(__file__)]) if each.ispkg]
+# How the version starts, where a front end rests on the private names of one release.
+_RELEASES = {"paddle": "3.3."}
 
 
 @functools.cache
@@ -266,7 +290,17 @@ def pytorch() -> PyTorchFrontend:
 
 def available() -> list[Frontend]:
     """Return the front ends of the packages that the program has imported."""
-    return [_load(name) for name in _NAMES if sys.modules.get(name)]
+    return [_load(name) for name in _NAMES if sys.modules.get(name) and _is_served(name)]
+
+
+def _is_served(name: str) -> bool:
+    return name not in _RELEASES or getattr(sys.modules[name], "__version__", "").startswith(_RELEASES[name])
+
+
+def unserved_release() -> str:
+    """Return a sentence on a package that is imported in a release which amp does not serve, or else ""."""
+    names = (name for name in _RELEASES if sys.modules.get(name) and not _is_served(name))
+    return "".join(f". amp serves only release {_RELEASES[name]}x of {name}; install that" for name in names)
 
 
 def classify(kind: type) -> tuple[Frontend, Kind] | None:
@@ -279,8 +313,7 @@ def classify(kind: type) -> tuple[Frontend, Kind] | None:
 
 def find_frontend(value: object) -> Frontend | None:
     """Return the front end that owns an array, a tensor, a module or an optimizer, or None."""
-    if (found := classify(type(value))) is None:
-        refuse_paddle(value)
+    found = classify(type(value))
     return None if found is None or found[1] is Kind.GENERATOR else found[0]
 
 
@@ -288,7 +321,8 @@ def frontend_of(value: object) -> Frontend:
     """Return the front end that owns an array, a tensor, a module or an optimizer, or raise."""
     if (frontend := find_frontend(value)) is None:
         raise TypeError(
-            f"expected an array, tensor, module or optimizer of amp or PyTorch, not {type(value).__name__}"
+            "expected an array, tensor, module or optimizer of amp, PyTorch or Paddle, "
+            f"not {type(value).__name__}{unserved_release()}"
         )
     return frontend
 
@@ -307,8 +341,21 @@ def same_values(first: Any, second: Any) -> bool:
     return one.shape == other.shape and bool(((one == other) | ((one != one) & (other != other))).all())
 
 
+def as_optimizer(value: Any) -> Any:
+    """Return an optimizer as one with PyTorch's members, or None if the value is no optimizer."""
+    if hasattr(value, "param_groups"):
+        return value
+    found = classify(type(value))
+    return found[0].optimizer_view(value) if found and found[1] is Kind.OPTIMIZER else None
+
+
+def is_optimizer(value: Any) -> bool:
+    return as_optimizer(value) is not None
+
+
 def parameters_of(optimizer: Any) -> list[Any]:
-    return [parameter for group in getattr(optimizer, "param_groups", ()) for parameter in group["params"]]
+    groups = getattr(as_optimizer(optimizer), "param_groups", ())
+    return [parameter for group in groups for parameter in group["params"]]
 
 
 def by_frontend(values: Iterable[Any]) -> dict[Frontend, list[Any]]:

@@ -18,7 +18,6 @@ from amp.frontends.weights import UPDATES, require_ties_kept, warn_of_overflow
 from amp.primitives import histories
 from amp.support.blocks import assigned
 from amp.support.dtypes import FLOATS, LOW, DType, NDArray, as_float_dtype
-from amp.support.messages import refuse_paddle
 from amp.support.nests import dotted
 from amp.support.warnings import InputWarning, warn_once
 
@@ -76,7 +75,6 @@ class Module(Member):
     def add_module(self, name: str, module: Module) -> None:
         """Make `module` the attribute `name`."""
         if not isinstance(module, Module):
-            refuse_paddle(module)
             raise TypeError(f"expected a Module, not {type(module).__name__}")
         setattr(self, name, module)
 

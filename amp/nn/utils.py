@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from amp import kernels
+from amp.frontends.numpy.storage import as_array
 from amp.frontends.numpy.tensor import Tensor
 from amp.support.dtypes import FLOAT32, widest
-from amp.support.messages import refuse_paddle
 from amp.support.nests import leaves
 
 __all__ = ["clip_grad_norm_"]
@@ -28,9 +28,8 @@ def clip_grad_norm_(
             f"max_norm must be at least 0 and norm_type positive, not {max_norm!r} and {norm_type!r}"
         )
     parameters = list(leaves(parameters))
-    refuse_paddle(*parameters[:1])
     gradients = list(
-        {id(each.grad): each.grad.numpy() for each in parameters if each.grad is not None}.values()
+        {id(each.grad): as_array(each.grad) for each in parameters if each.grad is not None}.values()
     )
     with np.errstate(over="ignore"):
         norms = [_norm(gradient, norm_type) for gradient in gradients if gradient.size]

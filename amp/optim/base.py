@@ -18,7 +18,6 @@ from amp.frontends.weights import UPDATES
 from amp.kernels import memory
 from amp.kernels.updates import formulas
 from amp.support.dtypes import BFLOAT16, FLOAT32, FLOAT64, DType, NDArray
-from amp.support.messages import refuse_paddle
 
 ParamGroup = dict[str, Any]
 
@@ -97,10 +96,9 @@ class Optimizer(Member):
         }
         for parameter in group["params"]:
             if not isinstance(parameter, Tensor) or not parameter.is_leaf:
-                refuse_paddle(parameter)
                 raise TypeError(
                     f"amp.optim updates leaf amp.Tensors, not {type(parameter).__name__}; "
-                    "PyTorch models use torch.optim"
+                    "PyTorch models use torch.optim, and Paddle's paddle.optimizer"
                 )
         everything = [*parameters_of(self), *group["params"]]
         if len(set(map(id, everything))) < len(everything):

@@ -11,7 +11,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from amp.frontends.protocol import DeviceScale, frontend_of, parameters_of
+from amp.frontends.protocol import DeviceScale, frontend_of, is_optimizer, parameters_of
 from amp.policy import devices, status
 from amp.policy.status import FoundInf
 from amp.scaling import ranks
@@ -21,7 +21,6 @@ from amp.scaling.scale_store import ScaleStore
 from amp.scaling.step_state import GradientCheck, Overflow, StepState, step_or_undo
 from amp.scaling.stuck import StuckCounter
 from amp.support.files import PathLike
-from amp.support.messages import refuse_paddle
 from amp.support.nests import leaves, map_leaves
 from amp.support.peers import Peers
 from amp.support.warnings import ScalerWarning, warn
@@ -165,7 +164,7 @@ class LossScaler:
             del current.checks[id(optimizer)]
             current.restarted.add(id(optimizer))
         flagged = current.found_inf.overflowed
-        has_optimizer = hasattr(optimizer, "param_groups")
+        has_optimizer = is_optimizer(optimizer)
         finite: Any = True
         if has_optimizer:
             self._may_have_strays |= id(optimizer) not in self._optimizers
@@ -230,7 +229,7 @@ class LossScaler:
 
     def _job(self, tensors: list[Any]) -> Peers | None:
         """Return the ranks that skip a step together."""
-        return ranks.joined
+        return ranks.joined or (frontend_of(tensors[0]).replica_peers(tensors) if tensors else None)
 
     def _drop_interrupted_step(self) -> None:
         """Drop the gradients and start afresh if Ctrl-C cut `unscale_` or `step` short."""
@@ -273,8 +272,7 @@ class LossScaler:
         """Unscale if that is still to do, then call `optimizer.step` unless a gradient overflowed.
 
         A closure calls `scale(loss).backward()`. It runs again at a lower scale if its gradients overflow."""
-        if not hasattr(optimizer, "param_groups"):
-            refuse_paddle(optimizer)
+        if not is_optimizer(optimizer):
             raise TypeError(
                 f"step() takes an optimizer, not {type(optimizer).__name__}; "
                 "for hand-written gradients, apply the update yourself if unscale_(gradients) returns True"

@@ -9,9 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
-
-from amp.frontends.protocol import Undo, by_frontend, frontend_of, numpy_frontend, parameters_of
+from amp.frontends.protocol import Undo, by_frontend, frontend_of, parameters_of
 from amp.policy import status
 from amp.policy.status import FoundInf, StatusFlag
 from amp.scaling.finite import unscale_all
@@ -23,16 +21,14 @@ _PARTLY_SCALED = (
     "a scaled backward pass ran after unscale_(), so these gradients are partly scaled. "
     "Call unscale_() after the last backward pass; to start over, call update() and zero_grad()"
 )
-_wraps_an_array: dict[type, bool] = {}
+_buffer_finders: dict[type, Callable[[Any], Any]] = {}
 
 
 def _buffer(gradient: Any) -> Any:
-    """Return the object whose id identifies a gradient: two `amp.Tensor`s may wrap one array."""
-    if (kind := type(gradient)) not in _wraps_an_array:
-        _wraps_an_array[kind] = (
-            not isinstance(gradient, np.ndarray) and frontend_of(gradient) is numpy_frontend()
-        )
-    return numpy_frontend().to_numpy(gradient) if _wraps_an_array[kind] else gradient
+    """Return the object whose id identifies a gradient."""
+    if (kind := type(gradient)) not in _buffer_finders:
+        _buffer_finders[kind] = frontend_of(gradient).gradient_buffer
+    return _buffer_finders[kind](gradient)
 
 
 @dataclass
@@ -112,8 +108,8 @@ class StepState:
         found = [each for optimizer in optimizers.values() for each in parameters_of(optimizer())]
         self.note_loss(None)
         with_gradients = (each for each in (*found, *self._earlier_leaves.values()) if each.grad is not None)
-        pending = (each for each in with_gradients if id(_buffer(each.grad)) not in self._unscaled)
-        return {id(each.grad): (each, each.grad, self.factor or 1.0) for each in pending} | self.carried
+        entries = ((each, _buffer(each.grad), self.factor or 1.0) for each in with_gradients)
+        return {id(each[1]): each for each in entries if id(each[1]) not in self._unscaled} | self.carried
 
     def reopen(self, optimizer: Any) -> None:
         """Let a backward pass add to this optimizer's unscaled gradients, which it will scale first."""
@@ -121,14 +117,14 @@ class StepState:
         self._unhooked = [each for each in self._unhooked if each is not check]
         for each in parameters_of(optimizer):
             if each.grad is not None:
-                self._unscaled.pop(id(_buffer(each.grad)), None)
-                self.carried.setdefault(id(each.grad), (each, each.grad, 1.0))
+                self._unscaled.pop(id(gradient := _buffer(each.grad)), None)
+                self.carried.setdefault(id(gradient), (each, gradient, 1.0))
 
     def _rescale_carried(self, factor: float) -> None:
         """Bring the gradients that were scaled by an earlier factor to this one."""
         while self.carried:
             parameter, gradient, earlier = self.carried.popitem()[1]
-            if parameter.grad is gradient and earlier != factor:
+            if earlier != factor and parameter.grad is not None and _buffer(parameter.grad) is gradient:
                 unscale_all([gradient], earlier / factor)
 
     def has_unscaled(self, gradients: list[Any]) -> bool:

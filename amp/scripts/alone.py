@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from amp.frontends.torch import private
-from amp.frontends.torch.patches import patch
 from amp.support.blocks import Block, Undos
+from amp.support.patches import patch
 
 
 def _reduce(size: int, tensors: list[Tensor], options: Any = None) -> None:

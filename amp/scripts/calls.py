@@ -22,7 +22,6 @@ from amp.frontends.paths import Frame, running
 from amp.frontends.protocol import pytorch
 from amp.frontends.torch import private
 from amp.frontends.torch.intercept import flags, installation, mode
-from amp.frontends.torch.patches import patch
 from amp.frontends.torch.tensors import LOW, TORCH_FLOATS
 from amp.frontends.torch.training import modules, shards
 from amp.frontends.weights import UPDATES
@@ -34,6 +33,7 @@ from amp.support.blocks import Block, Undos, assigned
 from amp.support.dtypes import DType
 from amp.support.messages import source_lines
 from amp.support.nests import map_leaves
+from amp.support.patches import patch
 
 # Whether a listener has a call in hand, or amp is at work, so that what runs is not the top level.
 is_nested: ContextVar[bool] = ContextVar("amp_nested_call", default=False)

@@ -24,7 +24,6 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from amp.frontends.protocol import parameters_of, pytorch
 from amp.frontends.torch import accelerator
-from amp.frontends.torch.patches import patch
 from amp.scripts import handover, overwrites
 from amp.scripts.alone import alone
 from amp.scripts.calls import Call, Calls, tensors_by_path
@@ -37,6 +36,7 @@ from amp.steps.inventory import Holders
 from amp.steps.outputs import is_broken
 from amp.steps.state import Snapshot, smallest
 from amp.support.blocks import Undos
+from amp.support.patches import patch
 
 _FEW = 4
 # Cases with nothing new, after which a model that has not run is no longer waited for.

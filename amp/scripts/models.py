@@ -14,8 +14,8 @@ from torch.compiler import is_dynamo_compiling
 
 from amp.frontends.protocol import pytorch
 from amp.frontends.torch import private
-from amp.frontends.torch.patches import patch
 from amp.support.blocks import Undos
+from amp.support.patches import patch
 
 
 class Models:

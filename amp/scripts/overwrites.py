@@ -12,9 +12,9 @@ from typing import Any
 import psutil
 import torch
 
-from amp.frontends.torch.patches import patch
 from amp.support.blocks import Undos
 from amp.support.imports import ImportHook
+from amp.support.patches import patch
 
 _SAVE = "amp.save"
 # Python's audit events that destroy a file, with the place of its path among their arguments.

@@ -14,7 +14,6 @@ from torch.compiler import is_compiling, is_exporting
 from amp.casting.context import auto_cast
 from amp.frontends.events import observers
 from amp.frontends.torch.intercept import autocast
-from amp.frontends.torch.patches import patch
 from amp.frontends.torch.tensors import NUMPY_FLOATS
 from amp.policy import active
 from amp.policy.active import Region
@@ -24,6 +23,7 @@ from amp.scripts import notices
 from amp.scripts.request import Request
 from amp.support.blocks import Block, Undos
 from amp.support.dtypes import DType
+from amp.support.patches import patch
 
 
 class _ScriptBlock(auto_cast):

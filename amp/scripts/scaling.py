@@ -17,7 +17,6 @@ from amp.frontends import events
 from amp.frontends.protocol import parameters_of, pytorch
 from amp.frontends.torch import private
 from amp.frontends.torch.intercept import flags
-from amp.frontends.torch.patches import patch
 from amp.policy import status
 from amp.scaling import ranks
 from amp.scaling.finite import unscale_all
@@ -26,6 +25,7 @@ from amp.scripts import notices
 from amp.scripts.calls import Calls, is_nested
 from amp.support.blocks import Undos, assigned
 from amp.support.dtypes import FLOAT16
+from amp.support.patches import patch
 
 # Lower and quicker to grow than a scaler's defaults, since the script expects no step to be skipped.
 _FIRST_SCALE = 1024.0

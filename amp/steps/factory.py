@@ -13,8 +13,6 @@ from amp.steps.modules import ModuleStep
 from amp.steps.programs import ProgramStep
 from amp.steps.protocol import Backward, LossFunction, Step
 from amp.steps.training import float_leaves
-from amp.support.messages import refuse_paddle
-from amp.support.nests import leaves
 
 
 def make_step(model: Any, loss_fn: LossFunction, *, inference: bool = False) -> Step:
@@ -48,7 +46,6 @@ def _has_modules(model: Any) -> bool:
     if isinstance(model, type):
         raise TypeError(f"model is the class {model.__name__}; pass an instance, {model.__name__}(...)")
     is_nest = isinstance(model, Mapping | list | tuple | np.ndarray)
-    refuse_paddle(model, *(leaves(model) if is_nest else ()))
     if as_module(model) is not None:
         return True
     if is_nest and float_leaves(model):

@@ -217,8 +217,7 @@ class ModuleStep(BaseStep):
         if not differentiates or settings.scale is None:
             return outcome
         for leaf in frontend.leaves_of(loss):  # also those that the sandbox could not find
-            undos.callback(setattr, leaf, "grad", leaf.grad)
-            leaf.grad = None
+            undos.callback(frontend.set_gradient_aside(leaf))
         scale = settings.scale()
         frontend.scale(loss, scale, status.FoundInf).backward()
         gradients = [None if x.grad is None else frontend.values(x.grad) for x in trained.values()]

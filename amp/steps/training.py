@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from amp.debugging.values import kept
-from amp.frontends.protocol import frontend_of, parameters_of
+from amp.frontends.protocol import as_optimizer, frontend_of, is_optimizer, parameters_of
 from amp.support.dtypes import FLOAT32, LOW, NDArray
 from amp.support.nests import leaves, map_with_paths
 
@@ -76,7 +76,7 @@ class ModuleLearner:
         stepped = (each for optimizer in self._optimizers for each in parameters_of(optimizer))
         self._leaves = {id(each): each for each in (*trained.values(), *stepped)}
         self._changing = {id(each): each for each in model.buffers()} | self._leaves
-        moments = (moment for each in self._optimizers for moment in _prepare(each))
+        moments = (moment for each in self._optimizers for moment in _prepare(as_optimizer(each)))
         for each in {id(x): x for x in (*model.parameters(), *self._changing.values(), *moments)}.values():
             if hasattr(each, "requires_grad") and "float16" in str(each.dtype):
                 undos.callback(frontend.substitute(each, frontend.cast(each, FLOAT32)))
@@ -108,8 +108,7 @@ class ModuleLearner:
         loss = self._loss_of(batch)
         for leaf in self._frontend.leaves_of(loss):  # also those that the sandbox could not find
             if id(leaf) not in self._leaves:
-                self._undos.callback(setattr, leaf, "grad", leaf.grad)
-                leaf.grad = None
+                self._undos.callback(self._frontend.set_gradient_aside(leaf))
         for leaf in self._leaves.values():
             leaf.grad = None
         loss.backward()
@@ -120,7 +119,7 @@ def _checked(given: Any, trained: Mapping[str, Any]) -> list[Any]:
     """Return the optimizer, or several, as a list. Raise if they are no optimizers of these weights."""
     optimizers = list(leaves(given))
     for each in optimizers:
-        if isinstance(each, type) or not hasattr(each, "param_groups"):
+        if isinstance(each, type) or not is_optimizer(each):
             raise TypeError(
                 "optimizer must be an optimizer of the model's parameters, or a list of them, not "
                 f"{getattr(each, '__name__', type(each).__name__)}; pass the one that you train with, or "

@@ -8,12 +8,8 @@ import sys
 from collections.abc import Iterable
 from types import FrameType
 
-PADDLE_WAY_OUT = (
-    "amp does not run Paddle's ops. Use paddle.amp, with the lists that "
-    "`amp export policy.toml --to paddle` writes"
-)
 _LONGEST_LISTING = 12
-_MACHINERY = frozenset({"amp", "torch", "contextlib", "numpy", "accelerate"})
+_MACHINERY = frozenset({"amp", "torch", "paddle", "contextlib", "numpy", "accelerate"})
 
 
 def unknown(kind: str, value: object, choices: Iterable[str], hint: str = "") -> ValueError:
@@ -28,15 +24,6 @@ def unknown(kind: str, value: object, choices: Iterable[str], hint: str = "") ->
     if not hint or len(by_lower) <= _LONGEST_LISTING:
         parts.append(f"Choose from {', '.join(by_lower.values())}.")
     return ValueError(" ".join([*parts, hint]).strip())
-
-
-def refuse_paddle(*values: object) -> None:
-    """Raise for a tensor, layer or optimizer of Paddle's, the user's own subclasses included.
-
-    amp cannot cast those. They are recognised without importing Paddle."""
-    for value in values:
-        if any(str(each.__module__).partition(".")[0] == "paddle" for each in type(value).__mro__):
-            raise TypeError(f"this {type(value).__name__} is Paddle's, and {PADDLE_WAY_OUT}")
 
 
 def printable(text: object) -> str:

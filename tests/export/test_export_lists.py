@@ -11,7 +11,7 @@ from amp import Policy
 from amp.cli import main
 from amp.export import to_ascend, to_paddle
 from amp.export.targets import target_named
-from amp.export.translation import table
+from amp.policy.targets import table
 from amp.policy.vocabulary import OPS
 
 PADDLE = json.loads(Path(__file__).with_name("paddle-lists.json").read_text())

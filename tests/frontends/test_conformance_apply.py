@@ -58,7 +58,7 @@ def test_what_another_library_put_on_the_instance_stays(end, model, x):
 @pytest.mark.filterwarnings("error")
 def test_an_entry_covers_an_op_that_reads_the_modules_weight_from_outside(end, model, x):
     with amp.auto_cast(custom_black_list={"matmul@1"}):
-        assert end.dtype(model(x) @ model[1].weight) == FP32
+        assert end.dtype(model(x) @ end.as_linear_weight(model[1].weight)) == FP32
     layers = end.nn.Sequential(end.nn.Linear(8, 8), end.nn.Linear(8, 8))
     with amp.auto_cast(custom_black_list={"*@1"}, model=layers):
         assert [end.dtype(x @ layer.weight.T) for layer in layers] == [FP16, FP32]

@@ -7,6 +7,7 @@ from helpers import DATA
 from master_runs import master, train
 
 import amp
+from amp.frontends.protocol import as_optimizer
 from amp.support.nests import map_leaves
 
 
@@ -24,7 +25,7 @@ def bits(end, run):
         array = end.numpy(leaf) if hasattr(leaf, "shape") and not np.isscalar(leaf) else None
         return leaf if array is None else (array.dtype, array.shape, array.tobytes())
 
-    return map_leaves(frozen, {name: part.state_dict() for name, part in run.items()})
+    return map_leaves(frozen, {name: (as_optimizer(part) or part).state_dict() for name, part in run.items()})
 
 
 @pytest.mark.parametrize(
@@ -65,14 +66,17 @@ def test_a_checkpoint_carries_masters_into_any_model(end, other, level, layout, 
     saved = {
         "objects": {"model": layer, "optimizer": optimizer},
         "model alone": {"model": layer},
-        "state dicts": {"model": layer.state_dict(), "optimizer": optimizer.state_dict()},
+        "state dicts": {"model": layer.state_dict(), "optimizer": as_optimizer(optimizer).state_dict()},
     }[layout]
     amp.save(saved, tmp_path / "run")
     fresh = amp.decorate(target.linear_of(5.0), level=level, dtype="bfloat16")
     amp.load(tmp_path / "run", into={"model": fresh})
     assert master(fresh) == pytest.approx(0.999, abs=1e-6)
-    if "optimizer" in saved:
-        run = {"model": fresh, "optimizer": target.optim.Adam(fresh.parameters())}
+    run = {"model": fresh, "optimizer": target.optim.Adam(fresh.parameters())}
+    if "optimizer" in saved and ("PyTorch's moments" in end.lacks) != ("PyTorch's moments" in target.lacks):
+        with pytest.raises(ValueError, match=r"nothing was loaded.*not that of (Paddle's )?Adam"):
+            amp.load(tmp_path / "run", into=run)
+    elif "optimizer" in saved:
         amp.load(tmp_path / "run", into=run)
         train(*run.values(), -1.0)
         # The moments are -0.01 / 0.19 and 1 after bias correction.
@@ -84,16 +88,19 @@ def test_a_checkpoint_carries_masters_into_any_model(end, other, level, layout, 
 def test_both_released_layouts_give_their_masters(name, end, level):
     layer = amp.decorate(end.linear_of(0.0), level=level, dtype="bfloat16")
     run = {"model": layer, "optimizer": end.optim.AdamW(layer.parameters())}
+    if "PyTorch's moments" in end.lacks:
+        del run["optimizer"]
     amp.load(DATA / "format-1" / f"{name}.safetensors", into=run)
     assert master(layer) == pytest.approx(0.876)  # one step of 0.125 from 1.001
-    assert run["optimizer"].state[layer.weight]["exp_avg_sq"].item() == pytest.approx(0.00025)
+    if "optimizer" in run:
+        assert run["optimizer"].state[layer.weight]["exp_avg_sq"].item() == pytest.approx(0.00025)
 
 
 def test_weights_that_round_alike_get_their_own_stored_masters(end, tmp_path):
     def build(*weights):
         return end.nn.Sequential(*(end.linear_of(each) for each in weights))
 
-    optimizer = end.optim.SGD(build(0, 0).parameters()).state_dict()
+    optimizer = as_optimizer(end.optim.SGD(build(0, 0).parameters())).state_dict()
     optimizer["master_weights"] = {0: end.floats([0.9995]), 1: end.floats([1.001])}
     amp.save({"model": build(1, 1).to(end.bfloat16).state_dict(), "optimizer": optimizer}, tmp_path / "run")
     amp.load(tmp_path / "run", into={"model": (fresh := build(0, 0))})
@@ -104,7 +111,7 @@ def test_save_dtype_rounds_a_model_but_not_a_run_that_is_to_resume(end, tmp_path
     layer = amp.decorate(end.linear_of(1.0002), level="O2", save_dtype="float16")
     amp.save(layer, tmp_path / "model")
     amp.save({"model": layer, "optimizer": end.optim.SGD(layer.parameters())}, tmp_path / "run")
-    assert amp.load(tmp_path / "model")["weight"].dtype.itemsize == 2
+    assert end.dtype(amp.load(tmp_path / "model")["weight"]).itemsize == 2
     assert amp.load(tmp_path / "run")["model"]["weight"].item() == np.float32(1.0002)
 
 

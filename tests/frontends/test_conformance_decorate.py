@@ -6,6 +6,7 @@ from adapters import ADAPTERS
 from helpers import BF16, FP16, FP32, assert_same_bits
 
 import amp
+from amp.frontends.protocol import as_optimizer
 
 
 def arrays_of(end, model):
@@ -74,7 +75,7 @@ def test_optimizer_state_is_fp32_and_o2_tracks_fp32(end):
         optimizer, scaler = end.optim.AdamW(model.parameters(), lr=1e-2), amp.GradScaler(init_scale=256.0)
         amp.decorate(model, optimizer, level)
         history = [end.train_step(model, optimizer, scaler, step, level=level) for step in range(30)]
-        state = optimizer.state_dict()["state"][0]
+        state = as_optimizer(optimizer).state_dict()["state"][0]
         assert {end.dtype(value) for name, value in state.items() if name != "step"} == {FP32}
         return history
 
@@ -159,12 +160,12 @@ def test_a_weight_too_large_for_fp16_is_named_and_not_lost(end):
 def test_adam_on_fp16_weights_keeps_its_epsilon(end, master_weight):
     stored = FP32 if master_weight else FP16
     layer = end.nn.Linear(2, 1, bias=False)
-    layer.load_state_dict({"weight": end.floats([1, 1])})
+    layer.load_state_dict({"weight": end.as_linear_weight(end.floats([1, 1]))})
     optimizer = end.optim.Adam(layer.parameters(), lr=1e-3, eps=1e-8)
     amp.decorate(layer, optimizer, "O2", master_weight=master_weight)
-    layer.weight.grad = end.floats([0, 0.001], dtype=stored)
+    layer.weight.grad = end.as_linear_weight(end.floats([0, 0.001], dtype=stored))
     optimizer.step()
-    assert layer.weight.tolist() == end.floats([1, 0.999], dtype=stored).tolist()
+    assert end.as_linear_weight(layer.weight).tolist() == end.floats([1, 0.999], dtype=stored).tolist()
 
 
 def test_masters_add_small_updates_exactly(end):

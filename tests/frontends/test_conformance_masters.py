@@ -17,6 +17,8 @@ def obtain(end, way, make_optimizer, start=1.0):
     layer = end.linear_of(start)
     optimizer = make_optimizer(layer.parameters())
     amp.decorate(layer, None if way == "not given" else optimizer, level="O2")
+    if way in ("pickle", "torch.save"):
+        end.skip_without("pickled optimizers")
     if way in COPIES:
         return COPIES[way]((layer, optimizer))
     return layer, make_optimizer(layer.parameters()) if way == "made later" else optimizer
@@ -33,7 +35,7 @@ WAYS = ["given", "not given", "made later", *COPIES]
 UPDATES_BY_HAND = {
     "step": lambda weight: weight.copy_(weight - 1e-4 * weight.grad),
     "decay": lambda weight: weight.copy_(weight * 0.999),
-    "clamp": lambda weight: weight.copy_(weight.sub_(1e-4).clamp(-2, 2)),
+    "clamp": lambda weight: weight.copy_(weight.sub_(weight * 0 + 1e-4).clamp(-2, 2)),
     "average": lambda weight: weight.copy_(0.999 * weight + 0.001 * weight.T * 2),
     "rows": lambda weight: weight.__setitem__([0], weight[[0]] - 1e-4),
 }
@@ -58,9 +60,9 @@ def test_edits_by_hand_reach_the_master(end):
     layer = amp.decorate(end.linear_of(1.0), level="O2", dtype="bfloat16")
     with end.no_grad():
         for _ in range(100):
-            layer.weight.mul_(0.999)
+            layer.weight.mul_(end.floats(0.999))
             with amp.auto_cast(level="O2", dtype="bfloat16"):
-                layer.weight[0].mul_(0.999)
+                layer.weight[0].mul_(end.floats(0.999))
     assert master(layer) == pytest.approx(0.999**200, rel=1e-5)
 
 
@@ -113,7 +115,7 @@ def test_swapping_an_average_in_and_out_loses_nothing(end):
 def test_trained_16_bit_weights_become_fp32_also_when_they_are_unfrozen_later(end):
     model = end.nn.Sequential(end.linear_of(1.0), end.linear_of(1.0).requires_grad_(False))
     amp.decorate(model.to(end.bfloat16), level="O2", dtype="bfloat16")
-    assert [each.dtype.itemsize for each in model.parameters()] == [4, 2]
+    assert [end.dtype(each).itemsize for each in model.parameters()] == [4, 2]
     optimizer = end.optim.SGD(model.requires_grad_(True).parameters(), lr=1e-4)
     with amp.auto_cast(level="O2", dtype="bfloat16"):
         model(end.floats([1.0])).sum().backward()

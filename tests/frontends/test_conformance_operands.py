@@ -41,6 +41,7 @@ def test_a_bias_that_grows_with_the_position_loses_its_steps_in_bf16(end, learns
 
 @pytest.mark.parametrize("device", ["gpu", "npu-910"])
 def test_a_mask_is_clamped_where_it_is_finite(end, device):
+    end.skip_without("clamped fills")
     zeros, v = end.tensor(np.zeros((3, 1), FP32)), end.floats([1], [2], [6])
     mask = end.floats([-1e9, -2e9, -3e9], [-1e9, -np.inf, -np.inf], [0, -1e9, 0])
     with amp.auto_cast(device=device):
@@ -70,6 +71,8 @@ def run(end, name, other, **settings):
 
 @pytest.mark.parametrize("name", CALLS)
 def test_a_white_op_rounds_what_goes_with_its_input(end, name):
+    if name in ("class weights", "targets", "pos_weight"):
+        end.skip_without("fused losses")
     other = np.random.default_rng(0).random((40, 10), FP32)
     white = {"custom_white_list": {CALLS[name][0]}}
     assert_same_bits(run(end, name, other, **white), run(end, name, other.astype(FP16), **white))

@@ -210,6 +210,10 @@ class NumpyFrontend(Frontend):
                 parameter._array = kernels.cast(parameter._array, FLOAT32)
                 setattr(parameter, UPDATES, "master")
 
+    def gradient_buffer(self, gradient: Any) -> Any:
+        """Two tensors may wrap one array."""
+        return gradient if isinstance(gradient, np.ndarray) else self.to_numpy(gradient)
+
     def leaves_of(self, loss: Any) -> Iterable[Any]:
         found: dict[int, Any] = {}
         pending = [loss._node]

@@ -17,7 +17,8 @@ from amp.frontends.values import Place
 from amp.kernels.memory import owner
 from amp.policy import active
 from amp.support.dtypes import FLOAT32, FLOATS, DType, NDArray
-from amp.support.messages import refuse_paddle
+
+_FRAMEWORKS = {"torch": "PyTorch", "paddle": "Paddle"}
 
 
 def as_array(value: Any) -> NDArray:
@@ -30,10 +31,10 @@ def as_array(value: Any) -> NDArray:
         plain = value.view(np.ndarray)
         if plain.dtype in FLOATS and plain.flags.aligned:
             return plain
-    else:
-        refuse_paddle(value)
-    if type(value).__module__.partition(".")[0] == "torch":
-        raise TypeError("this op of amp got a PyTorch tensor; call PyTorch's own, which auto_cast covers too")
+    if framework := _FRAMEWORKS.get(type(value).__module__.partition(".")[0]):
+        raise TypeError(
+            f"this op of amp got a {framework} tensor; call {framework}'s own, which auto_cast covers too"
+        )
     array = np.asarray(value)
     if array.dtype.kind not in "biuf" and array.dtype not in FLOATS:
         raise TypeError(

@@ -14,7 +14,6 @@ from amp.frontends.numpy.ops.common import named
 from amp.frontends.numpy.storage import Storage, as_array
 from amp.frontends.weights import UPDATES
 from amp.support.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, DType, NDArray, as_dtype
-from amp.support.messages import refuse_paddle
 
 
 def _reflected(function: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
@@ -252,7 +251,6 @@ def tensor(array: Any, requires_grad: bool = False, *, dtype: object = None) -> 
     """Return a tensor with a copy of the values. Arrays keep their dtype, and Python floats become fp32."""
     if isinstance(requires_grad, type | np.dtype | str):
         raise TypeError(f"the second argument is requires_grad, not {requires_grad!r}; pass dtype= by name")
-    refuse_paddle(array)
     if dtype is None:
         return Tensor(np.array(as_array(array)), requires_grad)
     return Tensor(

@@ -50,7 +50,7 @@ def _inside(module: nn.Module) -> Any:
     return getattr(module, private.CHECKPOINT_WRAPPED, None)
 
 
-class TorchFrontend:
+class TorchFrontend(PyTorchFrontend):
     name = "torch"
     attach = staticmethod(installation.attach)
     dtype = staticmethod(tensors.numpy_dtype)

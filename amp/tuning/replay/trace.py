@@ -279,7 +279,7 @@ def _is_same(first: Summary, second: Summary) -> bool:
 
 
 def _is_wide(operand: Any) -> bool:
-    return not hasattr(operand, "dtype") or operand.dtype.itemsize != 2
+    return "float16" not in str(getattr(operand, "dtype", ""))
 
 
 def _have_grown(before: list[Summary], after: list[Summary]) -> list[bool]:

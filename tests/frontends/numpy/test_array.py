@@ -340,53 +340,14 @@ def test_threads_can_load_the_front_end_at_once():
     assert subprocess.check_output([sys.executable, "-c", program], text=True).strip() == "5"
 
 
-@pytest.fixture
-def paddle(monkeypatch):
-    """Stand-ins with the module names of Paddle's classes."""
-    module = types.ModuleType("paddle")
-    module.Tensor = type("Tensor", (), {"__module__": "paddle", "__array__": lambda *_, **__: np.ones(2)})
-    layer = type("Layer", (), {"__module__": "paddle.nn.layer.layers"})
-    module.Net = type("Net", (layer,), {})
-    module.Adam = type("Adam", (), {"__module__": "paddle.optimizer.adam"})
-    monkeypatch.setitem(sys.modules, "paddle", module)
-    return module
-
-
-@pytest.mark.parametrize(
-    "call",
-    [
-        lambda p: amp.asarray({"w": p.Tensor()}),
-        lambda p: amp.matmul(p.Tensor(), randn(2)),
-        lambda p: amp.exp(p.Tensor()),
-        lambda p: amp.cast(p.Tensor(), FP16),
-        lambda p: amp.tensor(p.Tensor()),
-        lambda p: amp.tensor(p.Tensor(), dtype=FP32),
-        lambda p: amp.nn.Linear(2, 2)(p.Tensor()),
-        lambda p: amp.nn.Sequential(p.Net()),
-        lambda p: amp.nn.utils.clip_grad_norm_([p.Tensor()], 1.0),
-        lambda p: amp.optim.SGD([p.Tensor()], lr=0.1),
-        lambda p: amp.auto_cast(model=p.Net()),
-        lambda p: amp.decorate(p.Net(), level="O2"),
-        lambda p: amp.decorate(amp.nn.Linear(2, 2), p.Adam()),
-        lambda p: amp.check_finite([p.Tensor()]),
-        lambda p: amp.GradScaler().scale(p.Tensor()),
-        lambda p: amp.GradScaler().unscale_(p.Adam()),
-        lambda p: amp.GradScaler().step(p.Adam()),
-        lambda p: amp.GradScaler().minimize(p.Adam()),
-        lambda p: amp.save({"w": p.Tensor()}, "unused.safetensors"),
-        lambda p: amp.diagnose(p.Net(), lambda *_: 0.0, [0]),
-        lambda p: amp.DataParallel(p.Net()),
-    ],
-)
-def test_paddles_objects_are_named(paddle, call, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    with pytest.raises(TypeError, match=r"Paddle.*amp export"):
-        call(paddle)
-
-
-def test_an_idle_block_names_paddle_once_that_is_imported(paddle):
+def test_another_release_of_paddle_is_named_and_disturbs_nothing_else(monkeypatch):
+    monkeypatch.setitem(sys.modules, "paddle", types.SimpleNamespace(__version__="2.6.2"))
     (message,) = messages(amp.auto_cast()(lambda: None))
-    assert "Paddle" in message and "amp export" in message
+    assert "only release 3.3.x of paddle" in message
+    with pytest.raises(TypeError, match=r"only release 3\.3\.x of paddle"):
+        amp.check_finite([type("Tensor", (), {"__module__": "paddle"})()])
+    with amp.auto_cast():
+        assert amp.matmul(randn(2, 2), randn(2)).dtype == FP16
 
 
 @pytest.mark.parametrize("size", [5, 70_000])

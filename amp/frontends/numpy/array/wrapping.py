@@ -11,7 +11,6 @@ from amp.frontends.numpy.array.ndarray import Array
 from amp.frontends.numpy.marked import mark, unmarked
 from amp.frontends.paths import KeyPath
 from amp.support.dtypes import CASTABLE, FLOAT32, FLOAT64, FLOATS
-from amp.support.messages import refuse_paddle
 from amp.support.nests import leaves, map_leaves, map_with_paths
 from amp.support.warnings import InputWarning, warn
 
@@ -19,11 +18,10 @@ from amp.support.warnings import InputWarning, warn
 def _wrap_leaf(leaf: Any) -> Any:
     """Return a float array as an `Array`, and any other leaf as it is. Raise for a tensor or a module."""
     if not isinstance(leaf, np.ndarray):
-        refuse_paddle(leaf)
         if hasattr(leaf, "requires_grad") or hasattr(leaf, "named_modules"):
             raise TypeError(
-                f"asarray takes NumPy arrays, not a {type(leaf).__name__}; tensors and modules of amp and "
-                "PyTorch follow auto_cast as they are"
+                f"asarray takes NumPy arrays, not a {type(leaf).__name__}; tensors and modules of amp, "
+                "PyTorch and Paddle follow auto_cast as they are"
             )
         return leaf
     if leaf.dtype.kind != "f" and leaf.dtype not in FLOATS:

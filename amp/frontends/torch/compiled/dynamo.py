@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from amp.frontends.torch.features import COMPILER
-from amp.frontends.torch.patches import Patch
 from amp.frontends.torch.private import owner_of
 from amp.support.blocks import Undos
+from amp.support.patches import Patch
 
 _find = COMPILER.find
 FakeTensorMode = _find("torch._subclasses.fake_tensor:FakeTensorMode")

@@ -21,10 +21,10 @@ from torch.autograd.function import BackwardCFunction
 from amp.frontends.paths import current_path
 from amp.frontends.torch import private
 from amp.frontends.torch.intercept import flags
-from amp.frontends.torch.patches import Patch
 from amp.frontends.torch.tensors import LOW, TORCH_FLOATS
 from amp.policy import active
 from amp.support.blocks import Block, Undos
+from amp.support.patches import Patch
 
 # In a custom backward, outside its autocast: what puts the forward pass's casting back in force.
 forward_casting: ContextVar[Callable[[], Block] | None] = ContextVar("amp_forward_casting", default=None)

@@ -10,9 +10,9 @@ from amp.frontends.torch.compiled import dynamo
 from amp.frontends.torch.compiled.planning import must_run_eagerly
 from amp.frontends.torch.features import COMPILER
 from amp.frontends.torch.intercept.mode import Interceptor, interceptor
-from amp.frontends.torch.patches import SharedPatches, patch
 from amp.policy import active
 from amp.support.blocks import Undos
+from amp.support.patches import SharedPatches, patch
 
 _callback_by_stance = getattr(*dynamo.CALLBACK)
 _function_of_mode = getattr(*dynamo.FUNCTION_OF_MODE)

@@ -18,7 +18,6 @@ from amp.frontends.torch.features import CHECKPOINTS, INTERCEPTION
 from amp.frontends.torch.intercept import autocast, flags, modules, shortcuts
 from amp.frontends.torch.intercept.backward import still_observing
 from amp.frontends.torch.intercept.mode import intercept, interceptor
-from amp.frontends.torch.patches import Patch, SharedPatches, patch
 from amp.frontends.torch.run import statistics, weight_casts
 from amp.frontends.torch.run.zero_copy import read_switch, recompute_on_same_kernels
 from amp.frontends.torch.tensors import TORCH_FLOATS
@@ -29,6 +28,7 @@ from amp.policy.active import Region
 from amp.primitives import histories
 from amp.support.blocks import Block, Undos
 from amp.support.imports import ImportHook
+from amp.support.patches import Patch, SharedPatches, patch
 
 _SHARES_SETTINGS = private.threads_share_compiler_settings()
 

@@ -19,13 +19,13 @@ from torch.compiler import is_dynamo_compiling
 from amp.frontends import events
 from amp.frontends.paths import ORIGINAL, Frame, module_listener, report_result, running
 from amp.frontends.torch import private
-from amp.frontends.torch.patches import Patch, SharedPatches
 from amp.frontends.torch.run.recipes import forget_histories_on_loading
 from amp.frontends.torch.training.ddp import prepare_for_ddp
 from amp.frontends.torch.training.modules import has_marks, update_marks
 from amp.policy import active
 from amp.policy.active import Region
 from amp.support.blocks import Undos
+from amp.support.patches import Patch, SharedPatches
 from amp.support.warnings import NotCastWarning, warn_once
 
 _HOOK_KEY = -1  # PyTorch counts its own up from 0

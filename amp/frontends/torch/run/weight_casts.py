@@ -27,9 +27,9 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from amp.frontends.torch import accelerator, private
 from amp.frontends.torch.features import WEIGHT_CASTS
-from amp.frontends.torch.patches import SharedPatches, patch
 from amp.frontends.torch.tensors import CONVERSIONS, tensors_in
 from amp.support.blocks import Undos
+from amp.support.patches import SharedPatches, patch
 
 _MOST_COPIES = 2  # of each element of a weight, so that ever new slices of it cannot fill the memory
 _COLLECTIVES = ("allreduce", "broadcast", "recv", "reduce", "scatter", "_allgather_base")

@@ -1,4 +1,4 @@
-"""Changes to PyTorch that last only as long as some block needs them."""
+"""Changes to a framework that last only as long as some block needs them."""
 
 from __future__ import annotations
 
