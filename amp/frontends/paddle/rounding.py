@@ -74,7 +74,7 @@ class Rounding:
             clamps = is_result and self.saturates
             array = kernels.elementwise("round", through, array) if clamps else kernels.cast(array, through)
             if is_result and self.decision.flushes:
-                array = without_subnormals(array, through)
+                array = without_subnormals(array, self.dtype)
         return array if array.dtype == dtype else kernels.copy(array, dtype)
 
     def _change(
