@@ -102,7 +102,8 @@ class Rounding:
         self._recorded += is_recorded
         through = None if through == own else through
         format = format if x.ndim > 1 else None  # a matrix unit adds a bias as it is
-        if through is None and format is None and own == dtype and not (self.reporter and is_recorded):
+        sees_gradient = is_recorded and (self.reporter or self.decision.flushes)
+        if through is None and format is None and own == dtype and not sees_gradient:
             return x
 
         def back(gradient: Tensor) -> Tensor:
