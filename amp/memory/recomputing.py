@@ -42,8 +42,8 @@ def require_numpy_frontend(value: Any, feature: str) -> None:
     """Raise if the value is a tensor or a module of another front end."""
     if (frontend := find_frontend(value)) is not None and frontend.name != "numpy":
         raise TypeError(
-            f"{feature} works on amp.nn models; for PyTorch use torch.utils.checkpoint, "
-            "which recomputes under the forward's policy"
+            f"{feature} works on amp.nn models; use torch.utils.checkpoint or "
+            "paddle.distributed.fleet.utils.recompute, which recompute under the forward's policy"
         )
 
 

@@ -117,10 +117,11 @@ def _run_primitive(rounding: Rounding, primitive: Any, *operands: Tensor | None)
             )
         if tape.current_pass().differentiates:
             again = functools.partial(_run_primitive, rounding)
-            return _second_order(again, primitive, operands, gradient, request.needs)
+            found = _second_order(again, primitive, operands, gradient, request.needs)
+            return [x if x is None else x.astype(like.dtype) for x, like in zip(found, operands, strict=True)]
         saved = tuple(array_of(each.unpack()) if type(each) is _Packed else each for each in saved)
-        found = rounding.on_device(True, primitive.backward, request, saved, array_of(gradient))
-        parts = zip(found, dtypes, request.needs, strict=False)
+        arrays = rounding.on_device(True, primitive.backward, request, saved, array_of(gradient))
+        parts = zip(arrays, dtypes, request.needs, strict=False)
         return [tensor_of(kernels.cast(each, dtype)) if needed else None for each, dtype, needed in parts]
 
     return tape.node(operands, tensor_of(result), backward)
