@@ -130,12 +130,15 @@ class Classification:
                 conflicts.setdefault(frozenset(wanted_by), []).append(name)
         for ops, names in conflicts.items():
             wanted_by, safest = sharing[names[0]], self.classes[names[0]]
-            overruled = joined(op for op in ops if wanted_by[op] != safest)
+            overruled = {op for op in ops if wanted_by[op] != safest}
             shared = f"{self.target} runs {joined(ops)} all as {joined(names)}"
             cause = f"{shared}, and the policy treats them differently"
             action = "run in fp32" if safest == Behaviour.BLACK else "follow the inputs"
-            outcome = f"{overruled} will {action} too"
-            if ops & custom or any(OPS[op].is_product and wanted_by[op] == Behaviour.WHITE for op in ops):
+            outcome = f"{joined(overruled)} will {action} too"
+            is_implied = overruled <= set(table(self.target).get("composite", ())) - custom
+            if (ops & custom and not is_implied) or any(
+                OPS[op].is_product and wanted_by[op] == Behaviour.WHITE for op in ops
+            ):
                 self.obstacles.append(_Obstacle(f"{cause} (put them on one list)", outcome))
             else:
                 self.notes.append(f"{cause}: {outcome}")

@@ -7,6 +7,7 @@ import tomllib
 from dataclasses import dataclass
 from pathlib import Path
 
+from amp.policy.targets import table
 from amp.support.messages import unknown
 
 
@@ -27,12 +28,6 @@ class OpInfo:
 OPS: dict[str, OpInfo] = {}
 _SPELLINGS: dict[str, tuple[str, ...]] = {}
 _UNLISTABLE: list[OpInfo] = []  # known by their traits only
-# Ops that only Paddle runs. A list may name them, for the export, and a user's op may still take the name.
-_PADDLE_ONLY = frozenset({
-    "c_softmax_with_multi_label_cross_entropy", "fake_quantize_dequantize_abs_max",
-    "fake_quantize_dequantize_moving_average_abs_max", "fused_feedforward", "fused_rotary_position_embedding",
-    "hsigmoid_loss", "log_loss", "scale", "swiglu",
-})  # fmt: skip
 
 
 def _add(info: OpInfo) -> None:
@@ -53,7 +48,7 @@ def resolve(spelling: object) -> tuple[str, ...]:
     name = spelling.strip().lower()
     if names := lookup(name):
         return names
-    if name in _PADDLE_ONLY:
+    if name in table("paddle")["own"]:  # which only Paddle runs. A user's op may still take the name
         return (name,)
     raise unknown("op", spelling, _SPELLINGS, "`amp ops` lists them all.")
 

@@ -109,6 +109,15 @@ def test_an_inexpressible_entry_is_refused_or_widened_towards_fp32(export, lists
     assert entry in notes[0]
 
 
+def test_the_lists_of_paddles_gpt_configs_come_back_as_they_were():
+    black = ["c_softmax_with_cross_entropy", "elementwise_div", "reduce_sum"]
+    policy = Policy("gpu", level="O2", custom_white_list=["fused_rms_norm"], custom_black_list=black)
+    plain = to_paddle(Policy("gpu", level="O2")).settings
+    settings = to_paddle(policy).settings
+    assert sorted({*settings["custom_black_list"]} - {*plain["custom_black_list"]}) == black
+    assert {*settings["custom_white_list"]} - {*plain["custom_white_list"]} == {"fused_rms_norm"}
+
+
 def test_a_black_op_with_no_name_is_refused_even_when_widening():
     with pytest.raises(ValueError, match="'masked_fill' has no known name in Paddle"):
         to_paddle(Policy(custom_black_list={"masked_fill"}), widen=True)
