@@ -1,4 +1,4 @@
-"""Automatic mixed precision for NumPy and PyTorch."""
+"""Automatic mixed precision for NumPy, PyTorch and Paddle."""
 
 import lazy_loader
 

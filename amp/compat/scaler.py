@@ -84,7 +84,7 @@ def _part(kind: type, settings: dict[str, Any]) -> dict[str, Any]:
 
 
 class GradScaler(LossScaler):
-    """Dynamic loss scaling, for tensors and optimizers of either front end and for plain arrays.
+    """Dynamic loss scaling, for tensors and optimizers of any front end and for plain arrays.
 
     Paddle's form: `GradScaler(enable=True, init_loss_scaling=65536.0, incr_ratio=2.0, decr_ratio=0.5,
     incr_every_n_steps=2000, decr_every_n_nan_or_inf=1, use_dynamic_loss_scaling=True)`.

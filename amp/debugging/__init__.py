@@ -1,4 +1,4 @@
-"""Op statistics and checks for inf and NaN, under Paddle's names, on both front ends."""
+"""Op statistics and checks for inf and NaN, under Paddle's names, on every front end."""
 
 from amp.debugging.checker import (
     DebugMode,

@@ -1,4 +1,4 @@
-"""Collective operations on arrays, numbers and the tensors of either front end."""
+"""Collective operations on arrays, numbers and the tensors of any front end."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Decorated weights on either front end: how they are marked and stored, and the checks on loading them."""
+"""Decorated weights on any front end: how they are marked and stored, and the checks on loading them."""
 
 from __future__ import annotations
 

@@ -197,7 +197,7 @@ class Module(Member):
         }
 
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> IncompatibleKeys:
-        """Copy arrays, or tensors of either front end, into the module. A bad state changes nothing."""
+        """Copy arrays, or tensors of any front end, into the module. A bad state changes nothing."""
         own = {name: tensor for name, tensor, saved in self._tensors() if saved}
         found = IncompatibleKeys(
             [key for key in own if key not in state_dict], [key for key in state_dict if key not in own]

@@ -1,1 +1,1 @@
-"""What an op computes in both passes, on raw arrays, for both front ends. No tape and no policy."""
+"""What an op computes in both passes, on raw arrays, for every front end. No tape and no policy."""

@@ -1,4 +1,4 @@
-"""The exported arguments under Paddle itself. It needs `pip install paddlepaddle`.
+"""The exported arguments under Paddle itself.
 
 On a CPU Paddle casts only in a static graph. It builds one with bf16 products, but few CPUs can run that."""
 

@@ -52,7 +52,7 @@ def needs_a_download(words):
 def test_the_commands_run(tmp_path):
     """In a reader's order. The other pages' commands need CANN's files, or a policy of the reader's."""
     (tmp_path / "examples").symlink_to(ROOT / "examples")
-    for name in ("README.md", "scripts.md", "diagnose.md", "policy.md", "distributed.md"):
+    for name in ("README.md", "scripts.md", "diagnose.md", "policy.md", "distributed.md", "paddle.md"):
         assert commands(name)
         for words in commands(name):
             if not needs_a_download(words):

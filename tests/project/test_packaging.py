@@ -1,6 +1,7 @@
-"""Installs as a user makes them: in a fresh environment outside the checkout, with no extras."""
+"""Installs as a user makes them: in a fresh environment outside the checkout, with few extras."""
 
 import json
+import math
 import os
 import re
 import shutil
@@ -53,13 +54,13 @@ assert 1e-5 < np.linalg.norm(w - plain) < 0.01 * np.linalg.norm(plain)
 
 
 @pytest.mark.parametrize("source", [wheel, git_url])
-def test_a_read_only_install_without_torch_runs_the_demo_and_the_numpy_examples(source, tmp_path):
+def test_a_read_only_install_runs_the_demo_with_no_framework_and_paddle_without_torch(source, tmp_path):
     venv.create(tmp_path / "env", with_pip=True)
     tools = tmp_path / "env" / "bin"
-    run(tools / "pip", "install", "--no-compile", source(tmp_path))
+    run(tools / "pip", "install", "--no-compile", location := source(tmp_path))
     (package,) = (tmp_path / "env").glob("lib/python*/site-packages/amp")
     assert data_files(package) == data_files(ROOT / "amp") >= {"py.typed", "__init__.pyi", "policy/ops.toml"}
-    assert not (package.parent / "torch").exists()
+    assert not {"torch", "paddle"} & set(os.listdir(package.parent))
     # Permissions do not stop root, but a file in the place of each cache folder stops everyone.
     for folder in {path.parent for path in package.rglob("*.py")}:
         (folder / "__pycache__").touch()
@@ -80,3 +81,10 @@ def test_a_read_only_install_without_torch_runs_the_demo_and_the_numpy_examples(
         assert "[onnx]" in run(tools / "python", "-c", code, check=False, **options).stderr
     finally:
         run("chmod", "-R", "u+w", package)
+
+    url = location.as_uri() if source is wheel else location
+    run(tools / "pip", "install", "--no-compile", f"amp-toolkit[paddle] @ {url}")
+    assert not (package.parent / "torch").exists()
+    printed = run(tools / "python", ROOT / "examples/paddle_nan_to_policy.py", **options).stdout
+    stock, tuned, exact = map(float, re.findall(r"goes from \S+ to (\S+)", printed))
+    assert math.isnan(stock) and "['linear@readings']" in printed and tuned == pytest.approx(exact, rel=0.05)

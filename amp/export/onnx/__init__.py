@@ -51,7 +51,9 @@ def to_onnx(
     """
     require("onnx", "onnx", "amp.export.to_onnx")
     frontend = find_frontend(model)
-    is_module = frontend is not None and hasattr(model, "named_modules")
+    is_module = (
+        frontend is not None and frontend.name in ("numpy", "torch") and hasattr(model, "named_modules")
+    )
     if not is_module and (hasattr(model, "named_modules") or not callable(model)):
         raise TypeError(
             "to_onnx takes a module of amp.nn or PyTorch, or a function of amp tensors, "

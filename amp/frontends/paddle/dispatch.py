@@ -36,7 +36,8 @@ def intercept(builtin: Builtin) -> Callable[..., Any]:
         is_idle = active.current.get() is None and not events.observers.get()
         if is_idle and not has_16_bits(args) and not (kwargs and has_16_bits(kwargs.values())):
             return function(*args, **kwargs)
-        if not paddle.in_dynamic_mode():
+        if builtin.name == "run_program" or not paddle.in_dynamic_mode():
+            _warn_of_static_graph()
             return function(*args, **kwargs)
         out = kwargs.pop("out") if isinstance(kwargs.get("out"), Tensor) else None
         result = _run(Invocation(builtin, args, kwargs))
@@ -46,8 +47,6 @@ def intercept(builtin: Builtin) -> Callable[..., Any]:
 
 
 def _run(call: Invocation) -> Any:
-    if call.name == "run_program":
-        return _run_static(call)
     if not call.operands:
         return _create(call)
     leaves = [each for each in call.operands if each.is_leaf and tape.is_recorded(each)]
@@ -59,14 +58,14 @@ def _run(call: Invocation) -> Any:
     return _move(call) if call.name in FACTS["moving"] else _compute(call)
 
 
-def _run_static(call: Invocation) -> Any:
-    if call.region is not None and tracer.is_casting(call.region):
+def _warn_of_static_graph() -> None:
+    if (region := active.current.get()) is not None and tracer.is_casting(region):
+        region.saw_op = True
         warn_once(
-            "paddle.jit.to_static runs a whole program as one op, so amp neither casts nor sees what is "
-            "inside. Run the layer without to_static, or call paddle.jit.enable_to_static(False)",
+            "amp neither casts nor sees the ops of a static graph, such as paddle.jit.to_static makes. Run the "
+            "layer in dynamic mode, as after paddle.jit.enable_to_static(False)",
             NotCastWarning,
         )
-    return call.unchanged()
 
 
 def _create(call: Invocation) -> Any:

@@ -79,7 +79,10 @@ def array_of(tensor: Tensor) -> NDArray:
 def tensor_of(array: NDArray) -> Tensor:
     """Return a tensor on the array's memory, or on a copy if that has gaps."""
     if array.flags.c_contiguous:
-        return Tensor(array.view(np.uint16) if array.dtype == BFLOAT16 else array, _CPU, False, True)
+        tensor = Tensor.__new__(Tensor)  # Paddle's Python around the constructor takes longer than that
+        bits = array.view(np.uint16) if array.dtype == BFLOAT16 else array
+        paddle.original_init(tensor, value=bits, place=_CPU, zero_copy=True)
+        return tensor
     order = np.argsort(array.strides, kind="stable")[::-1]
     return RAW.transpose(tensor_of(kernels.contiguous(array.transpose(order))), np.argsort(order).tolist())
 

@@ -103,7 +103,8 @@ class Pair:
         self.kind = OPS[self.op].kind if self.op in OPS else None
         self.is_low = low.decision.dtype in LOW
         self.stores_low = any(each.dtype in LOW for each in low.results)
-        self.stores_low |= low.is_derivative and self.is_low  # which is widened only afterwards
+        # These are widened only afterwards: a derivative, and a product that an fp32 bias is added to.
+        self.stores_low |= self.is_low and (low.is_derivative or self.op == "linear")
         self.rounds_operands = self.is_low or low.decision.arithmetic == "float16"
         self.is_forced_low = self.is_low and low.decision.rule in ("white", "level")
         self.listable = self.is_low and low.decision.rule != "uncast" and self.op in OPS

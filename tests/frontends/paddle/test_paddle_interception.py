@@ -70,7 +70,7 @@ def test_to_static_is_reported_and_still_works_afterwards():
             return self[0](x) * 2
 
     model = paddle.jit.to_static(Model(end.linear_of(3)), full_graph=True)
-    with pytest.warns(UserWarning, match="to_static runs a whole program"), amp.auto_cast():
+    with pytest.warns(UserWarning, match="static graph, such as paddle.jit.to_static"), amp.auto_cast():
         assert model(end.floats([1])).item() == 6
     assert model(end.floats([2])).item() == 12
 

@@ -77,7 +77,7 @@ def test_a_stored_checkpoint_opens_whole():
     """One step of Adam at a rate of 0.125, from a weight of 1.001 with a gradient of 0.5."""
     layer = end.linear_of(0)
     run = {"model": layer, "optimizer": optimizer.Adam(1.0, parameters=layer.parameters())}
-    amp.load(DATA / "format-2" / "checkpoint-paddle.safetensors", into=run)
+    amp.load(DATA / "paddle" / "checkpoint.safetensors", into=run)
     assert (layer.weight.item(), run["optimizer"].get_lr()) == (pytest.approx(0.876), 0.125)
     layer.weight.grad = end.floats([-0.5])
     run["optimizer"].step()
@@ -137,7 +137,7 @@ def test_a_closure_is_scaled():
     assert layer.weight.item() == pytest.approx(1, abs=1e-3)
 
 
-def test_stochastic_updates_and_amps_own_layers_are_refused():
+def test_stochastic_updates_and_amps_own_layers_are_refused(tmp_path):
     with pytest.raises(ValueError, match="cannot round at random"):
         amp.decorate(end.linear_of(1), level="O2", dtype="bfloat16", updates="stochastic")
     for call in (amp.exp, amp.tensor, amp.asarray, amp.nn.Linear(1, 1), lambda x: amp.optim.SGD([x])):
@@ -145,6 +145,8 @@ def test_stochastic_updates_and_amps_own_layers_are_refused():
             call(end.floats([1]))
     with pytest.raises(TypeError, match=r"fleet\.utils\.recompute"):
         amp.recompute(end.linear_of(1), end.floats([1]))
+    with pytest.raises(TypeError, match=r"amp\.nn or PyTorch"):
+        amp.export.to_onnx(end.linear_of(1), end.floats([1]), tmp_path / "model.onnx")
 
 
 class Overflowing(nn.Layer):
@@ -175,6 +177,7 @@ def test_tune_names_and_cures_an_overflow_and_leaves_no_trace(device, level):
     first = amp.diagnose(model, end.loss_of, batches, policy=policy).findings[0]
     assert (first.op, first.module) == ("linear", "head")
     result = amp.tune(model, end.loss_of, batches, policy=policy)
+    assert result.policy.custom_black_list == {"linear@head"}
     assert result.ok and amp.diagnose(model, end.loss_of, batches, policy=result.policy).ok
     assert_same_bits(state_of(model), before)
     assert_same_bits(model.head.weight.grad.numpy(), gradient)
