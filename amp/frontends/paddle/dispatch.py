@@ -62,8 +62,8 @@ def _warn_of_static_graph() -> None:
     if (region := active.current.get()) is not None and tracer.is_casting(region):
         region.saw_op = True
         warn_once(
-            "amp neither casts nor sees the ops of a static graph, such as paddle.jit.to_static makes. Run the "
-            "layer in dynamic mode, as after paddle.jit.enable_to_static(False)",
+            "amp neither casts nor sees the ops of a static graph, such as paddle.jit.to_static makes. "
+            "Run the layer in dynamic mode, as after paddle.jit.enable_to_static(False)",
             NotCastWarning,
         )
 
@@ -129,8 +129,9 @@ def _widened(call: Invocation, rounding: Rounding, through: Through) -> Any:
         is_sparse, own = call.args[-1] is True, dtype_of(operands[0])
         rows = call.run_on(operands if is_sparse else [rounding.inlet(0, operands[0], None, own)])
         return rounding.outlet(Rounding(rounding.decision).inlet(0, rows, through[0], own), target)
+    wide = FLOAT64 if target == FLOAT64 else FLOAT32
     read = [
-        rounding.inlet(at, x, low, FLOAT64 if FLOAT64 in (target, dtype_of(x)) else FLOAT32, format)
+        rounding.inlet(at, x, low, wide if tensors.is_low(x) else dtype_of(x), format)
         for at, (x, low) in enumerate(zip(operands, through, strict=True))
     ]
     written = operands[0] if call.builtin.in_place and call.args[0] is operands[0] else None
@@ -143,7 +144,9 @@ def _widened(call: Invocation, rounding: Rounding, through: Through) -> Any:
         return map_floats(lambda each: written if each is read[0] else each, result)
     if call.info.kind == "norm" and isinstance(result, list | tuple):  # its statistics stay in fp32
         return type(result)([rounding.outlet(result[0], target), *result[1:]])
-    return map_floats(lambda each: rounding.outlet(each, target, format), result)
+    return map_floats(
+        lambda x: rounding.outlet(x, target if dtype_of(x) == wide else dtype_of(x), format), result
+    )
 
 
 def _keeping_statistics(call: Invocation, read: Sequence[Tensor]) -> Any:

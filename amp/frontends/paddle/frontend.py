@@ -89,9 +89,9 @@ class PaddleFrontend(Frontend):
     def is_norm_layer(self, module: Any) -> bool:
         return isinstance(module, _NORM_LAYERS) or type(module).__name__.endswith(_NORM_SUFFIXES)
 
-    def decorate(self, *arguments: Any) -> None:
+    def decorate(self, models: Sequence[Any], *arguments: Any, **named: Any) -> None:
         installation.wrap_builtins()
-        training.decorate(*arguments)
+        training.decorate(list(map(self.unwrap, models)), *arguments, **named)
 
     def load_weights(self, model: Any, state: Mapping[str, Any]) -> None:
         training.load_weights(self.unwrap(model), None, state)
