@@ -16,6 +16,7 @@ from amp.policy.vocabulary import lookup
 
 FACTS = tomllib.loads(Path(__file__).with_name("ops.toml").read_text("utf-8"))
 _ATTENTION = sys.modules["paddle.nn.functional.flash_attention"]._math_attention
+COPIES = [getattr(paddle.Tensor, name, None) or getattr(paddle._C_ops, name) for name in FACTS["copying"]]
 _POOLS = ("pool2d", "pool3d")
 
 

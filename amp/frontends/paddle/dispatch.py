@@ -46,6 +46,21 @@ def intercept(builtin: Builtin) -> Callable[..., Any]:
     return functools.update_wrapper(intercepted, function)
 
 
+def keeping_source(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap a function that only hands values on, so that observers still learn which op made them."""
+
+    def copy(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+        result = function(tensor, *args, **kwargs)
+        if events.observers.get():
+            target, given = tensor if result is None else result, floats_in([tensor, *args])
+            if target.is_dense() and target._is_shared_buffer_with(tensor):
+                tensors.note_alias(target, tensor)
+            values.inherit(tensors.locate(target), map(tensors.locate, given), is_whole=True)
+        return result
+
+    return functools.update_wrapper(copy, function)
+
+
 def _run(call: Invocation) -> Any:
     if not call.operands:
         return _create(call)
@@ -76,7 +91,10 @@ def _create(call: Invocation) -> Any:
 
 
 def _move(call: Invocation) -> Any:
-    result, x = call.unchanged(), call.operands[0]
+    x = call.operands[0]
+    source = values.source_at(tensors.locate(x)) if call.is_observed else None
+    if (result := call.unchanged()) is x and source:  # `contiguous()` moves its own operand
+        values.record_source(tensors.locate(x), source)
     if result._is_shared_buffer_with(x) or is_master(tensors.base_of(x)):
         tensors.note_view(result, x)
     if not call.is_observed or result is x:
@@ -174,7 +192,7 @@ def _product(call: Invocation, rounding: Rounding, through: Through) -> Any:
     read = []
     for position, (x, low) in enumerate(zip(operands, through, strict=True)):
         # The kernel rounds a weight as it reads. An activation is kept for backward, so it is cast first.
-        is_left = decision.recipe is not None or isinstance(tensors.base_of(x), Tensor)
+        is_left = decision.recipe is not None or tensors.base_of(x) is not None
         low = None if is_left and low == target else low
         read.append(rounding.inlet(position, x, low, target if low else dtype_of(x)))
     run = products.runner(rounding, operands[1])

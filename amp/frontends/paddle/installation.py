@@ -17,7 +17,7 @@ import paddle
 from paddle import nn
 
 from amp.frontends import events, paths
-from amp.frontends.paddle import catalog, dispatch, ranks, tape, tensors, tracer, training
+from amp.frontends.paddle import catalog, dispatch, ranks, tape, tracer, training
 from amp.frontends.paddle.optimizers import taking_masters
 from amp.frontends.paths import Frame
 from amp.frontends.weights import masters_override
@@ -43,18 +43,12 @@ def rebind(replacements: dict[int, Any], assign: Callable[[Any, str, Any], None]
 def wrap_builtins() -> None:
     """Intercept Paddle's ops from now on."""
     tape.install()
-    rebind({id(inspect.unwrap(each.function)): dispatch.intercept(each) for each in catalog.builtins()})
-    detach, optimizer = paddle.Tensor.detach, paddle.optimizer.Optimizer
+    ops = {id(inspect.unwrap(each.function)): dispatch.intercept(each) for each in catalog.builtins()}
+    rebind(ops | {id(each): dispatch.keeping_source(each) for each in catalog.COPIES})
+    data, optimizer = vars(paddle.Tensor)["data"], paddle.optimizer.Optimizer
+    paddle.Tensor.data = property(dispatch.keeping_source(data.__get__), data.__set__)
     optimizer._apply_optimize = training.in_fp32(optimizer._apply_optimize)
     optimizer.set_state_dict = optimizer.load_state_dict = taking_masters(optimizer.set_state_dict)
-
-    def detach_as_view(tensor: Any) -> Any:
-        view = detach(tensor)
-        if events.observers.get():
-            tensors.note_view(view, tensor)
-        return view
-
-    paddle.Tensor.detach = functools.update_wrapper(detach_as_view, detach)
 
 
 def _following_layers(call: Callable[..., Any]) -> Callable[..., Any]:

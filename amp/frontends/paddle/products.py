@@ -135,8 +135,7 @@ def runner(rounding: Rounding, weight: Tensor) -> Run:
     """Return the `run` for a binding. Under a recipe it runs the quantised product instead."""
     if (recipe := rounding.decision.recipe) is None:
         return functools.partial(_run_primitive, rounding)
-    leaf = base_of(weight)
-    history = history_or_warn(leaf if isinstance(leaf, Tensor) else None) if recipe.is_delayed else None
+    history = history_or_warn(base_of(weight)) if recipe.is_delayed else None
     tally = Tally() if rounding.reporter is None else rounding.reporter.tally
     unit = Kernels(rounding.dtype, _random_key, counting=rounding.is_observed)
     layer = _Quantised(QuantisedLinear(recipe, unit, tally, history))

@@ -22,6 +22,7 @@ from amp.policy.status import FoundInf
 from amp.support.blocks import assigned
 
 Backward = Callable[[Tensor], Sequence[Any]]
+_alias_of = Tensor._new_shared_tensor  # as it was before amp wrapped it
 
 
 @dataclass
@@ -93,7 +94,7 @@ def is_recorded(tensor: Tensor | None) -> bool:
 
 def _link(earlier: Tensor, value: Tensor, gradient_for: Callable[[Tensor], Tensor] | None = None) -> Tensor:
     """Return `value` as the successor of `earlier` on the tape."""
-    alias = earlier._new_shared_tensor()  # which has the same place on the tape
+    alias = _alias_of(earlier)  # which has the same place on the tape
     store(alias, value)
     linked = RAW.transpose(alias, list(range(value.ndim)))
     if gradient_for is not None:

@@ -25,7 +25,7 @@ PADDLE_FLOATS = {
 }
 FLOATS_BY_ID = {id(theirs): ours for ours, theirs in PADDLE_FLOATS.items()}  # Paddle's dtypes hash slowly
 _CPU = paddle.CPUPlace()
-_BASE = "amp_base"  # an attribute of a view, and of what it views
+_BASE, _OWNER = "amp_base", "amp_owner"  # attributes of tensors
 # Where Paddle's name for a type of device is not amp's. PyTorch's `xpu` is Intel's GPU.
 _DEVICE_TYPES = {"gpu": "cuda", "xpu": "kunlun"}
 
@@ -120,21 +120,28 @@ def is_low(tensor: Tensor) -> bool:
     return FLOATS_BY_ID.get(id(tensor.dtype)) in LOW
 
 
-class _Result:
-    """Stands for the memory of a result on the tape, whose views must not keep that tape alive."""
+class _Owner:
+    """Stands for the memory of a tensor and its views, which must not keep its tape alive."""
 
 
-def base_of(tensor: Tensor) -> Any:
-    """Return the leaf that a tensor is or views, or else an object that all of its views share."""
-    base = vars(tensor).get(_BASE)
-    if base is None:
-        base = tensor if tensor.is_leaf else vars(tensor).setdefault(_BASE, _Result())
-    return base
+def owner_of(tensor: Tensor) -> _Owner:
+    """It stays the same when a leaf joins the tape, as the result of a `PyLayer` does."""
+    owner: _Owner = vars(tensor).setdefault(_OWNER, _Owner())
+    return owner
+
+
+def base_of(tensor: Tensor) -> Tensor | None:
+    """Return the leaf that a tensor is or views, if any."""
+    return vars(tensor).get(_BASE, tensor if tensor.is_leaf else None)
+
+
+def note_alias(alias: Tensor, tensor: Tensor) -> None:
+    vars(alias)[_OWNER] = owner_of(tensor)
 
 
 def note_view(view: Tensor, tensor: Tensor) -> None:
     if view is not tensor:
-        vars(view)[_BASE] = base_of(tensor)
+        vars(view).update({_BASE: base_of(tensor), _OWNER: owner_of(tensor)})
 
 
 def locate(tensor: Any) -> Place | None:
@@ -142,7 +149,7 @@ def locate(tensor: Any) -> Place | None:
         return None
     shape, strides = tuple(tensor.shape), tuple(tensor.strides)
     last = sum((size - 1) * step for size, step in zip(shape, strides, strict=True))
-    return Place(base_of(tensor), start, start + (last + 1) * tensor.element_size(), (shape, strides))
+    return Place(owner_of(tensor), start, start + (last + 1) * tensor.element_size(), (shape, strides))
 
 
 def store(tensor: Tensor, values: Tensor) -> None:
