@@ -25,6 +25,7 @@ from amp.support.dtypes import FLOAT32, FLOAT64, LOW, DType
 from amp.support.warnings import NotCastWarning, warn_once
 
 _KEEP_SCALARS = having("arithmetic")
+_SELECTS = having("selects") | set(FACTS["selecting"])
 Through = Sequence[DType | None]  # for each operand, the dtype that it is rounded to
 
 
@@ -156,6 +157,7 @@ def _widened(call: Invocation, rounding: Rounding, through: Through) -> Any:
     if written is not None and read[0] is not written and read[0]._is_shared_buffer_with(written):
         read[0] = RAW.assign(read[0])
     result = _keeping_statistics(call, read)
+    rounding.computes = call.info.kind != "view" and call.op not in _SELECTS
     if written is not None:
         if (stored := rounding.outlet(read[0], target)) is not written:
             RAW.assign_out_(stored, written)

@@ -48,6 +48,7 @@ class Rounding:
     saturates: bool = False
     operands: int = 0
     is_observed: bool = False
+    computes: bool = True  # if not, a mask of -inf among its results is no overflow
     saturated: bool = False  # in the pass that is running
     _recorded: int = 0  # operands that need a gradient
     _outlets: list[object] = field(default_factory=list)
@@ -127,6 +128,8 @@ class Rounding:
                 self._incoming[key] = gradient
             return self._change(gradient, dtype if self.saturates else None, own, format, True, True)
 
+        if not self.computes:
+            return _converted(result, lambda each: each.detach() if own == dtype else cast(each, dtype), back)
         return _converted(result, lambda each: self._change(each, through, dtype, None, False, True), back)
 
     def forget_outlets(self) -> None:
