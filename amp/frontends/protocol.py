@@ -180,6 +180,12 @@ class Eager(Protocol):
         in `state`, `state_dict` and `load_state_dict`."""
         return optimizer
 
+    def skip_warm_up(self, optimizer: Any) -> None:
+        """Give an optimizer that has not begun its schedule's peak rate, for training with no scheduler."""
+        for group in optimizer.param_groups:
+            if "lr" in group and not (getattr(optimizer, "state", None) and group["lr"]):
+                group["lr"] = max(group.get(key, 0) for key in ("lr", "initial_lr", "max_lr"))
+
     def prepare_optimizer(self, optimizer: Any) -> None:
         """Make the optimizer load a state with fp32 moments, or with stored masters, without a loss."""
         return None

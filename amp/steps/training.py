@@ -76,6 +76,8 @@ class ModuleLearner:
         stepped = (each for optimizer in self._optimizers for each in parameters_of(optimizer))
         self._leaves = {id(each): each for each in (*trained.values(), *stepped)}
         self._changing = {id(each): each for each in model.buffers()} | self._leaves
+        for each in self._optimizers:
+            frontend.skip_warm_up(each)
         moments = (moment for each in self._optimizers for moment in _prepare(as_optimizer(each)))
         for each in {id(x): x for x in (*model.parameters(), *self._changing.values(), *moments)}.values():
             if hasattr(each, "requires_grad") and "float16" in str(each.dtype):
@@ -132,11 +134,8 @@ def _checked(given: Any, trained: Mapping[str, Any]) -> list[Any]:
 
 
 def _prepare(optimizer: Any) -> list[Any]:
-    """Get an optimizer in a sandbox ready to step, and return what its state holds."""
+    """Make the state of an optimizer in a sandbox safe to change, and return what it holds."""
     states = list(getattr(optimizer, "state", {}).values())
-    for group in optimizer.param_groups:
-        if "lr" in group and not (states and group["lr"]):  # no scheduler runs, so a warm-up would never end
-            group["lr"] = max(group.get(key, 0) for key in ("lr", "initial_lr", "max_lr"))
     for state in (each for each in states if isinstance(each, dict)):
         # The sandbox cannot save a sparse tensor, but it puts the original back into the dict.
         state |= {key: each.clone() for key, each in state.items() if getattr(each, "is_sparse", False)}

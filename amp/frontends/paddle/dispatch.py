@@ -71,7 +71,16 @@ def _run(call: Invocation) -> Any:
         return call.unchanged()  # which Paddle refuses
     if call.name == "cast":
         return _cast(call)
-    return _move(call) if call.name in FACTS["moving"] else _compute(call)
+    return _move(call) if call.name in FACTS["moving"] and not _sums_rows(call) else _compute(call)
+
+
+def _sums_rows(call: Invocation) -> bool:
+    """Return whether this is a lookup whose backward pass would add rows up in 16 bits."""
+    x = call.operands[0]
+    if not (call.op == "index" and tensors.is_low(x) and tape.is_recorded(x)):
+        return False
+    index = call.args[1]
+    return any(isinstance(each, Tensor | list) for each in (index if type(index) is tuple else [index]))
 
 
 def _warn_of_static_graph() -> None:
@@ -96,7 +105,7 @@ def _move(call: Invocation) -> Any:
     source = values.source_at(tensors.locate(x)) if call.is_observed else None
     if (result := call.unchanged()) is x and source:  # `contiguous()` moves its own operand
         values.record_source(tensors.locate(x), source)
-    if result._is_shared_buffer_with(x) or is_master(tensors.base_of(x)):
+    if result._is_shared_buffer_with(x) or (call.op != "copy" and is_master(tensors.base_of(x))):
         tensors.note_view(result, x)
     if not call.is_observed or result is x:
         return result

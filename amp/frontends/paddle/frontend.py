@@ -14,7 +14,7 @@ from paddle.distributed.fleet.meta_optimizers import HybridParallelOptimizer
 
 from amp.frontends.events import no_interception
 from amp.frontends.paddle import installation, ranks, tape, tensors, training
-from amp.frontends.paddle.optimizers import OptimizerView
+from amp.frontends.paddle.optimizers import OptimizerView, skip_warm_up
 from amp.frontends.protocol import Backup, Frontend, Kind
 from amp.policy.status import FoundInf
 from amp.support.dtypes import FLOAT16, NDArray
@@ -50,6 +50,7 @@ class PaddleFrontend(Frontend):
     widen_gradients = staticmethod(training.widen_gradients)
     require_decoratable = staticmethod(training.require_decoratable)
     optimizer_view = staticmethod(OptimizerView)
+    skip_warm_up = staticmethod(skip_warm_up)
     leaves_of = staticmethod(tape.leaves_of)
     is_grad_enabled = staticmethod(paddle.is_grad_enabled)
     grad_mode = staticmethod(paddle.set_grad_enabled)

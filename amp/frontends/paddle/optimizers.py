@@ -34,6 +34,14 @@ def taking_masters(load: Callable[..., None]) -> Callable[..., None]:
     return set_state_dict
 
 
+def skip_warm_up(optimizer: Any) -> None:
+    scheduler = optimizer._learning_rate
+    if isinstance(scheduler, LRScheduler) and not (optimizer._accumulators and scheduler.last_lr):
+        scheduler.last_lr = max(
+            getattr(scheduler, key, 0.0) for key in ("last_lr", "base_lr", "end_lr", "max_lr")
+        )
+
+
 class OptimizerView:
     """Its state goes by position. Paddle's own goes by names, which depend on what the process has made."""
 

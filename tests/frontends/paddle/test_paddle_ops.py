@@ -199,6 +199,12 @@ def test_a_tiny_value_becomes_zero_in_fp16(narrow):
     assert (result.dtype, result.item()) == (paddle.float16, 0)
 
 
+def test_a_row_that_is_looked_up_many_times_sums_its_gradients_in_fp32():
+    x = end.floats([1], dtype=FP16).requires_grad_()
+    x[paddle.zeros([3000], "int64")].sum().backward()
+    assert x.grad.item() == 3000
+
+
 def test_a_tiny_gradient_becomes_zero_in_fp16():
     x = end.floats(1, 1, dtype=FP16).requires_grad_()
     (x * end.floats(1e-24, 1e5)).sum().backward()

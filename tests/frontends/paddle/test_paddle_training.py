@@ -193,6 +193,26 @@ def test_training_a_copy_leaves_the_optimizer_as_it_was(name):
     assert train(run, range(2), "O1") == train(twin, range(2), "O1")
 
 
+def test_training_a_copy_does_not_stay_in_a_warm_up():
+    layer, weights = end.linear_of(1), []
+    schedule = optimizer.lr.LinearWarmup(0.25, 1000, 0.0, 0.25)
+
+    def loss_fn(layer, x):
+        weights.append(layer.weight.item())
+        return layer(x).sum()
+
+    sgd = optimizer.SGD(schedule, layer.parameters())
+    amp.diagnose(layer, loss_fn, [end.floats([1])], optimizer=sgd, steps=2)
+    assert 0.5 in weights and (layer.weight.item(), sgd.get_lr()) == (1, 0)
+
+
+def test_a_copy_of_a_master_is_whole_and_a_lookup_is_rounded():
+    weight = amp.decorate(end.linear_of(1.0002), level="O2").weight
+    with amp.observe(lambda _: None), amp.auto_cast(level="O2"):
+        read = weight.clone(), weight.detach(), weight.data, weight.T, weight[paddle.to_tensor([0])]
+        assert [(each * 1).item() for each in read] == [np.float32(1.0002)] * 3 + [1] * 2
+
+
 def test_a_watcher_cures_a_pass_and_counts_it_once():
     paddle.seed(0)
     model = Overflowing()
