@@ -25,6 +25,7 @@ from amp.policy import active
 from amp.primitives import histories
 from amp.support.blocks import Block, Undos
 from amp.support.patches import SharedPatches, patch
+from amp.support.warnings import NotCastWarning, warn_once
 
 _AUTO_CAST = sys.modules["paddle.amp.auto_cast"]
 _RECOMPUTE = sys.modules["paddle.distributed.fleet.recompute.recompute"]
@@ -92,6 +93,12 @@ def _inside_blocks(guard: Callable[..., Any]) -> Callable[..., Any]:
     ) -> Any:  # fmt: skip
         if active.current.get() is None:
             return guard(enable, custom_white_list, custom_black_list, level, *args, **kwargs)
+        if not enable and level.upper() == "O0" and paths.running.get() is None:
+            warn_once(
+                "a trainer whose own mixed precision is off has switched amp off too. Switch that on, as "
+                "with amp_configs in paddle.Model.prepare, and start the script with `amp run`",
+                NotCastWarning,
+            )
         return Block(switch, bool(enable) and level.upper() != "O0")
 
     return own_region

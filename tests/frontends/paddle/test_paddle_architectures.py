@@ -131,13 +131,13 @@ def with_whole(sizes):
 class Subject:
     """A model, and its passes on seeded batches. A pass gives the loss and each gradient, by name."""
 
-    def __init__(self, name):
+    def __init__(self, name, *, is_steadied=True):
         paddle.seed(0)
         build, self.new_input = MODELS[name]
         self.name, self.model = name, build()
         for layer in self.model.sublayers():
             # From biases of zero, a deep net is so chaotic that its limits would let any gradient pass.
-            if isinstance(layer, nn.BatchNorm | nn.BatchNorm2D):
+            if is_steadied and isinstance(layer, nn.BatchNorm | nn.BatchNorm2D):
                 layer.bias.set_value(paddle.full_like(layer.bias, 2.0))
         self.weights = {name: each for name, each in self.model.named_parameters() if not each.stop_gradient}
         self.start = {name: each.numpy() for name, each in self.weights.items()}
@@ -254,6 +254,23 @@ def test_so_is_a_step_of_a_decorated_model(name):
     amp.decorate(subject.model, level="O2")
     for device in DEVICES:
         assert not subject.too_far_from_fp32(device=device, level="O2"), device
+
+
+def errors_as_initialised(name, batches=3):
+    """Return the whole gradient's median error on each device, and the median of its sensitivity."""
+    subject, seeds = Subject(name, is_steadied=False), range(batches)
+
+    def median(errors_of):
+        return np.median([errors_of(seed)[WHOLE] / subject.exact(seed)[1][WHOLE] for seed in seeds])
+
+    found = [median(lambda seed, x=x: subject.errors(seed, subject.step(seed, device=x))) for x in DEVICES]
+    return found, median(lambda seed: subject.sensitivity(seed, "float16"))
+
+
+@pytest.mark.parametrize("name", cases(["ResNet", "ShuffleNetV2"]))
+def test_so_is_the_whole_gradient_from_paddles_own_initial_weights(name):
+    found, sensitivity = errors_as_initialised(name)
+    assert max(found) < MULTIPLE * sensitivity < 1
 
 
 def on_pytorch(subject, device):

@@ -84,6 +84,13 @@ def test_a_models_own_region_switches_amp_off_and_on():
         assert end.product_dtype() == FP16
 
 
+def test_a_trainer_that_switches_amp_off_is_reported():
+    trainer = paddle.Model(layer := end.linear_of(1))
+    trainer.prepare(paddle.optimizer.SGD(parameters=layer.parameters()), nn.MSELoss())
+    with pytest.warns(UserWarning, match="amp_configs"), amp.auto_cast():
+        trainer.train_batch([end.floats([1])], [end.floats([2])])
+
+
 def test_layers_and_regions_are_paddles_own_again_after_a_block():
     before = nn.Layer.__call__, paddle.amp.amp_guard
     with pytest.raises(KeyError), amp.auto_cast():
