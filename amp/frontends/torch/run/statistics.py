@@ -53,12 +53,14 @@ class Guard:
             self._check()
 
     def _check(self) -> None:
-        """Put back the updated values that are not finite. The host does not wait."""
+        """Put back the updated values that are not finite. The host does not wait.
+
+        The norms have saved their statistics for backward, so the tape must not notice the write."""
         copied, copy, updated = list(self._copied.values()), self._copy, self._updated
         self._copied, self._copy, self._updated = {}, None, set()
         if copy is None or not updated:
             return
-        with private.without_function_modes(), private.without_versions(), torch.no_grad():
+        with private.without_function_modes(), private.keeping_versions(tuple(copied)), torch.no_grad():
             values = torch.cat(copied)
             parts = values.where(values - values == 0, copy).split_with_sizes(list(map(len, copied)))
             pairs = [pair for pair in zip(copied, parts, strict=True) if id(pair[0]) in updated]
@@ -82,7 +84,9 @@ _guard: ContextVar[Guard | None] = ContextVar("amp_statistics", default=None)
 
 
 def _is_plain(tensor: Tensor | None) -> bool:
-    return type(tensor) is Tensor and tensor.dtype is torch.float32 and tensor.ndim == 1 and not tensor.is_cpu
+    if type(tensor) is not Tensor or tensor.is_cpu or tensor.is_inference():  # which has no version
+        return False
+    return tensor.dtype is torch.float32 and tensor.ndim == 1
 
 
 def guard_until(undos: Undos) -> None:
