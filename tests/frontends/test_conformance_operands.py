@@ -27,8 +27,10 @@ def test_a_bias_that_grows_with_the_position_loses_its_steps_in_bf16(end, learns
     q, k, v = (randn(1, 2, rows, 16, seed=seed).astype(BF16) for seed, rows in enumerate((8, 3000, 3000)))
     bias = np.tile(0.7 * np.arange(3000, dtype=FP32), (8, 1))
     given = end.nn.Parameter(end.tensor(bias)) if learns else end.tensor(bias)
+    # CUDA's kernel keeps what backward needs only if more than the bias learns, also with no casting.
+    query = end.nn.Parameter(end.tensor(q)) if learns and end.location != "cpu" else end.tensor(q)
     with amp.auto_cast(device="gpu", dtype=BF16):
-        found = end.functional.scaled_dot_product_attention(*map(end.tensor, (q, k, v)), given)
+        found = end.functional.scaled_dot_product_attention(query, end.tensor(k), end.tensor(v), given)
     expected, slopes = attention_in_float64(q, k, v, bias.astype(BF16))
     assert distance(end.numpy(found), expected) < 2**-8
     assert distance(end.numpy(found), attention_in_float64(q, k, v, bias)[0]) > 0.5

@@ -14,13 +14,13 @@ def test_a_block_in_which_nothing_took_the_recipe_warns(end):
     x = end.tensor(randn(1, 32, 32))
     with (
         pytest.warns(UserWarning, match="nothing in this block was quantised"),
-        amp.auto_cast(recipe="mxfp8"),
+        amp.auto_cast(device="cpu", recipe="mxfp8"),
     ):
         end.nn.Conv1d(32, 32, 1)(x)
-    with warnings.catch_warnings(action="error"), amp.auto_cast(recipe="mxfp8"):
+    with warnings.catch_warnings(action="error"), amp.auto_cast(device="cpu", recipe="mxfp8"):
         warnings.filterwarnings("ignore", "hif8 is emulated on")
         end.nn.Conv1d(32, 32, 1)(x)
-        with amp.auto_cast(recipe="hif8"):
+        with amp.auto_cast(device="cpu", recipe="hif8"):
             end.nn.Linear(32, 32)(x)
 
 
@@ -31,7 +31,7 @@ def test_the_scaler_skips_the_step_whose_gradient_overflowed(end, recipe):
     skipped = []
     for _ in range(4):
         before = end.numpy(layer.weight)
-        with amp.auto_cast(recipe=recipe):
+        with amp.auto_cast(device="cpu", recipe=recipe):  # a real GPU's own profile lacks some
             loss = layer(x)[0, 0]
         optimizer.zero_grad()
         scaler.scale(loss).backward()

@@ -131,7 +131,9 @@ def test_an_accelerator_says_what_it_emulates():
 def test_on_a_gpu(recipe):
     x, weight, gradient = operands()
     leaves = [from_numpy(each).cuda().requires_grad_() for each in (x, weight)]
-    with warnings.catch_warnings(action="ignore"), amp.auto_cast(dtype="bf16", device="cpu", recipe=recipe):
+    is_native = recipe in NATIVE.get(torch.cuda.get_device_capability(), ())
+    with warnings.catch_warnings(), amp.auto_cast(dtype="bf16", device="cpu", recipe=recipe):
+        warnings.filterwarnings("error" if is_native else "ignore", ".*is emulated")
         out = F.linear(*leaves)
         out.backward(from_numpy(gradient).cuda())
     expected = products(RULES[recipe], x, weight, gradient)
