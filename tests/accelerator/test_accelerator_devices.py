@@ -13,6 +13,7 @@ from torch import nn
 
 import amp
 from amp.frontends.torch.intercept import installation
+from amp.frontends.torch.run import weight_casts
 from amp.policy.recipes import builtin_recipes
 
 DTYPES = [torch.half, torch.bfloat16, torch.float]
@@ -164,6 +165,24 @@ def test_a_pass_that_stops_early_is_checked_and_an_old_inf_freezes_nothing(accel
         with amp.auto_cast():
             part(batch)
     assert model[0].running_mean.item() == 7 and model[1].running_var.isfinite()
+
+
+@pytest.mark.filterwarnings("error:RNN module weights")
+@pytest.mark.parametrize("options", [{"bidirectional": True}, {"bias": False}], ids=str)
+def test_the_weights_of_a_recurrent_layer_stay_in_one_buffer(accelerator, options):
+    layer, x = nn.LSTM(8, 8, 2, **options).to(accelerator), torch.randn(3, 2, 8, device=accelerator)
+    weights = list(layer.parameters())
+    if accelerator.type != "cuda":  # where cuDNN has done so
+        nn.utils.vector_to_parameters(nn.utils.parameters_to_vector(weights).detach(), weights)
+    copies = weight_casts.cast_together(weights, torch.half)
+    assert len({each.untyped_storage().data_ptr() for each in copies}) == 1
+    with amp.auto_cast():
+        found = layer(x)[0]
+    narrow = copy.deepcopy(layer).half()
+    expected = narrow(x.half())[0]
+    gradients = [each.float() for each in torch.autograd.grad(expected.sum(), list(narrow.parameters()))]
+    assert torch.equal(found, expected)
+    assert all(map(torch.equal, torch.autograd.grad(found.sum(), weights), gradients))
 
 
 def two_layers(device):

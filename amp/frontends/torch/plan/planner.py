@@ -38,6 +38,7 @@ class Conversion(enum.Enum):
     CAST = enum.auto()  # to the plan's dtype
     COPY = enum.auto()  # a master that the model widens itself, so that ops then read it in fp32
     CAST_ONCE = enum.auto()  # likewise, but the block keeps the cast of a weight for its later uses
+    CAST_TOGETHER = enum.auto()  # a list of weights, which stay in one buffer if they share one
     DTYPE = enum.auto()  # the plan's dtype is passed, in place of the call's own if it names one
     WIDEN = enum.auto()  # to fp32
     FILL = enum.auto()  # a tensor's finite values are clamped to the dtype's range, and then cast
@@ -237,7 +238,12 @@ def _with_fewer_copies(call: Invocation, dtype: torch.dtype, conversions: Conver
     # Another op may return its operand, and the caller could then write into the block's copy.
     if dtype in LOW and (op.is_product or op.name in _ARITHMETIC) and len(call.operands) > 1:
         casts = (slot for slot, each in conversions.items() if each is Conversion.CAST)
-        return conversions | dict.fromkeys(casts, Conversion.CAST_ONCE)
+        conversions = conversions | dict.fromkeys(casts, Conversion.CAST_ONCE)
+    if "weights_in_one_buffer" in op.facts:
+        key = "params" if "params" in call.kwargs else call.slots[-1][0]
+        if all(slot in conversions for slot in call.slots if slot[0] == key):
+            others = {slot: each for slot, each in conversions.items() if slot[0] != key}
+            return others | {(key, None): Conversion.CAST_TOGETHER}
     return conversions
 
 

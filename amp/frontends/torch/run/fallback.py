@@ -18,7 +18,7 @@ from amp.frontends.torch.plan.planner import Conversion, Plan
 from amp.frontends.torch.plan.routes import Method
 from amp.frontends.torch.run.lookups import apply_embedding, is_plain_embedding, may_repeat
 from amp.frontends.torch.run.products import is_factor, product_gradients, unread_operands
-from amp.frontends.torch.run.weight_casts import cast_once
+from amp.frontends.torch.run.weight_casts import cast_once, cast_together
 from amp.frontends.torch.tensors import CONVERSIONS, LOW, TORCH_FLOATS, rounded, tensors_in, widened
 from amp.kernels import settings
 from amp.support.dtypes import DType
@@ -204,6 +204,8 @@ def converted_arguments(
             changes.append((slot, cast_once(value, plan.dtype)))
         elif conversion is _CAST:
             changes.append((slot, cast(value, plan.dtype, saturation)))
+        elif conversion is Conversion.CAST_TOGETHER:
+            changes.append((slot, cast_together(value, plan.dtype)))
         else:
             changes.append((slot, _converted(value, conversion, plan.dtype)))
     return replaced(args, kwargs, changes)

@@ -14,7 +14,7 @@ from __future__ import annotations
 
 import functools
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from contextvars import ContextVar
 from typing import Any
 
@@ -158,6 +158,33 @@ class ReusedCast(torch.autograd.Function):
 
 
 _reuse: Callable[[Tensor, Tensor], Tensor] = private.fast_apply(ReusedCast)
+
+
+class BufferCast(torch.autograd.Function):
+    """Casts the whole buffer that some weights share, in one kernel, and gives each its place in the copy."""
+
+    @staticmethod
+    def forward(ctx: Any, dtype: torch.dtype, length: int, *weights: Tensor) -> tuple[Tensor, ...]:
+        copy = CONVERSIONS[dtype](weights[0].as_strided((length,), (1,), 0))
+        return tuple(copy.as_strided(each.shape, each.stride(), each.storage_offset()) for each in weights)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        return None, None, *gradients
+
+
+_cast_buffer: Callable[..., tuple[Tensor, ...]] = private.fast_apply(BufferCast)
+
+
+def cast_together(weights: Sequence[Tensor], dtype: torch.dtype) -> Sequence[Tensor]:
+    """Return the weights in `dtype`. If they have one buffer to themselves, so do their copies."""
+    are_plain = all(type(each) in (Parameter, Tensor) and private.has_storage(each) for each in weights)
+    if are_plain and not private.is_transforming_ops():
+        buffers = {(private.storage_address(each), each.dtype) for each in weights}
+        length = weights[0].untyped_storage().nbytes() // weights[0].itemsize
+        if len(buffers) == 1 and length <= _MOST_COPIES * sum(map(Tensor.numel, weights)):
+            return _cast_buffer(dtype, length, *weights)
+    return [cast_once(each, dtype) for each in weights]
 
 
 def _forget(*values: object) -> None:
