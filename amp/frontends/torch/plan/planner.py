@@ -237,7 +237,12 @@ def _with_fewer_copies(call: Invocation, dtype: torch.dtype, conversions: Conver
         return conversions if may_name_dtype else {("dtype", None): Conversion.DTYPE}
     # Another op may return its operand, and the caller could then write into the block's copy.
     if dtype in LOW and (op.is_product or op.name in _ARITHMETIC) and len(call.operands) > 1:
-        casts = (slot for slot, each in conversions.items() if each is Conversion.CAST)
+        # Sharing the copy of a bias that is being trained takes the host longer than casting it again.
+        trains = torch.is_grad_enabled()
+        vectors = [slot for slot, each in call.placed() if trains and each.requires_grad and each.ndim == 1]
+        casts = (
+            slot for slot, each in conversions.items() if each is Conversion.CAST and slot not in vectors
+        )
         conversions = conversions | dict.fromkeys(casts, Conversion.CAST_ONCE)
     if "weights_in_one_buffer" in op.facts:
         key = "params" if "params" in call.kwargs else call.slots[-1][0]

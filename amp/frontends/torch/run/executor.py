@@ -21,13 +21,11 @@ from amp.frontends.torch.run.fallback import TensorSaturation
 from amp.frontends.torch.run.recipes import run_recipe
 from amp.frontends.torch.run.weight_casts import cast_once
 from amp.frontends.torch.run.zero_copy import can_share_memory
+from amp.frontends.torch.tensors import CONVERSIONS
 from amp.primitives.base import ShapeError
 from amp.primitives.quantised import Tally
 
-_CASTS: dict[Conversion, Callable[..., Tensor]] = {
-    Conversion.CAST: Tensor.to,
-    Conversion.CAST_ONCE: cast_once,
-}
+_CASTS = Conversion.CAST, Conversion.CAST_ONCE
 # Whether an operand is cast before a product depends on whether it is a weight, or a view of one.
 _READERS = exact_readers(("is_leaf",), ("_base", (type,)))
 _MOST_BOUND = 1024
@@ -110,8 +108,9 @@ class _Runner:
     def as_function(self) -> Callable[..., Any]:
         """Return a function of the call's own arguments that runs it, in as few calls as the plan allows."""
         plan, function, run = self._plan, self._function, self.run
+        dtype = plan.dtype
         casts: Any = [
-            (key, _CASTS[conversion])
+            (key, conversion is Conversion.CAST_ONCE)
             for (key, index), conversion in plan.conversions
             if type(key) is int and index is None and conversion in _CASTS
         ]
@@ -121,8 +120,8 @@ class _Runner:
 
         def run_on_cast_operands(*args: Any, **kwargs: Any) -> Any:
             operands = list(args)
-            for position, convert in casts:
-                operands[position] = convert(operands[position], plan.dtype)
+            for at, is_kept in casts:
+                operands[at] = cast_once(args[at], dtype) if is_kept else CONVERSIONS[dtype](args[at])
             with private.without_native_autocast():
                 return function(*operands, **kwargs)
 

@@ -38,18 +38,19 @@ class Guard:
         first = statistics[0]
         if id(first) in self._seen:
             self.end_pass()
-        self._seen.update({id(each): each for each in statistics})
+        updated = {id(each): each for each in statistics}
+        self._seen |= updated
         if not self._copied and (references := _passes.get(first)):
             expected = (each() for each in references)
             self._copied = {id(x): x for x in expected if _is_plain(x) and x.device == first.device}
             self._copy = torch.cat(list(self._copied.values()))
-        if is_copied := all(id(each) in self._copied for each in statistics):
-            self._updated.update(map(id, statistics))
+        if is_copied := updated.keys() <= self._copied.keys():
+            self._updated.update(updated)
         return is_copied
 
     def after(self, statistics: Sequence[Tensor]) -> None:
         """Check all, if these were the last that were expected."""
-        if any(id(each) == next(reversed(self._copied)) for each in statistics):
+        if next(reversed(self._copied)) in map(id, statistics):
             self._check()
 
     def _check(self) -> None:
