@@ -237,7 +237,7 @@ def test_ops_without_a_16_bit_kernel_give_fp32(low, level):
 def test_unsound_16_bit_kernels_are_not_used(device):
     with amp.auto_cast(device=device):
         rotation = torch.matrix_exp(torch.tensor([[0.0, 1.0], [-1.0, 0.0]], dtype=HALF))
-    torch.testing.assert_close(rotation[0], torch.tensor([math.cos(1), math.sin(1)], dtype=HALF))
+    torch.testing.assert_close(rotation[0], torch.tensor([math.cos(1), math.sin(1)]))
     stripes = (torch.arange(1000) % 2).bfloat16().view(1, 1, 1, -1)
     grid = torch.tensor([0.3125, 0.0], dtype=BF16).view(1, 1, 1, 2)
     pair = torch.tensor([9984.0, 9984.0], dtype=BF16, requires_grad=True)
