@@ -73,7 +73,8 @@ def _rounded(values: Tensor, rounding: Rounding) -> Tensor:
 def rounding_of(device: torch.device, dtype: torch.dtype, kind: str) -> Rounding:
     """Return the rounding that explains what the device makes of some operands, under its default settings.
 
-    Small values tell fp16 from TF32, which has the same digits."""
+    Small values tell fp16 from TF32, which has the same digits. None is a tie, since on one GPU cuDNN rounds
+    those away from zero and cuBLAS to even."""
     generator = torch.Generator().manual_seed(0)
     usual = torch.exp2(-8 * torch.rand(512, 512, generator=generator)).to(dtype)
     candidates = [Rounding("exact"), Rounding("int16")]
@@ -81,7 +82,8 @@ def rounding_of(device: torch.device, dtype: torch.dtype, kind: str) -> Rounding
     if dtype is torch.float32:
         candidates += [Rounding(mode) for mode in ARITHMETICS]
         candidates += [Rounding(mode, toward_zero=True) for mode in ("tf32", "hf32", "bfloat16")]
-        samples.append(usual * 2.0**-14)
+        odd = (usual.view(torch.int32) | 1).view(dtype)
+        samples = [odd, odd * 2.0**-14]
     results = [_through_product(kind, each, device).double() for each in samples]
 
     def distance(rounding: Rounding) -> float:

@@ -120,3 +120,14 @@ def test_what_was_not_measured_or_cannot_be_said_is_not_marked_as_measured(tmp_p
         profile.sources["overflow"] == base.sources["overflow"]
         and "overflow" in profile.sources["not measured"]
     )
+
+
+@pytest.mark.parametrize(("carry", "toward_zero"), [(4096, False), (4095, False), (0, True)])
+def test_tf32_is_known_whichever_way_it_rounds_ties(carry, toward_zero, monkeypatch):
+    from amp.probing import numerics
+
+    def through_product(kind, values, device):
+        return (values.view(torch.int32) + carry & -8192).view(torch.float32)
+
+    monkeypatch.setattr(numerics, "_through_product", through_product)
+    assert numerics.rounding_of(torch.device("cpu"), torch.float32, "conv") == Rounding("tf32", toward_zero)
