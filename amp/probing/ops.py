@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from amp.casting.context import auto_cast
+from amp.frontends.torch import private
 from amp.frontends.torch.tensors import LOW, tensors_in
 from amp.policy.policy import Policy
 from amp.probing.cases import CASES, FEWEST_ROWS, Case, Operands
@@ -24,6 +25,7 @@ from amp.support.messages import first_line
 
 # Operands grow until a call takes so long that launching it is no longer most of the time.
 _ENOUGH_SECONDS, _MOST_ROWS = 0.002, 1 << 16
+_HEAD_START = 1 << 24  # cycles, or about 8 ms, in which the host queues a whole call
 _LONGEST_MESSAGE = 200
 _MOST_ROUNDS, _ALIKE = 5, 0.02  # two rounds are enough if they are so close
 
@@ -102,7 +104,9 @@ def _autocast(case: Case, operands: Sequence[Tensor], dtype: torch.dtype, *, has
 
 
 def _seconds(device: torch.device, function: Callable[[], object], *, by_host: bool = False) -> float:
-    """Return how long a call takes, by the device's own clock if it has one."""
+    """Return how long a call takes, by the device's own clock if it has one.
+
+    A device that can be kept busy starts late, so that it never waits for the host between two kernels."""
     backend = torch.get_device_module(device)
     backend.synchronize()
     if by_host or device.type == "cpu" or not hasattr(backend, "Event"):
@@ -111,6 +115,8 @@ def _seconds(device: torch.device, function: Callable[[], object], *, by_host: b
         backend.synchronize()
         return time.perf_counter() - before
     start, end = (backend.Event(enable_timing=True) for _ in range(2))
+    if (keep_busy := private.busy_loop_of(backend)) is not None:
+        keep_busy(_HEAD_START)
     start.record()
     function()
     end.record()
@@ -137,9 +143,10 @@ def _both_passes(
 @functools.lru_cache(maxsize=1)
 def _large_operands(device: torch.device, op: str) -> list[Tensor]:
     case, rows = CASES[op], FEWEST_ROWS
+    by_host = private.busy_loop_of(torch.get_device_module(device)) is None
     while True:
         leaves = _leaves(Operands(device, rows).of(case), torch.float32)
-        seconds = _seconds(device, _both_passes(case, leaves, nullcontext()), by_host=True)
+        seconds = _seconds(device, _both_passes(case, leaves, nullcontext()), by_host=by_host)
         if seconds >= _ENOUGH_SECONDS or rows >= _MOST_ROWS:
             return leaves
         rows *= 2

@@ -315,6 +315,11 @@ def onednn_has_bfloat16() -> bool:
         return bool(check())
 
 
+def busy_loop_of(backend: types.ModuleType) -> Callable[[int], None] | None:
+    """Return the function that keeps a device busy for some cycles, if its module has one, as CUDA's does."""
+    return getattr(backend, "_sleep", None)
+
+
 def scaled_mm(
     left: Tensor,
     right: Tensor,
