@@ -1,6 +1,6 @@
 """All that needs a GPU, as one Markdown table: the tests, the probe, and steps against `torch.autocast`.
 
-    python benchmarks/accelerator.py [--only tests probe eager compiled] [--output FOLDER]
+    python benchmarks/accelerator.py [--only tests probe eager captured compiled] [--output FOLDER]
 
 The parts run one after another, so that nothing disturbs a timing. A failure makes it exit with 1.
 """
@@ -77,27 +77,37 @@ def _same_losses(first: dict[str, float]) -> None:
         raise RuntimeError(f"the contenders do not compute the same step: their first losses are {first}")
 
 
-def _steps(arena: Arena, compiled: bool) -> Iterator[Row]:
+def _steps(arena: Arena, way: str) -> Iterator[Row]:
     from contenders.with_accelerator import MODELS, STEPS
 
-    for case in [
-        name for name in MODELS if "Llama" in name or not compiled
-    ]:  # the others compile for minutes
+    for case in MODELS:
+        if way == "compiled" and "Llama" not in case:  # the others compile for minutes
+            continue
         entries = {
-            caster: ("contenders.with_accelerator", {"caster": caster, "compiled": compiled})
+            caster: ("contenders.with_accelerator", {"caster": caster, "way": way})
             for caster in ("torch", "amp")
         }
         timings = arena.race(case, entries, ROUNDS, _same_losses)
         ours, theirs = (timings[each].median_ms / STEPS for each in ("amp", "torch"))
         result = f"{timings['amp'].speed:.2f} of autocast's speed ({ours:.1f} ms against {theirs:.1f})"
-        yield f"{case}, {'compiled' if compiled else 'eager'}", result
+        yield f"{case}, {way}", result
+
+
+def compiled(_: Path, arena: Arena) -> Iterator[Row]:
+    from amp.frontends.torch.compiled.dynamo import COMPILER
+
+    if COMPILER.missing:
+        yield "Compiled steps", f"Not run: {COMPILER.missing.message}"
+    else:
+        yield from _steps(arena, "compiled")
 
 
 PARTS = {
     "probe": probe,
     "tests": tests,
-    "eager": lambda _, arena: _steps(arena, compiled=False),
-    "compiled": lambda _, arena: _steps(arena, compiled=True),
+    "eager": lambda _, arena: _steps(arena, "eager"),
+    "captured": lambda _, arena: _steps(arena, "captured"),
+    "compiled": compiled,
 }
 
 

@@ -39,28 +39,48 @@ MODELS: dict[str, Callable[[], tuple[torch.nn.Module, dict[str, Any]]]] = {
 }
 
 
-def prepare(case: str, caster: str, compiled: bool = False) -> Callable[[], float]:
+def _captured(step: Callable[[], torch.Tensor]) -> Callable[[], torch.Tensor]:
+    """Return a function that replays the whole step as a CUDA graph."""
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        step()
+    with torch.cuda.graph(graph, stream=stream):
+        loss = step()
+
+    def replay(_: object = step) -> torch.Tensor:  # which keeps the weights and the batch alive
+        graph.replay()
+        return loss.clone()
+
+    return replay
+
+
+def prepare(case: str, caster: str, way: str = "eager") -> Callable[[], float]:
     torch.manual_seed(0)
     torch.compiler.reset()
     with torch.device("cuda"):
         model, batch = MODELS[case]()
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, fused=True)
-    run = torch.compile(model) if compiled else model
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, fused=True, capturable=way == "captured")
+    run = torch.compile(model) if way == "compiled" else model
     if caster == "amp":
         block, scaler = amp.auto_cast(), amp.GradScaler(init_scale=_SCALE)
     else:
-        block, scaler = torch.autocast("cuda", torch.float16), torch.amp.GradScaler("cuda", _SCALE)
+        block = torch.autocast("cuda", torch.float16, cache_enabled=way != "captured")
+        scaler = torch.amp.GradScaler("cuda", _SCALE)
+
+    def one_step() -> torch.Tensor:
+        with block:
+            loss = run(**batch).loss
+        scaler.scale(loss).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        optimizer.zero_grad()
+        return loss.detach()
+
+    step = _captured(one_step) if way == "captured" else one_step
 
     def steps() -> float:
-        losses = []
-        for _ in range(STEPS):
-            with block:
-                loss = run(**batch).loss
-            scaler.scale(loss).backward()
-            scaler.step(optimizer)
-            scaler.update()
-            optimizer.zero_grad()
-            losses.append(loss.detach())
+        losses = [step() for _ in range(STEPS)]
         if scaler.get_scale() < _SCALE:
             raise RuntimeError("a skipped step does less work, so it must not be timed")
         return losses[0].item()
