@@ -98,6 +98,13 @@ def host(address: Address, timeout: float) -> tuple[Any, Address]:
     return store, bound
 
 
+def free_port(host: str) -> int:
+    """Return a port of this address on which nothing listens now."""
+    with socket.socket(_family(host)) as probe:
+        probe.bind((host, 0))
+        return int(probe.getsockname()[1])
+
+
 def connect(address: Address, timeout: float) -> Any:
     distributed = torch_distributed()
     try:

@@ -28,6 +28,8 @@ class Cluster:
         local = node.index == 0 or store.is_loopback(master.host)
         description = node.describe(master.host if local else socket.gethostname())
         description["master"] = store.resolve(master.host)
+        if node.index == 0:
+            description["paddle_port"] = store.free_port(self.master.host)
         self._store.set(f"launch/node/{node.index}", json.dumps(description))
 
     def nodes(self) -> list[dict[str, Any]]:

@@ -47,7 +47,8 @@ def for_workers(node: NodePlan, nodes: list[dict[str, Any]], master: Address | N
         shared |= {
             ("MASTER_ADDR",): master.host,
             ("MASTER_PORT",): master.port,
-            ("PADDLE_MASTER",): master,
+            # Paddle's rank 0 serves a store of its own, and the launcher's has the master's port.
+            ("PADDLE_MASTER",): master._replace(port=nodes[0].get("paddle_port", master.port)),
             ("TORCHELASTIC_USE_AGENT_STORE",): True,
         }
     shared |= {(name,): value for name, value in defaults.items() if name not in os.environ}
