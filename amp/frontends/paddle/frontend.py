@@ -102,6 +102,7 @@ class PaddleFrontend(Frontend):
         def begin() -> None:
             tape.current_pass().found_infs.append(on_backward())
 
+        ranks.follow_wrappers()
         (installation.wrap_builtins if tensors.is_on_host(loss) else tape.install)()
         scaled = (loss.astype("float32") if tensors.is_low(loss) else loss) * factor
         if not scaled.stop_gradient:

@@ -41,15 +41,17 @@ def rebind(replacements: dict[int, Any], assign: Callable[[Any, str, Any], None]
 
 
 @functools.cache
-def wrap_builtins() -> None:
-    """Intercept Paddle's ops from now on."""
+def wrap_builtins() -> dict[Callable[..., Any], catalog.Builtin]:
+    """Intercept Paddle's ops from now on. Returns the built-ins by the functions that stand in for them."""
     tape.install()
-    ops = {id(inspect.unwrap(each.function)): dispatch.intercept(each) for each in catalog.builtins()}
+    wrapped = {dispatch.intercept(each): each for each in catalog.builtins()}
+    ops = {id(inspect.unwrap(each.function)): wrapper for wrapper, each in wrapped.items()}
     rebind(ops | {id(each): dispatch.keeping_source(each) for each in catalog.COPIES})
     data, optimizer = vars(paddle.Tensor)["data"], paddle.optimizer.Optimizer
     paddle.Tensor.data = property(dispatch.keeping_source(data.__get__), data.__set__)
     optimizer._apply_optimize = training.in_fp32(optimizer._apply_optimize)
     optimizer.set_state_dict = optimizer.load_state_dict = taking_masters(optimizer.set_state_dict)
+    return wrapped
 
 
 def _following_layers(call: Callable[..., Any]) -> Callable[..., Any]:
@@ -58,8 +60,6 @@ def _following_layers(call: Callable[..., Any]) -> Callable[..., Any]:
         wakes = region is not None and region.waiting is not None
         if region is not None:
             region.wake()
-        if isinstance(layer, paddle.DataParallel):
-            ranks.note_replicas(layer)
         training.widen_trained_masters(layer)
         if wakes:
             tracer.follow(Undos())  # the block's own undo ends this
@@ -144,5 +144,6 @@ def attach(undos: Undos) -> None:
     has_masters = training.has_marked() or masters_override.get()
     if tracer.location() == "cpu" or events.observers.get() or has_masters:
         wrap_builtins()
+    ranks.follow_wrappers()
     _patches.acquire(undos)
     tracer.follow(undos)

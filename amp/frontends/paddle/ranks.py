@@ -17,8 +17,8 @@ from amp.support.peers import Peers
 _wrappers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
-def note_replicas(wrapper: Any) -> None:
-    """Remember the parameters of a `DataParallel` that is about to run, or raise if it would go wrong."""
+def _note_replicas(wrapper: Any) -> None:
+    """Remember the parameters of a `DataParallel` that is about to reduce, or raise if it would go wrong."""
     if wrapper._strategy.nranks > 1 and _wrappers.get(id(wrapper)) is not wrapper:
         trained = [each for each in wrapper.parameters() if not each.stop_gradient]
         if any(each.dtype is paddle.float16 and each.place.is_cpu_place() for each in trained):
@@ -27,6 +27,20 @@ def note_replicas(wrapper: Any) -> None:
                 "stored in float16 on a CPU. Give them master weights before wrapping, or use bfloat16"
             )
         _wrappers.update(dict.fromkeys(map(id, (wrapper, *trained)), wrapper))
+
+
+@functools.cache
+def follow_wrappers() -> None:
+    """Note each `DataParallel` as it looks through its outputs, from now on.
+
+    That comes after the model has run, so it is seen even if the first block is inside the model."""
+    find = paddle.DataParallel._find_tensor
+
+    def noting(wrapper: Any, outputs: Any) -> Any:
+        _note_replicas(wrapper)
+        return find(wrapper, outputs)
+
+    paddle.DataParallel._find_tensor = noting
 
 
 def _add_up(group: Any, array: NDArray) -> None:

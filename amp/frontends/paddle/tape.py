@@ -44,6 +44,11 @@ def current_pass() -> Pass:
     return _pass.get() or Pass()
 
 
+def is_running() -> bool:
+    """Return whether the caller is inside a backward pass."""
+    return _pass.get() is not None
+
+
 def _as_pass(run: Callable[..., Any], is_partial: bool) -> Callable[..., Any]:
     """Wrap an entry of the engine. A pass inside another, as in a recomputation, has its scalers."""
 

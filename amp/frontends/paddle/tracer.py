@@ -22,6 +22,8 @@ from amp.support.warnings import NotCastWarning, warn_once
 
 # The region in which the model has switched casting off, with Paddle's own `auto_cast(False)`.
 switched_off: ContextVar[Region | None] = ContextVar("amp_paddle_switched_off", default=None)
+# Paddle's names for further ops, which a script's own lists have brought in.
+further_names: dict[str, list[str]] = {}
 
 
 def location() -> str:
@@ -58,7 +60,7 @@ def _settings(caster: Caster, where: tuple[str, ...]) -> tuple[_Settings, frozen
     """Return the tracer's settings for the module at this path, and the scoped entries that apply there.
 
     Where ops share a name in Paddle, that name takes the safest of their lists."""
-    policy, names = caster.policy, table("paddle")["names"]
+    policy, names = caster.policy, table("paddle")["names"] | further_names
     own = {name: [name] for name in table("paddle")["own"]}
     custom = {entries.split(each)[0] for each in policy.custom_white_list | policy.custom_black_list}
     if unnamed := sorted(op for op in custom & OPS.keys() - names.keys() if OPS[op].kind != "view"):

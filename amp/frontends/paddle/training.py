@@ -33,7 +33,7 @@ def has_marked() -> bool:
     return _has_marked
 
 
-def _mark(parameter: Tensor, updates: str) -> None:
+def mark(parameter: Tensor, updates: str) -> None:
     global _has_marked
     vars(parameter)[UPDATES], _has_marked = updates, True
 
@@ -44,7 +44,7 @@ class _Marks:
     def __init__(self, parameters: list[Tensor], settings: WeightSettings) -> None:
         self._arguments = parameters, settings
         for each in parameters:
-            _mark(each, settings.updates)
+            mark(each, settings.updates)
             if settings.master_grad and is_low(each) and not each.stop_gradient:
                 _accumulate_in_fp32(each)
 
@@ -146,7 +146,7 @@ def widen_gradients(_: Any, parameters: Sequence[Tensor]) -> None:
                     WeightsWarning,
                 )
             _convert(each, FLOAT32)
-            _mark(each, "master")
+            mark(each, "master")
         elif dtype_of(each.grad) == FLOAT16:
             each.grad_ = tensors.cast(each.grad, FLOAT32)
             _accumulate_in_fp32(each)
