@@ -31,7 +31,7 @@ def build_app() -> typer.Typer:
             bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
         ] = False,
     ) -> None:
-        """Automatic mixed precision for NumPy and PyTorch."""
+        """Automatic mixed precision for NumPy, PyTorch and Paddle."""
 
     app.command()(demo.demo)
     app.command()(devices.devices)

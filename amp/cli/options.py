@@ -61,6 +61,10 @@ class PolicyOptions:
     def name_a_dtype(self) -> bool:
         return self.file is not None or self.dtype is not None
 
+    @property
+    def name_a_level(self) -> bool:
+        return self.file is not None or self.level is not None
+
     def on(self, device: str | None) -> Policy:
         """Return the policy for the device: the file's, or the default one, with the options on top."""
         base = Policy() if self.file is None else Policy.load(self.file)

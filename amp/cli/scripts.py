@@ -68,4 +68,5 @@ class Script(NamedTuple):
         """Return the request to run it under these options."""
         policy = given.on(device)
         settings = policy._settings() | {"loss_scale": policy.loss_scale}
-        return Request(settings, not given.name_a_dtype, command=shlex.join([*self.words, *self.arguments]))
+        command = shlex.join([*self.words, *self.arguments])
+        return Request(settings, not given.name_a_dtype, not given.name_a_level, command=command)

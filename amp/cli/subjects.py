@@ -30,8 +30,9 @@ Target = Annotated[
     str,
     typer.Argument(
         metavar="SCRIPT|FILE.py:FUNCTION|hf:NAME",
-        help="An unedited PyTorch script, which is run for a few steps. Or a function that returns (model, "
-        "loss_fn, batches), and an optimizer if you like. Or a Hugging Face model, by its name or folder.",
+        help="An unedited PyTorch or Paddle script, which is run for a few steps. Or a function that returns "
+        "(model, loss_fn, batches), and an optimizer if you like. Or a Hugging Face model, by its name or "
+        "folder.",
     ),
 ]
 Tolerance = Annotated[
@@ -78,11 +79,15 @@ class Subject(NamedTuple):
     optimizer: Any = None
     inference: bool = False
     dtype: str | None = None  # of a script's regions
+    level: str | None = None
     remarks: Sequence[str] = ()
 
     def options(self, given: PolicyOptions) -> PolicyOptions:
-        """Return the options, with the dtype of the script's regions unless they name one."""
-        return given if given.name_a_dtype else dataclasses.replace(given, dtype=self.dtype)
+        """Return the options, with the dtype and the level of the script's regions unless they name those."""
+        dtype = given.dtype if given.name_a_dtype else self.dtype
+        return dataclasses.replace(
+            given, dtype=dtype, level=given.level if given.name_a_level else self.level
+        )
 
 
 def require_writable(*paths: Path | None, target: str = "") -> None:

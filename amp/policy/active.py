@@ -82,7 +82,7 @@ class Region:
     waiting: Policy | None = None  # that of a model's method, which has yet to call a module
     is_inference: bool = False  # whether gradients were off when it was entered
     imposed: Imposed | None = None  # set by a replay, and inherited by the regions inside
-    stands_for: DType | None = None  # the dtype of the script's own region that `amp run` has taken over
+    stands_for: Any = None  # the settings of the script's own region that `amp run` has taken over
     saw_op: bool = False  # besides those that asked for a caster
     ran_recipe: bool = False  # here or in a region inside
     shortcuts: Any = None  # what the PyTorch front end runs for the calls that it has seen under this policy

@@ -1,1 +1,1 @@
-"""Unedited PyTorch scripts: running them under a policy, watching them, and capturing their steps."""
+"""Unedited scripts: running them under a policy, watching them, and capturing their steps."""

@@ -7,34 +7,28 @@ is a run of calls up to the next of a module that it already holds.
 from __future__ import annotations
 
 import functools
-import inspect
 import os
 import sys
 import threading
 import weakref
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
-from torch import Tensor, nn
-from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_post_hook
-
-from amp.frontends.protocol import parameters_of, pytorch
-from amp.frontends.torch import accelerator
+from amp.compat.scaler import GradScaler
+from amp.frontends.protocol import parameters_of
 from amp.scripts import handover, overwrites
-from amp.scripts.alone import alone
-from amp.scripts.calls import Call, Calls, tensors_by_path
+from amp.scripts.calls import Calls
 from amp.scripts.cases import Case, as_subject
 from amp.scripts.handover import Captured
+from amp.scripts.hooks import Call
 from amp.scripts.models import has_weights
 from amp.scripts.recording import Node, Recorder, Result, nodes_behind, switches_of
 from amp.scripts.scaling import Scaling
 from amp.steps.inventory import Holders
 from amp.steps.outputs import is_broken
-from amp.steps.state import Snapshot, smallest
+from amp.steps.state import Snapshot, size_of, smallest
 from amp.support.blocks import Undos
 from amp.support.patches import patch
 
@@ -70,11 +64,11 @@ class Capture:
 
     def __init__(self, calls: Calls, scaling: Scaling, undos: Undos) -> None:
         self._calls, self._scaling, self._request = calls, scaling, calls.regions.request
-        self._recorder = Recorder(calls)
+        self._hooks, self._recorder = calls.hooks, Recorder(calls)
         self._training, self._serving = _Collection(), _Collection()
-        self._optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
-        self._called: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()  # models
-        self._trained: set[Tensor] = set()
+        self._optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._called: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()  # models
+        self._trained: set[Any] = set()
         self._run: list[Node] = []  # the calls of the step that is under way
         self._broken_loss: Result | None = None  # the last scalar among them that is inf or NaN
         self._fault: Case | None = None  # the first case that is not finite
@@ -83,41 +77,26 @@ class Capture:
         self._expects_backward = self._has_broken_output = self._is_passed_over = False
         calls.listener, scaling.before_backward = self._on_call, self._on_backward
         calls.keeps_showing_functions = True
-        self._patch(undos)
-        overwrites.before_any(self._before_overwrite, undos)
+        scaling.after_scaling = self._recorder.note_scaling
+        self._hooks.prepare_capture(calls, self._optimizers.add, self._count_step, undos)
+        for kind in (*self._hooks.scalers, GradScaler):
+            patch(undos, kind, "step", self._counting_skips(kind.step))
+        overwrites.before_any(self._before_overwrite, self._hooks.writers, undos)
         # Unlike `atexit`, it runs while threads can be started, and in the children of `multiprocessing`.
         threading._register_atexit(self._at_exit)  # type: ignore[attr-defined]
 
-    def _patch(self, undos: Undos) -> None:
-        calls = self._calls
-        initialise, step = Optimizer.__init__, torch.amp.GradScaler.step
-        apply = inspect.getattr_static(torch.autograd.Function, "apply")  # in Python or C, by the release
+    def _count_step(self, optimizer: Any) -> None:
+        self._training.steps[id(optimizer)] += 1
 
-        @functools.wraps(initialise)
-        def note_optimizer(optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
-            initialise(optimizer, *args, **kwargs)
-            self._optimizers.add(optimizer)
-
+    def _counting_skips(self, step: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(step)
-        def count_skipped_too(scaler: Any, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
+        def count_skipped_too(scaler: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
             before = self._training.steps.total()
             result = step(scaler, optimizer, *args, **kwargs)
             self._training.steps[id(optimizer)] += before == self._training.steps.total()
             return result
 
-        def apply_whole(kind: type, /, *args: Any, **kwargs: Any) -> Any:
-            bound = apply.__get__(None, kind)
-            return (
-                calls.hand_over(Call(bound, args, kwargs))
-                if calls.is_at_top_level()
-                else bound(*args, **kwargs)
-            )
-
-        patch(undos, Optimizer, "__init__", note_optimizer)
-        patch(undos, torch.amp.GradScaler, "step", count_skipped_too)
-        patch(undos, torch.autograd.Function, "apply", classmethod(apply_whole))
-        hook = register_optimizer_step_post_hook(lambda each, *_: self._training.steps.update([id(each)]))
-        undos.append(hook.remove)
+        return count_skipped_too
 
     @property
     def _trains(self) -> bool:
@@ -136,13 +115,13 @@ class Capture:
         return 0 if self._fault or self._serving_fault else self._request.first_step or 0
 
     def _on_call(self, call: Call) -> Any:
-        is_model = isinstance(call.function, nn.Module) and has_weights(call.function)
+        is_model = isinstance(call.function, self._hooks.module) and has_weights(call.function)
         before = self._before_model(call.function) if is_model else None
         result, node = self._recorder.record(call)
         if node is None:
             return result
         self._run.append(node)
-        tensors = tensors_by_path(result)
+        tensors = self._calls.tensors_by_path(result)
         self._expects_backward |= is_model and any(each.requires_grad for each in tensors.values())
         for path, each in tensors.items():
             if each.requires_grad and not each.ndim and is_broken(each):
@@ -152,14 +131,15 @@ class Capture:
             self._has_broken_output = True
         return result
 
-    def _before_model(self, module: nn.Module) -> Snapshot:
+    def _before_model(self, module: Any) -> Snapshot:
         """Prepare for a call of a model or of a part of one, and return its buffers as they are."""
         if any(node.function is module for node in self._run):
             self._end_run()
         self._called.update({id(each): each for each in self._calls.models.behind(module)})
         self._trained.update(each for each in module.parameters() if each.requires_grad)
         buffers = Snapshot()
-        buffers.add(Holders(), Holders(), smallest(module.buffers()), [])
+        held = (each for part in module.modules() for each in self._hooks.frontend.own_buffers(part))
+        buffers.add(Holders(), Holders(), smallest(held), [])
         return buffers
 
     def _on_backward(self, outputs: Any, gradients: Any) -> None:
@@ -167,14 +147,16 @@ class Capture:
         if self._request.inference:
             return
         groups = [set(map(id, parameters_of(each))) for each in self._optimizers]
-        found = zip(map(self._recorder.loss_behind, outputs), outputs, gradients, strict=True)
+        found = zip(map(self._recorder.result_of, outputs), outputs, gradients, strict=True)
         if losses := [
-            (loss, None if x.numel() == 1 else gradient.detach()) for loss, x, gradient in found if loss
+            (loss, None if size_of(x) == 1 else gradient.detach()) for loss, x, gradient in found if loss
         ]:
             case = self._training_case(losses, self._step - (not self._optimizers))
-            leaves = (leaf for each in outputs for leaf in pytorch().leaves_of(each))
+            leaves = (leaf for each in outputs for leaf in self._hooks.frontend.leaves_of(each))
             weights = {
-                id(x) for x in leaves if isinstance(x, nn.Parameter) or any(id(x) in y for y in groups)
+                id(x)
+                for x in leaves
+                if isinstance(x, self._hooks.parameter) or any(id(x) in y for y in groups)
             }
             if self._fault is None and (broken := self._broken_loss) is not None:
                 if is_broken(outputs):
@@ -207,8 +189,8 @@ class Capture:
     def _is_chosen(self) -> bool:
         return handover.claim(self._request.scratch, os.getpid())
 
-    def _training_case(self, losses: list[tuple[Result, Tensor | None]], step: int) -> Case:
-        switches = [each for model in self._called.values() for each in switches_of(model)]
+    def _training_case(self, losses: list[tuple[Result, Any]], step: int) -> Case:
+        switches = [each for model in self._called.values() for each in switches_of(self._hooks, model)]
         return Case(step, nodes_behind(loss.node for loss, _ in losses), losses, switches=switches)
 
     def _end_run(self, *, is_last: bool = False) -> None:
@@ -263,11 +245,7 @@ class Capture:
 
     def _at_exit(self) -> None:
         """Judge what a script that ends by itself has shown, unless it has failed for another reason."""
-        if (
-            self._calls.listener is None
-            or torch.utils.data.get_worker_info()
-            or not (self._called or self._passes)
-        ):
+        if self._calls.listener is None or self._hooks.is_in_worker() or not (self._called or self._passes):
             return
         self._end_run(is_last=True)
         may_serve = not self._passes and self._request.inference is not False
@@ -286,16 +264,13 @@ class Capture:
         if not self._is_chosen():
             self._is_passed_over = True
             return
-        device, default = accelerator.in_use(), torch.get_default_device()
+        adopt_devices = self._hooks.default_devices()
 
         def subject() -> Captured:
-            if device is not None:
-                torch.accelerator.set_device_index(device)
-            if default.type != "cpu":
-                torch.set_default_device(default)
+            adopt_devices()
             for each in self._trained:  # a GAN or an adapter may have frozen them since
                 each.requires_grad_(True)
             return as_subject(self._calls, cases, list(self._called.values()), self._optimizers, self._fault)
 
-        with alone():
+        with self._hooks.alone():
             handover.deliver(self._request, subject, ends_script=not is_ending)

@@ -38,6 +38,7 @@ class Captured(NamedTuple):
     batches: list[Any]
     inference: bool
     dtype: str | None  # of its regions, if it has any
+    level: str | None  # the same, if they name one
     remarks: list[str]
 
 
@@ -106,8 +107,8 @@ def _why_nothing(request: Request, code: int | None, folder: Path) -> str:
     ended = f"{script} ended with nothing captured"
     if not (folder / "steps").exists():
         return (
-            f"{ended}: it called no PyTorch model. Check its arguments, which go after `--`. If the file "
-            "only defines a function that builds a model, name that, as in model.py:build"
+            f"{ended}: it called no PyTorch or Paddle model. Check its arguments, which go after `--`. If "
+            "the file only defines a function that builds a model, name that, as in model.py:build"
         )
     if steps := int((folder / "steps").read_text()):
         return f"{ended}: it took {steps} steps, and --step is {request.first_step}. Pass a lower one"

@@ -11,16 +11,18 @@ from pathlib import Path
 from amp.scripts.request import Request
 from amp.support.messages import printable
 
+_RANKS = ("RANK", "WORLD_SIZE"), ("PADDLE_TRAINER_ID", "PADDLE_TRAINERS_NUM")
 _NO_REGION = (
-    "the script has entered no 16-bit torch.autocast region, so amp has cast nothing. Switch its own mixed "
-    "precision on, with an option such as --amp, --fp16, --bf16 or --mixed_precision. If it has none, let "
-    "amp make a region of each call of a model: add --cast-modules after `amp run`"
+    "the script has entered no 16-bit region of torch.autocast or paddle.amp.auto_cast, so amp has cast "
+    "nothing. Switch its own mixed precision on, with an option such as --amp, --fp16, --bf16 or "
+    "--mixed_precision. If it has none, let amp make a region of each call of a model: add "
+    "--cast-modules after `amp run`"
 )
 
 
 def tell(message: str) -> None:
     """Write the message in one piece, so that those of ranks do not mix, and below any progress bar."""
-    rank = os.environ.get("RANK") if os.environ.get("WORLD_SIZE", "1") != "1" else None
+    rank = next((os.environ.get(own) for own, size in _RANKS if os.environ.get(size, "1") != "1"), None)
     lines = "\n".join(map(printable, message.split("\n")))
     if sys.stderr is not None:
         sys.stderr.write(f"\namp{'' if rank is None else f', rank {printable(rank)}'}: {lines}\n")

@@ -6,11 +6,10 @@ import functools
 import os
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import psutil
-import torch
 
 from amp.support.blocks import Undos
 from amp.support.imports import ImportHook
@@ -32,8 +31,8 @@ def _audited(write: Callable[..., Any]) -> Callable[..., Any]:
     return audited
 
 
-def before_any(callback: Callable[[], None], undos: Undos) -> None:
-    """Call `callback` before each such write. It may end the process."""
+def before_any(callback: Callable[[], None], writers: Iterable[tuple[Any, str]], undos: Undos) -> None:
+    """Call `callback` before each such write. It may end the process. `writers` are the framework's own."""
     started = min(time.time(), psutil.Process().create_time() + 1)  # which is rounded down
 
     def audit(event: str, arguments: tuple[Any, ...]) -> None:
@@ -45,16 +44,17 @@ def before_any(callback: Callable[[], None], undos: Undos) -> None:
             if found.st_size and found.st_mtime < started:
                 callback()
 
-    def guard(module: str) -> None:
-        patch(
-            undos,
-            sys.modules[module],
-            _WRITERS[module],
-            _audited(getattr(sys.modules[module], _WRITERS[module])),
-        )
+    def guard(owner: Any, name: str) -> None:
+        patch(undos, owner, name, _audited(getattr(owner, name)))
+
+    def guard_module(module: str) -> None:
+        guard(sys.modules[module], _WRITERS[module])
 
     sys.addaudithook(audit)
-    for owner in (torch, torch.serialization):
-        patch(undos, owner, "save", _audited(owner.save))
+    for owner, name in writers:
+        guard(owner, name)
     for module in _WRITERS:
-        ImportHook(module, functools.partial(guard, module)).install(undos)
+        if module in sys.modules:
+            guard_module(module)
+        else:
+            ImportHook(module, functools.partial(guard_module, module)).install(undos)

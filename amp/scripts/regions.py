@@ -1,4 +1,4 @@
-"""The blocks of amp's that take the place of a script's own `torch.autocast` regions."""
+"""The blocks of amp's that take the place of a script's own regions."""
 
 from __future__ import annotations
 
@@ -7,14 +7,10 @@ import functools
 import sys
 from collections.abc import Callable
 from dataclasses import replace
-
-import torch
-from torch.compiler import is_compiling, is_exporting
+from typing import NamedTuple
 
 from amp.casting.context import auto_cast
 from amp.frontends.events import observers
-from amp.frontends.torch.intercept import autocast
-from amp.frontends.torch.tensors import NUMPY_FLOATS
 from amp.policy import active
 from amp.policy.active import Region
 from amp.policy.policy import Policy
@@ -23,14 +19,42 @@ from amp.scripts import notices
 from amp.scripts.request import Request
 from amp.support.blocks import Block, Undos
 from amp.support.dtypes import DType
-from amp.support.patches import patch
+
+
+class Asked(NamedTuple):
+    """The settings of a script's own region. Its lists count as a part of the model, and hold in replays."""
+
+    dtype: DType
+    level: str | None = None  # None in a framework that has no levels
+    use_promote: bool = True
+    white: frozenset[str] = frozenset()
+    black: frozenset[str] = frozenset()
+    chosen: frozenset[str] = frozenset()  # "dtype" or "level", where it departs from a region around it
+
+    def inside(self, outer: Asked) -> Asked:
+        """Return these settings for a nested region. What it changes is the model's own choice."""
+        changed = {name for name in ("dtype", "level") if getattr(self, name) != getattr(outer, name)}
+        return self._replace(chosen=outer.chosen | changed)
+
+
+@functools.lru_cache(maxsize=64)
+def with_own_choices(policy: Policy, asked: Asked) -> Policy:
+    """Return the policy with a region's lists and choices. Where both name an op, the policy holds."""
+    white, black = policy.custom_white_list, policy.custom_black_list
+    return replace(
+        policy,
+        use_promote=policy.use_promote and asked.use_promote,
+        custom_white_list=white | (asked.white - black),
+        custom_black_list=black | (asked.black - white - policy.keep_16bit),
+        **{name: getattr(asked, name) for name in asked.chosen if policy.level != "O0"},
+    )
 
 
 class _ScriptBlock(auto_cast):
     """One region may run few of a script's ops or none, so it gives no warning about what it did not meet."""
 
-    def __init__(self, regions: Regions, policy: Policy, asked: DType) -> None:
-        super().__init__(policy=policy)
+    def __init__(self, regions: Regions, policy: Policy, asked: Asked) -> None:
+        super().__init__(policy=with_own_choices(policy, asked))
         self._regions, self._asked, self._matched = regions, asked, regions.matched
         self._saw_op = self._ran_recipe = True
 
@@ -39,6 +63,8 @@ class _ScriptBlock(auto_cast):
             outer = self._regions.replayed
         region = super()._open(outer)
         region.due, region.stands_for = frozenset(), self._asked
+        if region.imposed and region.policy and not region.imposed.is_exact:
+            region.policy = with_own_choices(region.policy, self._asked)
         if outer is None and self._regions.new_flag is not None:
             region.status = self._regions.new_flag()
         return region
@@ -47,47 +73,39 @@ class _ScriptBlock(auto_cast):
 class Regions:
     """Runs a script's regions under one policy."""
 
-    def __init__(self, request: Request, undos: Undos) -> None:
+    def __init__(self, request: Request) -> None:
         self.request = request
         self.policy = Policy(**request.policy)
         self.count = 0  # of those that were entered
-        self.asked: DType | None = None  # by the latest one
+        self.asked: Asked | None = None  # by the latest outermost one
         self.replayed: Region | None = None  # that of the latest replay of a case
         self.matched: set[str] = set()
         self.new_flag: Callable[[], StatusFlag] | None = None  # for each outermost region
         self.on_entry: Callable[[Undos], None] | None = None
         self._block = functools.lru_cache(maxsize=8)(functools.partial(_ScriptBlock, self))
-        self._in_dtype = functools.lru_cache(maxsize=8)(lambda policy, dtype: replace(policy, dtype=dtype))
-        patch(undos, autocast, "stand_in", self._stand_in)
+        self._changed: Callable[..., Policy] = functools.lru_cache(maxsize=8)(replace)
         atexit.register(self._tell_of_idle_entries)
 
-    def policy_for(self, asked: DType) -> Policy:
-        """Return the policy of a region that asks for this dtype."""
-        return self._in_dtype(self.policy, asked) if self.request.keeps_dtype else self.policy
+    def policy_for(self, asked: Asked) -> Policy:
+        """Return the policy for a region, with its dtype and level unless the command has named those."""
+        dtype = asked.dtype if self.request.keeps_dtype else self.policy.dtype
+        level = (self.request.keeps_level and asked.level) or self.policy.level
+        return self._changed(self.policy, dtype=dtype, level=level)
 
-    def block(self, asked: DType) -> Block:
-        """Return the block for a region that asks for this dtype."""
+    def block(self, asked: Asked) -> Block:
+        """Return the block for a region that has these settings."""
         return Block(self._begin, asked)
 
-    def _begin(self, undos: Undos, asked: DType) -> None:
+    def _begin(self, undos: Undos, asked: Asked) -> None:
         if not self.count:
             notices.note_region(self.request)
         if active.imposed() is None:
-            self.count, self.asked = self.count + 1, asked
+            self.count, self.asked = self.count + 1, self.asked if asked.chosen else asked
         block = self._block(self.policy_for(asked), asked)
         block.__enter__()
         undos.append(functools.partial(block.__exit__, None))
         if self.on_entry is not None:
             self.on_entry(undos)
-
-    def _stand_in(self, dtype: torch.dtype) -> Block | None:
-        """Take over a region, unless it is nested in one of another dtype: that is the model's own choice."""
-        asked, outer = NUMPY_FLOATS[dtype], active.current.get()
-        if outer is not None and outer.low_dtype is not None and outer.stands_for != asked:
-            return None
-        if is_compiling() and not is_exporting():
-            sys.modules["amp.frontends.torch.compiled.dynamo"].leave_frame_to_python()
-        return self.block(asked)
 
     def _tell_of_idle_entries(self) -> None:
         idle = sorted(Policy(**self.request.policy).scoped_entries - self.matched)

@@ -16,6 +16,7 @@ class Request(NamedTuple):
 
     policy: dict[str, Any]  # the arguments of `Policy`
     keeps_dtype: bool  # whether each region's own dtype takes the place of the policy's
+    keeps_level: bool  # the same for its level, if it names one
     casts_modules: bool = False  # whether a call of a model outside any region becomes one
     watch: bool = False
     cure_file: str | None = None  # where to save the policy; None cures nothing

@@ -3,20 +3,13 @@
 from __future__ import annotations
 
 import functools
-import inspect
+import math
 from collections.abc import Callable
 from typing import Any
 
-import torch
-from torch import Tensor
-from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_pre_hook
-
 from amp.compat.scaler import GradScaler
 from amp.frontends import events
-from amp.frontends.protocol import parameters_of, pytorch
-from amp.frontends.torch import private
-from amp.frontends.torch.intercept import flags
+from amp.frontends.protocol import parameters_of
 from amp.policy import status
 from amp.scaling import ranks
 from amp.scaling.finite import unscale_all
@@ -37,105 +30,87 @@ class Scaling:
     """Stands in each of the script's backward passes."""
 
     def __init__(self, calls: Calls, undos: Undos) -> None:
-        self._regions, self._models = calls.regions, calls.models
+        self._regions, self._models, self._frontend = calls.regions, calls.models, calls.hooks.frontend
         # Told of each pass before it runs: its outputs, and their gradients.
         self.before_backward: Callable[[Any, Any], None] = lambda *_: None
+        self.after_scaling: Callable[[Any, Any], None] = lambda *_: None  # told of a loss, and its multiple
         self.holds_weights = False  # whether every gradient is thrown away, so that no weight moves
         self._state = ScaleState(self._regions.policy.loss_scale or _FIRST_SCALE)
         self._has_own_scaler = self._has_passed = False
         self._overflows = 0  # in a row
         self._spoilt: set[int] = set()  # the ids of the weights whose gradients an overflow has cost
-        self._run_backward = getattr(*private.RUN_BACKWARD)
-        patch(undos, *private.RUN_BACKWARD, self._backward)
-        patch(undos, torch.amp.GradScaler, "__init__", self._adapting(torch.amp.GradScaler.__init__))
-        for kind in (torch.amp.GradScaler, GradScaler):
+        calls.hooks.follow_backward(self._backward, undos)
+        calls.hooks.before_steps(self._before_step, undos)
+        for kind in (*calls.hooks.scalers, GradScaler):
             patch(undos, kind, "scale", self._noticing(kind.scale))
-        undos.append(register_optimizer_step_pre_hook(self._before_step).remove)
-        private.only_inlined(self._backward)
-
-    def _adapting(self, initialise: Callable[..., None]) -> Callable[..., None]:
-        """Make PyTorch's scaler hold in a preview, and start from the policy's scale in place of its own."""
-        signature = inspect.signature(initialise)
-
-        @functools.wraps(initialise)
-        def adapted(*args: Any, **kwargs: Any) -> None:
-            (given := signature.bind(*args, **kwargs)).apply_defaults()
-            if given.arguments["device"] in flags.ABSENT_DEVICES:
-                given.arguments["device"] = "cpu"
-            given.arguments["init_scale"] = self._regions.policy.loss_scale or given.arguments["init_scale"]
-            initialise(*given.args, **given.kwargs)
-
-        return adapted
 
     def _noticing(self, scale: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(scale)
         def noticed(scaler: Any, outputs: Any) -> Any:
             self._has_own_scaler |= scaler.is_enabled()
             with assigned(is_nested, True):  # a captured loss is the one before this
-                return scale(scaler, outputs)
+                self.after_scaling(outputs, scaled := scale(scaler, outputs))
+            return scaled
 
         return noticed
 
-    def _backward(self, outputs: Any, gradients: Any, *args: Any, **kwargs: Any) -> Any:
-        """Run a pass of the engine. Only the script's own calls of `backward` are looked at."""
-        run = functools.partial(self._run_backward, **kwargs)
-        is_own = kwargs.get("accumulate_grad") and not (private.in_backward() or events.observers.get())
-        if not (is_own and all(isinstance(each, Tensor) for each in outputs)):
-            return run(outputs, gradients, *args)
+    def _backward(self, outputs: Any, gradients: Any, run: Callable[[Any], Any]) -> Any:
+        """Run a pass that the script has started, or one of a replay."""
+        if events.observers.get():
+            return run(outputs)
         with assigned(is_nested, True):
             self.before_backward(outputs, gradients)
             if self.holds_weights:
                 weights = self._weights(outputs)
-                run(outputs, gradients, *args)
+                run(outputs)
                 return self._discard(weights)
             if (asked := self._regions.asked) is None:
                 if not self._has_passed:
                     notices.tell_if_no_region(self._regions.request)
                 self._has_passed = True
-                return run(outputs, gradients, *args)
+                return run(outputs)
             policy = self._regions.policy_for(asked)
-            is_ours = asked != FLOAT16 or policy.loss_scale or self._regions.request.casts_modules
+            is_ours = asked.dtype != FLOAT16 or policy.loss_scale or self._regions.request.casts_modules
             scales = policy.dtype == FLOAT16 and policy.level != "O0" and is_ours and not self._has_own_scaler
             flag = status.latest.get()
             saturates = flag is not None and bool(flag.register or (flag.profile and flag.profile.saturates))
             if not (scales or (saturates and self._has_own_scaler)):
-                return run(outputs, gradients, *args)
-            return self._run_scaled(lambda scaled: run(scaled, gradients, *args), outputs, bool(scales))
+                return run(outputs)
+            return self._run_scaled(run, outputs, bool(scales))
 
     def _run_scaled(self, run: Callable[[Any], Any], outputs: Any, scales: bool) -> None:
         """Run a pass, and leave its gradients as the script expects them: under no scale of amp's.
 
         A device that saturates leaves no inf for the script's own scaler to find, so that is put in."""
-        frontend, found, weights = pytorch(), status.FoundInf(), self._weights(outputs)
-        scales = scales and all(each.dtype is not torch.float16 for each in weights)
+        frontend, found, weights = self._frontend, status.FoundInf(), self._weights(outputs)
+        scales = scales and all(frontend.dtype(each) != FLOAT16 for each in weights)
         scale = self._state.scale if scales else 1.0
         if scales:
             unscale_all(_gradients(weights), 1 / scale)  # what earlier passes have added up
-        with torch.enable_grad():
+        with frontend.grad_mode(True):
             scaled = tuple(frontend.scale(each, scale, lambda: found) for each in outputs)
         run(scaled)
         gradients = _gradients(weights)
         overflowed = (scales and not unscale_all(gradients, scale)) or found.overflowed
         (overflowed,) = ranks.any_rank([overflowed], gradients, ranks.running_job(gradients))
         if overflowed and self._has_own_scaler:
-            for each in gradients:
-                each.detach().mul_(torch.inf)
+            frontend.unscale(gradients, math.inf)
         elif overflowed:
             self._discard(weights)
         if scales:
             self._advance(overflowed)
 
-    def _weights(self, outputs: Any) -> list[Tensor]:
+    def _weights(self, outputs: Any) -> list[Any]:
         """Return the tensors that a pass may reach. A reentrant checkpoint hides some from the tape."""
-        reached = (leaf for each in outputs for leaf in pytorch().leaves_of(each))
+        reached = (leaf for each in outputs for leaf in self._frontend.leaves_of(each))
         held = (each for model in self._models.with_weights() for each in model.parameters())
         return [each for each in dict.fromkeys([*reached, *held]) if each.requires_grad]
 
-    def _discard(self, weights: list[Tensor]) -> None:
+    def _discard(self, weights: list[Any]) -> None:
         """Zero the gradients, for a script that updates by hand, and have optimizers skip these weights."""
         for each in weights:
             if each.grad is not None:
-                each.grad.detach().zero_()
+                self._frontend.gradient_buffer(each.grad).detach().zero_()
                 self._spoilt.add(id(each))
 
     def _advance(self, overflowed: bool) -> None:
@@ -147,7 +122,7 @@ class Scaling:
                 "were skipped. `amp diagnose` finds the cause"
             )
 
-    def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
+    def _before_step(self, optimizer: Any, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
         """Make the optimizer pass over the weights that an overflow has reached, also in its closure."""
         closure = kwargs.get("closure") or next(filter(callable, args[1:]), None)
         if closure is None:
@@ -164,12 +139,12 @@ class Scaling:
 
         return tuple(map(swapped, args)), {name: swapped(each) for name, each in kwargs.items()}
 
-    def _skip(self, optimizer: Optimizer) -> None:
+    def _skip(self, optimizer: Any) -> None:
         for weight in parameters_of(optimizer) if self._spoilt else ():
             if id(weight) in self._spoilt:
                 self._spoilt.remove(id(weight))
                 weight.grad = None
 
 
-def _gradients(weights: list[Tensor]) -> list[Tensor]:
+def _gradients(weights: list[Any]) -> list[Any]:
     return [each.grad for each in weights if each.grad is not None]

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import math
 import shlex
 import time
 import warnings
@@ -13,18 +12,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import filelock
-import torch
-from torch import Tensor, nn
 
-from amp.frontends.protocol import pytorch
-from amp.frontends.torch import private
-from amp.frontends.torch.plan.catalog import Role, describe
 from amp.policy import active
 from amp.policy.policy import Policy
-from amp.scripts.alone import alone
-from amp.scripts.calls import SCALARS, Call, Calls, Setting, tensors_by_path
-from amp.scripts.models import SideBySide, class_name, has_weights
+from amp.scripts.calls import SCALARS, Calls, Setting
+from amp.scripts.hooks import Call, Hooks
+from amp.scripts.models import class_name, has_weights, side_by_side
 from amp.scripts.notices import tell
+from amp.scripts.regions import Asked, with_own_choices
 from amp.scripts.scaling import Scaling
 from amp.steps.live import LiveState
 from amp.steps.modules import ModuleStep
@@ -38,7 +33,6 @@ from amp.tuning.report.diagnosis import Report
 from amp.tuning.watcher import Addition, Faults, SaturationLog, Symptoms, cause_of
 
 _ATTRIBUTE = "_amp_watched"
-_SMALL = 1 << 14  # values
 _LOCK_SECONDS = 10
 _MASK = Site("a result with -inf", None)
 
@@ -67,25 +61,12 @@ class _Attempt(NamedTuple):
         return Symptoms(self.is_finite, self.suspects, has_loss=False)
 
 
-def _is_finite(result: Any) -> bool:
-    """Return whether a call's result is finite. A small tensor's sum is quicker than the kernel."""
-    with private.without_function_modes():
-        if isinstance(result, Tensor) and not result.ndim and result.is_floating_point():
-            return math.isfinite(result.item())
-        floats = [each.detach() for each in tensors_by_path(result).values() if each.is_floating_point()]
-        is_small = all(not each.is_nested and each.numel() <= _SMALL for each in floats)
-        if is_small and all(math.isfinite(each.sum(dtype=torch.float32).item()) for each in floats):
-            return True
-        return pytorch().all_finite(floats)
-
-
-def _versions(call: Call) -> list[int] | None:
+def _versions(hooks: Hooks, call: Call) -> list[int | None] | None:
     """Return what shows a write to any of the arguments, or None if one may change unseen."""
-    with private.without_function_modes():
-        given = [each for each in (*call.args, *call.kwargs.values()) if not isinstance(each, SCALARS)]
-        if all(isinstance(each, Tensor) and not each.is_inference() for each in given):
-            return list(map(private.version_of, given))
-    return None
+    with hooks.unseen():
+        given = (each for each in (*call.args, *call.kwargs.values()) if not isinstance(each, SCALARS))
+        versions = [hooks.version_of(each) if isinstance(each, hooks.tensor) else None for each in given]
+    return None if None in versions else versions
 
 
 def _what_broke(report: Report, call: str) -> str:
@@ -98,6 +79,7 @@ class Watch:
 
     def __init__(self, calls: Calls, scaling: Scaling) -> None:
         self._calls, self._regions, self._request = calls, calls.regions, calls.regions.request
+        self._hooks = calls.hooks
         self._lines: dict[tuple[object, str], _Watched] = {}  # for calls with no weights
         self._saturated: set[Site] = set()
         self._broken_losses: set[str] = set()  # the lines that have been told of
@@ -109,34 +91,33 @@ class Watch:
 
     def _on_call(self, call: Call) -> Any:
         function, region = call.function, active.current.get()
-        if isinstance(function, nn.Module) and has_weights(function):
+        is_module = isinstance(function, self._hooks.module)
+        if is_module and has_weights(function):
             return self._call_model(function, call)
-        op = None if isinstance(function, nn.Module) else describe(function)
-        computes = isinstance(function, nn.Module) or (op and op.role in (Role.COMPUTE, Role.COMPOSITE))
-        if not (computes and region and region.policy):
+        if not (region and region.policy and (is_module or self._hooks.op_of(call))):
             return function(*call.args, **call.kwargs)
         attempt = self._attempt(call)
         if attempt.is_finite and not attempt.suspects:
             return attempt.result
-        name = op.name if op else class_name(function)
-        watched = self._lines.setdefault((name, Setting.here().source), _Watched(function))
+        name = class_name(function) if is_module else self._hooks.op_of(call)
+        watched = self._lines.setdefault((name, self._calls.setting().source), _Watched(function))
         watched.calls += 1
         return self._look_into(call, attempt, watched, Snapshot(), f"a call of {name}")
 
-    def _call_model(self, module: nn.Module, call: Call) -> Any:
+    def _call_model(self, module: Any, call: Call) -> Any:
         if (watched := vars(module).get(_ATTRIBUTE)) is None:
-            if any(map(pytorch().is_sharded, module.modules())):
+            if any(map(self._hooks.frontend.is_sharded, module.modules())):
                 raise ValueError(
                     "--watch and --cure replay a call on one rank, which a sharded model cannot do; "
                     "leave them out"
                 )
             watched = vars(module)[_ATTRIBUTE] = _Watched(module)
-        versions = _versions(call)
+        versions = _versions(self._hooks, call)
         is_copied = watched.edits_arguments or versions is None or not watched.calls
-        with private.without_function_modes():
+        with self._hooks.unseen():
             before = watched.state.snapshot((call.args, call.kwargs) if is_copied else ())
         attempt = self._attempt(call)
-        watched.edits_arguments |= (has_edited := versions != _versions(call))
+        watched.edits_arguments |= (has_edited := versions != _versions(self._hooks, call))
         watched.state.learn(before)
         watched.calls += 1
         if attempt.is_finite and not attempt.suspects:
@@ -157,16 +138,19 @@ class Watch:
         if (region := active.current.get()) is not None:
             region.status.end_forward()
         is_cast = region is not None or self._regions.count > regions
-        if _is_finite(result):
+        if self._is_finite(result):
             return _Attempt(result, True, set(self._saturated), is_cast)
         return _Attempt(result, not is_broken(result), self._saturated | {_MASK}, is_cast)
+
+    def _is_finite(self, result: Any) -> bool:
+        return self._hooks.all_finite(list(self._calls.tensors_by_path(result).values()))
 
     def _under_present_policy(self) -> contextlib.AbstractContextManager[Any]:
         region = active.current.get()
         if not self._reasons or region is None or region.stands_for is None:
             return contextlib.nullcontext()
-        is_current = region.policy in (None, self._regions.policy_for(region.stands_for))
-        if is_current or Setting.here().own_flags is not None:
+        present = with_own_choices(self._regions.policy_for(region.stands_for), region.stands_for)
+        if region.policy in (None, present) or self._calls.setting().own_flags is not None:
             return contextlib.nullcontext()
         return self._regions.block(region.stands_for)
 
@@ -178,11 +162,11 @@ class Watch:
         is_trusted = attempt.is_finite and not faults.suspects(attempt.suspects, watched.calls)
         if is_trusted or (self._is_explained and is_broken([call.args, call.kwargs])):
             return attempt.result
-        setting, regions = Setting.here(), self._regions
-        policy = regions.policy_for(setting.asked or regions.asked or regions.policy.dtype)
+        setting, regions = self._calls.setting(), self._regions
+        policy = regions.policy_for(setting.asked or regions.asked or Asked(regions.policy.dtype))
         make_step = functools.partial(self._step, call.function, setting)
         try:
-            with before.rewound(), alone(), warnings.catch_warnings():
+            with before.rewound(), self._hooks.alone(), warnings.catch_warnings():
                 warnings.simplefilter("ignore", PerformanceWarning)  # that a replay is not compiled
                 report, addition = faults.examine(
                     make_step, (call.args, call.kwargs), policy, watched.calls, attempt.symptoms, cure=cures
@@ -205,8 +189,8 @@ class Watch:
         def call_again(_: Any, arguments: Any) -> Any:
             return self._calls.replay(Call(function, *arguments), setting)
 
-        models = self._calls.models.behind(function) if isinstance(function, nn.Module) else []
-        step = ModuleStep(SideBySide(models), call_again, Backward.INFERENCE)
+        models = self._calls.models.behind(function) if isinstance(function, self._hooks.module) else []
+        step = ModuleStep(side_by_side(self._hooks, models), call_again, Backward.INFERENCE)
         step.name, step.is_servable = class_name(models[0]) if models else "", False
         return step
 
@@ -228,10 +212,10 @@ class Watch:
             f"The call is repeated so, and the script goes on.\n{saved}"
         )
         before.restore()
-        for each in call.function.modules() if isinstance(call.function, nn.Module) else ():
-            if isinstance(each, nn.parallel.DistributedDataParallel):
-                each.require_forward_param_sync = False  # the other ranks have shared their buffers once
-        with alone():
+        for each in call.function.modules() if isinstance(call.function, self._hooks.module) else ():
+            if isinstance(each, self._hooks.data_parallel):
+                self._hooks.before_repeat(each)
+        with self._hooks.alone():
             return self._attempt(call).result
 
     def _save(self, path: Path, subject: str) -> None:
@@ -262,11 +246,11 @@ class Watch:
             return f"{cause}\nNo policy reaches a call outside any region. Add --cast-modules."
         return f"{cause}\nKeeping ops of this call in fp32 does not cure it. {whole}"
 
-    def _check_loss(self, outputs: tuple[Tensor, ...], _: Any) -> None:
+    def _check_loss(self, outputs: Any, _: Any) -> None:
         """Tell of a loss that has gone wrong in code which is not watched."""
-        if self._is_explained or all(map(_is_finite, outputs)):
+        if self._is_explained or self._hooks.all_finite(outputs):
             return
-        if (source := Setting.here().source) not in self._broken_losses:
+        if (source := self._calls.setting().source) not in self._broken_losses:
             self._broken_losses.add(source)
             tell(
                 f"the loss at {source} is inf or NaN, though each watched call gave finite values. So it "

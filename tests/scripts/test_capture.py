@@ -159,7 +159,7 @@ def test_the_script_does_not_outlive_the_command(tmp_path):
         pytest.param([TRAIN, "--", "--fail", "2"], "failed with exit code 1", marks=slow),
         pytest.param([TRAIN, "--step", "20"], "it took 8 steps, and --step is 20", marks=slow),
         pytest.param([SERVE, "--training"], "it ran no backward pass", marks=slow),
-        (["idle.py"], "ended with nothing captured: it called no PyTorch model"),
+        (["idle.py"], "ended with nothing captured: it called no PyTorch or Paddle model"),
         (["missing.py"], "there is no script missing.py"),
         ([TRAIN, "--steps", "5"], "pass --step N"),
         ([f"{TRAIN}:main", "--step", "5"], "are for a script"),

@@ -62,7 +62,7 @@ def test_a_module_keeps_its_exit_code_and_is_told_that_it_has_no_region(tmp_path
     (tmp_path / "job.py").write_text("import sys; print(sys.argv[1:]); sys.exit(5)")
     result = amp("run", "-m", "job", "-x")
     assert (result.returncode, result.stdout) == (5, "['-x']\n")
-    assert "entered no 16-bit torch.autocast region" in result.stderr and "--cast-modules" in result.stderr
+    assert "entered no 16-bit region" in result.stderr and "--cast-modules" in result.stderr
 
 
 def test_a_signal_reaches_the_script_itself(tmp_path):

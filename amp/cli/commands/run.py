@@ -35,7 +35,10 @@ def run(
     dtype: Annotated[
         str | None, typer.Option("--dtype", help="float16 or bfloat16. By default, each region's own.")
     ] = None,
-    level: options.Level = None,
+    level: Annotated[
+        str | None,
+        typer.Option("--level", help="O0, OD, O1 or O2. By default O1, or a Paddle region's own."),
+    ] = None,
     white: options.White = None,
     black: options.Black = None,
     recipe: options.Recipe = None,
@@ -55,7 +58,7 @@ def run(
         typer.Option("--output", "-o", help="Where --cure saves the policy. By default, SCRIPT.policy.toml."),
     ] = None,
 ) -> None:
-    """Run an unedited script, with its own torch.autocast regions under amp. It keeps its exit code."""
+    """Run an unedited PyTorch or Paddle script, with its own autocast regions under amp."""
     given = options.PolicyOptions(policy, dtype, level, white, black, recipe, keep_16bit)
     found = scripts.Script(script, is_module, tuple(arguments or ()))
     command = [sys.executable, *found.for_python()]
