@@ -1,0 +1,1 @@
+"""Where amp enters a Paddle script."""
