@@ -1,25 +1,30 @@
 """Nodes of amp's own on Paddle's tape.
 
-A `PyLayer` would crash the process in a second backward pass. So each node is made of `transpose`s that
-move nothing, and hooks on those put the true gradients in. A hook must keep its gradient's dtype.
+A `PyLayer` would crash the process in a second backward pass, and a hook on a `grad_fn` leaks what it
+returns. So each node is made of links: `transpose`s that move nothing, on whose results hooks put the true
+gradients in. A hook must keep its gradient's dtype.
 """
 
 from __future__ import annotations
 
+import ctypes
 import functools
+import sys
 import weakref
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import paddle
 from paddle import Tensor
 from paddle.base import core
 
-from amp.frontends.paddle.tensors import PADDLE_FLOATS, RAW, store
+from amp.frontends.paddle.tensors import RAW, dtype_of, store, tensor_of
 from amp.policy.status import FoundInf
 from amp.support.blocks import assigned
+from amp.support.dtypes import FLOAT32, DType
 
 Backward = Callable[[Tensor], Sequence[Any]]
 _alias_of = Tensor._new_shared_tensor  # as it was before amp wrapped it
@@ -97,42 +102,57 @@ def is_recorded(tensor: Tensor | None) -> bool:
     return tensor is not None and not tensor.stop_gradient and paddle.is_grad_enabled()
 
 
-def _link(earlier: Tensor, value: Tensor, gradient_for: Callable[[Tensor], Tensor] | None = None) -> Tensor:
-    """Return `value` as the successor of `earlier` on the tape."""
+def _link(earlier: Tensor, value: Tensor, replace: Callable[[Tensor], Tensor] | None = None) -> Tensor:
+    """Return `value` as the successor of `earlier` on the tape. `replace` changes its gradient."""
     alias = _alias_of(earlier)  # which has the same place on the tape
     store(alias, value)
     linked = RAW.transpose(alias, list(range(value.ndim)))
-    if gradient_for is not None:
-        linked.grad_fn._register_post_hook(lambda gradients, _: (in_hook(gradient_for, gradients[0]),))
+    if replace is not None:
+        linked._register_grad_hook(functools.partial(in_hook, replace))
     return linked
 
 
-_STAND_INS = {id(each): RAW.full([1], 0.0, each, paddle.CPUPlace()) for each in PADDLE_FLOATS.values()}
+@functools.cache
+def _stand_in(dtype: DType, ndim: int = 1) -> Tensor:
+    return tensor_of(np.zeros((1,) * ndim, dtype))
 
 
 def node(operands: Sequence[Any], result: Tensor, backward: Backward) -> Tensor:
-    """Put a result on the tape. `backward` returns each recorded operand's gradient, in its dtype."""
+    """Put a result on the tape. `backward` returns each recorded operand's gradient, in its dtype.
+
+    One link takes the result's gradient, and one for each operand gives its own. Stand-ins pass between."""
     recorded = {position: each for position, each in enumerate(operands) if is_recorded(each)}
     if not recorded:
         return result
     (position, first), *others = recorded.items()
     if not others and first.dtype is result.dtype:
-        return _link(first, result, lambda gradient: backward(gradient)[position])
+        return _link(
+            _link(first, _stand_in(dtype_of(first), first.ndim), lambda x: backward(x)[position]), result
+        )
     found: dict[int, Tensor] = {}
-    stand_in, positions = _STAND_INS[id(result.dtype)], list(recorded)
+    stand_in, positions = _stand_in(dtype_of(result)), list(recorded)
 
     def run(gradient: Tensor) -> Tensor:
         gradients = backward(gradient)
         found.update({each: gradients[each] for each in positions})
         return stand_in
 
-    inlets = [
-        _link(each, _STAND_INS[id(each.dtype)], functools.partial(found.pop, position))
+    givers = [
+        _link(each, _stand_in(dtype_of(each), each.ndim), functools.partial(found.pop, position))
         for position, each in recorded.items()
     ]
-    if others:
-        inlets = [RAW.add_n([_link(each, _STAND_INS[id(paddle.float32)]) for each in inlets])]
-    return _link(inlets[0], result, run)
+    joined = RAW.add_n([_link(each, _stand_in(FLOAT32)) for each in givers]) if others else givers[0]
+    return _link(_link(joined, stand_in, run), result)
+
+
+def _node_of(tensor: Tensor) -> Any:
+    """Return `tensor.grad_fn`. Each read of that leaks a reference, which would keep the whole tape."""
+    if (found := tensor.grad_fn) is not None:
+        before = sys.getrefcount(found)
+        if tensor.grad_fn is found and sys.getrefcount(found) > before:
+            for _ in range(2):
+                ctypes.pythonapi.Py_DecRef(ctypes.py_object(found))
+    return found
 
 
 def note_leaves(leaves: list[Tensor]) -> None:
@@ -143,9 +163,9 @@ def note_leaves(leaves: list[Tensor]) -> None:
 
 def leaves_of(loss: Tensor) -> list[Tensor]:
     """Return those of the noted leaves that a backward pass from the loss reaches."""
-    reached, pending = set(), [loss.grad_fn]
+    reached, pending = set(), [_node_of(loss)]
     while pending:
         if (each := pending.pop()) is not None and each.node_ptr() not in reached:
             reached.add(each.node_ptr())
             pending += each.next_functions
-    return [each for each in list(_leaves.values()) if each.grad_fn and each.grad_fn.node_ptr() in reached]
+    return [each for each in list(_leaves.values()) if (own := _node_of(each)) and own.node_ptr() in reached]

@@ -56,6 +56,26 @@ def test_backward_frees_what_a_product_saved_though_the_loss_lives_on():
     assert reference() is None
 
 
+@pytest.mark.parametrize("settings", [{}, {"level": "O2", "device": "npu-910"}], ids=str)
+def test_training_leaves_no_tensor_and_no_node_behind(settings):
+    from amp.frontends.paddle.rounding import Rounding
+
+    model = amp.decorate(network(), level=settings.get("level", "O1"))
+    optimizer, scaler = paddle.optimizer.SGD(parameters=model.parameters()), amp.GradScaler(init_scale=8.0)
+
+    def alive_after(steps):
+        for _ in range(steps):
+            for _ in range(2):  # with a second loss the scaler walks the tape of the first
+                with amp.auto_cast(**settings):
+                    scaler.scale(model(paddle.ones([3, 2, 4, 4])).sum()).backward()
+            scaler.minimize(optimizer)
+            optimizer.clear_grad()
+        gc.collect()
+        return sum(issubclass(type(each), Rounding | paddle.Tensor) for each in gc.get_objects())
+
+    assert alive_after(2) >= alive_after(3)
+
+
 def test_a_factor_that_was_changed_in_place_is_refused():
     layer, x = end.linear_of(2), end.floats([3])
     with amp.auto_cast():
