@@ -37,6 +37,7 @@ def prepare(case: str, dtype: str | None, level: str = "O1") -> Callable[[], flo
     """Paddle takes one thread unless it is told otherwise, so it is given as many as amp."""
     warnings.filterwarnings("ignore", "When training, we now always")
     paddle.base.core.set_num_threads(int(os.environ["OMP_NUM_THREADS"]))
+    paddle.disable_signal_handler()  # which reports the end of a contender as a crash
     paddle.seed(0)
     model, inputs, labels = MODELS[case]()
     optimizer = paddle.optimizer.Momentum(1e-4, parameters=model.parameters())
