@@ -30,7 +30,7 @@ def wheel(folder):
 def git_url(folder):
     if not shutil.which("git") or not (ROOT / ".git").exists():
         pytest.skip("needs a git checkout")
-    return f"git+{ROOT.as_uri()}"
+    return f"git+{ROOT.as_uri()}".replace("://", "://localhost", 1)  # an older pip wants a host after `@`
 
 
 def data_files(package):
