@@ -7,13 +7,15 @@ from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 from amp.support.dtypes import FLOAT32, DType
-from amp.support.warnings import OverflowWarning, warn
+from amp.support.warnings import OverflowWarning, WeightsWarning, warn, warn_once
 
 # The attribute that marks a decorated parameter. It is "master" if that is stored in fp32, and else names
 # how updates are rounded to 16 bits: "nearest" or "stochastic".
 UPDATES = "amp_updates"
 # The ids of the parameters that count as masters for a while, in place of those that are marked.
 masters_override: ContextVar[frozenset[int] | None] = ContextVar("amp_masters", default=None)
+# How the names of norm layers end. transformers and PaddleNLP define their own for each architecture.
+NORM_SUFFIXES = ("LayerNorm", "RMSNorm")
 
 
 class WeightSettings(NamedTuple):
@@ -53,6 +55,16 @@ def require_ties_kept(
                     f"{first} and {name} are one tied weight in the model, but differ in the state; "
                     "untie them, or make the two entries equal"
                 )
+
+
+def warn_of_new_masters() -> None:
+    """Warn that the scaler stores undecorated fp16 weights in fp32."""
+    warn_once(
+        "these fp16 weights get fp32 master copies in their place, since an optimizer's state would "
+        "underflow; inside auto_cast they still compute in 16 bits. Ask for that with "
+        "amp.decorate(model, level='O2'), or decline it there with master_weight=False",
+        WeightsWarning,
+    )
 
 
 def warn_of_overflow(names: list[str], dtype: str) -> None:

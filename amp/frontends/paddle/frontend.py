@@ -16,6 +16,7 @@ from amp.frontends.events import no_interception
 from amp.frontends.paddle import installation, ranks, tape, tensors, training
 from amp.frontends.paddle.optimizers import OptimizerView, skip_warm_up
 from amp.frontends.protocol import Backup, Frontend, Kind
+from amp.frontends.weights import NORM_SUFFIXES
 from amp.policy.status import FoundInf
 from amp.support.dtypes import FLOAT16, NDArray
 
@@ -28,7 +29,6 @@ _NORM_LAYERS = (
     *(nn.layer.norm._BatchNormBase, nn.BatchNorm, nn.layer.norm._InstanceNormBase),
     *(nn.LayerNorm, nn.GroupNorm),
 )
-_NORM_SUFFIXES = ("LayerNorm", "RMSNorm")  # PaddleNLP defines its own for each architecture
 
 
 class PaddleFrontend(Frontend):
@@ -88,7 +88,7 @@ class PaddleFrontend(Frontend):
         return [each for each in (*module._buffers.values(), *statistics) if each is not None]
 
     def is_norm_layer(self, module: Any) -> bool:
-        return isinstance(module, _NORM_LAYERS) or type(module).__name__.endswith(_NORM_SUFFIXES)
+        return isinstance(module, _NORM_LAYERS) or type(module).__name__.endswith(NORM_SUFFIXES)
 
     def decorate(self, models: Sequence[Any], *arguments: Any, **named: Any) -> None:
         installation.wrap_builtins()

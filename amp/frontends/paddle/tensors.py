@@ -34,18 +34,14 @@ def dtype_of(tensor: Tensor) -> DType:
     return FLOATS_BY_ID.get(id(tensor.dtype)) or np.dtype(str(tensor.dtype).rpartition(".")[2])
 
 
-def _located(device: str) -> str:
+def as_location(device: str) -> str:
+    """Return amp's name for one of Paddle's devices."""
     kind, colon, index = device.partition(":")
     return _DEVICE_TYPES.get(kind, kind) + colon + index
 
 
 def location_of(tensor: Tensor) -> str:
-    return _located(tensor._place_str.removeprefix("Place(").removesuffix(")"))
-
-
-def default_location() -> str:
-    """Return the device that Paddle runs ops on."""
-    return _located(paddle.get_device())
+    return as_location(tensor._place_str.removeprefix("Place(").removesuffix(")"))
 
 
 def is_on_host(tensor: Tensor) -> bool:

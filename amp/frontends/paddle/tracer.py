@@ -28,7 +28,7 @@ further_names: dict[str, list[str]] = {}
 
 def location() -> str:
     """Return the device whose casting is in force."""
-    return tensors.default_location()
+    return tensors.as_location(paddle.get_device())
 
 
 def is_casting(region: Region) -> bool:

@@ -18,9 +18,14 @@ from amp.frontends.masters import forget_masters, with_master
 from amp.frontends.paddle import tensors
 from amp.frontends.paddle.tensors import PADDLE_FLOATS, RAW, dtype_of, is_low, is_on_host
 from amp.frontends.protocol import Undo, same_values
-from amp.frontends.weights import UPDATES, WeightSettings, require_ties_kept, warn_of_overflow
+from amp.frontends.weights import (
+    UPDATES,
+    WeightSettings,
+    require_ties_kept,
+    warn_of_new_masters,
+    warn_of_overflow,
+)
 from amp.support.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOATS, DType
-from amp.support.warnings import WeightsWarning, warn_once
 
 _after_backward: Any = core.eager._add_backward_final_hook
 _MARKS = "_amp_marks"
@@ -139,12 +144,7 @@ def widen_gradients(_: Any, parameters: Sequence[Tensor]) -> None:
         is_fp16 = dtype_of(each) == FLOAT16
         if getattr(each, UPDATES, "master" if is_fp16 else None) == "master":
             if not hasattr(each, UPDATES):
-                warn_once(
-                    "these fp16 weights get fp32 master copies in their place, since an optimizer's state "
-                    "would underflow; inside auto_cast they still compute in 16 bits. Ask for that with "
-                    "amp.decorate(model, level='O2'), or decline it there with master_weight=False",
-                    WeightsWarning,
-                )
+                warn_of_new_masters()
             _convert(each, FLOAT32)
             mark(each, "master")
         elif dtype_of(each.grad) == FLOAT16:

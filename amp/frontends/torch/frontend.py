@@ -16,6 +16,7 @@ from amp.frontends.torch import device_arrays, private, state, tensors
 from amp.frontends.torch.intercept import comparable, flags, foreign, installation
 from amp.frontends.torch.intercept.backward import bind_found_inf
 from amp.frontends.torch.training import checks, device_scale, gradients, modules, optimizers, shards, storage
+from amp.frontends.weights import NORM_SUFFIXES
 from amp.policy.status import FoundInf
 from amp.support.dtypes import DType, NDArray
 
@@ -26,7 +27,6 @@ _KINDS = (
     (torch.optim.Optimizer, Kind.OPTIMIZER),
     (torch.Generator, Kind.GENERATOR),
 )
-_NORM_SUFFIXES = ("LayerNorm", "RMSNorm")  # transformers defines its own for each architecture
 
 
 def _inside(module: nn.Module) -> Any:
@@ -141,7 +141,7 @@ class TorchFrontend(PyTorchFrontend):
         return undo
 
     def is_norm_layer(self, module: Any) -> bool:
-        return isinstance(module, _NORM_LAYERS) or type(module).__name__.endswith(_NORM_SUFFIXES)
+        return isinstance(module, _NORM_LAYERS) or type(module).__name__.endswith(NORM_SUFFIXES)
 
 
 FRONTEND: PyTorchFrontend = TorchFrontend()

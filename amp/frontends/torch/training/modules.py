@@ -20,8 +20,13 @@ from amp.frontends.torch import private
 from amp.frontends.torch.features import WEIGHTS, WIDE_GRADIENTS
 from amp.frontends.torch.tensors import LOW, NUMPY_FLOATS, TORCH_FLOATS
 from amp.frontends.torch.training import ddp, optimizers, shards, stochastic, storage
-from amp.frontends.weights import UPDATES, WeightSettings, require_ties_kept, warn_of_overflow
-from amp.support.warnings import WeightsWarning, warn_once
+from amp.frontends.weights import (
+    UPDATES,
+    WeightSettings,
+    require_ties_kept,
+    warn_of_new_masters,
+    warn_of_overflow,
+)
 
 _DECORATION = "_amp_decoration"
 # Each `Decoration`, and each model or optimizer whose weights were marked without one.
@@ -218,12 +223,7 @@ def widen_gradients(optimizer: Any, parameters: Sequence[Any]) -> None:
             storage.widen_gradient(each)
     if due:
         if not all(hasattr(each, UPDATES) for each in due):
-            warn_once(
-                "these fp16 weights get fp32 master copies in their place, since an optimizer's state would "
-                "underflow; inside auto_cast they still compute in 16 bits. Ask for that with "
-                "amp.decorate(model, level='O2'), or decline it there with master_weight=False",
-                WeightsWarning,
-            )
+            warn_of_new_masters()
         ddp.convert(due, torch.float32, None)
         _markers[id(optimizer)] = optimizer
         for each in due:
